@@ -46,16 +46,16 @@ linters:
           list-mode: strict
           files:
             - "${base-path}/internal/verbs/**"
-            - "${base-path}/internal/softmem/**"
-            - "${base-path}/internal/rc/**"
-            - "${base-path}/internal/cm/**"
+            - "${base-path}/internal/backend/softmem/**"
+            - "${base-path}/internal/backend/softib/rc/**"
+            - "${base-path}/internal/backend/softib/cm/**"
             - "!$test"
           allow:
             - $gostd
-            - github.com/rdmaconn/rdmaconn/internal/agenda
-            - github.com/rdmaconn/rdmaconn/internal/errkind
+            - github.com/rdmaconn/rdmaconn/internal/base/agenda
+            - github.com/rdmaconn/rdmaconn/internal/base/errkind
             - github.com/rdmaconn/rdmaconn/internal/verbs
-            - github.com/rdmaconn/rdmaconn/internal/softmem
+            - github.com/rdmaconn/rdmaconn/internal/backend/softmem
             - github.com/rdmaconn/rdmaconn/internal/wire
             - github.com/rdmaconn/rdmaconn/provider$
             - github.com/rdmaconn/rdmaconn/qos
@@ -63,58 +63,58 @@ linters:
         back-ends:
           files:
             - "${base-path}/provider/**"
-            - "${base-path}/internal/netinfo/**"
-            - "${base-path}/internal/rdmacore/**"
-            - "${base-path}/internal/sa/**"
-            - "${base-path}/internal/softib/**"
-            - "${base-path}/internal/softiwarp/**"
-            - "${base-path}/internal/udplink/**"
+            - "${base-path}/internal/topology/netinfo/**"
+            - "${base-path}/internal/backend/rdmacore/**"
+            - "${base-path}/internal/topology/sa/**"
+            - "${base-path}/internal/backend/softib/**"
+            - "${base-path}/internal/backend/softiwarp/**"
+            - "${base-path}/internal/backend/softib/udplink/**"
             - "!$test"
           deny:
             - pkg: github.com/rdmaconn/rdmaconn/conn
-            - pkg: github.com/rdmaconn/rdmaconn/internal/datagram
-            - pkg: github.com/rdmaconn/rdmaconn/internal/multipath
-            - pkg: github.com/rdmaconn/rdmaconn/internal/stream
+            - pkg: github.com/rdmaconn/rdmaconn/internal/protocol/datagram
+            - pkg: github.com/rdmaconn/rdmaconn/internal/protocol/multipath
+            - pkg: github.com/rdmaconn/rdmaconn/internal/protocol/stream
         # Streams ask for capabilities, and name no back end.
         streams:
           files:
-            - "${base-path}/internal/stream/**"
-            - "${base-path}/internal/multipath/**"
+            - "${base-path}/internal/protocol/stream/**"
+            - "${base-path}/internal/protocol/multipath/**"
             - "!$test"
           deny:
             - pkg: github.com/rdmaconn/rdmaconn/conn
-            - pkg: github.com/rdmaconn/rdmaconn/internal/cm
-            - pkg: github.com/rdmaconn/rdmaconn/internal/datagram
-            - pkg: github.com/rdmaconn/rdmaconn/internal/rc$
-            - pkg: github.com/rdmaconn/rdmaconn/internal/rdmacore
-            - pkg: github.com/rdmaconn/rdmaconn/internal/softib
-            - pkg: github.com/rdmaconn/rdmaconn/internal/softiwarp
+            - pkg: github.com/rdmaconn/rdmaconn/internal/backend/softib/cm
+            - pkg: github.com/rdmaconn/rdmaconn/internal/protocol/datagram
+            - pkg: github.com/rdmaconn/rdmaconn/internal/backend/softib/rc$
+            - pkg: github.com/rdmaconn/rdmaconn/internal/backend/rdmacore
+            - pkg: github.com/rdmaconn/rdmaconn/internal/backend/softib
+            - pkg: github.com/rdmaconn/rdmaconn/internal/backend/softiwarp
             - pkg: github.com/rdmaconn/rdmaconn/provider/
         # Datagrams use the contract, and a stream for connected mode.
         datagram:
           list-mode: strict
           files:
-            - "${base-path}/internal/datagram/**"
+            - "${base-path}/internal/protocol/datagram/**"
             - "!$test"
           allow:
             - $gostd
-            - github.com/rdmaconn/rdmaconn/internal/progress
-            - github.com/rdmaconn/rdmaconn/internal/stream
+            - github.com/rdmaconn/rdmaconn/internal/verbs/progress
+            - github.com/rdmaconn/rdmaconn/internal/protocol/stream
             - github.com/rdmaconn/rdmaconn/internal/verbs
         # One stream knows nothing of several.
         stream:
           files:
-            - "${base-path}/internal/stream/**"
+            - "${base-path}/internal/protocol/stream/**"
             - "!$test"
           deny:
-            - pkg: github.com/rdmaconn/rdmaconn/internal/multipath
+            - pkg: github.com/rdmaconn/rdmaconn/internal/protocol/multipath
         # Choosing paths is optional.
         library:
           files:
             - "$all"
             - "!${base-path}/cmd/**"
             - "!${base-path}/examples/**"
-            - "!${base-path}/internal/doctor/**"
+            - "!${base-path}/internal/command/doctor/**"
             - "!${base-path}/pathsel/**"
             - "!$test"
           deny:
@@ -124,14 +124,14 @@ linters:
         product:
           files:
             - "$all"
-            - "!${base-path}/internal/conformance/**"
-            - "!${base-path}/internal/conntest/**"
-            - "!${base-path}/internal/lab/**"
+            - "!${base-path}/internal/test/conformance/**"
+            - "!${base-path}/internal/test/conntest/**"
+            - "!${base-path}/internal/test/lab/**"
             - "!$test"
           deny:
-            - pkg: github.com/rdmaconn/rdmaconn/internal/conformance
-            - pkg: github.com/rdmaconn/rdmaconn/internal/conntest
-            - pkg: github.com/rdmaconn/rdmaconn/internal/lab
+            - pkg: github.com/rdmaconn/rdmaconn/internal/test/conformance
+            - pkg: github.com/rdmaconn/rdmaconn/internal/test/conntest
+            - pkg: github.com/rdmaconn/rdmaconn/internal/test/lab
     errorlint:
       # io.EOF and a few others are promised bare, and compared by identity.
       comparison: false

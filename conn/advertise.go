@@ -9,9 +9,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/netinfo"
-	"github.com/rdmaconn/rdmaconn/internal/probe"
-	"github.com/rdmaconn/rdmaconn/internal/stream"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/probe"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"

@@ -11,7 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaconn/rdmaconn/internal/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 	"github.com/rdmaconn/rdmaconn/provider/roce"

@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 )

@@ -6,8 +6,8 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/datagram"
-	"github.com/rdmaconn/rdmaconn/internal/multipath"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/datagram"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 )
 
 // The constants are written out for their readers, and converted by value.

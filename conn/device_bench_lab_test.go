@@ -21,10 +21,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/bench"
-	"github.com/rdmaconn/rdmaconn/internal/conntest"
-	"github.com/rdmaconn/rdmaconn/internal/lab"
-	"github.com/rdmaconn/rdmaconn/internal/lab/rstream"
+	"github.com/rdmaconn/rdmaconn/internal/command/bench"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab/rstream"
 )
 
 var deviceRounds = flag.Int("device-rounds", 15, "the runs of each contender in BenchmarkLabDevice")
@@ -215,7 +215,7 @@ func (r deviceRace) setUp() bench.Measurement {
 // ratio is our rate over theirs, so for a round trip it is the inverse of the
 // ratio of times.
 //
-//	internal/lab/run ./conn -run '^$' -bench LabDevice -benchtime 1x -timeout 30m
+//	internal/test/lab/run ./conn -run '^$' -bench LabDevice -benchtime 1x -timeout 30m
 func BenchmarkLabDevice(b *testing.B) {
 	if lab.Role() == "peer" {
 		obeyBenchOrders(b)

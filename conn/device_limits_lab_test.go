@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/conntest"
-	"github.com/rdmaconn/rdmaconn/internal/lab"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 )
 
 // dialUntilFailure returns all the connections that the peer can be dialed on,

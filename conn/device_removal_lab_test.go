@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/lab"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 )
 
 // TestLabDeviceFailureOnRemoval deletes devices, and adds them again.

@@ -9,9 +9,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/progress"
-	"github.com/rdmaconn/rdmaconn/internal/regions"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint/regions"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/progress"
 )
 
 // An Endpoint is a reliable connection that carries messages, RDMA Writes and

@@ -3,7 +3,7 @@ package conn
 import (
 	"fmt"
 
-	"github.com/rdmaconn/rdmaconn/internal/regions"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint/regions"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 

@@ -8,7 +8,7 @@ import (
 	"net"
 	"slices"
 
-	"github.com/rdmaconn/rdmaconn/internal/regions"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint/regions"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"

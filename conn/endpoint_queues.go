@@ -1,7 +1,7 @@
 package conn
 
 import (
-	"github.com/rdmaconn/rdmaconn/internal/regions"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint/regions"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 

@@ -4,7 +4,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/multipath"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/progress"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/progress"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 

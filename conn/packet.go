@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/datagram"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/datagram"
 )
 
 // A PacketConn sends and receives unreliable datagrams. It implements

@@ -3,7 +3,7 @@ package conn
 import (
 	"fmt"
 
-	"github.com/rdmaconn/rdmaconn/internal/datagram"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/datagram"
 )
 
 // A PacketMode is how a [PacketConn]'s messages travel to one peer.

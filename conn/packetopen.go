@@ -9,7 +9,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/datagram"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/datagram"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"syscall"
 
-	"github.com/rdmaconn/rdmaconn/internal/errkind"
+	"github.com/rdmaconn/rdmaconn/internal/base/errkind"
 )
 
 // A Stage is a step in opening a connection, as errors and traces name it.

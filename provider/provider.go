@@ -8,7 +8,7 @@ package provider
 import (
 	"net/netip"
 
-	"github.com/rdmaconn/rdmaconn/internal/sealed"
+	"github.com/rdmaconn/rdmaconn/internal/base/sealed"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 

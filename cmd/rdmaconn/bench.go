@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/bench"
+	"github.com/rdmaconn/rdmaconn/internal/command/bench"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 	"github.com/rdmaconn/rdmaconn/provider/roce"

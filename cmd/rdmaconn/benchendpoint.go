@@ -6,7 +6,7 @@ import (
 	"net"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/bench"
+	"github.com/rdmaconn/rdmaconn/internal/command/bench"
 )
 
 // endpointModes are the values of --mode that measure an Endpoint.

@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/rdmaconn/rdmaconn/internal/bench"
-	"github.com/rdmaconn/rdmaconn/internal/udplink"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
+	"github.com/rdmaconn/rdmaconn/internal/command/bench"
 )
 
 // attachedFlag ties the life of the server that bench starts to its own.

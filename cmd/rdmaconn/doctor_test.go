@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/conntest"
-	"github.com/rdmaconn/rdmaconn/internal/doctor"
+	"github.com/rdmaconn/rdmaconn/internal/command/doctor"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 )
 
 func TestDoctorTimesEachProvider(t *testing.T) {

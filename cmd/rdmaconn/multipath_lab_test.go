@@ -9,7 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaconn/rdmaconn/internal/lab"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 )
 
 func TestLabCommandsSurviveCuts(t *testing.T) {

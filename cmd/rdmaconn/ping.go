@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/bench"
+	"github.com/rdmaconn/rdmaconn/internal/command/bench"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 

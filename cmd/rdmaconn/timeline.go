@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/bench"
+	"github.com/rdmaconn/rdmaconn/internal/command/bench"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 

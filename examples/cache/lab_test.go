@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/lab"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 

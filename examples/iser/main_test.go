@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 )
 
 // A turn is a fake target's response to a request whose text contains expect.

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"syscall"
 
-	"github.com/rdmaconn/rdmaconn/internal/errkind"
+	"github.com/rdmaconn/rdmaconn/internal/base/errkind"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 

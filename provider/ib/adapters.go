@@ -1,9 +1,9 @@
 package ib
 
 import (
-	"github.com/rdmaconn/rdmaconn/internal/netinfo"
-	"github.com/rdmaconn/rdmaconn/internal/rdmacore"
-	"github.com/rdmaconn/rdmaconn/internal/rdmacore/umad"
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore"
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/umad"
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 

@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/rdmaconn/rdmaconn/internal/lab/ibfabric"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab/ibfabric"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )

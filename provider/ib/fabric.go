@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
-	"github.com/rdmaconn/rdmaconn/internal/rdmacore/umad"
-	"github.com/rdmaconn/rdmaconn/internal/sa"
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/umad"
+	"github.com/rdmaconn/rdmaconn/internal/topology/sa"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"

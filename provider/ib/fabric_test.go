@@ -14,9 +14,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
-	"github.com/rdmaconn/rdmaconn/internal/rdmacore/umad"
-	"github.com/rdmaconn/rdmaconn/internal/sa"
-	"github.com/rdmaconn/rdmaconn/internal/sa/responder"
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/umad"
+	"github.com/rdmaconn/rdmaconn/internal/topology/sa"
+	"github.com/rdmaconn/rdmaconn/internal/topology/sa/responder"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 	"github.com/rdmaconn/rdmaconn/provider"

@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaconn/rdmaconn/internal/lab/ibfabric"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab/ibfabric"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/pathsel"
 	"github.com/rdmaconn/rdmaconn/provider"

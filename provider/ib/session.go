@@ -4,7 +4,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/sa"
+	"github.com/rdmaconn/rdmaconn/internal/topology/sa"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )

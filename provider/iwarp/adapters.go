@@ -1,7 +1,7 @@
 package iwarp
 
 import (
-	"github.com/rdmaconn/rdmaconn/internal/rdmacore"
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 

@@ -6,7 +6,7 @@
 package iwarp
 
 import (
-	"github.com/rdmaconn/rdmaconn/internal/softiwarp"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softiwarp"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 

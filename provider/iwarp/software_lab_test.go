@@ -5,8 +5,8 @@ package iwarp_test
 import (
 	"testing"
 
-	"github.com/rdmaconn/rdmaconn/internal/conformance"
-	"github.com/rdmaconn/rdmaconn/internal/lab"
+	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 )

@@ -1,8 +1,8 @@
 package roce
 
 import (
-	"github.com/rdmaconn/rdmaconn/internal/softib"
-	"github.com/rdmaconn/rdmaconn/internal/udplink"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 

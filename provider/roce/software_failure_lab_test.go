@@ -13,10 +13,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/conntest"
-	"github.com/rdmaconn/rdmaconn/internal/lab"
-	"github.com/rdmaconn/rdmaconn/internal/lab/rstream"
-	"github.com/rdmaconn/rdmaconn/internal/softib"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab/rstream"
 )
 
 const (

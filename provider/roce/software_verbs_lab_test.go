@@ -14,9 +14,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaconn/rdmaconn/internal/conformance"
-	"github.com/rdmaconn/rdmaconn/internal/lab"
-	"github.com/rdmaconn/rdmaconn/internal/softib"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
+	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider/roce"
 )

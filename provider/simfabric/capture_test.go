@@ -12,7 +12,7 @@ import (
 	"github.com/google/gopacket/layers"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaconn/rdmaconn/internal/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/wire/dissect"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"

@@ -3,8 +3,8 @@ package simfabric_test
 import (
 	"testing"
 
-	"github.com/rdmaconn/rdmaconn/internal/conformance"
-	"github.com/rdmaconn/rdmaconn/internal/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 

@@ -9,9 +9,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/cm"
-	"github.com/rdmaconn/rdmaconn/internal/sa"
-	"github.com/rdmaconn/rdmaconn/internal/softib"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib/cm"
+	"github.com/rdmaconn/rdmaconn/internal/topology/sa"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mad"

@@ -22,7 +22,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/sa/responder"
+	"github.com/rdmaconn/rdmaconn/internal/topology/sa/responder"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 	"github.com/rdmaconn/rdmaconn/qos"

@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/rdmaconn/rdmaconn/internal/cm"
-	"github.com/rdmaconn/rdmaconn/internal/sa"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib/cm"
+	"github.com/rdmaconn/rdmaconn/internal/topology/sa"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 	"github.com/rdmaconn/rdmaconn/provider"

@@ -7,8 +7,8 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/rdmaconn/rdmaconn/internal/sa"
-	"github.com/rdmaconn/rdmaconn/internal/softib"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
+	"github.com/rdmaconn/rdmaconn/internal/topology/sa"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 	"github.com/rdmaconn/rdmaconn/provider"

@@ -3,9 +3,9 @@ package simfabric
 import (
 	"net"
 
-	"github.com/rdmaconn/rdmaconn/internal/sa"
-	"github.com/rdmaconn/rdmaconn/internal/sa/responder"
-	"github.com/rdmaconn/rdmaconn/internal/softib"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
+	"github.com/rdmaconn/rdmaconn/internal/topology/sa"
+	"github.com/rdmaconn/rdmaconn/internal/topology/sa/responder"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 )

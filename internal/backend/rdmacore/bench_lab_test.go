@@ -1,0 +1,87 @@
+//go:build lab && linux && (amd64 || arm64) && (cgo || rdmadevice)
+
+package rdmacore
+
+import (
+	"encoding/binary"
+	"io"
+	"strconv"
+	"strings"
+	"testing"
+	"unsafe"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmaconn/rdmaconn/internal/test/lab"
+)
+
+// countSystemCalls returns a function that counts those of a guest with one processor.
+func countSystemCalls(tb testing.TB) func() uint64 {
+	const tracing = "/sys/kernel/tracing"
+	id := lab.Guest(tb, 1).Run(tb, "mountpoint -q %s || mount -t tracefs none %[1]s; cat %[1]s/events/raw_syscalls/sys_enter/id", tracing)
+	attr := unix.PerfEventAttr{Type: unix.PERF_TYPE_TRACEPOINT, Size: uint32(unsafe.Sizeof(unix.PerfEventAttr{}))}
+	var err error
+	attr.Config, err = strconv.ParseUint(strings.TrimSpace(id), 10, 64)
+	require.NoError(tb, err)
+	fd, err := unix.PerfEventOpen(&attr, -1, 0, -1, unix.PERF_FLAG_FD_CLOEXEC)
+	require.NoError(tb, err)
+	tb.Cleanup(func() { _ = unix.Close(fd) })
+	return func() uint64 {
+		var count [8]byte
+		_, err := unix.Read(fd, count[:])
+		require.NoError(tb, err)
+		return binary.NativeEndian.Uint64(count[:])
+	}
+}
+
+// foreignCalls counts the calls on the data path of a device's queue pairs.
+func (d *device) foreignCalls() map[string]uint64 {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	calls := map[string]uint64{}
+	for m := range d.members {
+		if q, ok := m.(*queuePair); ok {
+			calls["post"] += q.sendCall.count + q.recvCall.count
+			calls["poll"] += q.cq.pollCall.count
+			calls["arm"] += q.cq.armCall.count + q.cq.eventCall.count
+		}
+	}
+	return calls
+}
+
+// BenchmarkLabCalls counts the foreign calls and the system calls of both ends
+// of a stream in one echo. A software device makes system calls where an adapter
+// would not: to post a send and, on rxe, to ask for an event.
+//
+//	internal/test/lab/run -n 1 ./internal/backend/rdmacore -run '^$' -bench LabCalls -benchtime 1000x
+func BenchmarkLabCalls(b *testing.B) {
+	if !lab.InGuest(b, 1) {
+		return
+	}
+	systemCalls := countSystemCalls(b)
+	for _, rail := range rails {
+		for _, size := range []int{64, 64 << 10} {
+			b.Run(rail.Device()+"-"+strconv.Itoa(size), func(b *testing.B) {
+				d := openDevice(b, rail)
+				client, server := streamPair(b, rail)
+				go server.CopyTo(server) //nolint:errcheck // the client would notice
+				buf := make([]byte, size)
+				foreign, system := d.foreignCalls(), systemCalls()
+				for b.Loop() {
+					_, err := client.Write(buf)
+					if err == nil {
+						_, err = io.ReadFull(client, buf)
+					}
+					if err != nil {
+						b.Fatal(err)
+					}
+				}
+				b.ReportMetric(float64(systemCalls()-system)/float64(b.N), "syscalls/op")
+				for name, count := range d.foreignCalls() {
+					b.ReportMetric(float64(count-foreign[name])/float64(b.N), name+"-calls/op")
+				}
+			})
+		}
+	}
+}

@@ -1,0 +1,137 @@
+// Package udplink carries RoCEv2 over ordinary UDP sockets, as a softib.Network.
+// It works on Linux only: the ICRC covers the IP header, which no other system
+// lets a socket predict.
+package udplink
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"net/netip"
+	"runtime"
+	"sync/atomic"
+
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
+	"github.com/rdmaconn/rdmaconn/provider"
+)
+
+// DefaultBuffer is the socket buffer that a Network asks for if it sets none.
+const DefaultBuffer = 4 << 20
+
+// StockBuffer is the most that a stock Linux lets a socket ask for.
+const StockBuffer = 212992
+
+// A Network is the host's IP network. The zero value works.
+type Network struct {
+	// Buffer is the size in bytes to ask for each socket's buffers.
+	Buffer int
+	// NoOffload turns UDP_SEGMENT and UDP_GRO off.
+	NoOffload bool
+}
+
+var _ softib.Network = Network{}
+
+// Network implements softib.Network.
+func (Network) Network() string { return "roce" }
+
+// Backend implements softib.Network.
+func (Network) Backend() provider.Backend { return provider.Software }
+
+// pathMTU returns the path MTU that fits into IP packets of the given size. Like
+// Linux, it leaves the same room for headers in both families.
+func pathMTU(ipMTU int) int {
+	const headers = 96
+	return ib.FitMTU(ipMTU - headers)
+}
+
+// Devices implements softib.Network.
+func (Network) Devices() ([]provider.Device, error) {
+	if errUnsupported != nil {
+		return nil, errUnsupported
+	}
+	devices, err := netinfo.Devices()
+	for i := range devices {
+		devices[i].MTU = pathMTU(devices[i].MTU)
+	}
+	return devices, err
+}
+
+// Route implements softib.Network.
+func (Network) Route(_ context.Context, q verbs.Query) (provider.Path, error) {
+	if errUnsupported != nil {
+		return provider.Path{}, errUnsupported
+	}
+	path, err := netinfo.Route(nil, withSource(q))
+	if err == nil {
+		path.Ethernet.FlowLabels = true
+	}
+	return path, err
+}
+
+// Paths implements softib.Network.
+func (Network) Paths(_ context.Context, q verbs.Query) ([]provider.Path, error) {
+	if errUnsupported != nil {
+		return nil, errUnsupported
+	}
+	paths, err := netinfo.Paths(nil, withSource(q))
+	for i := range paths {
+		paths[i].MTU.Value = pathMTU(paths[i].MTU.Value)
+		paths[i].Ethernet.FlowLabels = true
+	}
+	return paths, err
+}
+
+// Watch implements softib.Network.
+func (Network) Watch(notify func(verbs.Change)) (stop func(), err error) {
+	if errUnsupported != nil {
+		return nil, errUnsupported
+	}
+	return netinfo.Watch(notify)
+}
+
+// Open implements softib.Network.
+func (n Network) Open(addr netip.Addr) (softib.Port, error) {
+	port, err := n.open(addr)
+	if own := loopbackSource.Load(); errors.Is(err, softib.ErrTaken) && own != nil && *own == addr {
+		// If a second is taken too, so is the wildcard, and no other would do.
+		next := RandomLoopback()
+		trial, trialErr := n.open(next)
+		if trialErr != nil {
+			return nil, err
+		}
+		_ = trial.Close() // it has sent nothing
+		loopbackSource.CompareAndSwap(own, &next)
+		return nil, verbs.Transient(err)
+	}
+	return port, err
+}
+
+// RandomLoopback returns an address of this host that is unlikely to be another
+// process's, since software RoCE needs one to itself. Only Linux has more than one.
+func RandomLoopback() netip.Addr {
+	if runtime.GOOS != "linux" {
+		return netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
+	octet := func() byte { return byte(2 + rand.N(250)) }
+	return netip.AddrFrom4([4]byte{127, octet(), octet(), octet()})
+}
+
+// loopbackSource is the address from which this process dials 127.0.0.0/8. The
+// system's choice, 127.0.0.1, could serve only one process.
+var loopbackSource atomic.Pointer[netip.Addr]
+
+func withSource(q verbs.Query) verbs.Query {
+	if remote := q.Remote.Addr(); !remote.Is4() || !remote.IsLoopback() || q.Local.IsValid() && !q.Local.IsUnspecified() {
+		return q
+	}
+	for {
+		if own := loopbackSource.Load(); own != nil {
+			q.Local = *own
+			return q
+		}
+		loopbackSource.CompareAndSwap(nil, new(RandomLoopback()))
+	}
+}

@@ -1,0 +1,205 @@
+package multipath_test
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/netip"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/pathsel"
+	"github.com/rdmaconn/rdmaconn/provider"
+	"github.com/rdmaconn/rdmaconn/provider/simfabric"
+	"github.com/rdmaconn/rdmaconn/qos"
+)
+
+func TestMain(m *testing.M) { conntest.Main(m) }
+
+// A planner is a conn.PathSource.
+type planner func(context.Context, conn.PathRequest) (conn.PathPlan, error)
+
+func (p planner) Plan(ctx context.Context, req conn.PathRequest) (conn.PathPlan, error) {
+	return p(ctx, req)
+}
+
+// A route is a provider with an address of the listener's.
+type route struct {
+	provider provider.Provider
+	remote   netip.Addr
+}
+
+// over returns a source of the routes' paths, to be used as base says.
+func over(base conn.PathPlan, routes ...route) conn.PathSource {
+	return planner(func(ctx context.Context, req conn.PathRequest) (conn.PathPlan, error) {
+		plan := base
+		plan.Together = true
+		for _, r := range routes {
+			remote := netip.AddrPortFrom(r.remote, netip.MustParseAddrPort(req.Address).Port())
+			path, err := r.provider.(verbs.Provider).Route(ctx, verbs.Query{Remote: remote})
+			if err != nil {
+				return plan, err
+			}
+			plan.Paths = append(plan.Paths, path)
+		}
+		return plan, nil
+	})
+}
+
+// The ways to use paths together.
+var (
+	standby = conn.PathPlan{Survive: qos.Port}
+	striped = conn.PathPlan{Survive: qos.Port, Stripe: true}
+	modes   = map[string]conn.PathPlan{"standby": standby, "striped": striped}
+)
+
+// A rig is a simulated fabric on which a dials b, with a path on each rail.
+type rig struct {
+	*simfabric.Fabric
+	conntest.Setup
+	a, b                 *simfabric.Host
+	dialerLog, listenLog journal
+}
+
+func newRig(tb testing.TB, cfg simfabric.Config, rails int, plan conn.PathPlan) *rig {
+	f, a, b := simfabric.Pair(cfg, rails)
+	tb.Cleanup(f.Close)
+	r := &rig{Fabric: f, a: a, b: b}
+	r.Setup = conntest.Setup{
+		Network: "rdma", Address: "0.0.0.0:0",
+		Dialer: conn.Dialer{Providers: a.Providers(), Paths: over(plan, r.routes(rails)...), Trace: r.dialerLog.trace()},
+		Listen: conn.ListenConfig{Providers: b.Providers(), Trace: r.listenLog.trace()},
+	}
+	return r
+}
+
+func (r *rig) routes(n int) (routes []route) {
+	for i := range n {
+		routes = append(routes, route{r.a.Providers()[0], r.b.Port(i).Addr()})
+	}
+	return routes
+}
+
+// require is pathsel.Require for dials of the listener's wildcard address.
+func (r *rig) require(need qos.Requirements) conn.PathSource {
+	source := pathsel.Require(need)
+	return planner(func(ctx context.Context, req conn.PathRequest) (conn.PathPlan, error) {
+		req.Address = netip.AddrPortFrom(r.b.Port(0).Addr(), netip.MustParseAddrPort(req.Address).Port()).String()
+		return source.Plan(ctx, req)
+	})
+}
+
+// simulate runs test in virtual time, on two rails with a round trip of 200 µs.
+func simulate(t *testing.T, plan conn.PathPlan, test func(*testing.T, *rig)) {
+	synctest.Test(t, func(t *testing.T) {
+		test(t, newRig(t, simfabric.Config{Faults: simfabric.Faults{Delay: 50 * time.Microsecond}}, 2, plan))
+	})
+}
+
+// rail returns the dialer's link on a rail, from 0.
+func (r *rig) rail(i int) *simfabric.Link { return r.a.Port(i).Link() }
+
+func (r *rig) queuePairs() (n int) {
+	for _, p := range slices.Concat(r.a.Ports(), r.b.Ports()) {
+		n += p.Device().QueuePairs()
+	}
+	return n
+}
+
+// A journal keeps what a Trace is told.
+type journal struct {
+	mu       sync.Mutex
+	events   []conn.PathEvent
+	failures []conn.Attempt
+}
+
+func (j *journal) trace() *conn.Trace {
+	return &conn.Trace{
+		PathChanged: func(e conn.PathEvent) {
+			j.mu.Lock()
+			defer j.mu.Unlock()
+			j.events = append(j.events, e)
+		},
+		AttemptFailed: func(a conn.Attempt) {
+			j.mu.Lock()
+			defer j.mu.Unlock()
+			j.failures = append(j.failures, a)
+		},
+	}
+}
+
+// changes returns the events since it was last called, as "0 suspect alone".
+func (j *journal) changes() (lines []string) {
+	synctest.Wait()
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	for _, e := range j.events {
+		line := fmt.Sprint(e.Index, " ", e.Paths[e.Index].State)
+		if !e.Redundant {
+			line += " alone"
+		}
+		lines = append(lines, line)
+	}
+	j.events = nil
+	return lines
+}
+
+// failed returns the attempts that failed since it was last called.
+func (j *journal) failed() (attempts []conn.Attempt) {
+	synctest.Wait()
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	attempts, j.failures = j.failures, nil
+	return attempts
+}
+
+func states(c *conn.Conn) (all []conn.PathState) {
+	for _, p := range c.Info().Paths {
+		all = append(all, p.State)
+	}
+	return all
+}
+
+func requireStates(t *testing.T, c *conn.Conn, want ...conn.PathState) {
+	t.Helper()
+	require.Equal(t, want, states(c))
+}
+
+// echoing returns a connection whose peer sends everything back.
+func (r *rig) echoing(t *testing.T) (client, server *conn.Conn) {
+	client, server = r.Pair(t)
+	go func() { _, _ = io.Copy(server, server) }() // the client notices a failure
+	time.Sleep(time.Second)
+	return client, server
+}
+
+// exchange returns how long a message takes to come back.
+func exchange(t *testing.T, c *conn.Conn) time.Duration {
+	t.Helper()
+	start := time.Now()
+	sent := []byte(start.String())
+	_, err := c.Write(sent)
+	require.NoError(t, err)
+	got := make([]byte, len(sent))
+	_, err = io.ReadFull(c, got)
+	require.NoError(t, err)
+	require.Equal(t, sent, got)
+	return time.Since(start)
+}
+
+// chat exchanges messages for d, and returns the longest that one took.
+func chat(t *testing.T, c *conn.Conn, d time.Duration) (longest time.Duration) {
+	t.Helper()
+	for start := time.Now(); time.Since(start) < d; time.Sleep(2 * time.Millisecond) {
+		longest = max(longest, exchange(t, c))
+	}
+	return longest
+}

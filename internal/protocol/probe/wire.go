@@ -1,0 +1,249 @@
+// Package probe measures a path by talking to the listener at its far end, and
+// learns which other addresses that listener has. docs/paths.md specifies what
+// the two ends say.
+package probe
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"math"
+	"net/netip"
+	"slices"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/qos"
+)
+
+const (
+	version = 1
+
+	greetingLen = 12
+	messageLen  = 8
+
+	// MaxAddresses is the most addresses in a greeting.
+	MaxAddresses = 64
+	// MaxComponents is the most components of one address.
+	MaxComponents = 64
+)
+
+// The operations that a prober asks for.
+const (
+	opEcho     = 1
+	opUpload   = 2
+	opDownload = 3
+)
+
+// The answers to a request.
+const (
+	statusOK      = 0
+	statusRefused = 1
+)
+
+// tag begins the token of a probe's handshake, and the newest version that the
+// prober speaks ends it. It tells a probe from an endpoint's private data.
+const tag = "rdmaconn probe "
+
+func extension() stream.Extension {
+	return stream.Extension{Token: [16]byte(append([]byte(tag), version))}
+}
+
+// Recognize returns the handshake in a request's private data, if it is a probe's.
+func Recognize(privateData []byte) (stream.Hello, bool) {
+	if !bytes.Contains(privateData, []byte(tag)) {
+		return stream.Hello{}, false
+	}
+	hello, err := stream.ParseHello(privateData)
+	token := hello.Extension.Token
+	return hello, err == nil && hello.Probe && hello.Extension.Kind == 0 && string(token[:len(tag)]) == tag && token[len(tag)] >= version
+}
+
+// networks are in the order of their bits.
+var networks = [...]string{"ib", "roce", "iwarp"}
+
+// A Greeting is what a listener says first.
+type Greeting struct {
+	// Listener is a random number, not zero, that is the same on all its addresses.
+	Listener  uint64
+	Addresses []Address
+}
+
+// An Address is one that a listener serves, on the port that was probed.
+type Address struct {
+	Addr netip.Addr
+	// Networks are those on which it is served.
+	Networks []string
+	// Rate is the link's speed, or zero.
+	Rate qos.Rate
+	// Components are on the Remote side, as the prober sees them.
+	Components []qos.Component
+}
+
+// marshal leaves out the addresses that do not fit. It never leaves out some of
+// an address's components, which would make it look disjoint from others.
+func (g *Greeting) marshal() []byte {
+	b := binary.BigEndian.AppendUint64([]byte{version, 0, 0, 0}, g.Listener)
+	for _, a := range g.Addresses {
+		if grown := a.append(b); len(grown)-greetingLen <= math.MaxUint16 && b[1] < MaxAddresses {
+			b = grown
+			b[1]++
+		}
+	}
+	binary.BigEndian.PutUint16(b[2:], uint16(len(b)-greetingLen))
+	return b
+}
+
+func (a *Address) append(b []byte) []byte {
+	components := a.Components
+	if len(components) > MaxComponents || slices.ContainsFunc(components, func(c qos.Component) bool { return !wellFormed(c) }) {
+		components = nil
+	}
+	var served byte
+	for bit, name := range networks {
+		if slices.Contains(a.Networks, name) {
+			served |= 1 << bit
+		}
+	}
+	ip := a.Addr.As16()
+	b = binary.BigEndian.AppendUint64(append(b, ip[:]...), uint64(max(a.Rate, 0)))
+	b = append(b, served, byte(len(components)))
+	for _, c := range components {
+		var labelled byte
+		if c.Source == qos.Configured {
+			labelled = 1
+		}
+		b = append(b, labelled, byte(len(c.Kind)), byte(len(c.Name)))
+		b = append(append(b, c.Kind...), c.Name...)
+	}
+	return b
+}
+
+// wellFormed reports whether c is of one kind and is safe to print.
+func wellFormed(c qos.Component) bool {
+	return c.Kind.Validate() == nil && slices.Equal(c.Kind.Kinds(), []qos.Domains{c.Kind}) &&
+		c.Name != "" && len(c.Name) <= math.MaxUint8 && utf8.ValidString(c.Name) &&
+		!slices.ContainsFunc([]rune(c.Name), func(r rune) bool { return !unicode.IsPrint(r) })
+}
+
+func malformed(format string, args ...any) error {
+	return fmt.Errorf("%w: the listener's answer to a probe "+format, append([]any{verbs.ErrProtocol}, args...)...)
+}
+
+func readGreeting(r io.Reader) (Greeting, error) {
+	var header [greetingLen]byte
+	if _, err := io.ReadFull(r, header[:]); err != nil {
+		return Greeting{}, err
+	}
+	g, count := Greeting{Listener: binary.BigEndian.Uint64(header[4:])}, int(header[1])
+	switch {
+	case header[0] != version:
+		return Greeting{}, malformed("has version %d, not %d", header[0], version)
+	case g.Listener == 0:
+		return Greeting{}, malformed("names no listener")
+	case count > MaxAddresses:
+		return Greeting{}, malformed("has %d addresses, over the limit of %d", count, MaxAddresses)
+	}
+	body := cursor{rest: make([]byte, binary.BigEndian.Uint16(header[2:]))}
+	if _, err := io.ReadFull(r, body.rest); err != nil {
+		return Greeting{}, err
+	}
+	for range count {
+		a, err := body.address()
+		if err != nil {
+			return Greeting{}, err
+		}
+		g.Addresses = append(g.Addresses, a)
+	}
+	return g, nil
+}
+
+// A cursor reads a greeting's body. Past its end it gives zeros, and sets short.
+type cursor struct {
+	rest  []byte
+	short bool
+}
+
+func (c *cursor) take(n int) []byte {
+	if n > len(c.rest) {
+		c.short = true
+		return make([]byte, n)
+	}
+	taken := c.rest[:n]
+	c.rest = c.rest[n:]
+	return taken
+}
+
+func (c *cursor) address() (Address, error) {
+	a := Address{Addr: netip.AddrFrom16([16]byte(c.take(16))).Unmap(), Rate: qos.Rate(binary.BigEndian.Uint64(c.take(8)))}
+	served, count := c.take(1)[0], int(c.take(1)[0])
+	for bit, name := range networks {
+		if served>>bit&1 != 0 {
+			a.Networks = append(a.Networks, name)
+		}
+	}
+	if a.Rate < 0 || count > MaxComponents {
+		return a, malformed("has a figure out of range")
+	}
+	for range count {
+		head := c.take(3)
+		part := qos.Component{Kind: qos.Domains(c.take(int(head[1]))), Name: string(c.take(int(head[2]))), Side: qos.Remote, Source: qos.Reported}
+		if head[0]&1 != 0 {
+			part.Source = qos.Configured
+		}
+		if !c.short && !wellFormed(part) {
+			return a, malformed("has a component that is not plain text")
+		}
+		a.Components = append(a.Components, part)
+	}
+	if c.short {
+		return a, malformed("is cut short")
+	}
+	return a, nil
+}
+
+// Offered reports whether a listener that was reached at one address may send a
+// prober to another. Neither end trusts the other to check.
+func Offered(reached, other netip.Addr) bool {
+	if reached.IsLoopback() {
+		return other.IsLoopback()
+	}
+	return other.IsGlobalUnicast()
+}
+
+// A message is a request, or the answer that repeats it with a status.
+type message struct {
+	op, status uint8
+	// n is the number of bytes to move, or for an echo any number.
+	n uint32
+}
+
+func (m message) write(w io.Writer) error {
+	_, err := w.Write(binary.BigEndian.AppendUint32([]byte{m.op, m.status, 0, 0}, m.n))
+	return err
+}
+
+func readMessage(r io.Reader) (message, error) {
+	var b [messageLen]byte
+	_, err := io.ReadFull(r, b[:])
+	return message{op: b[0], status: b[1], n: binary.BigEndian.Uint32(b[4:])}, err
+}
+
+// chunk is the size of the reads and writes of a transfer.
+const chunk = 256 << 10
+
+// transfer passes n bytes of zeros to move, which reads or writes.
+func transfer(n uint32, move func([]byte) (int, error)) error {
+	buf := make([]byte, min(n, chunk))
+	for n > 0 {
+		moved, err := move(buf[:min(n, chunk)])
+		if err != nil {
+			return err
+		}
+		n -= uint32(moved)
+	}
+	return nil
+}

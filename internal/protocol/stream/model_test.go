@@ -1,0 +1,339 @@
+package stream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// The kinds of device that the stream must fit.
+var models = map[string]verbs.Caps{
+	"infiniband": {SendDepth: 128, RecvDepth: 128, MaxInline: 64, Immediate: true, Autonomous: true},
+	"iwarp":      {SendDepth: 128, RecvDepth: 128, MaxInline: 80, Autonomous: true},
+	"meagre":     {SendDepth: 40, RecvDepth: 32},
+	"software":   {SendDepth: 128, RecvDepth: 128, MaxInline: 1 << 20, Unregistered: true},
+}
+
+// A modelQP is as unforgiving as the contract allows: it reads posted memory as
+// late as it can, and fails on any overrun or unregistered byte.
+type modelQP struct {
+	caps   verbs.Caps
+	domain *countingDomain
+	peer   *modelQP
+	wire   *modelWire
+
+	sends       []verbs.SendWR
+	slots       int // of the send queue, in use
+	unsignaled  int
+	frees       []int // the slots that each send completion frees
+	receives    []verbs.RecvWR
+	completions []verbs.Completion
+	interrupted bool
+	err         error
+}
+
+// A modelWire carries both queue pairs' work, after a delay.
+type modelWire struct {
+	sync.Mutex
+	changed sync.Cond
+	rng     *rand.Rand
+	cut     bool
+	fault   error // the first breach of the contract
+}
+
+func newModelPair(tb testing.TB, caps verbs.Caps, seed uint64) (a, b *modelQP) {
+	w := &modelWire{rng: rand.New(rand.NewPCG(seed, 0))}
+	w.changed.L = &w.Mutex
+	a = &modelQP{caps: caps, domain: new(countingDomain), wire: w}
+	b = &modelQP{caps: caps, domain: new(countingDomain), wire: w, peer: a}
+	a.peer = b
+	tb.Cleanup(func() {
+		w.Lock()
+		defer w.Unlock()
+		require.NoError(tb, w.fault)
+	})
+	return a, b
+}
+
+func (q *modelQP) Caps() verbs.Caps     { return q.caps }
+func (q *modelQP) Domain() verbs.Domain { return q.domain }
+func (q *modelQP) Info() verbs.Info     { return verbs.Info{InitiatorDepth: 1} }
+
+func (q *modelQP) breach(format string, args ...any) {
+	err := fmt.Errorf(format, args...)
+	q.wire.fault = errors.Join(q.wire.fault, err)
+	q.end(err)
+}
+
+func (q *modelQP) end(err error) {
+	if q.err == nil {
+		q.err, q.sends = err, nil
+	}
+	if q.peer.err == nil && !q.wire.cut {
+		q.peer.err, q.peer.sends = verbs.ErrDisconnected, nil
+	}
+	q.wire.changed.Broadcast()
+}
+
+func (q *modelQP) PostSend(wrs []verbs.SendWR) error {
+	q.wire.Lock()
+	defer q.wire.Unlock()
+	if q.slots += len(wrs); q.slots > q.caps.SendDepth && q.err == nil {
+		q.breach("%d sends posted", q.slots)
+	}
+	if q.err != nil {
+		return q.err
+	}
+	for _, wr := range wrs {
+		wr.Segments = slices.Clone(wr.Segments)
+		if wr.Flags&verbs.Inline != 0 {
+			if verbs.Len(wr.Segments) > q.caps.MaxInline {
+				q.breach("too much inline data")
+			}
+			wr.Segments[0].Buf = slices.Clone(wr.Segments[0].Buf)
+		}
+		q.sends = append(q.sends, wr)
+		time.AfterFunc(time.Duration(q.wire.rng.IntN(50))*time.Microsecond, q.carryOne)
+	}
+	return nil
+}
+
+func (q *modelQP) carryOne() {
+	q.wire.Lock()
+	defer q.wire.Unlock()
+	if q.err != nil || q.wire.cut {
+		return
+	}
+	wr := q.sends[0]
+	q.sends = q.sends[1:]
+	var data []byte
+	if len(wr.Segments) > 0 {
+		data = wr.Segments[0].Buf
+		if wr.Flags&verbs.Inline == 0 && !q.domain.holds(wr.Segments[0]) {
+			q.breach("sending from unregistered memory")
+			return
+		}
+	}
+	if wr.Op != verbs.OpSend && len(data) > 0 {
+		lease, err := q.peer.domain.Lease(wr.RemoteKey, wr.RemoteAddr, len(data), verbs.RemoteWrite)
+		if err != nil {
+			q.breach("write: %w", err)
+			return
+		}
+		copy(lease.Buf, data)
+		lease.Release()
+	}
+	if wr.Op == verbs.OpSend || wr.Op == verbs.OpWriteImm {
+		if len(q.peer.receives) == 0 {
+			q.breach("no receive is posted")
+			return
+		}
+		recv := q.peer.receives[0]
+		q.peer.receives = q.peer.receives[1:]
+		done := verbs.Completion{ID: recv.ID, Op: verbs.OpRecvWriteImm, Len: uint32(len(data)), Imm: wr.Imm}
+		if wr.Op == verbs.OpSend {
+			done.Op = verbs.OpRecv
+			copy(recv.Segments[0].Buf, data)
+		}
+		q.peer.completions = append(q.peer.completions, done)
+	}
+	if q.unsignaled++; wr.Flags&verbs.Signaled != 0 {
+		q.completions = append(q.completions, verbs.Completion{ID: wr.ID, Op: wr.Op})
+		q.frees, q.unsignaled = append(q.frees, q.unsignaled), 0
+	}
+	q.wire.changed.Broadcast()
+}
+
+func (q *modelQP) PostRecv(wrs []verbs.RecvWR) error {
+	q.wire.Lock()
+	defer q.wire.Unlock()
+	for _, wr := range wrs {
+		q.receives = append(q.receives, verbs.RecvWR{ID: wr.ID, Segments: slices.Clone(wr.Segments)})
+	}
+	if len(q.receives) > q.caps.RecvDepth {
+		q.breach("%d receives posted", len(q.receives))
+	}
+	return nil
+}
+
+func (q *modelQP) Poll(cs []verbs.Completion) (int, error) {
+	q.Interrupt()
+	return q.Wait(cs)
+}
+
+func (q *modelQP) Wait(cs []verbs.Completion) (int, error) {
+	q.wire.Lock()
+	defer q.wire.Unlock()
+	for len(q.completions) == 0 && q.err == nil && !q.interrupted {
+		q.wire.changed.Wait()
+	}
+	q.interrupted = false
+	if len(q.completions) == 0 {
+		return 0, q.err
+	}
+	n := copy(cs, q.completions)
+	q.completions = q.completions[n:]
+	for _, c := range cs[:n] {
+		if !c.Op.IsRecv() {
+			q.slots, q.frees = q.slots-q.frees[0], q.frees[1:]
+		}
+	}
+	return n, nil
+}
+
+func (q *modelQP) Interrupt() {
+	q.wire.Lock()
+	defer q.wire.Unlock()
+	q.interrupted = true
+	q.wire.changed.Broadcast()
+}
+
+func (q *modelQP) Close() error {
+	q.wire.Lock()
+	defer q.wire.Unlock()
+	q.end(net.ErrClosed)
+	return nil
+}
+
+func (w *modelWire) sever() {
+	w.Lock()
+	defer w.Unlock()
+	w.cut = true
+}
+
+// A countingDomain knows what is registered, and can refuse more.
+type countingDomain struct {
+	softmem.Domain
+	mu    sync.Mutex
+	sizes map[uint32]int
+	limit int
+}
+
+func (d *countingDomain) Alloc(n int, access verbs.Access) (*verbs.Region, error) {
+	if used := d.registered(); d.limit > 0 && used+n > d.limit {
+		return nil, &verbs.MemoryLimitError{Limit: int64(d.limit), Used: int64(used), Need: int64(n)}
+	}
+	r, err := d.Domain.Alloc(n, access)
+	if err != nil {
+		return nil, err
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.sizes == nil {
+		d.sizes = make(map[uint32]int)
+	}
+	d.sizes[r.LocalKey] = n
+	revoke := r.Close
+	r.Close = func() error {
+		clear(r.Buf) // as unmapping would lose it
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		delete(d.sizes, r.LocalKey)
+		return revoke()
+	}
+	return r, nil
+}
+
+func (d *countingDomain) holds(seg verbs.Segment) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.sizes[seg.Key] >= len(seg.Buf)
+}
+
+func (d *countingDomain) registered() (n int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, size := range d.sizes {
+		n += size
+	}
+	return n
+}
+
+// join opens a stream over two queue pairs, with the given version of our
+// extensions.
+func join(tb testing.TB, a, b verbs.QP, version uint8, cfg Config) (client, server *Conn) {
+	client, server = newConn(a, &cfg), newConn(b, &cfg)
+	for c, peer := range map[*Conn]*Conn{client: server, server: client} {
+		hello, err := c.prepare(&cfg)
+		require.NoError(tb, err)
+		hello.version = version
+		peer.peer, err = ParseHello(hello.marshal())
+		require.NoError(tb, err)
+		tb.Cleanup(c.Abort)
+	}
+	client.announcing = true
+	client.start()
+	server.start()
+	return client, server
+}
+
+// A rawPeer lets a test speak to a stream word by word.
+type rawPeer struct {
+	qp     *modelQP
+	stream Hello // what the stream said of itself
+}
+
+// meetRaw opens a stream whose peer is the test, which introduces itself as hello.
+func meetRaw(tb testing.TB, caps verbs.Caps, hello func(*modelQP) Hello) (*Conn, *rawPeer) {
+	a, b := newModelPair(tb, caps, 1)
+	c, cfg := newConn(a, new(Config)), Config{}
+	own, err := c.prepare(&cfg)
+	require.NoError(tb, err)
+	for range caps.RecvDepth {
+		require.NoError(tb, b.PostRecv([]verbs.RecvWR{{Segments: []verbs.Segment{{Buf: make([]byte, wordLen)}}}}))
+	}
+	c.peer = hello(b)
+	c.start()
+	tb.Cleanup(c.Abort)
+	return c, &rawPeer{qp: b, stream: own}
+}
+
+// stockHello is a librdmacm peer's, with a table of two slots.
+func stockHello(qp *modelQP) Hello {
+	r, _ := qp.domain.Alloc(1<<20, verbs.RemoteWrite)
+	return Hello{
+		credits: 16,
+		table:   remoteBuffer{addr: r.Addr, key: r.RemoteKey, len: 2},
+		first:   remoteBuffer{addr: r.Addr + 64, key: r.RemoteKey, len: 1 << 19},
+	}
+}
+
+func (p *rawPeer) say(words ...word) {
+	for _, w := range words {
+		wr := verbs.SendWR{Op: verbs.OpWriteImm, Imm: uint32(w)}
+		if !p.qp.caps.Immediate {
+			wr = verbs.SendWR{Op: verbs.OpSend, Flags: verbs.Inline, Segments: []verbs.Segment{{Buf: ourOrder.AppendUint32(nil, uint32(w))}}}
+		}
+		_ = p.qp.PostSend([]verbs.SendWR{wr}) // the stream may have had enough
+	}
+}
+
+func (p *rawPeer) write(to remoteBuffer, data []byte) {
+	_ = p.qp.PostSend([]verbs.SendWR{{
+		Op: verbs.OpWrite, Flags: verbs.Inline, Segments: []verbs.Segment{{Buf: data}}, RemoteAddr: to.addr, RemoteKey: to.key,
+	}})
+}
+
+// heard returns the words that have come, once the stream has had time to send them.
+func (p *rawPeer) heard() (words []word) {
+	time.Sleep(100 * time.Millisecond)
+	cs := make([]verbs.Completion, 256)
+	n, _ := p.qp.Poll(cs)
+	for _, c := range cs[:n] {
+		words = append(words, word(c.Imm))
+	}
+	return words
+}
+
+var background = context.Background()

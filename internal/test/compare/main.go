@@ -1,0 +1,117 @@
+//go:build linux
+
+// Compare measures the software back ends beside TCP, UCX and libfabric, between
+// processes on loopback. docs/performance.md has the method.
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"regexp"
+	"runtime/pprof"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/command/bench"
+)
+
+func main() {
+	log.SetFlags(0)
+	if settings, ok := os.LookupEnv(serverEnv); ok {
+		serve(settings)
+		return
+	}
+	var schedule bench.Schedule
+	only := regexp.MustCompile("")
+	flag.TextVar(only, "run", only, "measure only what matches this `regexp`")
+	flag.IntVar(&schedule.Rounds, "rounds", 15, "turns that each contender gets")
+	flag.DurationVar(&schedule.Each, "time", 100*time.Millisecond, "length of a turn")
+	profile := flag.String("cpuprofile", "", "write this end's profile to `file`")
+	flag.Parse()
+	if schedule.Rounds < 1 || schedule.Each <= 0 {
+		log.Fatal("-rounds and -time must be above zero")
+	}
+	if *profile != "" {
+		check(pprof.StartCPUProfile(must(os.Create(*profile))))
+		defer pprof.StopCPUProfile()
+	}
+
+	for _, m := range measurements {
+		if only.MatchString(m.name) {
+			check(bench.WriteTables(os.Stdout, m.run(schedule)))
+		}
+	}
+	for _, t := range []transport{iWARP, roCE} {
+		for _, n := range []int{1000, 10_000} {
+			if name := fmt.Sprintf("idle, %d on %s", n, t.Network); only.MatchString(name) {
+				fmt.Printf("\n%s: %s\n", name, idle(t, n))
+			}
+		}
+	}
+}
+
+// A measurement sets contenders against the first of them.
+type measurement struct {
+	name       string
+	size       int
+	contenders []contender
+}
+
+// A contender starts its processes on r, and returns its test.
+type contender struct {
+	name  string
+	start func(r *rig, size int) bench.Test
+}
+
+func (m measurement) run(s bench.Schedule) []bench.Comparison {
+	var r rig
+	defer r.close()
+	started := bench.Measurement{Name: m.name, Size: m.size}
+	for _, c := range m.contenders {
+		started.Contenders = append(started.Contenders, bench.Contender{Name: c.name, Test: c.start(&r, m.size)})
+	}
+	return must(s.Compare(context.Background(), []bench.Measurement{started}))
+}
+
+var (
+	tcp     = transport{Network: "tcp", Congestion: "cubic"}
+	iWARP   = transport{Network: "iwarp", Congestion: "cubic"}
+	noCRC   = transport{Network: "iwarp", Congestion: "cubic", NoCRC: true}
+	polling = transport{Network: "iwarp", Congestion: "cubic", BusyPoll: 100 * time.Microsecond}
+	roCE    = transport{Network: "roce"}
+	lossy   = transport{Network: "roce", Lossy: true}
+	// UCX and libfabric use the system's congestion control, so beside them we do
+	// too, pinned as they are.
+	pollingAsPeers      = transport{Network: "iwarp", BusyPoll: 100 * time.Microsecond}
+	pollingAsPeersNoCRC = transport{Network: "iwarp", BusyPoll: 100 * time.Microsecond, NoCRC: true}
+)
+
+var measurements = []measurement{
+	{"round trip", 64, []contender{{"tcp", tcp.roundTrip}, {"iwarp", iWARP.roundTrip}, {"roce", roCE.roundTrip}}},
+	{"polled round trip", 64, []contender{{"ucx", ucxRoundTrip}, {"libfabric", libfabricRoundTrip}, {"iwarp", pinned(1, pollingAsPeers.roundTrip)}}},
+	{"round trip on one core", 64, []contender{
+		{"tcp", pinned(0, tcp.roundTrip)}, {"iwarp", pinned(0, iWARP.roundTrip)}, {"iwarp, polling", pinned(0, polling.roundTrip)},
+	}},
+	{"bulk", 64 << 10, []contender{{"tcp", tcp.bulk}, {"iwarp", iWARP.bulk}, {"iwarp, no CRC", noCRC.bulk}, {"roce", roCE.bulk}}},
+	{"bulk", 1 << 20, []contender{{"tcp", tcp.bulk}, {"iwarp", iWARP.bulk}, {"iwarp, no CRC", noCRC.bulk}, {"iwarp, Reads", iWARP.reads}}},
+	{"polled bulk", 64 << 10, []contender{{"ucx", ucxBulk}, {"iwarp, no CRC", pinned(1, pollingAsPeersNoCRC.bulk)}}},
+	{"pipelined messages", 64, []contender{{"tcp, one write each", tcp.bulk}, {"iwarp, Sends", iWARP.sends}}},
+	{"dial, accept and close", 0, []contender{{"tcp", tcp.dials}, {"iwarp", iWARP.dials}}},
+	{"loss", 64 << 10, []contender{{"roce", roCE.bulk}, {"roce, 1% lost", lossy.bulk}}},
+	{"senders into one socket", 64 << 10, []contender{{"roce, 1", roCE.crowd(1)}, {"roce, 64", roCE.crowd(64)}}},
+	{"busy connections", 64 << 10, []contender{{"iwarp, 10", iWARP.crowd(10)}, {"iwarp, 1000", iWARP.crowd(1000)}}},
+	{"busy TCP connections", 64 << 10, []contender{{"tcp, 10", tcp.crowd(10)}, {"tcp, 1000", tcp.crowd(1000)}}},
+}
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func must[T any](v T, err error) T {
+	check(err)
+	return v
+}

@@ -1,0 +1,161 @@
+//go:build linux
+
+package main
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
+	"github.com/rdmaconn/rdmaconn/internal/command/bench"
+)
+
+// serverEnv holds the job of a process that is the passive end.
+const serverEnv = "COMPARE_SERVER"
+
+type job struct {
+	Transport transport
+	Service   service
+}
+
+// A service is what a server does with its connections.
+type service string
+
+const (
+	benchStreams   service = "streams"
+	benchEndpoints service = "endpoints"
+	hangUp         service = "hang up"
+	echo           service = "echo"
+	sink           service = "sink"
+)
+
+// A report is what a server says at its start, and for each line of its input.
+type report struct {
+	Address string
+	CPU     time.Duration
+	// Received has the bytes that each connection to a sink has brought.
+	Received []int64
+}
+
+// serve runs until its input ends.
+func serve(settings string) {
+	var j job
+	check(json.Unmarshal([]byte(settings), &j))
+	var counts counters
+	address := j.start(&counts).String()
+	for asked, more := bufio.NewScanner(os.Stdin), true; more; more = asked.Scan() {
+		check(json.NewEncoder(os.Stdout).Encode(report{address, bench.CPUTime(), counts.read()}))
+	}
+}
+
+func (j job) start(counts *counters) net.Addr {
+	// The active end reports what goes wrong.
+	ctx, server := context.Background(), bench.Server{Failed: func(net.Addr, error) {}}
+	if j.Service == benchEndpoints {
+		l := must(j.Transport.listenConfig().ListenEndpoint(ctx, j.Transport.Network, udplink.RandomLoopback().String()+":0"))
+		go func() { check(server.ServeEndpoints(ctx, l)) }()
+		return l.Addr()
+	}
+	l := must(j.Transport.listen())
+	go func() {
+		if j.Service == benchStreams {
+			check(server.Serve(ctx, l))
+		}
+		for {
+			go j.Service.handle(must(l.Accept()), counts)
+		}
+	}()
+	return l.Addr()
+}
+
+func (s service) handle(c net.Conn, counts *counters) {
+	defer c.Close()
+	switch s {
+	case echo:
+		_, _ = io.Copy(c, c)
+	case sink:
+		count, buf := counts.add(), make([]byte, 64<<10)
+		for {
+			n, err := c.Read(buf)
+			if count.Add(int64(n)); err != nil {
+				return
+			}
+		}
+	}
+}
+
+type counters struct {
+	mu  sync.Mutex
+	all []*atomic.Int64
+}
+
+func (c *counters) add() *atomic.Int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.all = append(c.all, new(atomic.Int64))
+	return c.all[len(c.all)-1]
+}
+
+func (c *counters) read() (counts []int64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, count := range c.all {
+		counts = append(counts, count.Load())
+	}
+	return counts
+}
+
+// A rig holds what one measurement has started.
+type rig struct{ cleanups []func() }
+
+func (r *rig) cleanup(f func()) { r.cleanups = append(r.cleanups, f) }
+
+func (r *rig) close() {
+	for _, f := range slices.Backward(r.cleanups) {
+		f()
+	}
+}
+
+// A server is a passive end, as the active end sees it.
+type server struct {
+	address string
+	pid     int
+	in      io.Writer
+	out     *json.Decoder
+}
+
+func (r *rig) serve(t transport, s service) *server {
+	cmd := exec.Command(must(os.Executable()))
+	cmd.Env, cmd.Stderr = append(os.Environ(), serverEnv+"="+string(must(json.Marshal(job{t, s})))), os.Stderr
+	in, out := must(cmd.StdinPipe()), json.NewDecoder(must(cmd.StdoutPipe()))
+	check(cmd.Start())
+	r.cleanup(func() {
+		in.Close()
+		check(cmd.Wait())
+	})
+	var first report
+	check(out.Decode(&first))
+	return &server{first.Address, cmd.Process.Pid, in, out}
+}
+
+func (s *server) report() (r report) {
+	must(io.WriteString(s.in, "\n"))
+	check(s.out.Decode(&r))
+	return r
+}
+
+// connect returns a connection that lasts as long as r.
+func (r *rig) connect(dial func() (net.Conn, error)) net.Conn {
+	c := must(dial())
+	r.cleanup(func() { c.Close() })
+	return c
+}

@@ -1,0 +1,88 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
+	"github.com/rdmaconn/rdmaconn/internal/command/bench"
+	"github.com/rdmaconn/rdmaconn/provider"
+	"github.com/rdmaconn/rdmaconn/provider/iwarp"
+	"github.com/rdmaconn/rdmaconn/provider/roce"
+)
+
+// A transport is how both ends of a connection are set up.
+type transport struct {
+	Network, Congestion string
+	NoCRC, Lossy        bool
+	BusyPoll            time.Duration
+}
+
+func (t transport) providers() []provider.Provider {
+	switch {
+	case t.Lossy:
+		return []provider.Provider{softib.New(lossyNetwork{udplink.Network{Buffer: udplink.StockBuffer}}, softib.Config{Exclusive: true})}
+	case t.Network == "roce":
+		return []provider.Provider{roce.Software(roce.Config{SocketBuffer: udplink.StockBuffer})}
+	}
+	return []provider.Provider{iwarp.Software(iwarp.Config{DisableCRC: t.NoCRC, CongestionControl: t.Congestion})}
+}
+
+func (t transport) listenConfig() *conn.ListenConfig {
+	return &conn.ListenConfig{Providers: t.providers(), BusyPoll: t.BusyPoll}
+}
+
+func (t transport) listen() (net.Listener, error) {
+	if t.Network == "tcp" {
+		lc := net.ListenConfig{Control: bench.UseCongestionControl(t.Congestion)}
+		lc.SetMultipathTCP(false)
+		return lc.Listen(context.Background(), "tcp", udplink.RandomLoopback().String()+":0")
+	}
+	return t.listenConfig().Listen(context.Background(), t.Network, udplink.RandomLoopback().String()+":0")
+}
+
+// dialer returns one with an address, and on RoCE a socket, of its own.
+func (t transport) dialer() *conn.Dialer {
+	d := &conn.Dialer{Providers: t.providers(), BusyPoll: t.BusyPoll}
+	if t.Network == "roce" {
+		d.Source = udplink.RandomLoopback()
+	}
+	return d
+}
+
+// dialing returns the function that connects to address.
+func (t transport) dialing(address string) func() (net.Conn, error) {
+	dial := t.dialer().Dial
+	if t.Network == "tcp" {
+		dial = (&net.Dialer{Control: bench.UseCongestionControl(t.Congestion)}).Dial
+	}
+	return func() (net.Conn, error) { return dial(t.Network, address) }
+}
+
+// A lossyNetwork drops 1% of the packets that arrive, one by one.
+type lossyNetwork struct{ udp }
+
+type udp = udplink.Network
+
+func (n lossyNetwork) Open(addr netip.Addr) (softib.Port, error) {
+	port, err := n.udp.Open(addr)
+	if err != nil {
+		return nil, err
+	}
+	return lossyPort{port.(softib.TimerPort)}, nil
+}
+
+type lossyPort struct{ softib.TimerPort }
+
+func (p lossyPort) Receive(wait bool) ([]softib.Arrival, error) {
+	arrivals, err := p.TimerPort.Receive(wait)
+	return slices.DeleteFunc(arrivals, func(softib.Arrival) bool { return rand.IntN(100) == 0 }), err
+}

@@ -1,0 +1,174 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"regexp"
+	"runtime"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/command/bench"
+)
+
+func (t transport) stream(r *rig) net.Conn {
+	return r.connect(t.dialing(r.serve(t, benchStreams).address))
+}
+
+func (t transport) roundTrip(r *rig, size int) bench.Test { return bench.RoundTrip(t.stream(r), size) }
+func (t transport) bulk(r *rig, size int) bench.Test      { return bench.Bulk(t.stream(r), size) }
+func (t transport) sends(r *rig, size int) bench.Test {
+	return t.endpoint(r, size).Pipeline(conn.OpSend)
+}
+func (t transport) reads(r *rig, size int) bench.Test {
+	return t.endpoint(r, size).Pipeline(conn.OpRead)
+}
+
+func (t transport) endpoint(r *rig, size int) *bench.Endpoint {
+	e := must(bench.DialEndpoint(context.Background(), t.dialer(), t.Network, r.serve(t, benchEndpoints).address, size, false))
+	r.cleanup(e.Abort)
+	return e
+}
+
+// dials opens connections one after another. The server has accepted and closed
+// each before the next.
+func (t transport) dials(r *rig, _ int) bench.Test {
+	s, buf := r.serve(t, hangUp), make([]byte, 1)
+	dial := t.dialing(s.address)
+	cycle := func() error {
+		c, err := dial()
+		if err != nil {
+			return err
+		}
+		if _, err := c.Read(buf); err != io.EOF {
+			return fmt.Errorf("no end of the stream: %w", err)
+		}
+		return c.Close()
+	}
+	return func(d time.Duration) (bench.Sample, error) {
+		before := s.report().CPU
+		sample, err := bench.Measure(func(sample *bench.Sample) error { return sample.Repeat(d, cycle) })
+		sample.CPU += s.report().CPU - before
+		return sample, err
+	}
+}
+
+// crowd has n connections write at once. It counts what the server reads while
+// all of them are busy, for five turns' time, and prints the least that one got.
+func (t transport) crowd(n int) func(*rig, int) bench.Test {
+	return func(r *rig, size int) bench.Test {
+		s, block, conns := r.serve(t, sink), make([]byte, size), make([]net.Conn, n)
+		for i := range conns {
+			conns[i] = r.connect(t.dialing(s.address))
+		}
+		var least []float64
+		r.cleanup(func() {
+			fmt.Printf("\nthe slowest of %d on %s had %.2f of its fair share\n", n, t.Network, bench.Quantile(least, 0.5))
+		})
+		var written atomic.Int64
+		return func(d time.Duration) (bench.Sample, error) {
+			var writers errgroup.Group
+			var stop atomic.Bool
+			for _, c := range conns {
+				writers.Go(func() (err error) {
+					for ; err == nil && !stop.Load(); written.Add(int64(size)) {
+						_, err = c.Write(block)
+					}
+					return err
+				})
+			}
+			time.Sleep(2 * d)
+			before := s.report()
+			var got []int64
+			sample, _ := bench.Measure(func(sample *bench.Sample) error {
+				time.Sleep(5 * d)
+				after := s.report()
+				sample.CPU, got = after.CPU-before.CPU, after.Received
+				return nil
+			})
+			for i, had := range before.Received {
+				got[i] -= had
+			}
+			sample.Bytes = sum(got)
+			sample.Operations = sample.Bytes / int64(size)
+			least = append(least, float64(slices.Min(got)*int64(n))/float64(sample.Bytes))
+
+			stop.Store(true)
+			err := writers.Wait()
+			for err == nil && sum(s.report().Received) < written.Load() {
+				time.Sleep(d / 10)
+			}
+			return sample, err
+		}
+	}
+}
+
+func sum(counts []int64) (total int64) {
+	for _, n := range counts {
+		total += n
+	}
+	return total
+}
+
+// pinned keeps the server on processor 0, and this process on the one given.
+func pinned(here int, start func(*rig, int) bench.Test) func(*rig, int) bench.Test {
+	return func(r *rig, size int) bench.Test {
+		var all, theirs, ours unix.CPUSet
+		check(unix.SchedGetaffinity(0, &all))
+		theirs.Set(0)
+		ours.Set(here)
+		runtime.LockOSThread() // so that the server inherits the setting
+		defer runtime.UnlockOSThread()
+		confine(&theirs)
+		defer confine(&ours)
+		r.cleanup(func() { confine(&all) })
+		return start(r, size)
+	}
+}
+
+func confine(to *unix.CPUSet) {
+	for _, thread := range must(os.ReadDir("/proc/self/task")) {
+		_ = unix.SchedSetaffinity(must(strconv.Atoi(thread.Name())), to) // it may have ended
+	}
+}
+
+// idle measures a server that has a blocked read on each of n connections. All
+// have carried 32 KiB each way, and one in a hundred 16 MiB. Nothing tells its
+// garbage collector to run.
+func idle(t transport, n int) string {
+	const settle, watch = 5 * time.Second, 10 * time.Second
+	var r rig
+	defer r.close()
+	s, data := r.serve(t, echo), make([]byte, 16<<20)
+	dial, resident, threads := t.dialing(s.address), s.status("VmRSS"), s.status("Threads")
+	for i := range n {
+		c, size := r.connect(dial), 32<<10
+		if i%100 == 0 {
+			size = len(data)
+		}
+		go func() { must(c.Write(data[:size])) }()
+		must(io.CopyN(io.Discard, c, int64(size)))
+	}
+	time.Sleep(settle)
+	before := s.report().CPU
+	time.Sleep(watch)
+	return fmt.Sprintf("%.1f KiB resident each, %.2f%% of a core, %.0f threads more than with none",
+		(s.status("VmRSS")-resident)/float64(n), 100*float64(s.report().CPU-before)/float64(watch), s.status("Threads")-threads)
+}
+
+// status returns a number that the kernel keeps about the server's process.
+func (s *server) status(field string) float64 {
+	text := must(os.ReadFile(fmt.Sprintf("/proc/%d/status", s.pid)))
+	return must(strconv.ParseFloat(string(regexp.MustCompile(field + `:\s*(\d+)`).FindSubmatch(text)[1]), 64))
+}
