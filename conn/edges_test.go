@@ -44,7 +44,7 @@ type stuckQP struct {
 
 func (q stuckQP) Caps() verbs.Caps {
 	caps := q.ActiveQP.Caps()
-	caps.SlowRevoke = true
+	caps.Quirks.SlowRevoke = true
 	return caps
 }
 

@@ -138,7 +138,7 @@ func (e *Endpoint) ended() error {
 // fail because the peer has disconnected first, as [Endpoint.Flush] does.
 func (e *Endpoint) Close() error {
 	var err error
-	if e.qp.Caps().SlowRevoke {
+	if e.qp.Caps().Quirks.SlowRevoke {
 		err = e.freeMemory() // its fence needs the connection
 	}
 	e.driver.Lock()
@@ -198,11 +198,11 @@ func (e *Endpoint) finishUp() error {
 	if e.unproven {
 		return e.drain(timeout)
 	}
-	if e.stats.Receives > 0 && caps.Autonomous && caps.ReceiverNotReady {
+	if e.stats.Receives > 0 && caps.Quirks.LateAck {
 		// An adapter can report a message before it has acknowledged it, and a
 		// disconnection would then fail the peer's Send.
 		e.unproven = true
-		_ = e.drain(min(timeout, progress.Farewell))
+		_ = e.drain(min(timeout, progress.CloseGrace))
 	}
 	return nil
 }

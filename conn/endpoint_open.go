@@ -2,7 +2,6 @@ package conn
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint/regions"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
-	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
@@ -121,62 +119,6 @@ func (c *EndpointConfig) unapplied(got EndpointLimits) (sentences []string) {
 
 const privateDataName = "private data"
 
-var errEndpointPaths = fmt.Errorf("%w: an endpoint has one path, so it cannot survive a failure or use paths together; "+
-	"dial one endpoint on each path", errors.ErrUnsupported)
-
-// DialEndpoint connects an [Endpoint] to address. Networks, addresses, timers
-// and errors are as for [Dialer.DialContext]. If the peer's application refuses,
-// the [RejectError] has its private data.
-//
-// Providers and addresses are tried one at a time, since the peer would take each
-// attempt for a connection. Paths may offer alternatives, but not ask for several
-// at once. A service rate caps the bytes that this end sends and writes, and
-// those that it reads.
-func (d *Dialer) DialEndpoint(ctx context.Context, network, address string, cfg EndpointConfig) (*Endpoint, error) {
-	if err := cfg.validate(); err != nil {
-		return nil, opError("dial", network, nil, nil, err)
-	}
-	dl, err := d.prepare(ctx, network, address)
-	if err != nil {
-		return nil, dl.fail(err)
-	}
-	var reply verbs.Params
-	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*Endpoint, error) {
-		limit := p.Traits().MaxConnectData
-		if err := verbs.CheckSize(privateDataName, len(cfg.PrivateData), limit); err != nil {
-			return nil, err
-		}
-		qp, err := p.NewQP(ctx, path, cfg.qpConfig(o))
-		if err != nil {
-			return nil, verbs.AtStage(StageQP, err)
-		}
-		e := newEndpoint(network, qp, cfg)
-		params, err := e.prepare(o.Trace, limit)
-		if err == nil {
-			reply, err = qp.Connect(ctx, params)
-			err = verbs.AtStage(StageConnect, err)
-		}
-		if err != nil {
-			e.Abort()
-			return nil, err
-		}
-		return e, nil
-	}
-	e, err := withFreshPaths(ctx, dl, address, func(ctx context.Context) (*Endpoint, error) {
-		if dl.plan.Together || dl.plan.Survive != "" {
-			return nil, verbs.AtStage(StagePaths, errEndpointPaths)
-		}
-		return inTurn(ctx, dl, open)
-	})
-	if err != nil {
-		return nil, dl.fail(err)
-	}
-	e.start(dl.origin(), reply.PrivateData, dl.plan.ServiceRate)
-	process.opened(e, dl)
-	d.Trace.connected(e.Info)
-	return e, nil
-}
-
 func newEndpoint(network string, qp verbs.QP, cfg EndpointConfig) *Endpoint {
 	domain, caps := regions.NewDomain(qp), qp.Caps()
 	if cfg.Domain != nil {
@@ -230,7 +172,7 @@ func (e *Endpoint) start(o origin, peerData []byte, rate qos.Rate) {
 	if rate > 0 {
 		e.pace = e.newPacer(float64(rate) / 8)
 	}
-	if e.qp.Caps().SlowRevoke && e.err == nil {
+	if e.qp.Caps().Quirks.SlowRevoke && e.err == nil {
 		e.memory.Domain().AddFence((*endpointFence)(e))
 	}
 	e.driver.Start()

@@ -170,7 +170,7 @@ func (e *Endpoint) Poll(cs []Completion) (int, error) {
 	e.driver.Lock()
 	defer e.driver.Unlock()
 	if e.open && e.done.n == 0 {
-		e.driver.Relieve()
+		e.driver.StopBackgroundPolling()
 		e.driver.Poll()
 	}
 	return e.report("poll", cs)

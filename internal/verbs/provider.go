@@ -57,10 +57,8 @@ func WatchHost(p Provider, notify func(Change)) (stop func(), err error) {
 // Traits are what the layers above may ask in place of a provider's identity.
 type Traits struct {
 	// Wildcard means that Listen takes 0.0.0.0, for all of IPv4, and ::, for
-	// both families unless ListenConfig.IPv6Only is set.
+	// both families.
 	Wildcard bool
-	// HoldsTCPPort means that a listener occupies the TCP port of its address.
-	HoldsTCPPort bool
 	// Exclusive means that using an address denies it to other processes, so
 	// the provider is dialed last and listens only on request.
 	Exclusive bool
@@ -106,8 +104,7 @@ type ListenConfig struct {
 	Options
 	// Backlog bounds the requests that have arrived and have not been returned
 	// by Next. Zero means DefaultBacklog.
-	Backlog  int
-	IPv6Only bool
+	Backlog int
 }
 
 // DefaultBacklog is the backlog of a listener that sets none.

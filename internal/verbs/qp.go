@@ -48,41 +48,6 @@ type QPConfig struct {
 	MaxInline int
 }
 
-// Caps are what one queue pair can do. They are fixed when it is created.
-type Caps struct {
-	SendDepth, RecvDepth int
-	// MaxSegments bounds the segments of an RDMA Read only if MaxReadSegments
-	// is not smaller.
-	MaxSegments, MaxReadSegments int
-	MaxInline                    int
-	// MaxMessage is the most bytes in one work request.
-	MaxMessage int
-	// Immediate means that OpSendImm and OpWriteImm work.
-	Immediate bool
-	// ReceiverNotReady means that a Send which finds no receive posted is tried
-	// again. Otherwise it ends the connection.
-	ReceiverNotReady bool
-	// Invalidate means that a peer's Send with invalidate can revoke a region.
-	// A device allows that only for kinds of region that are not used here.
-	Invalidate bool
-	// SlowRevoke means that an answer to the peer's Read that has begun goes on
-	// reading its region after Close, until an OpFlush posted later completes.
-	SlowRevoke bool
-	// HidesLastAck means that an acknowledgement which arrives with the peer's
-	// disconnection is never seen, so that an OpFlush then fails.
-	HidesLastAck bool
-	// Autonomous means that the peer's work is served and acknowledged though
-	// nobody polls, so that gaps between polls may be tens of milliseconds.
-	Autonomous bool
-	// RealTime means that the queue pair never runs under a simulated clock.
-	RealTime bool
-	// Unregistered means that local segments need no Key.
-	Unregistered bool
-	// MemoryLimit is how many bytes the whole process may register, or zero if
-	// nothing limits that.
-	MemoryLimit int64
-}
-
 // A QP is a reliable connected queue pair with its completion queue.
 //
 // Calls to PostSend must not overlap each other, nor calls to PostRecv, nor
@@ -159,7 +124,7 @@ type Info struct {
 	// Close, as what was written to a TCP socket does.
 	Lingers bool
 	// Greeted means that the peer may send before this end has.
-	Greeted bool
+	PeerMaySendFirst bool
 	// ClassApplied means that this end's packets carry the class asked for.
 	ClassApplied bool
 	// PeerClass is the class that the handshake says the peer uses, if it does.

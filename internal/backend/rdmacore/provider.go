@@ -56,7 +56,7 @@ func (p *Provider) Traits() verbs.Traits {
 	if p.network == IWARP {
 		// siw counts private data in a byte, together with four bytes of MPA's.
 		const most = 255 - 4
-		return verbs.Traits{HoldsTCPPort: true, MaxConnectData: most, MaxAcceptData: most, MaxRejectData: most}
+		return verbs.Traits{MaxConnectData: most, MaxAcceptData: most, MaxRejectData: most}
 	}
 	return verbs.Traits{MaxConnectData: 56, MaxAcceptData: 196, MaxRejectData: 148}
 }

@@ -74,8 +74,7 @@ func (p *Provider) newQueuePair(id *identifier, cfg verbs.QPConfig) (_ *queuePai
 		return nil, err
 	}
 	q := &queuePair{dev: d, caps: fit(cfg, &d.limits, d.iwarp), options: cfg.Options, traits: p.Traits(), done: make(chan struct{})}
-	q.caps.SlowRevoke = d.isSIW() // it checks the key once, and lends TCP the pages
-	q.caps.HidesLastAck, q.caps.Autonomous, q.caps.RealTime = d.iwarp, true, true
+	q.caps.Quirks.SlowRevoke = d.isSIW() // it checks the key once, and lends TCP the pages
 	q.caps.MaxMessage, q.caps.MemoryLimit = int(min(port.maxMessage, 1<<31)), memoryLimit()
 	q.timers, q.info.Unapplied = inForce(cfg.Options, p.network, d.limits.vendor)
 	if q.domain, err = d.useDomain(cfg.Domain); err != nil {

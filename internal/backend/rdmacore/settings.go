@@ -84,12 +84,14 @@ func fit(cfg verbs.QPConfig, limits *ibvDeviceAttr, iwarp bool) verbs.Caps {
 	within := func(wish, limit int) int { return max(min(wish, limit), 1) }
 	depth := min(int(limits.maxWR), int(limits.maxCQE)/2)
 	caps := verbs.Caps{
-		SendDepth:        within(cfg.SendDepth, depth-reservedSends),
-		RecvDepth:        within(cfg.RecvDepth, depth),
-		MaxSegments:      within(cfg.MaxSegments, int(limits.maxSGE)),
-		MaxInline:        min(max(cfg.MaxInline, 0), maxInline),
-		Immediate:        !iwarp,
-		ReceiverNotReady: !iwarp,
+		Limits: verbs.Limits{
+			SendDepth:   within(cfg.SendDepth, depth-reservedSends),
+			RecvDepth:   within(cfg.RecvDepth, depth),
+			MaxSegments: within(cfg.MaxSegments, int(limits.maxSGE)),
+			MaxInline:   min(max(cfg.MaxInline, 0), maxInline),
+		},
+		Features: verbs.Features{Immediate: !iwarp, ReceiverNotReady: !iwarp, Offloaded: true, RealTime: true},
+		Quirks:   verbs.Quirks{EarlyCompletion: iwarp, HidesLastAck: iwarp, LateAck: !iwarp},
 	}
 	caps.MaxReadSegments = within(caps.MaxSegments, int(limits.maxReadSGE))
 	return caps

@@ -76,9 +76,11 @@ func (p *port) newQP(cfg verbs.QPConfig, path provider.Path) (*qp, error) {
 	q := &qp{
 		port: p, qpn: qpn, domain: domain, timers: t, trace: cfg.Trace, pkey: ib.DefaultPKey,
 		caps: verbs.Caps{
-			SendDepth: min(max(cfg.SendDepth, 1), maxDepth), RecvDepth: min(max(cfg.RecvDepth, 1), maxDepth),
-			MaxSegments: segments, MaxReadSegments: segments, MaxInline: rc.MaxInline, MaxMessage: rc.MaxMessage,
-			Immediate: true, ReceiverNotReady: true, Invalidate: true, Unregistered: true,
+			Limits: verbs.Limits{
+				SendDepth: min(max(cfg.SendDepth, 1), maxDepth), RecvDepth: min(max(cfg.RecvDepth, 1), maxDepth),
+				MaxSegments: segments, MaxReadSegments: segments, MaxInline: rc.MaxInline, MaxMessage: rc.MaxMessage,
+			},
+			Features: verbs.Features{Immediate: true, ReceiverNotReady: true, Invalidate: true, Unregistered: true},
 		},
 		info: verbs.Info{
 			Path: path, Timers: t.inForce, DetectionTime: t.detection, ClassApplied: true, Unapplied: t.unapplied,

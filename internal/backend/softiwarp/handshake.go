@@ -191,7 +191,7 @@ func (q *qp) open(l link, t terms, start func()) error {
 	q.sock, q.info, q.terms = l.socket, l.info, t
 	q.info.InitiatorDepth, q.info.ResponderDepth, q.info.PeerClass = t.ord, t.ird, t.peerClass
 	// siw may leave its first frames unread, and holds its own until it has one.
-	q.info.Lingers, q.info.Greeted = !t.maybeSIW, !t.maybeSIW
+	q.info.Lingers, q.info.PeerMaySendFirst = !t.maybeSIW, !t.maybeSIW
 	if t.useCRC && t.maybeSIW {
 		q.layout.align(l.keepRecords())
 	}

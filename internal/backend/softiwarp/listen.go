@@ -58,7 +58,7 @@ func (p Provider) listen(addr netip.AddrPort, cfg verbs.ListenConfig, halfOpenLi
 	network := "tcp6"
 	if addr.Addr().Is4() {
 		network = "tcp4"
-	} else if addr.Addr().IsUnspecified() && !cfg.IPv6Only {
+	} else if addr.Addr().IsUnspecified() {
 		network = "tcp"
 	}
 	lc := net.ListenConfig{KeepAlive: -1, Control: func(network, _ string, raw syscall.RawConn) error {

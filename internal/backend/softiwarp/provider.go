@@ -122,7 +122,7 @@ func (p Provider) payloadOf(mtu int, ipv6 bool) int {
 // Traits implements verbs.Provider.
 func (Provider) Traits() verbs.Traits {
 	return verbs.Traits{
-		Wildcard: true, HoldsTCPPort: true,
+		Wildcard:       true,
 		MaxConnectData: maxPrivateData, MaxAcceptData: maxPrivateData, MaxRejectData: maxPrivateData,
 	}
 }

@@ -65,9 +65,13 @@ func (p Provider) newQP(cfg verbs.QPConfig) (*qp, error) {
 		provider: p, options: cfg.Options, domain: domain, layout: layout{maxPayload: p.config.maxPayload()},
 		opening: make(chan struct{}, 1),
 		caps: verbs.Caps{
-			SendDepth: min(max(cfg.SendDepth, 1), maxQueueDepth), RecvDepth: min(max(cfg.RecvDepth, 1), maxQueueDepth),
-			MaxSegments: maxSegments, MaxReadSegments: maxSegments,
-			MaxInline: maxInline, MaxMessage: maxMessage, Invalidate: true, Unregistered: true, RealTime: true,
+			Limits: verbs.Limits{
+				SendDepth: min(max(cfg.SendDepth, 1), maxQueueDepth), RecvDepth: min(max(cfg.RecvDepth, 1), maxQueueDepth),
+				MaxSegments: maxSegments, MaxReadSegments: maxSegments,
+				MaxInline: maxInline, MaxMessage: maxMessage,
+			},
+			Features: verbs.Features{Invalidate: true, Unregistered: true, RealTime: true},
+			Quirks:   verbs.Quirks{EarlyCompletion: true},
 		},
 	}
 	q.try, q.tx.flusher = q.tryReceive, q.flush

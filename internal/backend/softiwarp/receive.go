@@ -50,7 +50,7 @@ type receiver struct {
 	fault *terminateError
 	// held is the latest of a Write's payload, if that awaits the CRC.
 	held      *block
-	diversion *verbs.Diversion // guarded as verbs.Diverter says, and not by mu
+	diversion *verbs.Placement // guarded as verbs.Diverter says, and not by mu
 
 	recv, sink       landing // the Send and the Read Response in progress
 	sendMSN, readMSN uint32  // the last ones completed

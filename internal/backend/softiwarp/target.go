@@ -12,7 +12,7 @@ import (
 // bound for vacant memory: a damaged address must not destroy sound data.
 
 // Divert implements verbs.Diverter.
-func (q *qp) Divert(d *verbs.Diversion) { q.rx.diversion = d }
+func (q *qp) SetPlacement(d *verbs.Placement) { q.rx.diversion = d }
 
 // lease checks the n bytes at addr, under the key of the Write in progress.
 func (q *qp) lease(addr uint64, n int) (softmem.Lease, *terminateError) {
@@ -49,7 +49,7 @@ func (q *qp) mustHold() bool {
 	}
 	held := r.heldLen()
 	off, size := r.hdr.Offset-uint64(held)-d.Addr, uint64(held+r.left)
-	return off > uint64(d.Vacant) || size > uint64(d.Vacant)-off
+	return off > uint64(d.Free) || size > uint64(d.Free)-off
 }
 
 func (r *receiver) heldLen() int {

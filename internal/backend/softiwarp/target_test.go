@@ -27,7 +27,7 @@ func TestDamagedAddressSparesSoundData(t *testing.T) {
 
 			for vouched := 0; err == nil; {
 				if divert {
-					q.Divert(&verbs.Diversion{Key: r.RemoteKey, Addr: r.Addr + uint64(vouched), Vacant: len(r.Buf) - vouched})
+					q.SetPlacement(&verbs.Placement{Key: r.RemoteKey, Addr: r.Addr + uint64(vouched), Free: len(r.Buf) - vouched})
 				}
 				var n int
 				n, err = q.Poll(make([]verbs.Completion, 1))
@@ -64,9 +64,9 @@ func TestDiversionsLoseNothing(t *testing.T) {
 				input, fed = input[n:], fed+n
 			}
 			at := min(max(fed-upTo()-upTo(), 0), len(want))
-			d := verbs.Diversion{Key: r.RemoteKey, Addr: r.Addr + uint64(at), Vacant: min(3*upTo(), len(want)-at)}
-			d.Buf = make([]byte, random.IntN(d.Vacant+1))
-			q.Divert([]*verbs.Diversion{nil, &d, &d}[random.IntN(3)])
+			d := verbs.Placement{Key: r.RemoteKey, Addr: r.Addr + uint64(at), Free: min(3*upTo(), len(want)-at)}
+			d.Buf = make([]byte, random.IntN(d.Free+1))
+			q.SetPlacement([]*verbs.Placement{nil, &d, &d}[random.IntN(3)])
 			_, err := q.Poll(nil)
 			require.NoError(t, err)
 			diverted += copy(r.Buf[at+d.Start:], d.Buf[d.Start:d.End])

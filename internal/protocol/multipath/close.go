@@ -86,7 +86,7 @@ func (c *Conn) markClosed() {
 func (c *Conn) drain() error {
 	timeout := c.config.Timeout
 	if c.peerClosed {
-		timeout = min(timeout, progress.Farewell)
+		timeout = min(timeout, progress.CloseGrace)
 	}
 	var limit progress.Deadline
 	limit.Set((*waker)(c), time.Now().Add(timeout))

@@ -76,7 +76,7 @@ func (c *Conn) drain() error {
 	}
 	timeout := c.timeout
 	if c.peerClosed {
-		timeout = min(timeout, progress.Farewell)
+		timeout = min(timeout, progress.CloseGrace)
 	}
 	var limit progress.Deadline
 	limit.Set(&c.driver, time.Now().Add(timeout))
@@ -90,7 +90,7 @@ func (c *Conn) drain() error {
 		switch {
 		case c.flush.delivered:
 			return nil
-		case errors.Is(c.err, verbs.ErrDisconnected) && !c.peer.Extended() && c.qp.Caps().HidesLastAck:
+		case errors.Is(c.err, verbs.ErrDisconnected) && !c.peer.Extended() && c.qp.Caps().Quirks.HidesLastAck:
 			// rsockets answers our close by closing, without a word, and its
 			// FIN can carry the acknowledgement.
 			return nil

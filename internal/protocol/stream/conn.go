@@ -32,8 +32,8 @@ type Conn struct {
 	peerSlot   uint32 // where in the peer's table the next announcement goes
 	announcing bool   // the window is offered beyond the handshake's chunk
 	reclaiming bool
-	diverter   verbs.Diverter // the queue pair, if it is one
-	diversion  verbs.Diversion
+	diverter   verbs.DirectPlacer // the queue pair, if it is one
+	diversion  verbs.Placement
 
 	// Sending.
 	writer    progress.Turn

@@ -23,7 +23,7 @@ func (c *Conn) waitInto(p []byte) int {
 // on. It returns the window's vacant memory, which has to be mended, or nil if
 // nothing could be diverted.
 func (c *Conn) divert(skip int, p []byte) (vacant []byte) {
-	if c.diverter == nil || len(c.window.chunks) == 0 || !c.driver.Free() {
+	if c.diverter == nil || len(c.window.chunks) == 0 || !c.driver.CanPoll() {
 		c.driver.Wait()
 		return nil
 	}
@@ -33,14 +33,14 @@ func (c *Conn) divert(skip int, p []byte) (vacant []byte) {
 		c.driver.Wait()
 		return nil
 	}
-	*d = verbs.Diversion{
+	*d = verbs.Placement{
 		Key: ring.region.RemoteKey, Addr: ring.region.Addr + uint64(next.offset+next.filled+skip),
-		Vacant: len(vacant) - skip, Buf: p[:min(len(p), len(vacant)-skip)],
+		Free: len(vacant) - skip, Buf: p[:min(len(p), len(vacant)-skip)],
 	}
 	c.lent = true // the window has a hole until it is mended
-	c.diverter.Divert(d)
+	c.diverter.SetPlacement(d)
 	c.driver.Wait()
-	c.diverter.Divert(nil)
+	c.diverter.SetPlacement(nil)
 	c.lent, d.Buf = false, nil
 	if ring.out == 0 {
 		return nil // the peer has yielded the ring, whose memory may be unmapped

@@ -183,7 +183,7 @@ func TestCloseFailsIfAStockPeerDiesMeanwhile(t *testing.T) {
 	for _, hidden := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) {
 			caps := models["iwarp"]
-			caps.HidesLastAck = hidden
+			caps.Quirks.HidesLastAck = hidden
 			s, peer := meetRaw(t, caps, stockHello)
 			peer.qp.wire.sever()
 			_, err := s.Write([]byte("never arrives"))

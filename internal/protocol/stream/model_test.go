@@ -19,10 +19,24 @@ import (
 
 // The kinds of device that the stream must fit.
 var models = map[string]verbs.Caps{
-	"infiniband": {SendDepth: 128, RecvDepth: 128, MaxInline: 64, Immediate: true, Autonomous: true},
-	"iwarp":      {SendDepth: 128, RecvDepth: 128, MaxInline: 80, Autonomous: true},
-	"meagre":     {SendDepth: 40, RecvDepth: 32},
-	"software":   {SendDepth: 128, RecvDepth: 128, MaxInline: 1 << 20, Unregistered: true},
+	"infiniband": {
+		Limits:   verbs.Limits{SendDepth: 128, RecvDepth: 128, MaxInline: 64},
+		Features: verbs.Features{Immediate: true, Offloaded: true},
+	},
+	"iwarp": {
+		Limits:   verbs.Limits{SendDepth: 128, RecvDepth: 128, MaxInline: 80},
+		Features: verbs.Features{Offloaded: true},
+		Quirks:   verbs.Quirks{EarlyCompletion: true},
+	},
+	"meagre": {
+		Limits: verbs.Limits{SendDepth: 40, RecvDepth: 32},
+		Quirks: verbs.Quirks{EarlyCompletion: true},
+	},
+	"software": {
+		Limits:   verbs.Limits{SendDepth: 128, RecvDepth: 128, MaxInline: 1 << 20},
+		Features: verbs.Features{Unregistered: true},
+		Quirks:   verbs.Quirks{EarlyCompletion: true},
+	},
 }
 
 // A modelQP is as unforgiving as the contract allows: it reads posted memory as

@@ -25,7 +25,7 @@ func (c *Conn) Observe(f func()) {
 	c.driver.Lock()
 	defer c.driver.Unlock()
 	c.owner.observer = f
-	c.driver.Relax(false)
+	c.driver.SetLazyPolling(false)
 }
 
 func (c *Conn) tellOwner() {

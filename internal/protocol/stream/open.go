@@ -60,7 +60,7 @@ func Dial(ctx context.Context, p verbs.Provider, path provider.Path, cfg Config)
 		return nil, verbs.AtStage(verbs.StageConnect, explain(err))
 	}
 	// An iWARP acceptor may not speak before it has been spoken to.
-	c.announcing = !c.peer.Extended() || !qp.Info().Greeted
+	c.announcing = !c.peer.Extended() || !qp.Info().PeerMaySendFirst
 	c.start()
 	return c, nil
 }
@@ -91,7 +91,7 @@ func Accept(ctx context.Context, req verbs.Request, peer Hello, cfg Config) (*Co
 
 func newConn(qp verbs.QP, cfg *Config) *Conn {
 	c := &Conn{qp: qp, timeout: cfg.Timeout(), account: newAccount(qp), pardon: Pardon{spent: cfg.NoPardon}}
-	c.diverter, _ = qp.(verbs.Diverter)
+	c.diverter, _ = qp.(verbs.DirectPlacer)
 	c.driver.Init(qp, (*handler)(c))
 	return c
 }
@@ -127,7 +127,7 @@ func (c *Conn) allocate(caps verbs.Caps, maxWindow int) error {
 	depth := 1 << (bits.Len(uint(min(caps.SendDepth, queueDepth))) - 1)
 	c.sends = sendQueue{depth: depth, maxInline: caps.MaxInline, immediate: caps.Immediate}
 	c.receives.depth = min(caps.RecvDepth, queueDepth)
-	if c.direct = sendsDirectly(caps); caps.Autonomous {
+	if c.direct = sendsDirectly(caps); caps.Offloaded {
 		c.maxAtOnce = caps.MaxInline
 	}
 
@@ -162,7 +162,7 @@ func (c *Conn) allocate(caps verbs.Caps, maxWindow int) error {
 // The peer can then reach them, but they hold only what it sends or is sent.
 func (c *Conn) register(caps verbs.Caps, maxWindow, n int) (verbs.Segment, error) {
 	access, size := verbs.RemoteWrite, baseWindow
-	if !caps.Immediate {
+	if caps.Quirks.EarlyCompletion {
 		access |= verbs.RemoteRead // for an iWARP peer's proofs
 	}
 	if !caps.Unregistered {
@@ -188,7 +188,7 @@ func (c *Conn) start() {
 	defer c.driver.Unlock()
 	if !c.peer.Extended() {
 		c.spare = min(spareCredits, c.peer.credits/2)
-	} else if prover, ok := c.qp.(verbs.Prover); ok && !c.sends.immediate {
+	} else if prover, ok := c.qp.(verbs.Prover); ok && c.qp.Caps().Quirks.EarlyCompletion {
 		prover.ProveWith(c.window.base.region.Segment(sinkAt, 1), c.peer.table.addr, c.peer.table.key)
 	}
 	c.limit = c.peer.credits - c.spare
@@ -197,7 +197,7 @@ func (c *Conn) start() {
 	// The handshake's buffers stand for slot 0 of each table.
 	c.slot, c.peerSlot = 1, 1%c.peer.table.len
 	c.update()
-	c.driver.Relax(true)
+	c.driver.SetLazyPolling(true)
 	c.driver.Start()
 }
 

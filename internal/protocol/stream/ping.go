@@ -40,7 +40,7 @@ func (c *Conn) Ping(ctx context.Context) (time.Duration, error) {
 		case c.posting:
 			c.awaitPost()
 		default:
-			if !q.immediate {
+			if c.qp.Caps().Quirks.EarlyCompletion {
 				// A flush may only wait for TCP, which then needs something to acknowledge.
 				q.add(verbs.OpWrite, verbs.Segment{}, remoteBuffer{})
 			}

@@ -104,7 +104,7 @@ func testListen(t *testing.T, s Setup) {
 	require.Error(t, err, "a second listener on one port")
 	_, err = s.Server.Listen(netip.AddrPortFrom(foreign(s.ListenAddr), 0), verbs.ListenConfig{})
 	require.Error(t, err, "a listener on an address that this host lacks")
-	if s.Server.Traits().HoldsTCPPort {
+	if s.Server.Network() == "iwarp" {
 		_, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(addr))
 		require.Error(t, err, "a TCP listener on a port that is held")
 	}

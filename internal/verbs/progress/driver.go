@@ -65,8 +65,8 @@ func (d *Driver) Init(qp verbs.QP, h Handler) {
 // Relax says whether the Handler can bear longer gaps between polls, and a lock
 // that is kept while completions are at hand. Both then come, if the queue pair
 // serves its peer without being polled.
-func (d *Driver) Relax(relaxed bool) {
-	d.relaxed = relaxed && d.qp.Caps().Autonomous
+func (d *Driver) SetLazyPolling(relaxed bool) {
+	d.relaxed = relaxed && d.qp.Caps().Offloaded
 	if d.pulse == nil {
 		return
 	}
@@ -90,19 +90,19 @@ func (d *Driver) Stop() {
 // Wait returns once completions have been handled or Wake is called, and unlocks d
 // if it has to wait. Like a condition variable's, it belongs in a loop.
 func (d *Driver) Wait() {
-	if d.Free() {
+	if d.CanPoll() {
 		d.poll(true)
 		d.arm()
 		return
 	}
-	d.Relieve() // changing places now, while the answer is on its way, is free
+	d.StopBackgroundPolling() // changing places now, while the answer is on its way, is free
 	d.followers++
 	d.changed.Wait()
 	d.followers--
 }
 
 // Relieve asks the background goroutine to leave the polling to the caller.
-func (d *Driver) Relieve() {
+func (d *Driver) StopBackgroundPolling() {
 	if d.background {
 		d.background = false
 		d.qp.Interrupt()
@@ -111,12 +111,12 @@ func (d *Driver) Relieve() {
 
 // Free reports whether a Wait would do the polling itself, in one call of the
 // queue pair's Wait.
-func (d *Driver) Free() bool { return !d.polling && !d.stopped }
+func (d *Driver) CanPoll() bool { return !d.polling && !d.stopped }
 
 // Poll handles the completions that are ready, unless another goroutine is
 // already waiting for them. It may unlock d meanwhile.
 func (d *Driver) Poll() {
-	if d.Free() {
+	if d.CanPoll() {
 		d.poll(false)
 		d.arm()
 	}

@@ -63,7 +63,7 @@ func (q *queue) Wait(cs []verbs.Completion) (int, error) {
 	}
 }
 
-func (q *queue) Caps() verbs.Caps { return verbs.Caps{RealTime: q.realTime} }
+func (q *queue) Caps() verbs.Caps { return verbs.Caps{Features: verbs.Features{RealTime: q.realTime}} }
 
 func (q *queue) Interrupt() {
 	select {
@@ -114,7 +114,7 @@ func TestBackgroundPollsInRealTime(t *testing.T) {
 				for len(q.handled) <= 2*round {
 					q.driver.Wait()
 				}
-				q.driver.Relieve()
+				q.driver.StopBackgroundPolling()
 			})
 			q.arrivals <- 0
 			require.Eventually(t, func() (done bool) {

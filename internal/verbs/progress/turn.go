@@ -9,7 +9,7 @@ import (
 )
 
 // Farewell bounds a wait in Close that is only for the peer's sake.
-const Farewell = time.Second
+const CloseGrace = time.Second
 
 // A Turn lets callers read, or write, one at a time and in order of arrival, and
 // holds their deadline. Its methods are called with one lock held, and its Waker
