@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
 	"github.com/rdmaconn/rdmaconn/internal/wire/dissect"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -27,15 +28,15 @@ func captures(t *testing.T) map[string][]byte {
 			if name == "InfiniBand" {
 				cfg.Kind = simfabric.InfiniBand
 			}
-			r := pair(t, cfg, 1)
-			for i, p := range []*simfabric.Port{r.a.Port(0), r.b.Port(0)} {
+			r := simtest.Pair(t, cfg, 1)
+			for i, p := range []*simfabric.Port{r.A.Port(0), r.B.Port(0)} {
 				if name == "IPv6" {
 					p.RemoveAddr(p.Addr())
 					p.AddAddr(netip.AddrFrom16([16]byte{0: 0xfd, 15: byte(i + 1)}))
 				}
 			}
 			var file bytes.Buffer
-			stop, s := r.Capture(&file), r.streams()
+			stop, s := r.Capture(&file), r.Setup()
 			s.Dialer.Class = qos.LowLatency
 			client, server := s.Pair(t)
 			data := conntest.Bytes(1, 10_001)
@@ -46,7 +47,7 @@ func captures(t *testing.T) map[string][]byte {
 			require.NoError(t, stop())
 
 			files[name] = slices.Clone(file.Bytes())
-			transfer(t, s, 10)
+			simtest.Transfer(t, s, 10)
 			require.Equal(t, len(files[name]), file.Len(), "written after stop")
 		})
 	}
@@ -89,17 +90,18 @@ type brokenWriter struct{ room int }
 var errFull = errors.New("full")
 
 func (w *brokenWriter) Write(b []byte) (int, error) {
-	if w.room--; w.room < 0 {
+	w.room--
+	if w.room < 0 {
 		return 0, errFull
 	}
 	return len(b), nil
 }
 
 func TestACaptureThatFailsHarmsNothing(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r, w := pair(t, cfg, 1), &brokenWriter{room: 3}
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+		r, w := simtest.Pair(t, cfg, 1), &brokenWriter{room: 3}
 		stop := r.Capture(w)
-		transfer(t, r.streams(), 1000)
+		simtest.Transfer(t, r.Setup(), 1000)
 		require.ErrorIs(t, stop(), errFull)
 		require.Equal(t, -1, w.room)
 	})

@@ -5,16 +5,17 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
 func TestConformance(t *testing.T) {
-	for _, kind := range kinds {
+	for _, kind := range simtest.Kinds {
 		setup := func(t *testing.T) conformance.Setup {
-			r := tree(t, simfabric.Config{Kind: kind, LMC: 1}, 2)
+			r := simtest.Tree(t, simfabric.Config{Kind: kind, LMC: 1}, 2)
 			return conformance.Setup{
-				Client: verbsOf(r.a), Server: verbsOf(r.b), ListenAddr: r.b.Port(0).Addr(),
-				Cut: func(*testing.T) { r.uplink().Cut() },
+				Client: simtest.Provider(r.A), Server: simtest.Provider(r.B), ListenAddr: r.B.Port(0).Addr(),
+				Cut: func(*testing.T) { r.Uplink().Cut() },
 			}
 		}
 		t.Run(kind.String(), func(t *testing.T) { conformance.RunVirtual(t, setup) })
@@ -23,10 +24,10 @@ func TestConformance(t *testing.T) {
 
 // TestStreams includes nettest.TestConn, and runs in real time.
 func TestStreams(t *testing.T) {
-	for _, kind := range kinds {
+	for _, kind := range simtest.Kinds {
 		t.Run(kind.String(), func(t *testing.T) {
 			t.Parallel()
-			conntest.Run(t, func(t *testing.T) conntest.Setup { return pair(t, simfabric.Config{Kind: kind}, 1).streams() })
+			conntest.Run(t, func(t *testing.T) conntest.Setup { return simtest.Pair(t, simfabric.Config{Kind: kind}, 1).Setup() })
 		})
 	}
 }

@@ -28,7 +28,8 @@ func (c *Client) Call(line string) (answer string, err error) {
 	for range 2 {
 		if c.conn == nil {
 			c.Dials++
-			if c.conn, err = c.Dialer.Dial("rdma", c.Address); err != nil {
+			c.conn, err = c.Dialer.Dial("rdma", c.Address)
+			if err != nil {
 				return "", err
 			}
 		}

@@ -10,21 +10,11 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
-
-// requireEnds waits for a crowd of one connection, and checks how and when its
-// dialer's end and its listener's end failed.
-func (w *crowd) requireEnds(t *testing.T, since time.Time, want [2]error, within [2]time.Duration) {
-	t.Helper()
-	w.wg.Wait()
-	for i, e := range w.ends {
-		require.ErrorIs(t, e.err, want[i])
-		require.LessOrEqual(t, e.at.Sub(since), within[i], e.err)
-	}
-}
 
 func TestAHostThatDies(t *testing.T) {
 	const timeout = time.Second
@@ -35,26 +25,26 @@ func TestAHostThatDies(t *testing.T) {
 		"Restart": {(*simfabric.Host).Restart, timeout},
 		"Kill":    {(*simfabric.Host).Kill, timeout / 8}, // behind what is queued
 	} {
-		for load, uses := range loads {
+		for load, uses := range simtest.Loads {
 			t.Run(name+"/"+load, func(t *testing.T) {
-				onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-					r, s := scaled(t, cfg.Kind, timeout)
-					s.Address = at(r.b, 0, 7471).String()
-					w := busy(t, s, uses)
+				simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+					r, s := simtest.SlowPair(t, cfg.Kind, timeout)
+					s.Address = simtest.Addr(r.B, 0, 7471).String()
+					w := simtest.StartLoads(t, s, uses)
 					time.Sleep(timeout / 3)
-					r.uplink().Impair(simfabric.Faults{}) // so that no full queue drops the word
-					r.b.Port(0).Link().Impair(simfabric.Faults{Queue: time.Minute})
-					c.die(r.b)
-					w.requireEnds(t, time.Now(), [2]error{conn.ErrPeerLost, conn.ErrDeviceRemoved}, [2]time.Duration{c.noticed, 0})
+					r.Uplink().Impair(simfabric.Faults{}) // so that no full queue drops the disconnect request
+					r.B.Port(0).Link().Impair(simfabric.Faults{Queue: time.Minute})
+					c.die(r.B)
+					w.RequireFailures(t, time.Now(), [2]error{conn.ErrPeerLost, conn.ErrDeviceRemoved}, [2]time.Duration{c.noticed, 0})
 
 					_, err := s.Dialer.Dial(s.Network, s.Address)
 					require.ErrorIs(t, err, conn.ErrNoListener)
 					_, err = s.Listen.Listen(t.Context(), s.Network, s.Address)
 					require.ErrorIs(t, err, conn.ErrNoDevice)
 					require.ErrorContains(t, err, "restarted")
-					s.Listen.Providers = r.b.Providers()
-					transfer(t, s, 1000)
-					require.Zero(t, r.b.Port(0).Device().QueuePairs())
+					s.Listen.Providers = r.B.Providers()
+					simtest.Transfer(t, s, 1000)
+					require.Zero(t, r.B.Port(0).Device().QueuePairs())
 				})
 			})
 		}
@@ -63,25 +53,25 @@ func TestAHostThatDies(t *testing.T) {
 
 func TestADeviceIsRemovedUnderLoadAndRestored(t *testing.T) {
 	const timeout = time.Second
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r, s := scaled(t, cfg.Kind, timeout)
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+		r, s := simtest.SlowPair(t, cfg.Kind, timeout)
 		s.Address = ":7471"
-		l, address, device := s.Listener(t), at(r.b, 0, 7471).String(), r.b.Port(0).Device()
+		l, address, device := s.Listener(t), simtest.Addr(r.B, 0, 7471).String(), r.B.Port(0).Device()
 		for range 3 {
 			client, err := s.Dialer.Dial(s.Network, address)
 			require.NoError(t, err)
-			w := new(crowd)
-			w.start(client.(*conn.Conn), duplex)
-			w.start(conntest.Accept(t, l), duplex)
+			w := new(simtest.Group)
+			w.Start(client.(*conn.Conn), simtest.ReadAndWrite)
+			w.Start(conntest.Accept(t, l), simtest.ReadAndWrite)
 			time.Sleep(timeout / 3)
 
 			device.Remove()
-			w.requireEnds(t, time.Now(), [2]error{conn.ErrPeerLost, conn.ErrDeviceRemoved}, [2]time.Duration{timeout, 0})
-			w.stop()
+			w.RequireFailures(t, time.Now(), [2]error{conn.ErrPeerLost, conn.ErrDeviceRemoved}, [2]time.Duration{timeout, 0})
+			w.Stop()
 			require.Zero(t, device.QueuePairs())
 			_, err = s.Dialer.Dial(s.Network, address)
 			require.ErrorIs(t, err, conn.ErrUnreachable)
-			_, err = (&conn.Dialer{Providers: r.b.Providers()}).Dial(s.Network, at(r.a, 0, 1).String())
+			_, err = (&conn.Dialer{Providers: r.B.Providers()}).Dial(s.Network, simtest.Addr(r.A, 0, 1).String())
 			require.ErrorIs(t, err, conn.ErrNoDevice)
 
 			device.Restore()
@@ -91,9 +81,9 @@ func TestADeviceIsRemovedUnderLoadAndRestored(t *testing.T) {
 }
 
 func TestQueuePairLimits(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r := pair(t, cfg, 1)
-		s, near, far := r.streams(), r.a.Port(0).Device(), r.b.Port(0).Device()
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+		r := simtest.Pair(t, cfg, 1)
+		s, near, far := r.Setup(), r.A.Port(0).Device(), r.B.Port(0).Device()
 		l := s.Listener(t)
 		near.LimitQueuePairs(1)
 		client, server := s.Dial(t, l), conntest.Accept(t, l)
@@ -106,80 +96,80 @@ func TestQueuePairLimits(t *testing.T) {
 		require.ErrorIs(t, err, conn.ErrRejected)
 		require.ErrorContains(t, err, conn.ErrNoQueuePairs.Error())
 
-		exchange(t, client, server, 1000)
-		exchange(t, s.Dial(t, l), conntest.Accept(t, l), 1000)
-		requireNothingLeft(t, r)
+		simtest.Exchange(t, client, server, 1000)
+		simtest.Exchange(t, s.Dial(t, l), conntest.Accept(t, l), 1000)
+		simtest.RequireNothingLeft(t, r)
 	})
 }
 
 func TestALinkThatGoesDown(t *testing.T) {
 	const timeout = time.Second
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r, s := scaled(t, cfg.Kind, timeout)
-		w, changes := busy(t, s, loads["both ways"]), watch(t, r.a)
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+		r, s := simtest.SlowPair(t, cfg.Kind, timeout)
+		w, changes := simtest.StartLoads(t, s, simtest.Loads["both ways"]), watch(t, r.A)
 		for _, down := range []bool{true, false} {
-			map[bool]func(){true: r.uplink().Down, false: r.uplink().Up}[down]()
+			map[bool]func(){true: r.Uplink().Down, false: r.Uplink().Up}[down]()
 			require.Contains(t, changes(), verbs.Change{Kind: verbs.LinkChanged, Interface: "sim0p1", Down: down})
-			devices, err := r.a.Providers()[0].Devices()
+			devices, err := r.A.Providers()[0].Devices()
 			require.NoError(t, err)
 			require.Equal(t, !down, devices[0].Up)
 		}
 		time.Sleep(2 * timeout)
 
 		r.Switch("rail1").Down()
-		w.requireLost(t)
+		w.RequireLost(t)
 		l := s.Listener(t)
 		_, err := s.Dialer.Dial(s.Network, l.Addr().String())
 		require.ErrorIs(t, err, conn.ErrUnreachable)
 		require.ErrorContains(t, err, "the link of sim0p1 is down")
 
 		time.AfterFunc(timeout/2, r.Switch("rail1").Up)
-		exchange(t, s.Dial(t, l), conntest.Accept(t, l), 1000)
+		simtest.Exchange(t, s.Dial(t, l), conntest.Accept(t, l), 1000)
 	})
 }
 
 func TestAnAddressMovesToAnotherHost(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r := pair(t, cfg, 1)
-		s, addr := r.within(time.Second), r.b.Port(0).Addr()
-		w, changes := busy(t, s, loads["idle"]), watch(t, r.a)
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+		r := simtest.Pair(t, cfg, 1)
+		s, addr := r.SetupWithTimeout(time.Second), r.B.Port(0).Addr()
+		w, changes := simtest.StartLoads(t, s, simtest.Loads["idle"]), watch(t, r.A)
 
 		standby := r.Host("standby")
 		port := standby.AddDevice().AddPort(r.Switch("rail1"))
 		port.RemoveAddr(port.Addr())
 		port.AddAddr(addr)
 		start := time.Now()
-		require.False(t, r.b.Port(0).Addr().IsValid())
+		require.False(t, r.B.Port(0).Addr().IsValid())
 		require.Contains(t, changes(), verbs.Change{Kind: verbs.NeighbourChanged, Addr: addr})
-		w.requireEnds(t, start, [2]error{conn.ErrPeerLost, conn.ErrDeviceRemoved}, [2]time.Duration{time.Second, 0})
+		w.RequireFailures(t, start, [2]error{conn.ErrPeerLost, conn.ErrDeviceRemoved}, [2]time.Duration{time.Second, 0})
 
 		s.Listen.Providers = standby.Providers()
-		transfer(t, s, 1000)
+		simtest.Transfer(t, s, 1000)
 	})
 }
 
 func TestIPv6AndOnesOwnAddress(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r := pair(t, cfg, 0)
-		for i, h := range []*simfabric.Host{r.a, r.b} {
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+		r := simtest.Pair(t, cfg, 0)
+		for i, h := range []*simfabric.Host{r.A, r.B} {
 			h.AddDevice().AddPort(r.Switch("s"), netip.MustParseAddr(fmt.Sprint("fd00::", i+1)))
 		}
-		transfer(t, r.streams(), 10_000)
-		r.uplink().Impair(simfabric.Faults{Loss: 1})
-		transfer(t, rig{r.Fabric, r.a, r.a}.streams(), 10_000)
+		simtest.Transfer(t, r.Setup(), 10_000)
+		r.Uplink().Impair(simfabric.Faults{Loss: 1})
+		simtest.Transfer(t, simtest.Rig{Fabric: r.Fabric, A: r.A, B: r.A}.Setup(), 10_000)
 	})
 }
 
 func TestClosingTheFabricEndsEverything(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
 		cfg.Rate = qos.Mbps
-		r := pair(t, cfg, 1)
-		s := r.streams()
-		w := busy(t, s, loads["upload"])
+		r := simtest.Pair(t, cfg, 1)
+		s := r.Setup()
+		w := simtest.StartLoads(t, s, simtest.Loads["upload"])
 		time.Sleep(time.Second)
 		r.Close()
-		w.requireEnds(t, time.Now(), [2]error{conn.ErrDeviceRemoved, conn.ErrDeviceRemoved}, [2]time.Duration{})
-		_, err := s.Dialer.Dial(s.Network, at(r.b, 0, 1).String())
+		w.RequireFailures(t, time.Now(), [2]error{conn.ErrDeviceRemoved, conn.ErrDeviceRemoved}, [2]time.Duration{})
+		_, err := s.Dialer.Dial(s.Network, simtest.Addr(r.B, 0, 1).String())
 		require.ErrorIs(t, err, conn.ErrNoDevice)
 	})
 }

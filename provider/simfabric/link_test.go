@@ -11,15 +11,16 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // impaired sends n datagrams, 10 µs apart, over one direction with faults.
-func impaired(t *testing.T, cfg simfabric.Config, x simfabric.Faults, n int) (r rig, order []int, took []time.Duration) {
-	r = pair(t, cfg, 1)
-	p := newProbe(t, r.a, r.b)
-	r.uplink().From(r.a.Port(0)).Impair(x)
+func impaired(t *testing.T, cfg simfabric.Config, x simfabric.Faults, n int) (r simtest.Rig, order []int, took []time.Duration) {
+	r = simtest.Pair(t, cfg, 1)
+	p := newProbe(t, r.A, r.B)
+	r.Uplink().From(r.A.Port(0)).Impair(x)
 	order, took = p.run(n, 1000, 10*time.Microsecond)
 	return r, order, took
 }
@@ -80,9 +81,9 @@ func TestFaultsHaveTheirStatedEffect(t *testing.T) {
 		}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			onBoth(t, func(t *testing.T, cfg simfabric.Config) {
+			simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
 				r, order, took := impaired(t, cfg, c.faults, n)
-				c.check(t, result{r.uplink().Stats(), r.b.Stats(), order, took})
+				c.check(t, result{r.Uplink().Stats(), r.B.Stats(), order, took})
 			})
 		})
 	}
@@ -101,22 +102,22 @@ func TestASeedDecidesTheFaults(t *testing.T) {
 }
 
 func TestAStreamFillsALimitedLink(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
 		cfg.Rate, cfg.Faults = 80*qos.Mbps, simfabric.Faults{Delay: 100 * time.Microsecond, Queue: time.Second}
-		client, server := pair(t, cfg, 1).streams().Pair(t)
+		client, server := simtest.Pair(t, cfg, 1).Setup().Pair(t)
 		require.Equal(t, cfg.Rate, client.Info().Path.Bandwidth.Value)
 		start := time.Now()
-		go func() { _ = send(client, conntest.Bytes(1, 2e6)) }()
+		go func() { _ = simtest.Send(client, conntest.Bytes(1, 2e6)) }()
 		conntest.RequireStream(t, server, conntest.Bytes(1, 2e6))
 		require.InDelta(t, 210*time.Millisecond, time.Since(start), float64(10*time.Millisecond))
 	})
 }
 
 func TestCutsAreSilentAndHaveADirection(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r := pair(t, cfg, 1)
-		out, back, changes := newProbe(t, r.a, r.b), newProbe(t, r.b, r.a), watch(t, r.a)
-		link, port, rail := r.uplink(), r.a.Port(0), r.Switch("rail1")
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+		r := simtest.Pair(t, cfg, 1)
+		out, back, changes := newProbe(t, r.A, r.B), newProbe(t, r.B, r.A), watch(t, r.A)
+		link, port, rail := r.Uplink(), r.A.Port(0), r.Switch("rail1")
 		for _, step := range []struct {
 			do        func()
 			out, back bool
@@ -138,61 +139,61 @@ func TestCutsAreSilentAndHaveADirection(t *testing.T) {
 }
 
 func TestACutTakesThePacketsInFlight(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
 		cfg.Faults.Delay = 10 * time.Millisecond
-		r := pair(t, cfg, 1)
-		p := newProbe(t, r.a, r.b)
-		time.AfterFunc(5*time.Millisecond, r.uplink().Cut)
+		r := simtest.Pair(t, cfg, 1)
+		p := newProbe(t, r.A, r.B)
+		time.AfterFunc(5*time.Millisecond, r.Uplink().Cut)
 		require.False(t, p.passes())
 	})
 }
 
 func TestTheNarrowestLinkSetsTheMTU(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r := pair(t, cfg, 1)
-		r.b.Port(0).Link().SetMTU(512)
-		client, server := r.streams().Pair(t)
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+		r := simtest.Pair(t, cfg, 1)
+		r.B.Port(0).Link().SetMTU(512)
+		client, server := r.Setup().Pair(t)
 		require.Equal(t, [2]int{512, 512}, [2]int{client.Info().Path.MTU.Value, server.Info().Path.MTU.Value})
-		exchange(t, client, server, 100_000)
+		simtest.Exchange(t, client, server, 100_000)
 	})
 }
 
 func TestAnMTUThatFallsEndsAConnectionAndIsNamed(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r := pair(t, cfg, 1)
-		client, _ := r.streams().Pair(t)
-		r.b.Port(0).Link().SetMTU(1024)
-		err := flood(client, 0)
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+		r := simtest.Pair(t, cfg, 1)
+		client, _ := r.Setup().Pair(t)
+		r.B.Port(0).Link().SetMTU(1024)
+		err := simtest.WriteForever(client, 0)
 		require.ErrorIs(t, err, conn.ErrPeerLost)
 		require.ErrorContains(t, err, "MTU")
-		require.Positive(t, r.b.Port(0).Link().Stats().Oversized)
-		transfer(t, r.streams(), 100_000)
+		require.Positive(t, r.B.Port(0).Link().Stats().Oversized)
+		simtest.Transfer(t, r.Setup(), 100_000)
 	})
 }
 
 func TestImpossibleNetworksPanic(t *testing.T) {
-	r, other := pair(t, simfabric.Config{}, 1), pair(t, simfabric.Config{Kind: simfabric.InfiniBand}, 1)
+	r, other := simtest.Pair(t, simfabric.Config{}, 1), simtest.Pair(t, simfabric.Config{Kind: simfabric.InfiniBand}, 1)
 	build := func(cfg simfabric.Config) func() { return func() { simfabric.New(cfg) } }
 	for want, call := range map[string]func(){
 		"unknown kind 7":                               build(simfabric.Config{Kind: 7}),
 		"LMC 8 is outside 0 to 7":                      build(simfabric.Config{LMC: 8}),
 		"service level 16 is over 15":                  build(simfabric.Config{ServiceLevels: map[uint16]uint8{1: 16}}),
 		"MTU 1500 is not 256, 512, 1024, 2048 or 4096": build(simfabric.Config{MTU: 1500}),
-		"a chance of 10 is outside 0 to 1":             func() { r.uplink().Impair(simfabric.Faults{Loss: 10}) },
-		"a rate of 0 bits a second is not positive":    func() { r.uplink().SetRate(0) },
-		"the Ethernet port a/sim0/1 has no LID":        r.a.Port(0).ChangeLID,
-		"two ports with the address 10.1.0.2":          func() { r.a.Port(0).Device().AddPort(r.Switch("rail1"), r.b.Port(0).Addr()) },
-		`switch "rail1" belongs to another fabric`:     func() { r.a.Port(0).Device().AddPort(other.Switch("rail1")) },
+		"a chance of 10 is outside 0 to 1":             func() { r.Uplink().Impair(simfabric.Faults{Loss: 10}) },
+		"a rate of 0 bits a second is not positive":    func() { r.Uplink().SetRate(0) },
+		"the Ethernet port a/sim0/1 has no LID":        r.A.Port(0).ChangeLID,
+		"two ports with the address 10.1.0.2":          func() { r.A.Port(0).Device().AddPort(r.Switch("rail1"), r.B.Port(0).Addr()) },
+		`switch "rail1" belongs to another fabric`:     func() { r.A.Port(0).Device().AddPort(other.Switch("rail1")) },
 		`a link from switch "rail1" to itself`:         func() { r.Connect(r.Switch("rail1"), r.Switch("rail1")) },
-		"host a has no port with the index 1":          func() { r.a.Port(1) },
+		"host a has no port with the index 1":          func() { r.A.Port(1) },
 
-		"b/sim0/1 is at neither end of the link from a/sim0/1 to rail1": func() { r.uplink().From(r.b.Port(0)) },
-		"a second address for the InfiniBand port a/sim0/1":             func() { other.a.Port(0).AddAddr(other.b.Port(0).Addr()) },
+		"b/sim0/1 is at neither end of the link from a/sim0/1 to rail1": func() { r.Uplink().From(r.B.Port(0)) },
+		"a second address for the InfiniBand port a/sim0/1":             func() { other.A.Port(0).AddAddr(other.B.Port(0).Addr()) },
 	} {
 		assert.PanicsWithValue(t, "simfabric: "+want, call)
 	}
 	// None has left a trace.
 	require.Len(t, r.Links(), 2)
-	transfer(t, r.streams(), 10)
-	transfer(t, other.streams(), 10)
+	simtest.Transfer(t, r.Setup(), 10)
+	simtest.Transfer(t, other.Setup(), 10)
 }

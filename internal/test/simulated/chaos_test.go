@@ -1,4 +1,4 @@
-package simfabric_test
+package simulated
 
 import (
 	"bytes"
@@ -18,13 +18,14 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// A storm is uploads that go on while every kind of fault comes and goes.
-type storm struct {
-	rig
+// A chaosRun uploads data again and again while every kind of fault comes and goes.
+type chaosRun struct {
+	simtest.Rig
 	t         *testing.T
 	data      []byte
 	wg        sync.WaitGroup
@@ -32,10 +33,10 @@ type storm struct {
 	listening bool
 }
 
-const stormTimeout = 200 * time.Millisecond
+const chaosTimeout = 200 * time.Millisecond
 
-// typed checks that err is of a kind that a failing network may cause.
-func (s *storm) typed(err error) {
+// checkErrorKind checks that err is of a kind that a failing network may cause.
+func (s *chaosRun) checkErrorKind(err error) {
 	kinds := []error{
 		conn.ErrPeerLost, conn.ErrUnreachable, conn.ErrDeviceRemoved, conn.ErrNoDevice, conn.ErrNoListener,
 		conn.ErrRejected, conn.ErrNoQueuePairs, conn.ErrStalePath,
@@ -44,19 +45,24 @@ func (s *storm) typed(err error) {
 	assert.IsType(s.t, new(net.OpError), err)
 }
 
-func (s *storm) listen() {
+func (s *chaosRun) listen() {
 	if s.listening {
 		return
 	}
-	lc := conn.ListenConfig{Providers: s.b.Providers(), FailureTimeout: stormTimeout}
+	lc := conn.ListenConfig{Providers: s.B.Providers(), FailureTimeout: chaosTimeout}
 	l, err := lc.Listen(s.t.Context(), "rdma", ":7471")
 	if err != nil {
-		s.typed(err)
+		s.checkErrorKind(err)
 		return
 	}
-	s.listeners, s.listening = append(s.listeners, l), true
+	s.listeners = append(s.listeners, l)
+	s.listening = true
 	s.wg.Go(func() {
-		for c, err := l.Accept(); err == nil; c, err = l.Accept() {
+		for {
+			c, err := l.Accept()
+			if err != nil {
+				return
+			}
 			s.wg.Go(func() { s.receive(c) })
 		}
 	})
@@ -64,21 +70,21 @@ func (s *storm) listen() {
 
 // receive checks that what arrives is the start of the data, and that only all
 // of it ends in io.EOF.
-func (s *storm) receive(c net.Conn) {
+func (s *chaosRun) receive(c net.Conn) {
 	defer c.Close()
 	got, err := io.ReadAll(c)
 	assert.True(s.t, bytes.HasPrefix(s.data, got), "wrong bytes")
 	if err != nil {
-		s.typed(err)
+		s.checkErrorKind(err)
 	} else {
 		assert.Equal(s.t, len(s.data), len(got), "an orderly end")
 	}
 }
 
-func (s *storm) upload() error {
-	d, start := conn.Dialer{Providers: s.a.Providers(), FailureTimeout: stormTimeout}, time.Now()
-	c, err := d.Dial("rdma", at(s.b, 0, 7471).String())
-	assert.LessOrEqual(s.t, time.Since(start), stormTimeout)
+func (s *chaosRun) upload() error {
+	d, start := conn.Dialer{Providers: s.A.Providers(), FailureTimeout: chaosTimeout}, time.Now()
+	c, err := d.Dial("rdma", simtest.Addr(s.B, 0, 7471).String())
+	assert.LessOrEqual(s.t, time.Since(start), chaosTimeout)
 	if err != nil {
 		return err
 	}
@@ -88,18 +94,21 @@ func (s *storm) upload() error {
 	}
 	start = time.Now()
 	err = c.Close()
-	assert.LessOrEqual(s.t, time.Since(start), stormTimeout)
+	assert.LessOrEqual(s.t, time.Since(start), chaosTimeout)
 	return err
 }
 
-// strike causes a fault, and returns what ends it.
-func (s *storm) strike(random *rand.Rand) (undo func()) {
+// injectFault causes a fault, and returns what ends it.
+func (s *chaosRun) injectFault(random *rand.Rand) (undo func()) {
 	links := s.Links()
 	link, spine := links[random.IntN(len(links))], s.Switch(fmt.Sprint("spine", 1+random.IntN(2)))
-	host := []*simfabric.Host{s.a, s.b}[random.IntN(2)]
+	host := []*simfabric.Host{s.A, s.B}[random.IntN(2)]
 	port := host.Port(0)
 	die := func(how func()) func() {
-		return func() { how(); s.listening = s.listening && host != s.b }
+		return func() {
+			how()
+			s.listening = s.listening && host != s.B
+		}
 	}
 	bad := simfabric.Faults{Loss: 0.2, Corrupt: 0.1, Duplicate: 0.2, Reorder: 0.3, Delay: time.Millisecond}
 	faults := [][2]func(){
@@ -124,38 +133,39 @@ func (s *storm) strike(random *rand.Rand) (undo func()) {
 }
 
 func TestNoMixOfFaultsCorruptsHangsOrLeaks(t *testing.T) {
-	var closed, cut atomic.Int64
+	var succeeded, failed atomic.Int64
 	for seed := range uint64(scale(24)) {
-		bubble(t, fmt.Sprint(seed), func(t *testing.T) {
-			cfg := simfabric.Config{Kind: kinds[seed%2], Seed: seed, LMC: 1, Rate: 10 * qos.Mbps, MTU: 1024}
-			s := &storm{rig: tree(t, cfg, 2), t: t, data: conntest.Bytes(1, 40<<10)}
+		simtest.Run(t, fmt.Sprint(seed), func(t *testing.T) {
+			cfg := simfabric.Config{Kind: simtest.Kinds[seed%2], Seed: seed, LMC: 1, Rate: 10 * qos.Mbps, MTU: 1024}
+			s := &chaosRun{Rig: simtest.Tree(t, cfg, 2), t: t, data: conntest.Bytes(1, 40<<10)}
 			s.listen()
-			var calm atomic.Bool
+			var finished atomic.Bool
 			var clients sync.WaitGroup
 			for range 3 {
 				clients.Go(func() {
-					for ; !calm.Load(); time.Sleep(20 * time.Millisecond) {
+					for !finished.Load() {
 						if err := s.upload(); err != nil {
-							s.typed(err)
-							cut.Add(1)
+							s.checkErrorKind(err)
+							failed.Add(1)
 						} else {
-							closed.Add(1)
+							succeeded.Add(1)
 						}
+						time.Sleep(20 * time.Millisecond)
 					}
 				})
 			}
 			random := rand.New(rand.NewPCG(seed, 0))
-			pause := func() { time.Sleep(time.Duration(random.Int64N(int64(stormTimeout)))) }
+			pause := func() { time.Sleep(time.Duration(random.Int64N(int64(chaosTimeout)))) }
 			for range 5 {
 				pause()
-				first := s.strike(random)
+				first := s.injectFault(random)
 				pause()
-				second := s.strike(random)
+				second := s.injectFault(random)
 				pause()
 				second()
 				first()
 			}
-			calm.Store(true)
+			finished.Store(true)
 			clients.Wait()
 
 			time.Sleep(2 * time.Minute) // for caches that missed their traps
@@ -165,9 +175,9 @@ func TestNoMixOfFaultsCorruptsHangsOrLeaks(t *testing.T) {
 				require.NoError(t, l.Close())
 			}
 			s.wg.Wait()
-			requireNothingLeft(t, s.rig)
+			simtest.RequireNothingLeft(t, s.Rig)
 		})
 	}
-	t.Logf("%d uploads succeeded, and %d failed", closed.Load(), cut.Load())
-	require.Positive(t, min(closed.Load(), cut.Load()))
+	t.Logf("%d uploads succeeded, and %d failed", succeeded.Load(), failed.Load())
+	require.Positive(t, min(succeeded.Load(), failed.Load()))
 }

@@ -1,7 +1,6 @@
 package simfabric_test
 
 import (
-	"context"
 	"errors"
 	"math/rand/v2"
 	"net"
@@ -13,11 +12,11 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
@@ -25,89 +24,12 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
-// retries has d note the errors after which it tries again.
-func retries(d *conn.Dialer) *[]error {
-	var errs []error
-	d.Trace = &conn.Trace{Retry: func(failed conn.Attempt, _ time.Duration) { errs = append(errs, failed.Err) }}
-	return &errs
-}
+// These tests send what no ordinary host would. They need a host's stack, which
+// only export_test.go exposes, so they cannot be in internal/test/simulated.
 
-func TestDialSucceedsWithTheFirstThreeResolutionsLost(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r := pair(t, cfg, 1)
-		s := r.within(time.Second)
-		failures := retries(&s.Dialer)
-		r.a.LoseResolutions(3)
-		transfer(t, s, 100)
-		require.Equal(t, 4, r.Stats().AddressLookups)
-		require.Len(t, *failures, 3)
-		for _, err := range *failures {
-			require.ErrorIs(t, err, conn.ErrUnreachable)
-		}
-
-		r.a.LoseResolutions(1000)
-		start := time.Now()
-		_, err := s.Dialer.Dial(s.Network, at(r.b, 0, 1).String())
-		require.ErrorIs(t, err, conn.ErrUnreachable)
-		require.ErrorContains(t, err, "10.1.0.2 did not answer")
-		require.Equal(t, time.Second, time.Since(start))
-	})
-}
-
-func TestCancellingADialReturnsAtOnce(t *testing.T) {
-	for name, fault := range map[string]func(rig){
-		"resolving":  func(r rig) { r.a.LoseResolutions(1) },
-		"link cut":   func(r rig) { r.uplink().Cut() }, // on InfiniBand, waiting for the administrator
-		"connecting": func(r rig) { r.b.Port(0).Link().Cut() },
-	} {
-		t.Run(name, func(t *testing.T) {
-			onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-				r := pair(t, cfg, 1)
-				fault(r)
-				ctx, cancel := context.WithCancel(t.Context())
-				time.AfterFunc(50*time.Millisecond, cancel)
-				s, start := r.streams(), time.Now()
-				_, err := s.Dialer.DialContext(ctx, s.Network, at(r.b, 0, 1).String())
-				require.ErrorIs(t, err, context.Canceled)
-				require.Equal(t, 50*time.Millisecond, time.Since(start))
-				requireNothingLeft(t, r)
-			})
-		})
-	}
-}
-
-func TestAThousandDialsShareOneLookupAndOnePathQuery(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		cfg.LMC, cfg.Faults.Delay = 2, 5*time.Microsecond
-		r := tree(t, cfg, 2)
-		s := r.streams()
-		l, conns := s.Listener(t), make([]net.Conn, lighter(1000))
-		if cfg.Kind == simfabric.InfiniBand { // All are to be waiting when the answer comes.
-			r.uplink().Cut()
-			time.AfterFunc(100*time.Millisecond, r.uplink().Mend)
-		}
-		var g errgroup.Group
-		for i := range conns {
-			g.Go(func() (err error) {
-				conns[i], err = s.Dialer.Dial(s.Network, l.Addr().String())
-				return err
-			})
-		}
-		require.NoError(t, g.Wait())
-		want := simfabric.Stats{AddressLookups: 1, ConnectRequests: len(conns)}
-		if cfg.Kind == simfabric.InfiniBand {
-			want.PathQueries = 1
-		}
-		require.Equal(t, want, r.Stats())
-		for _, c := range conns {
-			require.NoError(t, c.Close())
-		}
-	})
-}
-
-// likeAnAdapter returns providers for h that have the same GUID and first queue
+// repeatableProviders returns providers for h that have the same GUID and first queue
 // pair number after each restart.
-func likeAnAdapter(t *testing.T, h *simfabric.Host) []provider.Provider {
+func repeatableProviders(t *testing.T, h *simfabric.Host) []provider.Provider {
 	var mu sync.Mutex
 	fixed := []uint64{1 << 60, 0x11, 0x11} // A listener draws an ID in between.
 	p := softib.New(h.Network(), softib.Config{Rand: func() (n uint64) {
@@ -126,20 +48,20 @@ func likeAnAdapter(t *testing.T, h *simfabric.Host) []provider.Provider {
 func TestAStaleConnectionIsEndedAndTheDialRetried(t *testing.T) {
 	for _, side := range []string{"dialer", "listener"} {
 		t.Run(side+" restarts", func(t *testing.T) {
-			onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-				r := pair(t, cfg, 1)
-				s := r.streams()
-				host, providers := r.a, &s.Dialer.Providers
+			simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+				r := simtest.Pair(t, cfg, 1)
+				s := r.Setup()
+				host, providers := r.A, &s.Dialer.Providers
 				if side == "listener" {
-					host, providers, s.Address = r.b, &s.Listen.Providers, at(r.b, 0, 7471).String()
+					host, providers, s.Address = r.B, &s.Listen.Providers, simtest.Addr(r.B, 0, 7471).String()
 				}
-				*providers = likeAnAdapter(t, host)
+				*providers = repeatableProviders(t, host)
 				client, server := s.Pair(t)
 				survivor := map[string]*conn.Conn{"dialer": server, "listener": client}[side]
 				synctest.Wait()
 
 				host.Restart()
-				*providers = likeAnAdapter(t, host)
+				*providers = repeatableProviders(t, host)
 				var requests []*mad.REQ
 				r.Filter(func(p simfabric.Packet) (pass simfabric.Verdict) {
 					if _, m, _ := mad.Decode(p.Payload); p.Type == simfabric.REQ {
@@ -147,8 +69,8 @@ func TestAStaleConnectionIsEndedAndTheDialRetried(t *testing.T) {
 					}
 					return pass
 				})
-				failures, start := retries(&s.Dialer), time.Now()
-				transfer(t, s, 100)
+				failures, start := simtest.RecordRetries(&s.Dialer), time.Now()
+				simtest.Transfer(t, s, 100)
 
 				require.Len(t, *failures, 1)
 				reject, ok := errors.AsType[*conn.RejectError]((*failures)[0])
@@ -168,38 +90,38 @@ func TestAStaleConnectionIsEndedAndTheDialRetried(t *testing.T) {
 	}
 }
 
-// A stranger sends b whatever bytes it likes, from a host of its own.
-type stranger struct {
+// A rawHost is a third host, which sends arbitrary bytes to host B.
+type rawHost struct {
 	softib.Port
 	addr  netip.Addr
 	route softib.Route
 	t     *testing.T
 }
 
-func newStranger(t *testing.T, r rig) *stranger {
+func newRawHost(t *testing.T, r simtest.Rig) *rawHost {
 	h := r.Host("stranger")
 	addr := h.AddDevice().AddPort(r.Switch("rail1")).Addr()
 	port, err := h.Network().Open(addr)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = port.Close() })
-	route, err := port.Resolve(t.Context(), provider.Path{Local: addr, Remote: at(r.b, 0, 0)}, 0)
+	route, err := port.Resolve(t.Context(), provider.Path{Local: addr, Remote: simtest.Addr(r.B, 0, 0)}, 0)
 	require.NoError(t, err)
-	return &stranger{port, addr, route, t}
+	return &rawHost{port, addr, route, t}
 }
 
-func (s *stranger) send(packets ...[]byte) {
+func (s *rawHost) send(packets ...[]byte) {
 	require.NoError(s.t, s.Send(s.route, packets))
-	_, err := s.Receive(false) // and ignore
+	_, err := s.Receive(false) // The answers are discarded.
 	require.NoError(s.t, err)
 }
 
-func management(b []byte) []byte {
+func managementPacket(b []byte) []byte {
 	p := ib.Packet{Opcode: ib.UDSend, PKey: ib.DefaultPKey, DestQP: mad.QPN, SourceQP: mad.QPN, QKey: mad.QKey, Payload: b}
 	return p.Append(nil)
 }
 
 // realRequest returns the REQ of a dial to l, as if s had sent it.
-func (s *stranger) realRequest(r rig, setup conntest.Setup, l net.Listener) (req *mad.REQ) {
+func (s *rawHost) realRequest(r simtest.Rig, setup conntest.Setup, l net.Listener) (req *mad.REQ) {
 	r.Filter(func(p simfabric.Packet) (pass simfabric.Verdict) {
 		if _, m, _ := mad.Decode(p.Payload); p.Type == simfabric.REQ {
 			req = m.(*mad.REQ)
@@ -208,10 +130,11 @@ func (s *stranger) realRequest(r rig, setup conntest.Setup, l net.Listener) (req
 	})
 	defer r.Filter(nil)
 	setup.Dial(s.t, l)
-	if req.Primary.LocalGID = s.addr; s.Info().GID.IsValid() {
+	req.Primary.LocalGID = s.addr
+	if s.Info().GID.IsValid() {
 		req.Primary.LocalGID, req.Primary.LocalLID = s.Info().GID, s.route.LocalLID
 	}
-	mad.IPHeader{Source: netip.AddrPortFrom(s.addr, 1), Destination: r.b.Port(0).Addr()}.Put(req.Data[:])
+	mad.IPHeader{Source: netip.AddrPortFrom(s.addr, 1), Destination: r.B.Port(0).Addr()}.Put(req.Data[:])
 	return req
 }
 
@@ -225,11 +148,11 @@ func heapSize() int64 {
 // The requests are good ones, whose sender never finishes the handshake.
 func TestAFloodOfRequestsHoldsBoundedMemory(t *testing.T) {
 	const backlog, wave, burst = 64, 4500, 50 // A wave fills the time-wait, since no burst overflows.
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r := pair(t, cfg, 1)
-		s := r.within(time.Second)
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+		r := simtest.Pair(t, cfg, 1)
+		s := r.SetupWithTimeout(time.Second)
 		s.Listen.Backlog = backlog
-		l, flooder := s.Listener(t), newStranger(t, r)
+		l, flooder := s.Listener(t), newRawHost(t, r)
 		client, server := s.Dial(t, l), conntest.Accept(t, l)
 		req := flooder.realRequest(r, s, l)
 		conntest.Accept(t, l)
@@ -239,10 +162,10 @@ func TestAFloodOfRequestsHoldsBoundedMemory(t *testing.T) {
 			for range wave / burst {
 				for range burst {
 					req.LocalID, req.QPN = req.LocalID+1, (req.QPN+1)&ib.Mask24
-					flooder.send(management(mad.Encode(1, req)))
+					flooder.send(managementPacket(mad.Encode(1, req)))
 				}
 				time.Sleep(5 * time.Millisecond)
-				most = max(most, r.b.Port(0).Device().QueuePairs())
+				most = max(most, r.B.Port(0).Device().QueuePairs())
 			}
 			return heapSize() - before
 		}
@@ -252,15 +175,15 @@ func TestAFloodOfRequestsHoldsBoundedMemory(t *testing.T) {
 		require.Less(t, second-first, first/4)
 		require.Equal(t, backlog+2, most)
 
-		exchange(t, client, server, 1000)
+		simtest.Exchange(t, client, server, 1000)
 		time.Sleep(time.Second)
-		exchange(t, s.Dial(t, l), conntest.Accept(t, l), 1000)
+		simtest.Exchange(t, s.Dial(t, l), conntest.Accept(t, l), 1000)
 	})
 }
 
 func TestBadPacketsAreCountedAndDropped(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r := pair(t, cfg, 1)
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+		r := simtest.Pair(t, cfg, 1)
 		var reply *mad.REP
 		r.Filter(func(p simfabric.Packet) (pass simfabric.Verdict) {
 			if _, m, _ := mad.Decode(p.Payload); p.Type == simfabric.REP {
@@ -268,21 +191,21 @@ func TestBadPacketsAreCountedAndDropped(t *testing.T) {
 			}
 			return pass
 		})
-		client, server := r.streams().Pair(t)
-		s := newStranger(t, r)
+		client, server := r.Setup().Pair(t)
+		s := newRawHost(t, r)
 		write := func(qpn uint32) []byte {
 			p := ib.Packet{Opcode: ib.WriteOnly, PKey: ib.DefaultPKey, DestQP: qpn, PSN: reply.PSN + 1, Length: 4, Payload: []byte("junk")}
 			return p.Append(nil)
 		}
-		s.send(nil, write(2)[:13], append([]byte{0xff}, write(2)[1:]...), management([]byte("short")))
-		s.send(write(reply.QPN), write(reply.QPN^1), management(mad.Encode(1, &mad.RTU{IDs: mad.IDs{LocalID: 1, RemoteID: 2}})))
+		s.send(nil, write(2)[:13], append([]byte{0xff}, write(2)[1:]...), managementPacket([]byte("short")))
+		s.send(write(reply.QPN), write(reply.QPN^1), managementPacket(mad.Encode(1, &mad.RTU{IDs: mad.IDs{LocalID: 1, RemoteID: 2}})))
 		r.Host("stranger").Port(0).Link().Impair(simfabric.Faults{Corrupt: 1})
 		s.send(write(reply.QPN))
 		time.Sleep(time.Millisecond)
 
-		got := r.b.Stats()
+		got := r.B.Stats()
 		got.Sent, got.Received = 0, 0
 		require.Equal(t, simfabric.HostStats{Malformed: 4, Unsolicited: 3, Corrupt: 1}, got)
-		exchange(t, client, server, 1000)
+		simtest.Exchange(t, client, server, 1000)
 	})
 }

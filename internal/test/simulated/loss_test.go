@@ -1,4 +1,4 @@
-package simfabric_test
+package simulated
 
 import (
 	"fmt"
@@ -13,6 +13,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
@@ -22,12 +23,12 @@ func TestEveryByteArrivesOnceAndInOrder(t *testing.T) {
 	var total simfabric.LinkStats
 	ran := 0
 	for seed := range uint64(scale(1000)) {
-		bubble(t, fmt.Sprint(seed), func(t *testing.T) {
+		simtest.Run(t, fmt.Sprint(seed), func(t *testing.T) {
 			random, loss := rand.New(rand.NewPCG(seed, 0)), 0.1
 			if seed%8 >= 2 {
 				loss *= random.Float64()
 			}
-			r := pair(t, simfabric.Config{Kind: kinds[seed%2], Seed: seed, MTU: 256 << random.IntN(5), Faults: simfabric.Faults{
+			r := simtest.Pair(t, simfabric.Config{Kind: simtest.Kinds[seed%2], Seed: seed, MTU: 256 << random.IntN(5), Faults: simfabric.Faults{
 				Loss:    1 - math.Sqrt(1-loss), // on each of two links
 				Reorder: 0.01 + 0.1*random.Float64(), Duplicate: 0.01 + 0.05*random.Float64(),
 				Delay: time.Microsecond << random.IntN(12), Jitter: time.Microsecond << random.IntN(8),
@@ -36,10 +37,12 @@ func TestEveryByteArrivesOnceAndInOrder(t *testing.T) {
 			if seed%50 < 2 { // enough to grow the window and go round it
 				size += 512 << 10
 			}
-			transfer(t, r.streams(), size)
-			requireNothingLeft(t, r)
-			c := r.uplink().Stats()
-			total.Lost, total.Reordered, total.Duplicated = total.Lost+c.Lost, total.Reordered+c.Reordered, total.Duplicated+c.Duplicated
+			simtest.Transfer(t, r.Setup(), size)
+			simtest.RequireNothingLeft(t, r)
+			c := r.Uplink().Stats()
+			total.Lost += c.Lost
+			total.Reordered += c.Reordered
+			total.Duplicated += c.Duplicated
 			ran++
 		})
 	}
@@ -47,27 +50,16 @@ func TestEveryByteArrivesOnceAndInOrder(t *testing.T) {
 	require.Greater(t, min(total.Lost, total.Reordered, total.Duplicated), int64(ran))
 }
 
-// requireNothingLeft checks that the hosts fall silent and free their queue pairs.
-func requireNothingLeft(t *testing.T, r rig) {
-	t.Helper()
-	time.Sleep(30 * time.Second)
-	sent := r.a.Stats().Sent + r.b.Stats().Sent
-	time.Sleep(30 * time.Second)
-	require.Equal(t, sent, r.a.Stats().Sent+r.b.Stats().Sent, "packets are still being sent")
-	require.Zero(t, r.a.Port(0).Device().QueuePairs(), "the dialer's queue pairs")
-	require.Zero(t, r.b.Port(0).Device().QueuePairs(), "the listener's queue pairs")
-}
+// A scenario must end in the same way whatever happens to one of its packets.
+type scenario func(t *testing.T, s conntest.Setup)
 
-// A story must end in the same way whatever happens to one of its packets.
-type story func(t *testing.T, s conntest.Setup)
-
-// converse has one end speak and close, and the other hear it all.
-func converse(t *testing.T, speaker *conn.Conn, hearer func() *conn.Conn) {
+// writeCloseAndRead has one end write and close, and the other end read everything.
+func writeCloseAndRead(t *testing.T, writer *conn.Conn, reader func() *conn.Conn) {
 	t.Helper()
-	_, err := io.WriteString(speaker, "hello")
+	_, err := io.WriteString(writer, "hello")
 	require.NoError(t, err)
-	require.NoError(t, speaker.Close())
-	c := hearer()
+	require.NoError(t, writer.Close())
+	c := reader()
 	conntest.RequireStream(t, c, []byte("hello"))
 	require.NoError(t, c.Close())
 }
@@ -83,21 +75,21 @@ func listenOnce(t *testing.T, s conntest.Setup) (l *conn.Listener, requireEmpty 
 	}
 }
 
-var stories = map[string]story{
-	"the dialer speaks and closes": func(t *testing.T, s conntest.Setup) {
+var scenarios = map[string]scenario{
+	"the dialer writes and closes": func(t *testing.T, s conntest.Setup) {
 		l, requireEmpty := listenOnce(t, s)
-		converse(t, s.Dial(t, l), func() *conn.Conn { return conntest.Accept(t, l) })
+		writeCloseAndRead(t, s.Dial(t, l), func() *conn.Conn { return conntest.Accept(t, l) })
 		requireEmpty()
 	},
-	"the acceptor speaks and closes": func(t *testing.T, s conntest.Setup) {
+	"the acceptor writes and closes": func(t *testing.T, s conntest.Setup) {
 		l, requireEmpty := listenOnce(t, s)
 		client := s.Dial(t, l)
-		converse(t, conntest.Accept(t, l), func() *conn.Conn { return client })
+		writeCloseAndRead(t, conntest.Accept(t, l), func() *conn.Conn { return client })
 		requireEmpty()
 	},
 	"both close at once": func(t *testing.T, s conntest.Setup) {
 		l, requireEmpty := listenOnce(t, s)
-		exchange(t, s.Dial(t, l), conntest.Accept(t, l), 10)
+		simtest.Exchange(t, s.Dial(t, l), conntest.Accept(t, l), 10)
 		requireEmpty()
 	},
 	"the dialer aborts": func(t *testing.T, s conntest.Setup) {
@@ -114,7 +106,7 @@ var stories = map[string]story{
 			}
 		}}
 		l, requireEmpty := listenOnce(t, s)
-		converse(t, s.Dial(t, l), func() *conn.Conn { return conntest.Accept(t, l) })
+		writeCloseAndRead(t, s.Dial(t, l), func() *conn.Conn { return conntest.Accept(t, l) })
 		requireEmpty()
 	},
 	"nothing listens": func(t *testing.T, s conntest.Setup) {
@@ -125,40 +117,41 @@ var stories = map[string]story{
 	},
 }
 
-// This takes in every packet, and not only the connection manager's.
+// This covers every packet, and not only the connection manager's.
 func TestEachPacketLostDuplicatedAndDelayed(t *testing.T) {
 	const timeout = time.Second
 	verdicts := map[string]simfabric.Verdict{
-		"lost":                  {Drop: true},
-		"duplicated":            {Duplicate: true},
-		"duplicated late":       {Duplicate: true, Delay: timeout / 8},
-		"duplicated after all":  {Duplicate: true, Delay: 5 * timeout},
-		"delayed a little":      {Delay: 3 * time.Millisecond},
-		"delayed past a repeat": {Delay: timeout / 8},
-		"delayed past the end":  {Delay: 5 * timeout},
+		"lost":                          {Drop: true},
+		"duplicated":                    {Duplicate: true},
+		"duplicated late":               {Duplicate: true, Delay: timeout / 8},
+		"duplicated after all":          {Duplicate: true, Delay: 5 * timeout},
+		"delayed a little":              {Delay: 3 * time.Millisecond},
+		"delayed past a retransmission": {Delay: timeout / 8},
+		"delayed past the end":          {Delay: 5 * timeout},
 	}
-	for _, kind := range kinds {
+	for _, kind := range simtest.Kinds {
 		hit := map[simfabric.PacketType]bool{}
 		// play returns the types of the packets that were sent.
-		play := func(name string, tell story, victim int, v simfabric.Verdict) (sent []simfabric.PacketType) {
-			bubble(t, kind.String()+"/"+name, func(t *testing.T) {
-				r := pair(t, simfabric.Config{Kind: kind, Faults: simfabric.Faults{Delay: time.Millisecond / 2}}, 1)
+		play := func(name string, run scenario, target int, v simfabric.Verdict) (sent []simfabric.PacketType) {
+			simtest.Run(t, kind.String()+"/"+name, func(t *testing.T) {
+				r := simtest.Pair(t, simfabric.Config{Kind: kind, Faults: simfabric.Faults{Delay: time.Millisecond / 2}}, 1)
 				r.Filter(func(p simfabric.Packet) simfabric.Verdict {
-					if sent = append(sent, p.Type); len(sent) != victim {
+					sent = append(sent, p.Type)
+					if len(sent) != target {
 						return simfabric.Verdict{}
 					}
 					hit[p.Type] = true
 					return v
 				})
-				tell(t, r.within(timeout))
-				requireNothingLeft(t, r)
+				run(t, r.SetupWithTimeout(timeout))
+				simtest.RequireNothingLeft(t, r)
 			})
 			return sent
 		}
-		for name, tell := range stories {
-			for i, typ := range play(name, tell, 0, simfabric.Verdict{}) {
+		for name, run := range scenarios {
+			for i, typ := range play(name, run, 0, simfabric.Verdict{}) {
 				for fault, v := range verdicts {
-					play(fmt.Sprint(name, "/", i+1, " ", typ, " ", fault), tell, i+1, v)
+					play(fmt.Sprint(name, "/", i+1, " ", typ, " ", fault), run, i+1, v)
 				}
 			}
 		}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
@@ -30,7 +31,7 @@ func spines(p provider.Path) (names []string) {
 }
 
 // crossed returns those of n spines that carry packets while run runs.
-func (r rig) crossed(n int, run func()) (names []string) {
+func crossed(r simtest.Rig, n int, run func()) (names []string) {
 	count := func(i int) int64 {
 		return r.Switch("leaf1").LinkTo(r.Switch(fmt.Sprint("spine", i+1))).Stats().Packets
 	}
@@ -49,25 +50,25 @@ func (r rig) crossed(n int, run func()) (names []string) {
 }
 
 // listening is streams on a fixed port, with the listener and the paths to it.
-func (r rig) listening(t *testing.T) (conntest.Setup, *conn.Listener, []provider.Path) {
-	s := r.within(time.Second)
-	s.Address = at(r.b, 0, 7471).String()
-	return s, s.Listener(t), r.paths(t, at(r.b, 0, 7471), qos.DefaultClass)
+func listening(t *testing.T, r simtest.Rig) (conntest.Setup, *conn.Listener, []provider.Path) {
+	s := r.SetupWithTimeout(time.Second)
+	s.Address = simtest.Addr(r.B, 0, 7471).String()
+	return s, s.Listener(t), listPaths(t, r, simtest.Addr(r.B, 0, 7471), qos.DefaultClass)
 }
 
 // On InfiniBand the paths are what the administrator's records and tables say.
 func TestPacketsTakeTheListedRoutes(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
 		cfg.LMC = 2
-		r := tree(t, cfg, 4)
-		s, l, paths := r.listening(t)
+		r := simtest.Tree(t, cfg, 4)
+		s, l, paths := listening(t, r)
 		var all []string
 		for _, path := range paths {
 			s.Dialer.Paths = onPath(path)
-			require.Equal(t, spines(path), r.crossed(4, func() {
+			require.Equal(t, spines(path), crossed(r, 4, func() {
 				client, server := s.Dial(t, l), conntest.Accept(t, l)
 				require.Equal(t, spines(path), spines(server.Info().Path))
-				exchange(t, client, server, 10_000)
+				simtest.Exchange(t, client, server, 10_000)
 			}), path)
 			all = append(all, spines(path)...)
 		}
@@ -77,11 +78,11 @@ func TestPacketsTakeTheListedRoutes(t *testing.T) {
 }
 
 func TestAPathReportsItsNarrowestLink(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
 		cfg.LMC = 1
-		r := tree(t, cfg, 2)
+		r := simtest.Tree(t, cfg, 2)
 		r.Switch("leaf2").LinkTo(r.Switch("spine2")).SetRate(40 * qos.Gbps)
-		_, _, paths := r.listening(t)
+		_, _, paths := listening(t, r)
 		require.Greater(t, len(paths), 1)
 		for _, path := range paths {
 			want := 100 * qos.Gbps
@@ -95,31 +96,32 @@ func TestAPathReportsItsNarrowestLink(t *testing.T) {
 
 func TestACutSpine(t *testing.T) {
 	for name, c := range map[string]struct {
-		fault    func(r rig, spine *simfabric.Switch)
+		fault    func(r simtest.Rig, spine *simfabric.Switch)
 		survives bool
 	}{
-		"never rerouted":   {func(_ rig, s *simfabric.Switch) { s.Cut() }, false},
-		"rerouted in time": {func(r rig, s *simfabric.Switch) { s.Cut(); time.Sleep(time.Second / 4); r.Reroute() }, true},
-		"turned off":       {func(_ rig, s *simfabric.Switch) { s.Down() }, true},
+		"never rerouted":   {func(_ simtest.Rig, s *simfabric.Switch) { s.Cut() }, false},
+		"rerouted in time": {func(r simtest.Rig, s *simfabric.Switch) { s.Cut(); time.Sleep(time.Second / 4); r.Reroute() }, true},
+		"turned off":       {func(_ simtest.Rig, s *simfabric.Switch) { s.Down() }, true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			onBoth(t, func(t *testing.T, cfg simfabric.Config) {
+			simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
 				cfg.Faults.Delay = time.Millisecond
-				r := tree(t, cfg, 3)
-				s, _, _ := r.listening(t)
-				s.Address = at(r.b, 0, 0).String()
-				w, changes := busy(t, s, loads["requests"]), watch(t, r.a)
-				spine := spines(w.ends[0].Info().Path)[0]
-				if c.fault(r, r.Switch(spine)); !c.survives {
-					w.requireLost(t)
+				r := simtest.Tree(t, cfg, 3)
+				s, _, _ := listening(t, r)
+				s.Address = simtest.Addr(r.B, 0, 0).String()
+				w, changes := simtest.StartLoads(t, s, simtest.Loads["requests"]), watch(t, r.A)
+				spine := spines(w.Ends[0].Info().Path)[0]
+				c.fault(r, r.Switch(spine))
+				if !c.survives {
+					w.RequireLost(t)
 					require.Empty(t, changes())
 					return
 				}
 				require.Contains(t, changes(), verbs.Change{Kind: verbs.PathChanged})
-				used := r.crossed(3, func() { time.Sleep(2 * time.Second) })
-				w.requireAlive(t)
+				used := crossed(r, 3, func() { time.Sleep(2 * time.Second) })
+				w.RequireAlive(t)
 				require.NotContains(t, used, spine)
-				require.Equal(t, used, spines(r.paths(t, at(r.b, 0, 7471), qos.DefaultClass)[0]))
+				require.Equal(t, used, spines(listPaths(t, r, simtest.Addr(r.B, 0, 7471), qos.DefaultClass)[0]))
 			})
 		})
 	}
@@ -127,13 +129,13 @@ func TestACutSpine(t *testing.T) {
 
 func TestAChangedLID(t *testing.T) {
 	for _, end := range []string{"a", "b"} {
-		bubble(t, end, func(t *testing.T) {
-			r := tree(t, simfabric.Config{Kind: simfabric.InfiniBand, LMC: 1}, 2)
-			s, l, old := r.listening(t)
-			w := new(crowd)
-			w.start(s.Dial(t, l), drain)
-			w.start(conntest.Accept(t, l), drain)
-			changes, port := watch(t, r.a), r.Host(end).Port(0)
+		simtest.Run(t, end, func(t *testing.T) {
+			r := simtest.Tree(t, simfabric.Config{Kind: simfabric.InfiniBand, LMC: 1}, 2)
+			s, l, old := listening(t, r)
+			w := new(simtest.Group)
+			w.Start(s.Dial(t, l), simtest.ReadForever)
+			w.Start(conntest.Accept(t, l), simtest.ReadForever)
+			changes, port := watch(t, r.A), r.Host(end).Port(0)
 			before := port.LID()
 
 			port.ChangeLID()
@@ -142,10 +144,10 @@ func TestAChangedLID(t *testing.T) {
 			synctest.Wait()
 			client := s.Dial(t, l) // The trap has emptied the cache.
 			route := client.Info().Path.InfiniBand
-			require.Equal(t, [2]uint16{r.a.Port(0).LID(), r.b.Port(0).LID()}, [2]uint16{route.SourceLID, route.DestinationLID})
-			exchange(t, client, conntest.Accept(t, l), 1000)
+			require.Equal(t, [2]uint16{r.A.Port(0).LID(), r.B.Port(0).LID()}, [2]uint16{route.SourceLID, route.DestinationLID})
+			simtest.Exchange(t, client, conntest.Accept(t, l), 1000)
 
-			w.requireLost(t)
+			w.RequireLost(t)
 			require.Contains(t, changes(), verbs.Change{Kind: verbs.PathChanged})
 			s.Dialer.Paths = onPath(old[0])
 			_, err := s.Dialer.Dial(s.Network, s.Address)
@@ -157,42 +159,42 @@ func TestAChangedLID(t *testing.T) {
 // A trap can be lost, and the cache must not then hold a wrong path for over a minute.
 func TestAChangedLIDWhoseTrapIsLost(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := pair(t, simfabric.Config{Kind: simfabric.InfiniBand}, 1)
-		s, l, _ := r.listening(t)
-		exchange(t, s.Dial(t, l), conntest.Accept(t, l), 10)
-		r.uplink().Cut()
-		r.b.Port(0).ChangeLID()
-		r.uplink().Mend()
+		r := simtest.Pair(t, simfabric.Config{Kind: simfabric.InfiniBand}, 1)
+		s, l, _ := listening(t, r)
+		simtest.Exchange(t, s.Dial(t, l), conntest.Accept(t, l), 10)
+		r.Uplink().Cut()
+		r.B.Port(0).ChangeLID()
+		r.Uplink().Mend()
 
 		_, err := s.Dialer.Dial(s.Network, s.Address)
 		require.ErrorIs(t, err, conn.ErrUnreachable)
 		time.Sleep(time.Minute)
-		exchange(t, s.Dial(t, l), conntest.Accept(t, l), 10)
+		simtest.Exchange(t, s.Dial(t, l), conntest.Accept(t, l), 10)
 	})
 }
 
 func TestOnlyMatchingRailsConnect(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
-		r := pair(t, cfg, 2)
-		s := r.within(time.Second)
-		s.Address = at(r.b, 1, 7471).String()
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
+		r := simtest.Pair(t, cfg, 2)
+		s := r.SetupWithTimeout(time.Second)
+		s.Address = simtest.Addr(r.B, 1, 7471).String()
 		l := s.Listener(t)
-		for _, path := range r.paths(t, at(r.b, 1, 7471), qos.DefaultClass) {
-			require.Equal(t, path.Local != r.a.Port(1).Addr(), path.Reachable.Known() && !path.Reachable.Value, path)
+		for _, path := range listPaths(t, r, simtest.Addr(r.B, 1, 7471), qos.DefaultClass) {
+			require.Equal(t, path.Local != r.A.Port(1).Addr(), path.Reachable.Known() && !path.Reachable.Value, path)
 		}
-		exchange(t, s.Dial(t, l), conntest.Accept(t, l), 1000)
+		simtest.Exchange(t, s.Dial(t, l), conntest.Accept(t, l), 1000)
 
-		s.Dialer.Source = r.a.Port(0).Addr()
+		s.Dialer.Source = r.A.Port(0).Addr()
 		_, err := s.Dialer.Dial(s.Network, s.Address)
 		require.ErrorIs(t, err, conn.ErrUnreachable)
-		require.Zero(t, r.uplink().Stats().Packets)
+		require.Zero(t, r.Uplink().Stats().Packets)
 	})
 }
 
 func TestAClassIsOnTheWireBothWays(t *testing.T) {
-	onBoth(t, func(t *testing.T, cfg simfabric.Config) {
+	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
 		cfg.ServiceLevels = map[uint16]uint8{qos.Bulk.QoSClass(): 9}
-		r := pair(t, cfg, 1)
+		r := simtest.Pair(t, cfg, 1)
 		type mark struct {
 			from         *simfabric.Port
 			level, class uint8
@@ -202,19 +204,19 @@ func TestAClassIsOnTheWireBothWays(t *testing.T) {
 			seen[mark{p.From, p.ServiceLevel, p.TrafficClass}] = true
 			return pass
 		})
-		s := r.streams()
+		s := r.Setup()
 		s.Dialer.Class = qos.Bulk
 		client, server := s.Pair(t)
 		for _, c := range []*conn.Conn{client, server} {
 			require.True(t, c.Info().ClassApplied, "%q", c.Info().Unapplied)
 		}
-		exchange(t, client, server, 10_000)
-		requireNothingLeft(t, r)
+		simtest.Exchange(t, client, server, 10_000)
+		simtest.RequireNothingLeft(t, r)
 
 		level, class := uint8(0), qos.Bulk.TrafficClass()
 		if cfg.Kind == simfabric.InfiniBand {
 			level, class = 9, 0
 		}
-		require.Equal(t, map[mark]bool{{r.a.Port(0), level, class}: true, {r.b.Port(0), level, class}: true}, seen)
+		require.Equal(t, map[mark]bool{{r.A.Port(0), level, class}: true, {r.B.Port(0), level, class}: true}, seen)
 	})
 }
