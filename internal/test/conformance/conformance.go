@@ -82,7 +82,8 @@ func (s Setup) subtest(t *testing.T, name string, run func(*testing.T)) {
 }
 
 func connectionChecks() []check {
-	return slices.Concat(providerChecks, handshakeChecks, dataChecks, queueChecks, memoryChecks, endingChecks)
+	return slices.Concat(providerChecks, handshakeChecks, dataChecks, queueChecks, flushChecks,
+		memoryChecks, endingChecks)
 }
 
 func runChecks(t *testing.T, setup func(*testing.T) Setup, checks []check) {

@@ -218,22 +218,12 @@ func testReceiverNotReady(t *testing.T, s Setup) {
 	exchange(client, server)
 }
 
-// proveByReading makes a flush show what the peer has done with the work. With
-// siw only a Read does: TCP acknowledges what siw has yet to place, or to refuse.
-func (s Setup) proveByReading(from, to *End) {
-	if p, ok := from.QP.(verbs.Prover); ok && (!hearsWhy(s.Client) || !hearsWhy(s.Server)) {
-		source := to.Register(make([]byte, 1), verbs.RemoteRead)
-		p.ProveWith(from.Register(make([]byte, 1), verbs.RemoteWrite).Segment(0, 1), source.Addr, source.RemoteKey)
-	}
-}
-
 // requireRefused has client post wr, and checks that both ends then fail, with
 // kind if they can know it.
 func (s Setup) requireRefused(t *testing.T, client, server *End, wr verbs.SendWR, kind error) {
 	t.Helper()
 	wrs := []verbs.SendWR{wr}
-	if client.QP.Info().DetectionTime != 0 {
-		s.proveByReading(client, server) // a flush must not vouch for work that was refused
+	if s.flushProvesPlacement(client) { // then it must not complete after refused work
 		wrs = append(wrs, verbs.SendWR{Op: verbs.OpFlush, Flags: verbs.Signaled})
 	}
 	_ = client.QP.PostSend(wrs) // may already have failed

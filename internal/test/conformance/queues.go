@@ -2,7 +2,6 @@ package conformance
 
 import (
 	"errors"
-	"runtime"
 	"slices"
 	"testing"
 	"time"
@@ -18,7 +17,6 @@ var queueChecks = []check{
 	{"Order", testOrder},
 	{"ReadsBeyondDepth", testReadsBeyondDepth},
 	{"ReadWithNoDepth", testReadWithNoDepth},
-	{"Flush", testFlush},
 	{"WishesAreLowered", testWishesAreLowered},
 	{"Interrupt", testInterrupt},
 	{"PollAlone", testPollAlone},
@@ -141,26 +139,6 @@ func testReadWithNoDepth(t *testing.T, s Setup) {
 	_ = client.Failure()
 }
 
-func testFlush(t *testing.T, s Setup) {
-	client, server := Connect(t, s)
-	for i, pair := range [][2]*End{{client, server}, {server, client}} {
-		from, to := pair[0], pair[1]
-		s.proveByReading(from, to)
-		from.Do(verbs.SendWR{ID: maxID, Op: verbs.OpFlush})
-
-		src := from.Register(Pattern(i, 1<<20), 0)
-		buf := make([]byte, len(src.Buf))
-		dst := to.Register(buf, verbs.RemoteWrite)
-		from.Post(rdma(verbs.OpWrite, whole(src), dst, 0), verbs.SendWR{Op: verbs.OpFlush})
-		from.Do(verbs.SendWR{ID: 1, Op: verbs.OpFlush})
-		if from.QP.Info().DetectionTime == 0 {
-			from.tell(to)
-		}
-		require.NoError(t, dst.Close()) // what had not arrived now never will
-		requireBytes(t, src.Buf, buf, "a Write before a flush")
-	}
-}
-
 func testWishesAreLowered(t *testing.T, s Setup) {
 	for _, cfg := range []verbs.QPConfig{
 		{SendDepth: 128, RecvDepth: 128, MaxSegments: 1 << 10, MaxInline: 1 << 12},
@@ -211,8 +189,8 @@ func testInterrupt(t *testing.T, s Setup) {
 	require.Equal(t, uint64(8), await(t, waiting, "another goroutine's work to end Wait").c.ID)
 }
 
-// A player is one end of a ping-pong that allocates nothing of its own.
-type player struct {
+// A pinger is one end of a ping-pong that allocates nothing of its own.
+type pinger struct {
 	qp    verbs.QP
 	poll  func([]verbs.Completion) (int, error)
 	sends []verbs.SendWR
@@ -222,9 +200,9 @@ type player struct {
 	sending, unanswered int
 }
 
-func newPlayer(t *testing.T, qp verbs.QP) *player {
+func newPinger(t *testing.T, qp verbs.QP) *pinger {
 	r := register(t, qp, make([]byte, 64), verbs.LocalWrite)
-	p := &player{
+	p := &pinger{
 		qp: qp, poll: qp.Wait, cs: make([]verbs.Completion, 4),
 		sends: []verbs.SendWR{{Op: verbs.OpSend, Flags: verbs.Signaled, Segments: part(r, 0, 32)}},
 		recvs: []verbs.RecvWR{{Segments: part(r, 32, 32)}},
@@ -233,8 +211,8 @@ func newPlayer(t *testing.T, qp verbs.QP) *player {
 	return p
 }
 
-// volley sends a message, if send is set, and waits for the peer's.
-func (p *player) volley(send bool) error {
+// roundTrip sends a message, if send is set, and waits for the peer's.
+func (p *pinger) roundTrip(send bool) error {
 	if send {
 		if err := p.qp.PostSend(p.sends); err != nil {
 			return err
@@ -258,15 +236,15 @@ func (p *player) volley(send bool) error {
 	return p.qp.PostRecv(p.recvs)
 }
 
-// rally starts an echo on a new connection, and returns the other end and a
+// startPingPong starts an echo on a new connection, and returns the other end and a
 // function that plays round trips on it.
-func rally(t *testing.T, s Setup, cfg verbs.QPConfig) (*player, func(rounds int)) {
+func startPingPong(t *testing.T, s Setup, cfg verbs.QPConfig) (*pinger, func(rounds int)) {
 	c, sv := Pair(t, s, cfg)
-	client, server := newPlayer(t, c), newPlayer(t, sv)
+	client, server := newPinger(t, c), newPinger(t, sv)
 	echo := start(func() error {
-		err := server.volley(false)
+		err := server.roundTrip(false)
 		for err == nil {
-			err = server.volley(true)
+			err = server.roundTrip(true)
 		}
 		return err
 	})
@@ -278,7 +256,7 @@ func rally(t *testing.T, s Setup, cfg verbs.QPConfig) (*player, func(rounds int)
 		t.Helper()
 		require.NoError(t, await(t, start(func() (err error) {
 			for i := 0; i < rounds && err == nil; i++ {
-				err = client.volley(true)
+				err = client.roundTrip(true)
 			}
 			return err
 		}), "round trips"))
@@ -286,7 +264,7 @@ func rally(t *testing.T, s Setup, cfg verbs.QPConfig) (*player, func(rounds int)
 }
 
 func testPollAlone(t *testing.T, s Setup) {
-	client, play := rally(t, s, Config())
+	client, play := startPingPong(t, s, Config())
 	client.poll = func(cs []verbs.Completion) (int, error) {
 		time.Sleep(100 * time.Microsecond)
 		return client.qp.Poll(cs)
@@ -297,7 +275,7 @@ func testPollAlone(t *testing.T, s Setup) {
 func testBusyPoll(t *testing.T, s Setup) {
 	cfg := Config()
 	cfg.BusyPoll = 200 * time.Microsecond
-	_, play := rally(t, s, cfg)
+	_, play := startPingPong(t, s, cfg)
 	play(50)
 
 	// Spinning is no reason to miss an Interrupt or a Close.
@@ -310,24 +288,4 @@ func testBusyPoll(t *testing.T, s Setup) {
 	requirePending(t, waiting, "Wait returned with nothing")
 	require.NoError(t, qp.Close())
 	require.Error(t, await(t, waiting, "Close to end a spinning Wait").err)
-}
-
-func testNoAllocation(t *testing.T, s Setup) {
-	const rounds, tries = 300, 4
-	_, play := rally(t, s, Config())
-	play(rounds)
-	if raceEnabled { // the detector allocates, and empties pools
-		return
-	}
-	// The count is the whole process's: timers and this test add a few.
-	var before, after runtime.MemStats
-	for range tries {
-		runtime.ReadMemStats(&before)
-		play(rounds)
-		runtime.ReadMemStats(&after)
-		if after.Mallocs-before.Mallocs < rounds/5 {
-			return
-		}
-	}
-	t.Fatalf("%d allocations in %d round trips", after.Mallocs-before.Mallocs, rounds)
 }
