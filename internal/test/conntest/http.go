@@ -1,15 +1,18 @@
 package conntest
 
 import (
+	"bufio"
 	"bytes"
+	"crypto/tls"
 	"io"
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"net/http/httptrace"
 	"sync/atomic"
 	"testing"
-	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
@@ -23,7 +26,8 @@ func checkHTTP2(t *testing.T, s Setup) {
 	}, 2)
 }
 
-// checkWeb checks that requests arrive alive, and share one connection.
+// checkWeb checks that requests arrive with their context alive, and that
+// connections are reused.
 func checkWeb(t *testing.T, s Setup, start func(*httptest.Server), protoMajor int) {
 	var connections atomic.Int32
 	server := &httptest.Server{Listener: s.Listener(t), Config: &http.Server{
@@ -50,20 +54,60 @@ func checkWeb(t *testing.T, s Setup, start func(*httptest.Server), protoMajor in
 		config.ServerName = "example.com" // the name in httptest's certificate
 	}
 
-	// net/http gives up a connection if its writing goroutine is this late to report.
-	const stall = 50 * time.Millisecond
-	allowed := int32(1)
+	if protoMajor == 2 {
+		postEchoes(t, server.URL, protoMajor, client.Do)
+		require.EqualValues(t, 1, connections.Load())
+		return
+	}
+	// The HTTP/1 client of net/http drops a good connection if one of its own
+	// goroutines is 50 ms late, so its connections cannot be counted. The client and
+	// the server are checked one at a time instead.
+	postEchoes(t, server.URL, protoMajor, requireIdleConnReused(t, client))
+
+	c, err := transport.DialContext(t.Context(), "tcp", server.Listener.Addr().String())
+	require.NoError(t, err)
+	defer c.Close()
+	bound(t, c)
+	if server.TLS != nil {
+		c = tls.Client(c, transport.TLSClientConfig)
+	}
+	responses := bufio.NewReader(c)
+	postEchoes(t, server.URL, protoMajor, func(req *http.Request) (*http.Response, error) {
+		if err := req.Write(c); err != nil {
+			return nil, err
+		}
+		return http.ReadResponse(responses, req)
+	})
+}
+
+type doFunc func(*http.Request) (*http.Response, error)
+
+// requireIdleConnReused returns client.Do, with a check that each connection which
+// the client keeps does carry the next request.
+func requireIdleConnReused(t *testing.T, client *http.Client) doFunc {
+	var kept atomic.Bool
+	trace := &httptrace.ClientTrace{
+		PutIdleConn: func(err error) { kept.Store(assert.NoError(t, err)) },
+		GotConn: func(info httptrace.GotConnInfo) {
+			assert.Equal(t, kept.Swap(false), info.Reused, "whether the connection was reused")
+		},
+	}
+	return func(req *http.Request) (*http.Response, error) {
+		return client.Do(req.WithContext(httptrace.WithClientTrace(req.Context(), trace)))
+	}
+}
+
+// postEchoes posts bodies of growing sizes, and checks that each comes back.
+func postEchoes(t *testing.T, url string, protoMajor int, do doFunc) {
 	for i := range 20 {
-		body, began := Bytes(byte(i), i*i*200), time.Now()
-		resp, err := client.Post(server.URL, "application/octet-stream", bytes.NewReader(body))
+		body := Bytes(byte(i), i*i*200)
+		req, err := http.NewRequestWithContext(t.Context(), http.MethodPost, url, bytes.NewReader(body))
+		require.NoError(t, err)
+		resp, err := do(req)
 		require.NoError(t, err)
 		RequireStream(t, resp.Body, body)
 		require.NoError(t, resp.Body.Close())
 		require.Equal(t, http.StatusOK, resp.StatusCode)
 		require.Equal(t, protoMajor, resp.ProtoMajor)
-		if protoMajor == 1 && time.Since(began) >= stall {
-			allowed++
-		}
 	}
-	require.LessOrEqual(t, connections.Load(), allowed)
 }
