@@ -48,32 +48,23 @@ func (l *timedLab) dial(devices ...labBackend) error {
 	return nil
 }
 
-// TestLabDeviceFailureTimeout runs with a failure timeout of 1 s. A host that
-// keeps a guest from running has cut it off too, so a check that fails after
-// such a stall is made again with twice the timeout. Any other failure stands.
+// TestLabDeviceFailureTimeout checks that a cut is noticed in time, and that a
+// short outage or a paused reader is not taken for one.
 func TestLabDeviceFailureTimeout(t *testing.T) {
 	withEchoPeer(t, func(here lab.Machine, peer echoPeer) {
-		// These keep the devices open, which takes a guest too long for such a dial.
+		// These keep the devices open. Opening one takes a guest too long for a timed dial.
 		for _, b := range labDevices {
 			peer.dial(t, b, peer.listen(t, echoOrder{FailureTimeout: time.Hour}), conn.Dialer{FailureTimeout: time.Hour})
 		}
-		stalls := watchStalls(t)
 		run := func(t *testing.T, check func(l *timedLab) error) {
-			for timeout := time.Second; ; timeout *= 2 {
-				l := &timedLab{here: here, peer: peer, timeout: timeout, port: peer.listen(t, echoOrder{FailureTimeout: timeout})}
-				began := time.Now()
-				err := check(l)
-				stall := stalls.longestSince(began)
+			port := peer.listen(t, echoOrder{FailureTimeout: lab.GuestTimeout})
+			l := &timedLab{here: here, peer: peer, timeout: lab.GuestTimeout, port: port}
+			defer func() {
 				for _, c := range l.conns {
 					c.Abort()
 				}
-				if err == nil {
-					return
-				}
-				stall = max(stall, peer.longestStall(t))
-				require.Greater(t, stall, timeout/8, "with a timeout of %v: %v", timeout, err)
-				t.Logf("a guest stalled for %v with a timeout of %v: %v", stall, timeout, err)
-			}
+			}()
+			require.NoError(t, check(l))
 		}
 		for name, cut := range map[string]cutFunc{"Cut": lab.Machine.Cut, "CutReturn": lab.Machine.CutOutbound} {
 			t.Run(name, func(t *testing.T) {

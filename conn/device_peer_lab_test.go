@@ -12,7 +12,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"sync"
 	"testing"
 	"time"
 
@@ -60,12 +59,7 @@ func withEchoPeer(t *testing.T, test func(here lab.Machine, peer echoPeer), opti
 }
 
 func obeyEchoOrders(t *testing.T) {
-	stalls, since := watchStalls(t), time.Now()
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
-		if lines.Text() == "stall" {
-			fmt.Println("stalled for", stalls.longestSince(since))
-			continue
-		}
 		var order echoOrder
 		require.NoError(t, json.Unmarshal(lines.Bytes(), &order))
 		lc := conn.ListenConfig{FailureTimeout: order.FailureTimeout, Class: order.Class}
@@ -79,7 +73,6 @@ func obeyEchoOrders(t *testing.T) {
 			})
 			fmt.Printf("ended %v %v %s\n", c.RemoteAddr(), c.LocalAddr(), report)
 		})
-		since = time.Now()
 		fmt.Println("listening on", order.Port)
 	}
 }
@@ -108,14 +101,6 @@ func (p echoPeer) listen(t *testing.T, order echoOrder) uint16 {
 	p.process.Send(string(line))
 	p.process.WaitFor(fmt.Sprint("^listening on ", order.Port))
 	return order.Port
-}
-
-// longestStall returns the peer's longest stall since it last began to listen.
-func (p echoPeer) longestStall(t *testing.T) time.Duration {
-	p.process.Send("stall")
-	stall, err := time.ParseDuration(p.process.WaitFor(`^stalled for (\S+)`)[1])
-	require.NoError(t, err)
-	return stall
 }
 
 func (p echoPeer) address(b labBackend, port uint16) string {
@@ -195,41 +180,4 @@ func awaitEnd(c net.Conn, busy bool) <-chan streamEnd {
 		ended <- streamEnd{err, time.Now()}
 	}()
 	return ended
-}
-
-// A stallWatch records when this process was kept from running, which a loaded
-// host does to its guests. No timer can be blamed for that time.
-type stallWatch struct {
-	mu     sync.Mutex
-	awake  time.Time
-	stalls map[time.Time]time.Duration // by their ends
-}
-
-func watchStalls(t *testing.T) *stallWatch {
-	const tick = 50 * time.Millisecond
-	w := &stallWatch{awake: time.Now(), stalls: map[time.Time]time.Duration{}}
-	go func() {
-		for t.Context().Err() == nil {
-			time.Sleep(tick)
-			w.mu.Lock()
-			late := time.Since(w.awake) - tick
-			if w.awake = time.Now(); late > tick {
-				w.stalls[w.awake] = late
-			}
-			w.mu.Unlock()
-		}
-	}()
-	return w
-}
-
-func (w *stallWatch) longestSince(began time.Time) time.Duration {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	longest := time.Since(w.awake)
-	for end, stall := range w.stalls {
-		if end.After(began) {
-			longest = max(longest, stall)
-		}
-	}
-	return longest
 }

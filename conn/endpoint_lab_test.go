@@ -14,7 +14,6 @@ import (
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
-	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 func TestLabEndpoints(t *testing.T) {
@@ -57,18 +56,14 @@ func TestLabUcmatose(t *testing.T) {
 			server := start(t, "-b", addr)
 			linux.WaitListening(t, addr.Port())
 			var eps [connections]*conn.Endpoint
+			release := b.holdEarlyData(t.T) // ucmatose sends as soon as it has accepted the last
 			for i := range eps {
-				d := t.Dialer
-				if b == labSIW && i == len(eps)-1 {
-					// ucmatose sends as soon as it has accepted the last, and siw
-					// fails a handshake if data is queued behind the Reply.
-					d.Backend = provider.Software
-				}
 				var err error
-				eps[i], err = d.DialEndpoint(t.ctx, t.Network, addr.String(), cfg)
+				eps[i], err = t.Dialer.DialEndpoint(t.ctx, t.Network, addr.String(), cfg)
 				require.NoError(t, err)
 				defer eps[i].Abort()
 			}
+			release()
 			for _, ep := range eps {
 				receive(t, ep)
 				send(t, ep)

@@ -93,15 +93,23 @@ func (b labBackend) checked(t *testing.T, c *conn.Conn) *conn.Conn {
 // A labFamily gives a machine's IPv4 or its IPv6 address.
 type labFamily func(lab.Machine, lab.Rail) netip.Addr
 
+// holdEarlyData keeps a C program in guest 1 from upsetting the handshake of our
+// siw device, until release is called. The other back ends need no such help.
+func (b labBackend) holdEarlyData(t *testing.T) (release func()) {
+	if b != labSIW {
+		return func() {}
+	}
+	return lab.Guest(t, 1).HoldIWARPData(t)
+}
+
 // serveRstream has rstream in guest 1 dial us.
 func (b labBackend) serveRstream(t *testing.T, addr netip.Addr, run rstream.Test) (*conn.Conn, *lab.Process) {
 	l := b.setup(netip.AddrPortFrom(addr, 0)).Listener(t)
 	guest := lab.Guest(t, 1)
-	if b == labSIW {
-		defer guest.SpareSIW(t)()
-	}
+	release := b.holdEarlyData(t)
 	peer := guest.Start(t, "%s", run.ClientCommand(l.Addr().(*net.TCPAddr).AddrPort()))
 	c := b.accept(t, l)
+	release()
 	// rstream speaks first, and then waits.
 	require.Eventually(t, func() bool { return c.Stats().BytesReceived > 0 }, lab.Patience/2, 10*time.Millisecond)
 	return c, peer

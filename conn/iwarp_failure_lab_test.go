@@ -191,7 +191,7 @@ func TestLabIWARPCut(t *testing.T) {
 
 // TestLabIWARPCutFromSIW has a C program at the other end, which sends no probes.
 func TestLabIWARPCutFromSIW(t *testing.T) {
-	const timeout = 3 * time.Second // an emulated machine can stall for one
+	const timeout = lab.GuestTimeout
 	guest, endings := lab.Guest(t, 1), map[string]<-chan ending{}
 	for _, dial := range []bool{true, false} {
 		greeting := rstream.Test{Size: 63, Count: 1, Verify: true}
@@ -238,7 +238,7 @@ func (r *pausedReader) Read(p []byte) (int, error) {
 // TestLabIWARPPausedReader blocks writers for ten times the failure timeout: ours
 // by our reader, rstream's by our reader, and ours by a stopped rstream.
 func TestLabIWARPPausedReader(t *testing.T) {
-	const timeout, pause = time.Second, 10 * time.Second
+	const timeout, pause = lab.GuestTimeout, 10 * lab.GuestTimeout
 	if serveIWARPEcho(t) {
 		return
 	}

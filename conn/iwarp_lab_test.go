@@ -3,7 +3,6 @@
 package conn_test
 
 import (
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -34,19 +33,10 @@ func meetSIW(t *testing.T, s conntest.Setup, family labFamily, dial bool, run rs
 	// rstream would close with data in its socket, and lose that. So it is left
 	// waiting for more. It answers only what it has verified.
 	run.Iterations++
-	for tries := 1; ; tries++ {
-		addr := netip.AddrPortFrom(family(guest, lab.SIW), lab.Port(t))
-		peer := guest.Start(t, "%s", run.ServerCommand(addr))
-		peer.WaitFor("^name")
-		c, err := s.Dialer.Dial(s.Network, addr.String())
-		if errors.Is(err, conn.ErrUnreachable) && tries < 5 {
-			peer.Kill() // an emulated one can be slower to accept than a short failure timeout
-			continue
-		}
-		require.NoError(t, err)
-		t.Cleanup(func() { c.Close() })
-		return labSoftwareIWARP.checked(t, c.(*conn.Conn)), peer
-	}
+	addr := netip.AddrPortFrom(family(guest, lab.SIW), lab.Port(t))
+	peer := guest.Start(t, "%s", run.ServerCommand(addr))
+	peer.WaitFor("^name")
+	return labSoftwareIWARP.checked(t, dialSetup(t, s, addr)), peer
 }
 
 func dialSetup(t *testing.T, s conntest.Setup, addr netip.AddrPort) *conn.Conn {

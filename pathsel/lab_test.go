@@ -121,14 +121,10 @@ func TestLabMaxLatencyPicksTheOtherRail(t *testing.T) {
 func TestLabCutRailIsUnreachable(t *testing.T) {
 	atEachSite(t, func(t *testing.T, s *site) {
 		s.server.Cut(t, lab.RXE2)
-		// Waiting for the cut rail is what the test costs, so patience grows as needed.
 		c := s.config()
-		var paths []provider.Path
-		for c.Timeout = time.Second; len(reached(paths)) == 0 && c.Timeout < slowEnough; c.Timeout *= 2 {
-			var err error
-			paths, err = c.Enumerate(t.Context(), "rdma", s.address(s.server.Addr(lab.RXE1)))
-			require.NoError(t, err)
-		}
+		c.Timeout = 2 * lab.GuestTimeout // the test waits this long for the cut rail
+		paths, err := c.Enumerate(t.Context(), "rdma", s.address(s.server.Addr(lab.RXE1)))
+		require.NoError(t, err)
 		require.Len(t, paths, 2)
 		assert.Equal(t, []string{s.server.Addr(lab.RXE1).String()}, reached(paths))
 		assert.Equal(t, lab.RXE2.Interface(), paths[1].Interface)
@@ -137,20 +133,17 @@ func TestLabCutRailIsUnreachable(t *testing.T) {
 	})
 }
 
+// A real clock can show only that the rate is not exceeded. TestServiceRate shows,
+// in virtual time, that it is reached.
 func TestLabServiceRate(t *testing.T) {
 	const rate, size = qos.Mbps, 250_000
 	atEachSite(t, func(t *testing.T, s *site) {
 		c := s.config()
 		c.Probe = pathsel.ProbeNothing
-		// A busy machine can make a run too slow, but never too fast.
-		var share float64
-		for try := 0; try < 20 && share < 0.95; try++ {
-			_, took := s.echo(c.Require(qos.Requirements{ServiceRate: rate}), s.server.Addr(lab.RXE1), size)
-			share = size / took.Seconds() / rate.BytesPerSecond()
-			t.Logf("%.1f%% of %v", 100*share, rate)
-			require.Less(t, share, 1.05)
-		}
-		assert.Greater(t, share, 0.95)
+		_, took := s.echo(c.Require(qos.Requirements{ServiceRate: rate}), s.server.Addr(lab.RXE1), size)
+		share := size / took.Seconds() / rate.BytesPerSecond()
+		t.Logf("%.1f%% of %v", 100*share, rate)
+		require.Less(t, share, 1.05)
 	})
 }
 

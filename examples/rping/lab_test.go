@@ -8,9 +8,11 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
@@ -53,12 +55,17 @@ func TestLabRping(t *testing.T) {
 			requireSameTexts(t, out.String(), server.Wait())
 		})
 		t.Run("server", func(t *testing.T) {
+			release := func() {}
 			if e.Rail == lab.SIW && e.Backend == provider.Adapter {
-				linux.SpareSIW(t)
+				release = linux.HoldIWARPData(t)
 			}
+			accepted := conn.ReadProcessStats().Accepted
 			var out strings.Builder
 			addr, outcome := serve(t, ours(netip.AddrPortFrom(e.Here.Addr(e.Rail), 0), &out))
-			said := theirs("-c", addr).Wait()
+			client := theirs("-c", addr)
+			require.Eventually(t, func() bool { return conn.ReadProcessStats().Accepted > accepted }, lab.Patience, 10*time.Millisecond)
+			release()
+			said := client.Wait()
 			require.NoError(t, outcome())
 			requireSameTexts(t, out.String(), said)
 		})

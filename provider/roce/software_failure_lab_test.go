@@ -3,7 +3,6 @@
 package roce_test
 
 import (
-	"errors"
 	"io"
 	"net"
 	"testing"
@@ -19,34 +18,25 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/test/lab/rstream"
 )
 
-const (
-	failureTimeout = time.Second
-	noticedWithin  = failureTimeout * 3 / 2
-)
+// failureTimeout is for connections between two processes at the host's speed.
+const failureTimeout = time.Second
+
+// noticedWithin is how soon a failure must be reported.
+func noticedWithin(timeout time.Duration) time.Duration { return timeout * 3 / 2 }
 
 var endless = rstream.Test{Size: 70_001, Count: 1, Iterations: 1 << 20, Verify: true}
 
-func impatient(t *testing.T) (conntest.Setup, *softib.Provider) {
+// failingAfter is onHost with a failure timeout.
+func failingAfter(t *testing.T, timeout time.Duration) (conntest.Setup, *softib.Provider) {
 	s, p := onHost(t, softib.Config{})
-	s.Dialer.FailureTimeout, s.Listen.FailureTimeout = failureTimeout, failureTimeout
+	s.Dialer.FailureTimeout, s.Listen.FailureTimeout = timeout, timeout
 	return s, p
 }
 
-// dialEndless connects to a new rstream. An emulated one can take longer to accept
-// than the failure timeout allows, and then serves nobody else.
+// dialEndless connects to a new rstream in guest 1.
 func dialEndless(t *testing.T, s conntest.Setup) *conn.Conn {
-	for tries := 1; ; tries++ {
-		addr, server := rstreamServer(t, lab.Guest(t, 1).Addr(rail), endless)
-		c, err := s.Dialer.Dial(s.Network, addr.String())
-		if errors.Is(err, conn.ErrUnreachable) && tries < 5 {
-			server.Kill()
-			continue
-		}
-		require.NoError(t, err)
-		t.Cleanup(c.(*conn.Conn).Abort)
-		require.NoError(t, c.SetDeadline(time.Now().Add(lab.Patience)))
-		return c.(*conn.Conn)
-	}
+	addr, _ := rstreamServer(t, lab.Guest(t, 1).Addr(rail), endless)
+	return dialAddr(t, s, addr)
 }
 
 // A failure is how and when some work on a stream ended.
@@ -81,16 +71,16 @@ func flood(c net.Conn) func() error {
 }
 
 // requireLost makes a cut, which is what must end all the work, and in time.
-func requireLost(t *testing.T, cut func(), work ...<-chan failure) (cutAt time.Time) {
+func requireLost(t *testing.T, timeout time.Duration, cut func(), work ...<-chan failure) (cutAt time.Time) {
 	t.Helper()
-	time.Sleep(failureTimeout / 3)
+	time.Sleep(timeout / 3)
 	before := time.Now()
 	cut()
 	cutAt = time.Now()
 	for _, ended := range work {
 		f := <-ended
 		require.ErrorIs(t, f.err, conn.ErrPeerLost)
-		require.WithinRange(t, f.at, before, cutAt.Add(noticedWithin))
+		require.WithinRange(t, f.at, before, cutAt.Add(noticedWithin(timeout)))
 		t.Logf("noticed %v after the cut", f.at.Sub(cutAt))
 	}
 	return cutAt
@@ -112,7 +102,7 @@ func TestLabSoftwareCut(t *testing.T) {
 		{"ReturnOnly", far.CutOutbound, true},
 	} {
 		t.Run(test.name, func(t *testing.T) {
-			s, _ := impatient(t)
+			s, _ := failingAfter(t, failureTimeout)
 			c := dialAddr(t, s, e.addr)
 			require.Positive(t, c.Info().DetectionTime)
 			require.LessOrEqual(t, c.Info().DetectionTime, failureTimeout)
@@ -121,25 +111,25 @@ func TestLabSoftwareCut(t *testing.T) {
 			if test.busy {
 				work = append(work, watch(flood(c)))
 			}
-			cutAt := requireLost(t, func() { test.cut(t, rail) }, work...)
+			cutAt := requireLost(t, failureTimeout, func() { test.cut(t, rail) }, work...)
 			at, why := e.ended(t)
 			require.Regexp(t, "peer (lost|disconnected)", why)
-			require.Less(t, at.Sub(cutAt), noticedWithin)
+			require.Less(t, at.Sub(cutAt), noticedWithin(failureTimeout))
 		})
 	}
 
 	t.Run("Close", func(t *testing.T) {
-		s, _ := impatient(t)
+		s, _ := failingAfter(t, failureTimeout)
 		c := dialAddr(t, s, e.addr)
 		far.Cut(t, rail)
 		_, _ = c.Write([]byte("last words"))
 		start := time.Now()
 		require.Error(t, c.Close())
-		require.Less(t, time.Since(start), noticedWithin)
+		require.Less(t, time.Since(start), noticedWithin(failureTimeout))
 	})
 
 	t.Run("Reboot", func(t *testing.T) {
-		s, _ := impatient(t)
+		s, _ := failingAfter(t, failureTimeout)
 		c := dialAddr(t, s, e.addr)
 		requireEcho(t, c, 100)
 		ended := watch(drain(c))
@@ -148,7 +138,7 @@ func TestLabSoftwareCut(t *testing.T) {
 		startEchoerAt(t, far, e.addr, failureTimeout)
 		f := <-ended
 		require.ErrorIs(t, f.err, conn.ErrPeerLost)
-		require.Less(t, f.at.Sub(killed), noticedWithin)
+		require.Less(t, f.at.Sub(killed), noticedWithin(failureTimeout))
 		requireEcho(t, dialAddr(t, s, e.addr), 100)
 	})
 }
@@ -162,8 +152,8 @@ func TestLabSoftwareCutFromRstream(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s, _ := impatient(t)
-			requireLost(t, func() { guest.Cut(t, rail) }, watch(work(dialEndless(t, s))))
+			s, _ := failingAfter(t, lab.GuestTimeout)
+			requireLost(t, lab.GuestTimeout, func() { guest.Cut(t, rail) }, watch(work(dialEndless(t, s))))
 		})
 	}
 }
@@ -174,10 +164,9 @@ func TestLabSoftwareSurvivesOutage(t *testing.T) {
 	}
 	far, guest := lab.Namespace(t), lab.Guest(t, 1)
 	e := startEchoer(t, far, failureTimeout)
-	s, _ := impatient(t)
+	s, _ := failingAfter(t, failureTimeout)
 	idle, busy := dialAddr(t, s, e.addr), dialAddr(t, s, e.addr)
-	const guestTimeout = 3 * failureTimeout // an emulated machine can stall for one
-	s.Dialer.FailureTimeout = guestTimeout
+	s.Dialer.FailureTimeout = lab.GuestTimeout
 	toC := dialEndless(t, s)
 	work := []<-chan failure{
 		watch(func() error { _, err := endless.Client(toC); return err }),
@@ -185,8 +174,8 @@ func TestLabSoftwareSurvivesOutage(t *testing.T) {
 		watch(func() error { _, err := endless.Client(busy); return err }),
 	}
 	require.Positive(t, far.Outage(t, rail, failureTimeout/4))
-	require.Positive(t, guest.Outage(t, rail, guestTimeout/4))
-	time.Sleep(guestTimeout)
+	require.Positive(t, guest.Outage(t, rail, lab.GuestTimeout/4))
+	time.Sleep(lab.GuestTimeout)
 
 	requireEcho(t, idle, 100)
 	for i, c := range []*conn.Conn{toC, busy} {
@@ -204,8 +193,8 @@ func TestLabSoftwarePausedReader(t *testing.T) {
 	if echoing(t) {
 		return
 	}
-	e := startEchoer(t, lab.Namespace(t), failureTimeout)
-	s, p := impatient(t)
+	e := startEchoer(t, lab.Namespace(t), lab.GuestTimeout)
+	s, p := failingAfter(t, lab.GuestTimeout)
 	run := rstream.Test{Size: 300_001, Count: 4, Iterations: 1, Verify: true}
 	l := s.Listener(t)
 	client := rstreamClient(t, l, run)
@@ -221,7 +210,7 @@ func TestLabSoftwarePausedReader(t *testing.T) {
 		}
 		return c.CloseWrite()
 	})
-	time.Sleep(10 * failureTimeout)
+	time.Sleep(10 * lab.GuestTimeout)
 	require.Less(t, c.Stats().BytesSent, int64(len(data)), "the writer was not held up")
 
 	close(resume)

@@ -91,12 +91,18 @@ func (m Machine) Delay(tb testing.TB, r Rail, d time.Duration) (restore func()) 
 	return m.qdisc(tb, r, fmt.Sprintf("netem limit 100000 delay %dus", d.Microseconds()))
 }
 
-// SpareSIW slows a guest that is about to dial a siw device with a C program.
-// siw overlooks frames that follow its Reply at once, until more arrive, and such
-// a program sends no more.
-func (m Machine) SpareSIW(tb testing.TB) (restore func()) {
+// HoldIWARPData drops the TCP data that the machine sends on the siw rail, except
+// the MPA handshake, until release is called. TCP then retransmits it.
+//
+// It takes the luck out of two races in siw's handshake. A siw listener overlooks
+// data that arrives while it is still accepting, until more follows. A siw dialer
+// fails if data is queued behind the MPA Reply. C programs send that early, so a
+// test holds their data until its own end of the connection is open.
+func (m Machine) HoldIWARPData(tb testing.TB) (release func()) {
 	tb.Helper()
-	return m.Delay(tb, SIW, 100*time.Millisecond)
+	// A segment with no payload does not match either way, so it passes.
+	const notMPA = "meta l4proto tcp @ih,0,32 != 0x4d504120" // "MPA "
+	return drop(tb, "iifname "+m.plug(tb, SIW)+" "+notMPA, "", "")
 }
 
 // Limit caps the rate at which the machine sends on a rail, with a token bucket

@@ -24,6 +24,11 @@ import (
 // Patience bounds each wait. It allows for emulation on a loaded machine.
 const Patience = 2 * time.Minute
 
+// GuestTimeout is the shortest failure timeout for a connection that has an end in
+// a guest. It bounds the handshake too, in which an emulated program opens its
+// device and creates its queues.
+const GuestTimeout = 3 * time.Second
+
 // A Rail is an Ethernet segment that joins all machines.
 type Rail int
 
