@@ -10,8 +10,8 @@ import (
 
 // The kinds of failure. A back end wraps one of them with what it knows, as in
 // fmt.Errorf("%w: no acknowledgement for %v", ErrPeerLost, d). It never wraps
-// syscall.ETIMEDOUT or io.EOF: callers take the one for temporary and the other
-// for an orderly end.
+// syscall.ETIMEDOUT or io.EOF: callers take the first for a temporary error
+// and the second for an orderly end.
 var (
 	// ErrNoDevice means that the provider has nothing that serves the address.
 	ErrNoDevice = errors.New("no RDMA device")
@@ -78,8 +78,8 @@ func CheckSize(what string, size, limit int) error {
 	return nil
 }
 
-// Transient marks err as one that another attempt may not meet, such as a
-// resolution that timed out.
+// Transient marks err as one that may not happen on another attempt, such as an
+// address resolution that timed out.
 func Transient(err error) error { return transient{err} }
 
 type transient struct{ error }

@@ -2,8 +2,8 @@ package verbs
 
 import "sync/atomic"
 
-// RegisteredBytes is the size of all the regions of the process that are open.
-// Each Domain keeps its part of it.
+// RegisteredBytes is the total size of the open regions in the process. Each
+// Domain adds and subtracts its own.
 var RegisteredBytes atomic.Int64
 
 // Access is a set of rights to a region. Local reading is always allowed.

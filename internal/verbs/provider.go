@@ -1,6 +1,3 @@
-// Package verbs is the contract between the back ends and everything above
-// them: how to find a path, open a queue pair on it, register memory, and post
-// and poll work. Package conformance checks a back end against it.
 package verbs
 
 import (
@@ -24,13 +21,13 @@ type Provider interface {
 	// device of the provider leads there, the error is ErrNoDevice.
 	Route(ctx context.Context, q Query) (provider.Path, error)
 
-	// Paths lists every path to the peer with all that is known about it
-	// short of probing. The one that Route returns comes first.
+	// Paths lists every path to the peer, with all that can be known about it
+	// without a probe. The one that Route returns comes first.
 	Paths(ctx context.Context, q Query) ([]provider.Path, error)
 
 	// NewQP resolves path and returns a queue pair that is ready to connect
-	// along exactly that path, under identifiers never used before. It makes
-	// one attempt: the caller repeats it after an error that is [Retryable].
+	// along exactly that path, with new connection identifiers. It makes one
+	// attempt, which the caller repeats after an error that is [Retryable].
 	// A path that has stopped existing gives ErrStalePath.
 	NewQP(ctx context.Context, path provider.Path, cfg QPConfig) (ActiveQP, error)
 
@@ -43,18 +40,22 @@ type Provider interface {
 	Watch(notify func(Change)) (stop func(), err error)
 }
 
-// WatchHost is p.Watch for those who follow only this host's links, addresses and
-// devices. It spares an InfiniBand subnet the subscriptions to its traps.
+// A hostWatcher is a Provider that can watch the host alone.
+type hostWatcher interface {
+	WatchHost(notify func(Change)) (stop func(), err error)
+}
+
+// WatchHost is like p.Watch, for a caller that follows only this host's links,
+// addresses and devices. On InfiniBand it does not subscribe to the subnet's
+// notices, which would be a load on the subnet manager.
 func WatchHost(p Provider, notify func(Change)) (stop func(), err error) {
-	if h, ok := p.(interface {
-		WatchHost(func(Change)) (func(), error)
-	}); ok {
+	if h, ok := p.(hostWatcher); ok {
 		return h.WatchHost(notify)
 	}
 	return p.Watch(notify)
 }
 
-// Traits are what the layers above may ask in place of a provider's identity.
+// Traits describe a provider, so that the layers above never ask which one it is.
 type Traits struct {
 	// Wildcard means that Listen takes 0.0.0.0, for all of IPv4, and ::, for
 	// both families.
@@ -62,7 +63,8 @@ type Traits struct {
 	// Exclusive means that using an address denies it to other processes, so
 	// the provider is dialed last and listens only on request.
 	Exclusive bool
-	// The most private data that a request, an acceptance and a rejection carry.
+	// These are the most bytes of private data that a request, an acceptance
+	// and a rejection can carry.
 	MaxConnectData, MaxAcceptData, MaxRejectData int
 }
 
@@ -81,7 +83,8 @@ type Change struct {
 	Interface string
 	// Addr is the local address or the peer concerned, or the zero Addr for any.
 	Addr netip.Addr
-	// Down means that the thing has gone, and did not appear or alter.
+	// Down means that the link, address, neighbour or device has gone. Otherwise
+	// it has appeared or changed.
 	Down bool
 }
 
@@ -122,8 +125,8 @@ type Listener interface {
 	Close() error
 }
 
-// A Request is a peer's wish to connect. Its owner must end it with Accept or
-// Reject; meanwhile the back end asks the peer to wait, if it can.
+// A Request is a peer's attempt to connect. Its owner must end it with Accept or
+// Reject. Meanwhile the back end asks the peer to wait, if it can.
 type Request interface {
 	// Addrs returns the two ends' addresses.
 	Addrs() (local, remote netip.AddrPort)

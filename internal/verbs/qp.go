@@ -32,8 +32,8 @@ func (o Options) Timeout() time.Duration {
 	return o.FailureTimeout
 }
 
-// QPConfig configures a queue pair. Sizes are wishes: the back end lowers them
-// to what the device allows, and reports the result in Caps.
+// QPConfig configures a queue pair. The back end lowers its sizes to what the
+// device allows, and reports the result in Caps.
 type QPConfig struct {
 	Options
 	// Domain is a protection domain to share, or nil for a new one. One of
@@ -50,15 +50,16 @@ type QPConfig struct {
 
 // A QP is a reliable connected queue pair with its completion queue.
 //
-// Calls to PostSend must not overlap each other, nor calls to PostRecv, nor
-// calls to Poll and Wait; all else is safe at any time. None of them allocates
-// in the steady state or keeps a slice of requests or segments, and only Wait
-// blocks.
+// Calls to PostSend must not overlap each other. The same holds for calls to
+// PostRecv, and for calls to Poll and Wait together. Every other combination is
+// safe. These methods allocate nothing in the steady state, and do not keep the
+// slices of requests or segments that they are given. Only Wait blocks.
 //
-// A back end may do its work only inside Poll and Wait, so once the connection
-// is open its owner keeps one of them going, with gaps of a few milliseconds at
-// most. In return the back end sends keepalives, and fails with ErrPeerLost
-// within the failure timeout of the peer's falling silent, idle or busy.
+// A software back end may do its work only inside Poll and Wait. Once the
+// connection is open its owner must therefore keep calling one of them, with gaps
+// of a few milliseconds at most. The back end then sends keepalives, and fails
+// with ErrPeerLost within the failure timeout if the peer stops answering,
+// whether the connection is idle or busy.
 type QP interface {
 	Caps() Caps
 	// Domain returns the queue pair's protection domain.
@@ -77,18 +78,19 @@ type QP interface {
 	PostRecv(wrs []RecvWR) error
 
 	// Poll fills cs with completions, each queue's in order, and returns their
-	// number. Only work that succeeded completes. After the last of that, a
-	// queue pair that has failed, been disconnected or been closed returns the
-	// cause, for good, and from then on touches no posted buffer.
+	// number. Only work that succeeded has a completion. If the queue pair has
+	// failed, been disconnected or been closed, Poll first returns the remaining
+	// completions. Every later call returns the cause, and no posted buffer is
+	// touched again.
 	Poll(cs []Completion) (int, error)
-	// Wait is Poll that parks on Go's poller until there is something to
+	// Wait is like Poll, but parks on Go's poller until there is something to
 	// return, or until Interrupt makes it return (0, nil).
 	Wait(cs []Completion) (int, error)
 	// Interrupt ends the Wait in progress, or else the next one that would park.
 	Interrupt()
 
 	// Close disconnects without waiting for the peer, abandons unfinished work
-	// and frees the queue pair. When it returns, the peer has been sent word,
+	// and frees the queue pair. When it returns, the disconnection has been sent,
 	// and no posted buffer is touched again. Poll and Wait then give
 	// net.ErrClosed.
 	Close() error
@@ -123,7 +125,8 @@ type Info struct {
 	// Lingers means that work which has completed still reaches the peer after
 	// Close, as what was written to a TCP socket does.
 	Lingers bool
-	// Greeted means that the peer may send before this end has.
+	// PeerMaySendFirst means that the handshake lets the peer send before this
+	// end has sent anything. Older iWARP handshakes do not.
 	PeerMaySendFirst bool
 	// ClassApplied means that this end's packets carry the class asked for.
 	ClassApplied bool

@@ -11,9 +11,9 @@ const (
 	OpWriteImm
 	OpRead
 	// OpFlush has no data, and completes once all earlier work has reached the
-	// peer, which on iWARP other completions do not prove. Where nothing can
-	// prove it, it completes once that work has left, and Info.DetectionTime
-	// is zero.
+	// peer. With the quirk EarlyCompletion, no other completion proves that.
+	// If the back end has no way to prove it, OpFlush completes once that work
+	// has been sent, and Info.DetectionTime is zero.
 	OpFlush
 
 	OpRecv           // a Send arrived

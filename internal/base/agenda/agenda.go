@@ -1,4 +1,4 @@
-// Package agenda keeps deadlines in order, for an engine that has one timer.
+// Package agenda is a heap of deadlines, for an engine that has only one timer.
 package agenda
 
 import (
@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// An Entry is a deadline, and whom it concerns. It is in one Agenda at most.
+// An Entry is a deadline and its owner. It is in one Agenda at most.
 type Entry[T any] struct {
 	Owner T
 	at    time.Duration
@@ -70,6 +70,8 @@ func (h *entries[T]) Push(x any) {
 func (h *entries[T]) Pop() any {
 	last := len(*h) - 1
 	e := (*h)[last]
-	(*h)[last], *h, e.place = nil, (*h)[:last], 0
+	(*h)[last] = nil
+	*h = (*h)[:last]
+	e.place = 0
 	return e
 }

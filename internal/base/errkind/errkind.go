@@ -1,5 +1,5 @@
-// Package errkind makes the kinds of failure. It holds those that the errors of
-// package provider match, since that cannot import package verbs.
+// Package errkind makes sentinel errors that also match an errno. It holds the
+// sentinels that package provider needs, because provider cannot import verbs.
 package errkind
 
 import "syscall"

@@ -1,10 +1,10 @@
-// Package timerfd has a timer for the paths where Go's own cost too much.
+// Package timerfd provides a timer for the hot paths, where Go's timers cost too much.
 //
-// While one of Go's timers is a few milliseconds from due, every wait in the
-// poller has a timeout that the kernel must program into the hardware and take
-// out again, which on a virtual machine costs a third of a round trip. This one
-// is programmed once, and keeps time below a millisecond. It knows nothing of
-// testing/synctest.
+// While one of Go's timers is due within a few milliseconds, every wait in the
+// poller has a timeout that the kernel must program into the hardware and cancel
+// again. On a virtual machine that costs a third of a round trip. A timerfd is
+// programmed once, and is accurate to less than a millisecond. It does not follow
+// the virtual clock of testing/synctest.
 package timerfd
 
 import (
@@ -17,7 +17,7 @@ type Timer struct {
 	fd   int
 	file *os.File
 	raw  syscall.RawConn
-	// expired is bound once, to spare Wait an allocation.
+	// expired is stored here so that Wait does not allocate a function value.
 	expired func(fd uintptr) bool
 }
 
@@ -25,5 +25,5 @@ type Timer struct {
 // at a time may wait.
 func (t *Timer) Wait() bool { return t.raw.Read(t.expired) == nil }
 
-// Stop frees t for good.
+// Stop frees t, which cannot be used again.
 func (t *Timer) Stop() bool { return t.file.Close() == nil }

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// New returns a timer that is not set, or nil if the system has none to give.
+// New returns a timer that is not set, or nil if the system cannot make one.
 func New() *Timer {
 	fd, err := unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC)
 	if err != nil {
@@ -19,8 +19,8 @@ func New() *Timer {
 	return t
 }
 
-// expired reads without telling the scheduler, which would wake its monitor
-// thread for a spell of short sleeps.
+// expired uses a raw system call. An ordinary one would wake the scheduler's
+// monitor thread, which then runs often for a while.
 func expired(fd uintptr) bool {
 	var count uint64
 	_, _, errno := unix.RawSyscall(unix.SYS_READ, fd, uintptr(unsafe.Pointer(&count)), unsafe.Sizeof(count))

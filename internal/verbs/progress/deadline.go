@@ -25,14 +25,16 @@ func (d *Deadline) Expired() bool { return d.expired }
 // Set moves the deadline to t, or removes it if t is zero. w is the same on
 // every call.
 func (d *Deadline) Set(w Waker, t time.Time) {
-	d.at, d.expired = t, false
+	d.at = t
+	d.expired = false
 	if d.timer != nil {
 		d.timer.Stop()
 	}
 	d.check(w)
 }
 
-// check goes by the clock, since a timer that Set stopped may have fired already.
+// check wakes the waiters if the deadline has passed, and otherwise sets the timer.
+// It reads the clock, because a timer that Set stopped may have fired already.
 func (d *Deadline) check(w Waker) {
 	if d.at.IsZero() || d.expired {
 		return

@@ -1,9 +1,13 @@
 // Package progress decides which goroutine polls a queue pair.
 //
 // Handing a completion from one goroutine to another costs more than a round
-// trip on a fast network, so whoever is waiting polls. When nobody has waited
-// for a moment a background goroutine takes over, because the peer's Reads,
-// credits and keepalives must be served all the same.
+// trip on a fast network, so the goroutine that is waiting does the polling. When
+// nobody has waited for a moment a background goroutine takes over, because the
+// peer's Reads, credits and keepalives must still be served.
+//
+// A [Driver]'s mutex is the main lock of its connection. A ticker's mutex is
+// taken after it. Each of the two tickers has a goroutine while any driver waits
+// for it, and each driver has one while it polls in the background.
 package progress
 
 import (
@@ -14,16 +18,17 @@ import (
 )
 
 const (
-	// A queue pair goes unpolled for one or two of these before the background
-	// takes over. Each costs a busy connection one visit.
-	grace = 2 * time.Millisecond
-	// longGrace replaces it for a Driver that is relaxed.
-	longGrace = 16 * time.Millisecond
-	// batch is the most completions that one poll takes.
-	batch = 32
+	// checkInterval is how often a driver checks that somebody is polling. A queue
+	// pair goes unpolled for one or two intervals before the background takes over.
+	checkInterval = 2 * time.Millisecond
+	// lazyCheckInterval replaces checkInterval after SetLazyPolling.
+	lazyCheckInterval = 16 * time.Millisecond
+	// batchSize is the most completions that one poll takes.
+	batchSize = 32
 )
 
-// A Handler owns a queue pair. Its methods are called with the Driver locked.
+// A Handler owns a queue pair. Its methods are called with the Driver locked, and
+// may unlock it for a while.
 type Handler interface {
 	// Complete consumes completions. It must not keep the slice.
 	Complete(cs []verbs.Completion)
@@ -31,26 +36,26 @@ type Handler interface {
 	Fail(err error)
 }
 
-// A Driver polls one queue pair. Its mutex also guards the Handler's state, and
-// is held for every method but Init.
+// A Driver polls one queue pair. Its mutex also guards the Handler's state. The
+// caller holds it for every method except Init.
 type Driver struct {
 	sync.Mutex
 	changed sync.Cond
 	qp      verbs.QP
 	handler Handler
 
-	relaxed    bool // and the queue pair is autonomous
-	polling    bool // a goroutine is in the queue pair's Poll or Wait
-	background bool // that goroutine is ours
+	lazy       bool // SetLazyPolling is in force
+	polling    bool // some goroutine is in the queue pair's Poll or Wait
+	background bool // the background goroutine is running, and has not been asked to stop
 	stopped    bool
-	followers  int // goroutines in Wait that would poll if they could
+	waiters    int // goroutines in Wait that would poll if nobody else were polling
 
-	pulse  *ticker     // stands in for timer, unless it is nil
-	timer  *time.Timer // nil until it is needed
-	armed  bool
-	polled bool // there has been a poll since the last visit, or since timer was set
+	ticker         *ticker     // schedules the idle check, unless it is nil or fails
+	timer          *time.Timer // schedules it otherwise, and is nil until then
+	checkScheduled bool
+	polledRecently bool // there has been a poll since the last check, or since timer was set
 
-	completions [batch]verbs.Completion
+	completions [batchSize]verbs.Completion
 }
 
 // Init prepares d to poll qp for h.
@@ -58,25 +63,26 @@ func (d *Driver) Init(qp verbs.QP, h Handler) {
 	d.changed.L = &d.Mutex
 	d.qp, d.handler = qp, h
 	if qp.Caps().RealTime {
-		d.pulse = &pulse
+		d.ticker = &normalTicker
 	}
 }
 
-// Relax says whether the Handler can bear longer gaps between polls, and a lock
-// that is kept while completions are at hand. Both then come, if the queue pair
-// serves its peer without being polled.
-func (d *Driver) SetLazyPolling(relaxed bool) {
-	d.relaxed = relaxed && d.qp.Caps().Offloaded
-	if d.pulse == nil {
-		return
-	}
-	if d.pulse = &pulse; d.relaxed {
-		d.pulse = &slowPulse
+// SetLazyPolling makes polling cheaper on a queue pair that a device serves by
+// itself, and does nothing on others. The idle check then runs every 16 ms instead
+// of every 2 ms, and d stays locked during polls that do not block.
+func (d *Driver) SetLazyPolling(lazy bool) {
+	d.lazy = lazy && d.qp.Caps().Offloaded
+	switch {
+	case d.ticker == nil:
+	case d.lazy:
+		d.ticker = &lazyTicker
+	default:
+		d.ticker = &normalTicker
 	}
 }
 
 // Start begins background polling. Call it once the connection is open.
-func (d *Driver) Start() { d.arm() }
+func (d *Driver) Start() { d.scheduleCheck() }
 
 // Stop ends polling. The Handler is not called again.
 func (d *Driver) Stop() {
@@ -87,21 +93,24 @@ func (d *Driver) Stop() {
 	d.Wake()
 }
 
-// Wait returns once completions have been handled or Wake is called, and unlocks d
-// if it has to wait. Like a condition variable's, it belongs in a loop.
+// Wait returns once completions have been handled or Wake is called. It unlocks d
+// while it waits. Like the Wait of a sync.Cond, it belongs in a loop.
 func (d *Driver) Wait() {
 	if d.CanPoll() {
 		d.poll(true)
-		d.arm()
+		d.scheduleCheck()
 		return
 	}
-	d.StopBackgroundPolling() // changing places now, while the answer is on its way, is free
-	d.followers++
+	// Taking over from the background now costs nothing, because the caller is
+	// waiting for the network anyway.
+	d.StopBackgroundPolling()
+	d.waiters++
 	d.changed.Wait()
-	d.followers--
+	d.waiters--
 }
 
-// Relieve asks the background goroutine to leave the polling to the caller.
+// StopBackgroundPolling asks the background goroutine to leave the polling to the
+// caller. It does not wait for that.
 func (d *Driver) StopBackgroundPolling() {
 	if d.background {
 		d.background = false
@@ -109,26 +118,26 @@ func (d *Driver) StopBackgroundPolling() {
 	}
 }
 
-// Free reports whether a Wait would do the polling itself, in one call of the
+// CanPoll reports whether a call of Wait would poll by itself, in one call of the
 // queue pair's Wait.
 func (d *Driver) CanPoll() bool { return !d.polling && !d.stopped }
 
 // Poll handles the completions that are ready, unless another goroutine is
-// already waiting for them. It may unlock d meanwhile.
+// already polling. It may unlock d meanwhile.
 func (d *Driver) Poll() {
 	if d.CanPoll() {
 		d.poll(false)
-		d.arm()
+		d.scheduleCheck()
 	}
 }
 
-// Sleep is Wait for what only another goroutine, calling Notify, can bring about.
+// Sleep waits for Notify or Wake without polling. It unlocks d while it waits.
 func (d *Driver) Sleep() { d.changed.Wait() }
 
-// Enter waits, as Sleep does, for the caller's turn.
+// Enter waits for the caller's turn without polling. It unlocks d while it waits.
 func (d *Driver) Enter(t *Turn) error { return t.Enter(&d.changed) }
 
-// Leave ends that turn.
+// Leave ends the turn that Enter began.
 func (d *Driver) Leave(t *Turn) { t.Leave(&d.changed) }
 
 // Notify ends every Sleep.
@@ -142,32 +151,37 @@ func (d *Driver) Wake() {
 	d.changed.Broadcast()
 }
 
+// poll takes one batch of completions to the Handler. It may unlock d meanwhile.
 func (d *Driver) poll(block bool) {
 	var (
 		n   int
 		err error
 	)
 	d.polling = true
-	if d.relaxed { // a look at an adapter's queue takes less time than unlocking
+	if d.lazy {
+		// Reading a device's completion queue takes less time than unlocking.
 		n, err = d.qp.Poll(d.completions[:])
 	}
-	if n == 0 && err == nil && (block || !d.relaxed) {
+	if n == 0 && err == nil && (block || !d.lazy) {
 		n, err = d.pollUnlocked(block)
 	}
-	// The handler may unlock d, so the slice stays ours until it is done.
+	// The Handler may unlock d. polling stays set until it returns, so that no
+	// other goroutine overwrites the completions.
 	if n > 0 && !d.stopped {
 		d.handler.Complete(d.completions[:n])
 	}
-	d.polling, d.polled = false, true
+	d.polling = false
+	d.polledRecently = true
 	if err != nil && !d.stopped {
 		d.Stop()
 		d.handler.Fail(err)
 	}
-	if d.followers > 0 {
+	if d.waiters > 0 {
 		d.changed.Broadcast()
 	}
 }
 
+// pollUnlocked unlocks d for one call of the queue pair's Wait or Poll.
 func (d *Driver) pollUnlocked(block bool) (int, error) {
 	d.Unlock()
 	defer d.Lock()
@@ -177,54 +191,63 @@ func (d *Driver) pollUnlocked(block bool) (int, error) {
 	return d.qp.Poll(d.completions[:])
 }
 
-func (d *Driver) arm() {
-	if d.armed || d.stopped {
+// scheduleCheck arranges for the next idle check, unless one is already due.
+func (d *Driver) scheduleCheck() {
+	if d.checkScheduled || d.stopped {
 		return
 	}
-	if d.armed = true; d.pulse != nil && d.pulse.join(d) {
+	d.checkScheduled = true
+	if d.ticker != nil && d.ticker.add(d) {
 		return
 	}
-	if d.polled = false; d.timer == nil {
-		d.timer = time.AfterFunc(grace, d.tend)
+	d.polledRecently = false
+	if d.timer == nil {
+		d.timer = time.AfterFunc(checkInterval, d.pollIfIdle)
 	} else {
-		d.timer.Reset(grace)
+		d.timer.Reset(checkInterval)
 	}
 }
 
-// visit is tend for a caller that must not wait.
-func (d *Driver) visit() {
+// tick runs the idle check for a ticker. It never blocks, because the ticker has
+// other drivers to check.
+func (d *Driver) tick() {
 	if d.TryLock() {
-		attended := d.attended()
-		if d.Unlock(); attended {
+		idle := d.checkIdle()
+		d.Unlock()
+		if !idle {
 			return
 		}
 	}
-	go d.tend()
+	go d.pollIfIdle()
 }
 
-// attended reports whether somebody is polling, or has lately. If so, it sees to
-// the next visit.
-func (d *Driver) attended() bool {
-	if !d.polling && !d.polled && !d.stopped {
-		return false
+// checkIdle reports whether the background must take over, because nobody has
+// polled lately. If not, it makes sure that there will be another check.
+func (d *Driver) checkIdle() bool {
+	if !d.polling && !d.polledRecently && !d.stopped {
+		return true
 	}
-	// A goroutine that is polling arms d when it leaves.
-	if d.armed, d.polled = false, false; !d.polling {
-		d.arm()
+	d.checkScheduled = false
+	d.polledRecently = false
+	// A goroutine that is polling schedules the next check when it finishes.
+	if !d.polling {
+		d.scheduleCheck()
 	}
-	return true
+	return false
 }
 
-// tend polls for as long as nobody else wants to.
-func (d *Driver) tend() {
+// pollIfIdle is the background goroutine. It polls until another goroutine wants to.
+func (d *Driver) pollIfIdle() {
 	d.Lock()
 	defer d.Unlock()
-	if d.attended() {
+	if !d.checkIdle() {
 		return
 	}
-	for d.armed, d.background = false, true; d.background && d.followers == 0 && !d.stopped; {
+	d.checkScheduled = false
+	d.background = true
+	for d.background && d.waiters == 0 && !d.stopped {
 		d.poll(true)
 	}
 	d.background = false
-	d.arm()
+	d.scheduleCheck()
 }

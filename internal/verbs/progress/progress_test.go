@@ -98,7 +98,7 @@ func TestBackgroundPollsWhenNobodyWaits(t *testing.T) {
 			<-woke
 
 			q.arrivals <- 2*id + 1
-			time.Sleep(2*grace + 1)
+			time.Sleep(2*checkInterval + 1)
 			q.locked(func() { require.Len(t, q.handled, int(2*id+2)) })
 		}
 	})
@@ -120,9 +120,9 @@ func TestBackgroundPollsInRealTime(t *testing.T) {
 			require.Eventually(t, func() (done bool) {
 				q.locked(func() { done = len(q.handled) == 2*round+2 })
 				return done
-			}, time.Minute, grace)
+			}, time.Minute, checkInterval)
 		}
-		time.Sleep(time.Duration(round) * grace)
+		time.Sleep(time.Duration(round) * checkInterval)
 	}
 }
 

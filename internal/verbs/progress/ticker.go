@@ -1,0 +1,63 @@
+package progress
+
+import (
+	"sync"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/timerfd"
+)
+
+// All the drivers that run in real time share these, in place of a timer each.
+var (
+	normalTicker = ticker{period: checkInterval}
+	lazyTicker   = ticker{period: lazyCheckInterval}
+)
+
+// A ticker runs the idle checks of many drivers, once in each period. It stops
+// when no driver has asked for a check. From its first use it keeps one descriptor.
+type ticker struct {
+	period time.Duration
+
+	mu      sync.Mutex
+	timer   *timerfd.Timer
+	running bool
+	due     []*Driver
+}
+
+// add schedules one check of d for the next tick. It returns false if the ticker
+// cannot run, as on a system that has no timerfd.
+func (t *ticker) add(d *Driver) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.running {
+		if t.timer == nil {
+			t.timer = timerfd.New()
+		}
+		if t.timer == nil || !t.timer.Reset(t.period) {
+			return false
+		}
+		t.running = true
+		go t.run()
+	}
+	t.due = append(t.due, d)
+	return true
+}
+
+func (t *ticker) run() {
+	var checking []*Driver
+	for t.timer.Wait() {
+		t.mu.Lock()
+		if len(t.due) == 0 {
+			t.running = false
+			t.mu.Unlock()
+			return
+		}
+		checking, t.due = t.due, checking[:0]
+		t.timer.Reset(t.period)
+		t.mu.Unlock()
+		for _, d := range checking {
+			d.tick()
+		}
+		clear(checking)
+	}
+}
