@@ -40,7 +40,7 @@ func (l *timedLab) dial(devices ...labBackend) error {
 			return err
 		}
 		l.conns = append(l.conns, c.(*conn.Conn))
-		if err := errors.Join(c.SetDeadline(time.Now().Add(30*l.timeout)), echoBytes(c, []byte("hello"))); err != nil {
+		if err := errors.Join(c.SetDeadline(time.Now().Add(30*l.timeout)), conntest.Echo(c, []byte("hello"))); err != nil {
 			return err
 		}
 		l.accepted = append(l.accepted, time.Now())
@@ -128,7 +128,7 @@ func (l *timedLab) checkShortCut(t *testing.T, b labBackend) error {
 	if dropped == 0 {
 		return errors.New("nothing was dropped")
 	}
-	return echoBytes(idle, []byte("still there"))
+	return conntest.Echo(idle, []byte("still there"))
 }
 
 // checkClose closes with data that a dead peer will never take.

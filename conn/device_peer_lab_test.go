@@ -16,7 +16,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
@@ -137,27 +136,9 @@ func eachLabDevice(t *testing.T, test func(t *testing.T, b labBackend)) {
 	}
 }
 
-// echoBytes sends data and checks that it comes back.
-func echoBytes(c net.Conn, data []byte) error {
-	var g errgroup.Group
-	g.Go(func() error {
-		_, err := c.Write(data)
-		return err
-	})
-	got := make([]byte, len(data))
-	_, err := io.ReadFull(c, got)
-	if err == nil && !bytes.Equal(data, got) {
-		err = errors.New("the echo differs")
-	}
-	if writeErr := g.Wait(); err == nil {
-		err = writeErr
-	}
-	return err
-}
-
 func requireEchoes(t *testing.T, c net.Conn, size int) {
 	t.Helper()
-	require.NoError(t, echoBytes(c, conntest.Bytes(byte(size), size)))
+	require.NoError(t, conntest.Echo(c, conntest.Bytes(byte(size), size)))
 }
 
 // A streamEnd is how and when a connection ended.
@@ -172,7 +153,7 @@ func awaitEnd(c net.Conn, busy bool) <-chan streamEnd {
 	go func() {
 		var err error
 		for data := conntest.Bytes(1, 100_000); busy && err == nil; {
-			err = echoBytes(c, data)
+			err = conntest.Echo(c, data)
 		}
 		if !busy {
 			_, err = c.Read(make([]byte, 1))

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 )
 
@@ -93,7 +94,7 @@ func checkRemoval(t *testing.T, b labBackend, here lab.Machine, peer echoPeer, p
 			c, err := s.Dialer.Dial(s.Network, s.Address)
 			require.NoError(t, err)
 			defer c.Close()
-			require.NoError(t, echoBytes(c, []byte("again")))
+			require.NoError(t, conntest.Echo(c, []byte("again")))
 		}, lab.Patience/4, 100*time.Millisecond)
 		peer.Run(t, "until rdma resource show cm_id link %s/1 state LISTEN | grep -q '%v '; do sleep 0.1; done", b.rail.Device(), s.Address)
 	}

@@ -3,7 +3,6 @@
 package conn_test
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -61,20 +60,6 @@ func serveIWARPEcho(t *testing.T) bool {
 			c.Close()
 		}()
 	}
-}
-
-func echoOnce(c net.Conn, data []byte) error {
-	var writer errgroup.Group
-	writer.Go(func() error {
-		_, err := c.Write(data)
-		return err
-	})
-	got := make([]byte, len(data))
-	_, err := io.ReadFull(c, got)
-	if err = errors.Join(err, writer.Wait()); err == nil && !bytes.Equal(data, got) {
-		err = errors.New("the echo differs")
-	}
-	return err
 }
 
 // An ending is when and how some work on a connection failed.
@@ -152,7 +137,7 @@ func TestLabIWARPCut(t *testing.T) {
 				"idle": untilItFails(readByte(idle)),
 				"busy": untilItFails(func() error {
 					defer echoes.Add(1)
-					return echoOnce(busy, data)
+					return conntest.Echo(busy, data)
 				}),
 			}
 			if c.outage {
@@ -183,7 +168,8 @@ func TestLabIWARPCut(t *testing.T) {
 				t.Logf("listener: after %v: %s", took.Round(time.Millisecond), report[3])
 				require.LessOrEqual(t, took, c.timeout*3/2)
 				// Where it still hears, the closing connection ends in order.
-				require.True(t, report[2] == "true" || c.name == "TowardsTheDialer" && report[3] == "<nil>", report[0])
+				endedInOrder := c.name == "TowardsTheDialer" && report[3] == "<nil>"
+				require.True(t, report[2] == "true" || endedInOrder, report[0])
 			}
 		})
 	}
@@ -229,7 +215,8 @@ type pausedReader struct {
 }
 
 func (r *pausedReader) Read(p []byte) (int, error) {
-	if r.reads++; r.reads == 2 {
+	r.reads++
+	if r.reads == 2 {
 		time.Sleep(r.pause)
 	}
 	return r.Conn.Read(p)
@@ -251,7 +238,7 @@ func TestLabIWARPPausedReader(t *testing.T) {
 	fromC, writer := meetSIW(t, iwarpWithin(timeout), lab.Machine.Addr, false, run)
 
 	var others errgroup.Group
-	others.Go(func() error { return echoOnce(&pausedReader{Conn: ours, pause: pause}, conntest.Bytes(1, 32<<20)) })
+	others.Go(func() error { return conntest.Echo(&pausedReader{Conn: ours, pause: pause}, conntest.Bytes(1, 32<<20)) })
 	others.Go(func() error {
 		_, err := run.Client(toStopped)
 		return errors.Join(err, toStopped.Close())

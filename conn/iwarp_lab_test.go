@@ -147,7 +147,7 @@ func TestLabIWARPClass(t *testing.T) {
 			s.Dialer.Class = class
 			c := dialSetup(t, s, netip.AddrPortFrom(addr, port))
 			require.True(t, c.Info().ClassApplied)
-			require.NoError(t, echoOnce(c, conntest.Bytes(1, 20_000)))
+			require.NoError(t, conntest.Echo(c, conntest.Bytes(1, 20_000)))
 			require.NoError(t, c.Close())
 			local, dscp := c.LocalAddr().(*net.TCPAddr).Port, map[string]bool{fmt.Sprint(class.DSCP()): true}
 			want[fmt.Sprint(local, ">", port)], want[fmt.Sprint(port, ">", local)] = dscp, dscp

@@ -190,7 +190,8 @@ func testImmediate(t *testing.T, s Setup) {
 
 		server.PostRecv(2)
 		wr := rdma(verbs.OpWriteImm, part(src, 0, n), dst, n)
-		if wr.Imm = imm; n == 0 {
+		wr.Imm = imm
+		if n == 0 {
 			wr.RemoteAddr, wr.RemoteKey = 0xbad, 0xbad
 		}
 		client.Do(wr)

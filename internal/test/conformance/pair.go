@@ -189,7 +189,7 @@ func (h *handshake) accept(tb testing.TB, cfg verbs.QPConfig, p verbs.Params) {
 	defer cancel()
 	accepted := start(func() error { return h.request.Accept(ctx, p) })
 
-	// The end that opens first is owed polling while the other finishes.
+	// The end that opens first must be polled while the other finishes.
 	var open verbs.QP
 	tick := time.NewTicker(time.Millisecond)
 	defer tick.Stop()

@@ -57,7 +57,8 @@ func testUnsignalled(t *testing.T, s Setup) {
 	dst := server.Register(make([]byte, 3*depth), verbs.RemoteWrite)
 	for i := range 3 * depth {
 		wr := rdma(verbs.OpWrite, part(src, i, 1), dst, i)
-		if wr.ID = uint64(i); i%depth == depth-1 {
+		wr.ID = uint64(i)
+		if i%depth == depth-1 {
 			client.Do(wr) // frees every slot
 		} else {
 			client.Post(wr)

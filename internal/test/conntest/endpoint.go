@@ -11,7 +11,8 @@ import (
 )
 
 // ServeEndpoint returns a loopback address on the network "iwarp", whose first
-// request goes to serve. serve's error, which its client's going causes, is logged.
+// request goes to serve. The error of serve is only logged, because the client's
+// leaving usually causes one.
 func ServeEndpoint(tb testing.TB, serve func(context.Context, *conn.EndpointRequest) error) string {
 	tb.Helper()
 	ctx, done := tb.Context(), make(chan error)
@@ -19,7 +20,8 @@ func ServeEndpoint(tb testing.TB, serve func(context.Context, *conn.EndpointRequ
 	require.NoError(tb, err)
 	go func() {
 		req, err := l.Next(ctx)
-		if l.Close(); err == nil {
+		l.Close()
+		if err == nil {
 			err = serve(ctx, req)
 		}
 		done <- err

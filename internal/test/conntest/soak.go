@@ -34,33 +34,33 @@ const (
 	soakWorkers = 4
 )
 
-// holdings are what must not leak.
-type holdings struct {
+// resources are what must not leak.
+type resources struct {
 	goroutines, descriptors int
 	open, registered        int64
 }
 
-func hold() holdings {
+func countResources() resources {
 	descriptors, _ := os.ReadDir("/proc/self/fd") // only Linux can tell
 	stats := conn.ReadProcessStats()
-	return holdings{runtime.NumGoroutine(), len(descriptors), stats.Open, stats.RegisteredBytes}
+	return resources{runtime.NumGoroutine(), len(descriptors), stats.Open, stats.RegisteredBytes}
 }
 
-func (h holdings) within(limit holdings) bool {
+func (h resources) within(limit resources) bool {
 	return h.goroutines <= limit.goroutines && h.descriptors <= limit.descriptors && h.open <= limit.open && h.registered <= limit.registered
 }
 
 // Run runs the soak. No other test may run meanwhile.
 func (s Soak) Run(t *testing.T) {
 	s.batch(t, 0, 1) // the first use sets up what lasts, such as Go's poller
-	before, whole := hold(), 0
+	before, whole := countResources(), 0
 	for batch := range (s.Cycles + soakBatch - 1) / soakBatch {
 		whole += s.batch(t, uint64(batch), min(soakBatch, s.Cycles-batch*soakBatch))
 	}
 	require.Greater(t, whole, s.Cycles/25, "too few cycles carried their data")
 
-	after := hold()
-	for end := time.Now().Add(patience); !after.within(before) && time.Now().Before(end); after = hold() {
+	after := countResources()
+	for end := time.Now().Add(patience); !after.within(before) && time.Now().Before(end); after = countResources() {
 		time.Sleep(10 * time.Millisecond)
 	}
 	t.Logf("%d cycles, %d of them whole: held %+v before and %+v after", s.Cycles, whole, before, after)
@@ -110,7 +110,7 @@ func (s Soak) batch(t *testing.T, seed uint64, n int) int {
 
 // How a cycle ends. The dialer's first byte tells the listener.
 const (
-	inGoodOrder = iota
+	closedInOrder = iota
 	dialerAborts
 	listenerAborts
 	closedUnread

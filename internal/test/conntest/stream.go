@@ -2,6 +2,7 @@ package conntest
 
 import (
 	"bytes"
+	"errors"
 	"io"
 	"math/rand/v2"
 	"net"
@@ -35,6 +36,21 @@ func RequireStream(tb testing.TB, r io.Reader, want []byte) {
 	require.NoError(tb, err)
 	require.Equal(tb, len(want), len(got))
 	require.True(tb, bytes.Equal(want, got), "the bytes differ")
+}
+
+// Echo sends data to an echo server, and checks that it comes back.
+func Echo(c io.ReadWriter, data []byte) error {
+	var writer errgroup.Group
+	writer.Go(func() error {
+		_, err := c.Write(data)
+		return err
+	})
+	got := make([]byte, len(data))
+	_, err := io.ReadFull(c, got)
+	if err == nil && !bytes.Equal(data, got) {
+		err = errors.New("the echo differs")
+	}
+	return errors.Join(err, writer.Wait())
 }
 
 // WriteInPieces writes data in pieces of random sizes up to most.
