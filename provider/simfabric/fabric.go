@@ -1,17 +1,3 @@
-// Package simfabric is an RDMA network inside the process, with faults on
-// demand, for testing how a program copes with them.
-//
-// A [Fabric] has hosts, whose devices have ports, which links join to switches.
-// It is Ethernet, with RoCE, or an InfiniBand subnet. [Pair] builds the usual
-// one. Give a host's [Host.Providers] to a conn.Dialer or a conn.ListenConfig,
-// and then cut, impair or remove whatever lies between the two.
-//
-// The hosts run the transport and connection manager of software RoCE. A fabric
-// needs no privileges and opens no socket. It works in real time, and in virtual
-// time if it is made inside a [testing/synctest] bubble.
-//
-// All methods are safe for concurrent use. They panic on arguments that describe
-// no possible network, such as a loss above 1.
 package simfabric
 
 import (
@@ -47,9 +33,10 @@ func (k Kind) String() string {
 
 // Config describes a fabric. The zero value is Ethernet with no faults.
 type Config struct {
+	// Kind says whether the fabric is Ethernet or InfiniBand.
 	Kind Kind
-	// Seed decides every random fault: with one seed, the nth packet on a link
-	// always meets the same fate.
+	// Seed decides every random fault: with one seed, the same thing always happens
+	// to the nth packet on a link.
 	Seed uint64
 
 	// Rate, MTU and Faults are what each link starts with. The defaults are
@@ -58,56 +45,60 @@ type Config struct {
 	MTU    int
 	Faults Faults
 
-	// LMC gives each InfiniBand port 2^LMC LIDs, each with a route of its own.
-	// It is from 0 to 7.
+	// LMC is InfiniBand's LID mask control, from 0 to 7. It gives each port 2^LMC
+	// LIDs, each with a route of its own.
 	LMC int
-	// ServiceLevels maps an InfiniBand QoS class to a service level, from 0 to
-	// 15. Others get level 0. If it is nil, classes 1 to 3, which the named
-	// classes have, get levels 1 to 3.
+	// ServiceLevels maps an InfiniBand QoS class to a service level, from 0 to 15.
+	// Classes that it lacks get level 0. If it is nil, classes 1 to 3, which are
+	// those of the named classes in package qos, get levels 1 to 3.
 	ServiceLevels map[uint16]uint8
 }
 
 // Stats count what has happened on a whole fabric.
 type Stats struct {
-	// AddressLookups are resolutions of an IP address that no cache answered.
+	// AddressLookups counts resolutions of an IP address that no cache answered.
 	AddressLookups int
-	// PathQueries are requests to the subnet administrator for PathRecords.
+	// PathQueries counts requests to the subnet administrator for PathRecords,
+	// which describe the paths between two ports.
 	PathQueries int
-	// ConnectRequests and SIDRRequests are the messages that hosts have sent to
-	// open a connection and to find a datagram queue pair, repeats included.
+	// ConnectRequests counts the messages that hosts have sent to open a
+	// connection, and SIDRRequests those sent to find a datagram queue pair. Both
+	// include retransmissions.
 	ConnectRequests, SIDRRequests int
-	// Undeliverable are packets that had no route, or that nothing took at its end.
+	// Undeliverable counts packets that had no route, or that nothing accepted at
+	// their destination.
 	Undeliverable int
 }
 
 // A Fabric is a simulated network.
 type Fabric struct {
-	cfg    Config
-	start  time.Time
-	admin  *responder.Responder
-	filter atomic.Pointer[filter]
+	cfg           Config
+	start         time.Time
+	administrator *responder.Responder
+	filter        atomic.Pointer[filter]
 
-	// mu guards all that follows, and everything in the fabric's parts.
+	// mu guards the fields below, and those of all the fabric's parts.
 	mu       sync.Mutex
 	closed   bool
 	hosts    []*Host
 	switches []*Switch
 	links    []*Link
 	byAddr   map[netip.Addr]*Port
-	byLID    map[uint16]*Port
-	nodes    uint64 // for GUIDs
+	byLID    map[uint16]*Port // by the port's first LID
+	guids    uint64           // the number of GUIDs given out
 	nextLID  int
-	turn     int // of the choice among equal routes
+	reroutes int // calls of Reroute, each of which shifts the choice among equal routes
 	counters Stats
 	captures map[*capture]struct{}
 	traffic
-	// news is what must be told to others once mu is released.
-	news []func()
+	// callbacks are run by change, after it has released mu.
+	callbacks []func()
 }
 
 // New returns a fabric with nothing in it.
 func New(cfg Config) *Fabric {
-	cfg.Rate, cfg.MTU = cmp.Or(cfg.Rate, 100*qos.Gbps), cmp.Or(cfg.MTU, ib.MaxMTU)
+	cfg.Rate = cmp.Or(cfg.Rate, 100*qos.Gbps)
+	cfg.MTU = cmp.Or(cfg.MTU, ib.MaxMTU)
 	check(cfg.Kind <= InfiniBand, "unknown kind %d", cfg.Kind)
 	check(cfg.LMC >= 0 && cfg.LMC <= 7, "LMC %d is outside 0 to 7", cfg.LMC)
 	checkRate(cfg.Rate)
@@ -124,16 +115,20 @@ func New(cfg Config) *Fabric {
 	cfg.ServiceLevels = levels
 
 	f := &Fabric{
-		cfg: cfg, start: time.Now(), nextLID: managerLID + 1,
-		byAddr: map[netip.Addr]*Port{}, byLID: map[uint16]*Port{}, captures: map[*capture]struct{}{},
+		cfg:      cfg,
+		start:    time.Now(),
+		nextLID:  managerLID + 1,
+		byAddr:   map[netip.Addr]*Port{},
+		byLID:    map[uint16]*Port{},
+		captures: map[*capture]struct{}{},
 	}
-	f.admin = responder.New(subnet{f}, f.fromAdmin)
+	f.administrator = responder.New(subnet{f}, f.deliverFromSA)
 	return f
 }
 
-// Pair returns a fabric with the hosts "a" and "b", and rails between them that
-// share nothing. Rail r, from 1, is the switch "rail<r>" and a device at each
-// host, with the addresses 10.r.0.1 and 10.r.0.2.
+// Pair returns a fabric with the hosts "a" and "b", joined by the given number of
+// rails, which share nothing. Rail r, counted from 1, consists of the switch
+// "rail<r>" and a device at each host, with the addresses 10.r.0.1 and 10.r.0.2.
 func Pair(cfg Config, rails int) (f *Fabric, a, b *Host) {
 	f = New(cfg)
 	a, b = f.Host("a"), f.Host("b")
@@ -162,8 +157,8 @@ func FatTree(cfg Config, leaves, spines int) *Fabric {
 
 // Stats returns the fabric's counters.
 func (f *Fabric) Stats() Stats {
-	c := read(f, &f.counters)
-	c.PathQueries = f.admin.Requests(samad.AttrPath)
+	c := readLocked(f, &f.counters)
+	c.PathQueries = f.administrator.Requests(samad.AttrPath)
 	return c
 }
 
@@ -176,47 +171,55 @@ func (f *Fabric) Close() {
 		for _, h := range f.hosts {
 			h.halt()
 			for _, p := range h.ports {
-				if client := p.client; client != nil {
-					f.tell(func() { _ = client.Close() }) // Closing its queue cannot fail.
+				if client := p.saClient; client != nil {
+					f.afterUnlock(func() { _ = client.Close() }) // Closing its queue cannot fail.
 				}
 			}
 		}
 	})
 }
 
-// change runs edit under the lock, and then spreads the news of it.
+// change runs edit with the lock held and updates the routes. It then releases the
+// lock, and runs the callbacks that were queued meanwhile.
 func (f *Fabric) change(edit func()) {
-	var news []func()
+	var callbacks []func()
 	f.locked(func() {
 		edit()
-		f.sweep()
-		news, f.news = f.news, nil
+		f.updateRoutes()
+		callbacks = f.callbacks
+		f.callbacks = nil
 	})
-	for _, tell := range news {
-		tell()
+	for _, callback := range callbacks {
+		callback()
 	}
 }
 
-func (f *Fabric) tell(news func()) { f.news = append(f.news, news) }
+// afterUnlock queues a callback for the current call of change to run.
+func (f *Fabric) afterUnlock(callback func()) { f.callbacks = append(f.callbacks, callback) }
 
+// locked calls run with the lock held. It is for edits that queue no callback and
+// affect no route.
 func (f *Fabric) locked(run func()) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	run()
 }
 
-func read[T any](f *Fabric, v *T) T {
+// readLocked takes the fabric's lock, and returns a copy of *v.
+func readLocked[T any](f *Fabric, v *T) T {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return *v
 }
 
-// newGUID returns a locally administered GUID with room for port numbers.
+// newGUID returns a new GUID, the 64-bit identifier of a device or a switch. It is
+// marked as locally administered, and its low byte is left for a port number.
 func (f *Fabric) newGUID() uint64 {
-	f.nodes++
-	return 0x02<<56 | f.nodes<<8
+	f.guids++
+	return 0x02<<56 | f.guids<<8
 }
 
+// check panics with the given message unless ok is true.
 func check(ok bool, format string, args ...any) {
 	if !ok {
 		panic("simfabric: " + fmt.Sprintf(format, args...))

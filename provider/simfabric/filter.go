@@ -12,16 +12,17 @@ import (
 // A PacketType says what a packet is for.
 type PacketType string
 
-// The types of packet. From REQ on, they are the connection manager's messages.
+// The types of packet. REQ and those after it are the connection manager's
+// messages, under their names in the InfiniBand specification.
 const (
-	Data     PacketType = "data"     // of a connection, keepalives included
-	Ack      PacketType = "ack"      // or a negative one
-	Datagram PacketType = "datagram" // of the application's
+	Data     PacketType = "data"     // a connection's data or keepalive
+	Ack      PacketType = "ack"      // a positive or negative acknowledgement
+	Datagram PacketType = "datagram" // an application's datagram
 	REQ      PacketType = "REQ"      // asks for a connection
-	MRA      PacketType = "MRA"      // asks for time to answer
-	REJ      PacketType = "REJ"      // refuses or abandons one
-	REP      PacketType = "REP"      // accepts one
-	RTU      PacketType = "RTU"      // answers a REP
+	MRA      PacketType = "MRA"      // asks for more time to answer
+	REJ      PacketType = "REJ"      // refuses or abandons a connection
+	REP      PacketType = "REP"      // accepts a connection
+	RTU      PacketType = "RTU"      // answers a REP: the connection is ready to use
 	DREQ     PacketType = "DREQ"     // ends a connection
 	DREP     PacketType = "DREP"     // answers a DREQ
 	SIDRReq  PacketType = "SIDR_REQ" // asks for a datagram queue pair
@@ -36,12 +37,13 @@ var messageTypes = map[uint16]PacketType{
 // classify returns a packet's type and payload.
 func classify(b []byte) (PacketType, []byte) {
 	var p ib.Packet
-	switch err := p.Parse(b); {
+	err := p.Parse(b)
+	switch {
 	case err != nil:
 		return Data, nil
 	case p.Opcode == ib.Acknowledge:
 		return Ack, nil
-	case !p.Opcode.Is(ib.HasDETH):
+	case !p.Opcode.Is(ib.HasDETH): // only datagrams have this header
 		return Data, p.Payload
 	}
 	if p.DestQP == mad.QPN {
@@ -55,8 +57,8 @@ func classify(b []byte) (PacketType, []byte) {
 // A Packet is what a filter sees of a packet that is about to leave its port.
 type Packet struct {
 	Type PacketType
-	// From sends it from the address Source. To is nil if no port has the
-	// address or the LID that it is for.
+	// From is the sending port, and Source the address that it sends from. To is
+	// the destination, or nil if no port has the packet's address or LID.
 	From, To *Port
 	Source   netip.Addr
 	// The LIDs and the service level are zero on Ethernet.
@@ -64,30 +66,34 @@ type Packet struct {
 	ServiceLevel              uint8
 	TrafficClass              uint8
 	FlowLabel                 uint32
-	// Payload follows the transport headers. It is valid during the call.
+	// Payload is what follows the transport headers. It is valid only during the
+	// call of the filter.
 	Payload []byte
 }
 
 // A Verdict is what a filter does to a packet. The zero value lets it pass.
 type Verdict struct {
+	// Drop discards the packet.
 	Drop bool
-	// Delay holds the packet back, and none of those behind it.
+	// Delay holds the packet back, without holding back the packets behind it.
 	Delay time.Duration
 	// Duplicate also sends a copy, which is not held back.
 	Duplicate bool
 }
 
+// A filter is the user's function, with a lock that keeps its calls from
+// overlapping.
 type filter struct {
 	mu     sync.Mutex
 	decide func(Packet) Verdict
 }
 
-// Filter has decide rule on each packet that one host sends to another, in place
-// of any earlier filter. A nil one lets all pass.
+// Filter installs decide, which is called for each packet that one host sends to
+// another. It replaces any earlier filter. A nil function lets all packets pass.
 //
-// Calls to decide do not overlap. It holds up the sender, so it must not use a
-// connection or wait for one. Of the fabric's faults it may call only Cut and
-// Impair.
+// Calls to decide do not overlap. The sender waits for each call, so decide must
+// not use a connection or wait for one. Of the methods that cause faults, it may
+// call only Cut and Impair.
 func (f *Fabric) Filter(decide func(Packet) Verdict) {
 	if decide == nil {
 		f.filter.Store(nil)
@@ -96,7 +102,7 @@ func (f *Fabric) Filter(decide func(Packet) Verdict) {
 	}
 }
 
-func (x *filter) judge(p Packet) Verdict {
+func (x *filter) run(p Packet) Verdict {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	return x.decide(p)

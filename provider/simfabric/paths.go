@@ -18,56 +18,50 @@ import (
 // maxLabels bounds the flow labels that are tried in search of Ethernet routes.
 const maxLabels = 256
 
-// A source is where a path to a peer may start.
+// A source is a port and address from which a path to a peer may start.
 type source struct {
 	port *Port
 	addr netip.Addr
 	rank int
 }
 
-// The ranks of sources.
+// The ranks of sources, from best to worst.
 const (
-	rankSelf     = iota // it has the peer's address
+	rankSelf     = iota // the port has the peer's address itself
 	rankRouted          // a route leads to the peer
-	rankWired           // one would if all links were up
-	rankDown            // likewise, but its own is down
-	rankIsolated        // it is on another rail
+	rankWired           // a route would lead to the peer if all links were up
+	rankDown            // as rankWired, but the port's own link is down
+	rankIsolated        // the port is on another rail than the peer
 )
 
-// sources returns the sources for q, best first. The first is not isolated,
-// unless q names it.
+// sources returns the sources for q, best first. It fails if the best is isolated,
+// unless q names that source and some port has the peer's address. It takes the
+// lock.
 func (s *stack) sources(q verbs.Query) ([]source, error) {
-	f, remote := s.host.f, q.Remote.Addr()
+	f := s.host.f
+	remote := q.Remote.Addr()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	dst := f.byAddr[remote]
 	var all []source
 	for _, p := range s.ports() {
 		for _, addr := range p.addrs {
-			if addr.BitLen() != remote.BitLen() || q.Local.IsValid() && q.Local != addr {
+			if addr.BitLen() != remote.BitLen() || (q.Local.IsValid() && q.Local != addr) {
 				continue
 			}
-			rank := rankIsolated
-			switch {
-			case dst == p:
-				rank = rankSelf
-			case dst == nil && !onLink(addr, remote), dst != nil && !wired(p, dst):
-			case !p.link.lit:
-				rank = rankDown
-			default:
-				rank = rankWired
-				if dst != nil {
-					if _, ok := trace(p, dst, 0); ok {
-						rank = rankRouted
-					}
-				}
-			}
-			all = append(all, source{p, addr, rank})
+			all = append(all, source{p, addr, rankSource(p, addr, dst, remote)})
 		}
 	}
-	far := func(s source) int { return map[bool]int{false: 1}[onLink(s.addr, remote)] }
-	slices.SortStableFunc(all, func(a, b source) int { return cmp.Or(a.rank-b.rank, far(a)-far(b)) })
-	if len(all) == 0 || all[0].rank == rankIsolated && (dst == nil || !q.Local.IsValid()) {
+	// Within a rank, an address on the peer's own IP subnet comes first.
+	distance := func(s source) int {
+		if onLink(s.addr, remote) {
+			return 0
+		}
+		return 1
+	}
+	slices.SortStableFunc(all, func(a, b source) int { return cmp.Or(a.rank-b.rank, distance(a)-distance(b)) })
+	allowIsolated := dst != nil && q.Local.IsValid()
+	if len(all) == 0 || (all[0].rank == rankIsolated && !allowIsolated) {
 		from := "the simulated host " + s.host.name
 		if q.Local.IsValid() {
 			from = fmt.Sprint(q.Local, " on ", from)
@@ -75,6 +69,24 @@ func (s *stack) sources(q verbs.Query) ([]source, error) {
 		return nil, fmt.Errorf("%w leads from %s to %v", verbs.ErrNoDevice, from, remote)
 	}
 	return all, nil
+}
+
+// rankSource ranks the address addr of the port p as a source for reaching remote.
+// dst is the port that has remote, or nil.
+func rankSource(p *Port, addr netip.Addr, dst *Port, remote netip.Addr) int {
+	switch {
+	case dst == p:
+		return rankSelf
+	case dst == nil && !onLink(addr, remote):
+		return rankIsolated
+	case dst != nil && !wired(p, dst):
+		return rankIsolated
+	case !p.link.carrier:
+		return rankDown
+	case dst != nil && routed(p, dst):
+		return rankRouted
+	}
+	return rankWired
 }
 
 // onLink reports whether two addresses share a /24, or a /64.
@@ -87,13 +99,13 @@ func onLink(a, b netip.Addr) bool {
 }
 
 func (s source) path(remote netip.AddrPort) provider.Path {
-	p := s.port.end()
+	p := s.port.localPath()
 	p.Local, p.Remote = s.addr, remote
 	return p
 }
 
-// end returns a path that has only its local end.
-func (p *Port) end() provider.Path {
+// localPath returns a path in which only the local end is filled in.
+func (p *Port) localPath() provider.Path {
 	path := provider.Path{Device: p.device.name, Port: p.number, Interface: p.iface}
 	if p.f.cfg.Kind == Ethernet {
 		path.Ethernet = &provider.EthernetPath{Ports: []string{p.iface}, FlowLabels: true}
@@ -106,8 +118,10 @@ func (s *stack) Route(_ context.Context, q verbs.Query) (provider.Path, error) {
 	if err != nil {
 		return provider.Path{}, err
 	}
-	best, f := sources[0], s.host.f
-	if f.cfg.Kind == InfiniBand { // where the rest is for the administrator to say
+	best := sources[0]
+	f := s.host.f
+	if f.cfg.Kind == InfiniBand {
+		// The rest of the path comes from the subnet administrator, when it is resolved.
 		return best.path(q.Remote), nil
 	}
 	f.mu.Lock()
@@ -133,7 +147,8 @@ func (s *stack) Paths(ctx context.Context, q verbs.Query) ([]provider.Path, erro
 			break
 		}
 		paths, failure := src.subnetPaths(ctx, q)
-		all, err = append(all, paths...), cmp.Or(err, failure)
+		all = append(all, paths...)
+		err = cmp.Or(err, failure)
 	}
 	if len(all) == 0 || ctx.Err() != nil {
 		return nil, cmp.Or(ctx.Err(), err)
@@ -141,25 +156,28 @@ func (s *stack) Paths(ctx context.Context, q verbs.Query) ([]provider.Path, erro
 	return all, nil
 }
 
-// ethernetPaths returns a path for each route, with a flow label that takes it.
+// ethernetPaths returns a path for each distinct route, with a flow label that
+// selects that route. It takes the lock.
 func (s source) ethernetPaths(remote netip.AddrPort) (paths []provider.Path) {
 	f := s.port.f
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	labels := 1
-	if s.rank == rankRouted && f.byAddr[remote.Addr()] != nil && f.byAddr[remote.Addr()].leaf != s.port.leaf {
+	// Two ports on one switch have only one route between them.
+	if dst := f.byAddr[remote.Addr()]; s.rank == rankRouted && dst != nil && dst.leaf != s.port.leaf {
 		labels = maxLabels
 	}
 	var seen [][]*Direction
 	for label := range uint32(labels) {
 		r := softib.Route{Addr: remote.Addr(), FlowLabel: label}
-		_, there, _, ok := s.port.roundTrip(s.addr, r)
-		if slices.ContainsFunc(seen, func(way []*Direction) bool { return slices.Equal(way, there) }) {
+		_, forward, _, ok := s.port.roundTrip(s.addr, r)
+		if slices.ContainsFunc(seen, func(links []*Direction) bool { return slices.Equal(links, forward) }) {
 			continue
 		}
-		seen = append(seen, there)
+		seen = append(seen, forward)
 		p := s.port.describe(s.addr, r)
-		p.Local, p.Remote, p.FlowLabel = s.addr, remote, label
+		p.Local, p.Remote = s.addr, remote
+		p.FlowLabel = label
 		if !ok {
 			p.Reachable = qos.Figure[bool]{Source: qos.Reported}
 			p.Err = fmt.Errorf("%w: no working links lead there", verbs.ErrUnreachable)
@@ -169,16 +187,18 @@ func (s source) ethernetPaths(remote netip.AddrPort) (paths []provider.Path) {
 	return paths
 }
 
+// subnetPaths asks the subnet administrator for the paths. The caller must not
+// hold the lock.
 func (s source) subnetPaths(ctx context.Context, q verbs.Query) ([]provider.Path, error) {
-	dst, err := s.port.lookUp(ctx, q.Remote.Addr())
+	dst, err := s.port.resolveAddr(ctx, q.Remote.Addr())
 	if err != nil {
 		return nil, verbs.AtStage(verbs.StageAddress, err)
 	}
-	client, err := s.port.administrator()
+	client, err := s.port.startSAClient()
 	if err != nil {
 		return nil, err
 	}
-	paths, err := client.Paths(ctx, s.path(q.Remote), s.port.query(dst, q.Remote, q.Class))
+	paths, err := client.Paths(ctx, s.path(q.Remote), s.port.saQuery(dst, q.Remote, q.Class))
 	for i, p := range paths {
 		// Names are unique here, and easier to read than GUIDs.
 		var switches []string
@@ -190,52 +210,61 @@ func (s source) subnetPaths(ctx context.Context, q verbs.Query) ([]provider.Path
 	return paths, verbs.AtStage(verbs.StageRoute, err)
 }
 
-func (p *Port) query(dst *Port, remote netip.AddrPort, class qos.Class) sa.Query {
-	return sa.Query{Source: p.gid, Destination: dst.gid, ServiceID: sa.ServiceID(remote.Port()), QoSClass: class.QoSClass()}
+func (p *Port) saQuery(dst *Port, remote netip.AddrPort, class qos.Class) sa.Query {
+	return sa.Query{
+		Source: p.gid, Destination: dst.gid,
+		ServiceID: sa.ServiceID(remote.Port()), QoSClass: class.QoSClass(),
+	}
 }
 
-// checkPath says whether an InfiniBand path that was listed earlier still
-// exists, without asking the administrator.
+// checkPath returns an error if an InfiniBand path that was listed earlier no
+// longer exists. It does not ask the subnet administrator. It takes the lock.
 func (p *Port) checkPath(path provider.Path) error {
-	f, want := p.f, path.InfiniBand
+	f := p.f
+	want := path.InfiniBand
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	dst := f.owner(want.DestinationLID)
-	if f.owner(want.SourceLID) != p || dst == nil || dst != f.byAddr[path.Remote.Addr()] {
+	dst := f.portWithLID(want.DestinationLID)
+	if f.portWithLID(want.SourceLID) != p || dst == nil || dst != f.byAddr[path.Remote.Addr()] {
 		return fmt.Errorf("%w: LIDs %d and %d no longer join %v to %v; list the paths again",
 			verbs.ErrStalePath, want.SourceLID, want.DestinationLID, path.Local, path.Remote.Addr())
 	}
-	_, there, back, ok := p.roundTrip(path.Local, softib.Route{LocalLID: want.SourceLID, RemoteLID: want.DestinationLID})
-	same := func(listed []provider.Hop, way []*Direction) bool {
-		return listed == nil || slices.EqualFunc(listed, hops(way), func(a, b provider.Hop) bool { return a.GUID == b.GUID && a.Out == b.Out })
+	route := softib.Route{LocalLID: want.SourceLID, RemoteLID: want.DestinationLID}
+	_, forward, back, ok := p.roundTrip(path.Local, route)
+	sameHop := func(a, b provider.Hop) bool { return a.GUID == b.GUID && a.Out == b.Out }
+	same := func(listed []provider.Hop, links []*Direction) bool {
+		return listed == nil || slices.EqualFunc(listed, hops(links), sameHop)
 	}
-	if !ok || !same(want.Forward, there) || !same(want.Return, back) {
+	if !ok || !same(want.Forward, forward) || !same(want.Return, back) {
 		return fmt.Errorf("%w: the routes between LIDs %d and %d have changed or gone; list the paths again",
 			verbs.ErrStalePath, want.SourceLID, want.DestinationLID)
 	}
 	return nil
 }
 
-// roundTrip returns where a route from p leads, if anywhere, the ways there and
-// back, and whether both exist.
-func (p *Port) roundTrip(source netip.Addr, r softib.Route) (dst *Port, there, back []*Direction, ok bool) {
+// roundTrip follows the route r from p. It returns the destination, if there is
+// one, the links to it and back from it, and whether both routes exist.
+func (p *Port) roundTrip(source netip.Addr, r softib.Route) (dst *Port, forward, back []*Direction, ok bool) {
 	f := p.f
-	if dst = f.destination(r); dst == nil {
+	dst = f.destination(r)
+	if dst == nil {
 		return nil, nil, nil, false
 	}
-	there, ok = trace(p, dst, f.pick(source, r))
-	back, okBack := trace(dst, p, f.pick(r.Addr, softib.Route{Addr: source, RemoteLID: r.LocalLID, FlowLabel: r.FlowLabel}))
-	return dst, there, back, ok && okBack
+	forward, ok = trace(p, dst, f.routeHash(source, r))
+	reverse := softib.Route{Addr: source, RemoteLID: r.LocalLID, FlowLabel: r.FlowLabel}
+	back, okBack := trace(dst, p, f.routeHash(r.Addr, reverse))
+	return dst, forward, back, ok && okBack
 }
 
 // describe returns the path that a route from p takes now.
 func (p *Port) describe(source netip.Addr, r softib.Route) provider.Path {
-	dst, there, back, ok := p.roundTrip(source, r)
-	path := p.end()
+	dst, forward, back, ok := p.roundTrip(source, r)
+	path := p.localPath()
 	mtu, rate := p.link.mtu, p.link.rate
 	var switches []string
-	for _, d := range slices.Concat(there, back) {
-		mtu, rate = min(mtu, d.link.mtu), min(rate, d.link.rate)
+	for _, d := range slices.Concat(forward, back) {
+		mtu = min(mtu, d.link.mtu)
+		rate = min(rate, d.link.rate)
 		if s, ok := d.to.(*Switch); ok {
 			switches = append(switches, s.name)
 		}
@@ -250,8 +279,11 @@ func (p *Port) describe(source netip.Addr, r softib.Route) provider.Path {
 			SourceGID: p.gid, DestinationGID: r.Addr, SourceLID: r.LocalLID, DestinationLID: r.RemoteLID,
 			PartitionKey: ib.DefaultPKey, ServiceLevel: r.ServiceLevel, MTU: mtu, PacketLifetime: packetLifetime,
 		}
-		if details := path.InfiniBand; ok {
-			details.DestinationGID, details.Forward, details.Return, details.Rate = dst.gid, hops(there), hops(back), p.link.rate
+		if ok {
+			details := path.InfiniBand
+			details.DestinationGID = dst.gid
+			details.Forward, details.Return = hops(forward), hops(back)
+			details.Rate = p.link.rate
 			for _, hop := range details.Forward {
 				details.Rate = min(details.Rate, hop.Rate)
 			}
@@ -260,11 +292,16 @@ func (p *Port) describe(source netip.Addr, r softib.Route) provider.Path {
 	return path
 }
 
-func hops(way []*Direction) []provider.Hop {
+// hops returns the switches between consecutive links. The result is never nil,
+// which would mean that the route is unknown.
+func hops(links []*Direction) []provider.Hop {
 	list := []provider.Hop{}
-	for i := 1; i < len(way); i++ {
-		s := way[i].from.(*Switch)
-		list = append(list, provider.Hop{GUID: s.guid, Name: s.name, In: way[i-1].in, Out: way[i].out, Rate: way[i].link.rate})
+	for i := 1; i < len(links); i++ {
+		s := links[i].from.(*Switch)
+		list = append(list, provider.Hop{
+			GUID: s.guid, Name: s.name,
+			In: links[i-1].inPort, Out: links[i].outPort, Rate: links[i].link.rate,
+		})
 	}
 	return list
 }
@@ -272,7 +309,8 @@ func hops(way []*Direction) []provider.Hop {
 // components lists what a path depends on. dst is nil if it is unknown.
 func components(src, dst *Port, switches []string) (list []qos.Component) {
 	add := func(kind qos.Domains, side qos.Side, name string) {
-		if c := (qos.Component{Kind: kind, Side: side, Name: name, Source: qos.Reported}); !slices.Contains(list, c) {
+		c := qos.Component{Kind: kind, Side: side, Name: name, Source: qos.Reported}
+		if !slices.Contains(list, c) {
 			list = append(list, c)
 		}
 	}

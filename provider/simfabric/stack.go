@@ -12,16 +12,19 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
-// A stack is a host's network from one start to the next: a softib.Network.
+// A stack is a host's network stack, from one start of the host to the next. It
+// implements softib.Network, where its exported methods are described.
 type stack struct {
 	host     *Host
 	provider *softib.Provider
 
-	// mu is held while watchers are called.
+	// mu guards watchers, and is held while they are called.
 	mu       sync.Mutex
 	watchers map[*func(verbs.Change)]struct{}
 }
 
+// boot gives the host a new stack, whose random numbers come from the fabric's
+// seed.
 func (h *Host) boot() {
 	h.stack = &stack{host: h, watchers: map[*func(verbs.Change)]struct{}{}}
 	var mu sync.Mutex
@@ -33,16 +36,18 @@ func (h *Host) boot() {
 	}})
 }
 
+// halt fails all that is open on the host's stack, and closes its provider.
 func (h *Host) halt() {
 	for _, p := range h.ports {
-		p.failEndpoints()
-		p.tell(verbs.Change{Kind: verbs.DeviceChanged, Down: true})
+		p.failSockets()
+		p.queueChange(verbs.Change{Kind: verbs.DeviceChanged, Down: true})
 	}
 	old := h.stack.provider
-	h.f.tell(func() { _ = old.Close() }) // It only waits for goroutines.
+	h.f.afterUnlock(func() { _ = old.Close() }) // Close only waits for goroutines, and cannot fail.
 }
 
-// ports returns the ports that the stack can use.
+// ports returns the ports that the stack can use. There are none once the host has
+// restarted or the fabric has closed.
 func (s *stack) ports() []*Port {
 	if s.host.stack != s || s.host.f.closed {
 		return nil
@@ -60,7 +65,7 @@ func (s *stack) Devices() (devices []provider.Device, err error) {
 	for _, p := range s.ports() {
 		devices = append(devices, provider.Device{
 			Name: p.device.name, Port: p.number, Interface: p.iface, Addrs: slices.Clone(p.addrs),
-			Up: p.link.lit, MTU: p.link.mtu, Rate: p.link.rate,
+			Up: p.link.carrier, MTU: p.link.mtu, Rate: p.link.rate,
 		})
 	}
 	switch {
@@ -82,12 +87,12 @@ func (s *stack) Open(addr netip.Addr) (softib.Port, error) {
 	if !slices.Contains(s.ports(), p) {
 		return nil, fmt.Errorf("%w has the address %v on the simulated host %s", verbs.ErrNoDevice, addr, s.host.name)
 	}
-	e := &endpoint{
+	sock := &socket{
 		f: f, port: p, addr: addr, wake: make(chan struct{}, 1), closed: make(chan struct{}),
-		info: softib.PortInfo{MTU: p.link.mtu, Capacity: capacity, GID: p.gid},
+		info: softib.PortInfo{MTU: p.link.mtu, Capacity: socketCapacity, GID: p.gid},
 	}
-	p.open = append(p.open, e)
-	return e, nil
+	p.sockets = append(p.sockets, sock)
+	return sock, nil
 }
 
 func (s *stack) Watch(notify func(verbs.Change)) (stop func(), err error) {
@@ -101,6 +106,7 @@ func (s *stack) Watch(notify func(verbs.Change)) (stop func(), err error) {
 	}, nil
 }
 
+// notify calls the watchers. The caller must not hold Fabric.mu.
 func (s *stack) notify(c verbs.Change) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -11,13 +11,18 @@ import (
 )
 
 const (
+	// managerLID is the address of the subnet administrator.
 	managerLID = 1
-	maxLID     = 0xbfff
-	// packetLifetime is OpenSM's default.
+	// maxLID is the last unicast LID.
+	maxLID = 0xbfff
+	// packetLifetime is the exponent, for qos.Timeout, that the subnet
+	// administrator reports for every path. It is the default of OpenSM, the usual
+	// subnet manager.
 	packetLifetime = 18
 )
 
-// newLIDs returns the first of n LIDs, aligned to n, that were never used.
+// newLIDs allocates n consecutive LIDs that have never been used, and returns the
+// first, which is a multiple of n. On Ethernet it returns 0.
 func (f *Fabric) newLIDs(n int) uint16 {
 	if f.cfg.Kind != InfiniBand {
 		return 0
@@ -36,40 +41,54 @@ func (p *Port) assignLIDs() {
 // pathBits returns the part of a LID that tells one port's LIDs apart.
 func (f *Fabric) pathBits(lid uint16) uint16 { return lid & (1<<f.cfg.LMC - 1) }
 
-func (f *Fabric) owner(lid uint16) *Port { return f.byLID[lid-f.pathBits(lid)] }
+// portWithLID returns the port that has lid among its LIDs, or nil.
+func (f *Fabric) portWithLID(lid uint16) *Port { return f.byLID[lid-f.pathBits(lid)] }
 
-// subnet is the fabric as its subnet administrator sees it.
+// subnet describes the fabric to its subnet administrator, the responder. Its
+// exported methods take the lock.
 type subnet struct{ f *Fabric }
 
 func (s subnet) Ports() (ports []responder.Port) {
 	s.f.mu.Lock()
 	defer s.f.mu.Unlock()
-	end := func(n Node) responder.Port {
-		if p, ok := n.(*Port); ok {
-			return responder.Port{NodeGUID: p.device.guid, Name: p.device.String(), LID: p.lid, LMC: uint8(s.f.cfg.LMC), GID: p.gid}
-		}
-		sw := n.(*Switch)
-		return responder.Port{NodeGUID: sw.guid, Name: sw.name, LID: sw.lid, Switch: true}
-	}
 	for _, l := range s.f.links {
-		for i := 0; i < len(l.ways) && l.routed; i++ {
-			d := &l.ways[i]
-			p := end(d.from)
-			p.Number, p.Rate, p.MTU, p.PeerLID, p.PeerNumber = uint8(d.out), l.rate, l.mtu, end(d.to).LID, uint8(d.in)
+		if !l.routed {
+			continue
+		}
+		for i := range l.directions {
+			d := &l.directions[i]
+			p := s.describeNode(d.from)
+			p.Number = uint8(d.outPort)
+			p.Rate = l.rate
+			p.MTU = l.mtu
+			p.PeerLID = s.describeNode(d.to).LID
+			p.PeerNumber = uint8(d.inPort)
 			ports = append(ports, p)
 		}
 	}
 	return ports
 }
 
+// describeNode returns the fields of a responder.Port that do not depend on the link.
+func (s subnet) describeNode(n Node) responder.Port {
+	if p, ok := n.(*Port); ok {
+		return responder.Port{
+			NodeGUID: p.device.guid, Name: p.device.String(),
+			LID: p.lid, LMC: uint8(s.f.cfg.LMC), GID: p.gid,
+		}
+	}
+	sw := n.(*Switch)
+	return responder.Port{NodeGUID: sw.guid, Name: sw.name, LID: sw.lid, Switch: true}
+}
+
 func (s subnet) OutPort(switchLID, dlid uint16) uint8 {
 	s.f.mu.Lock()
 	defer s.f.mu.Unlock()
-	dst := s.f.owner(dlid)
+	dst := s.f.portWithLID(dlid)
 	for _, sw := range s.f.switches {
 		if dst != nil && sw.lid == switchLID {
-			if d, _ := sw.next(dst, int(dlid)); d != nil {
-				return uint8(d.out)
+			if d, _ := sw.nextHop(dst, int(dlid)); d != nil {
+				return uint8(d.outPort)
 			}
 		}
 	}
@@ -80,51 +99,64 @@ func (s subnet) Policy(_ uint64, qosClass uint16) responder.Policy {
 	return responder.Policy{ServiceLevel: s.f.cfg.ServiceLevels[qosClass], PacketLifetime: packetLifetime}
 }
 
-func (f *Fabric) trap(n samad.Notice) { f.tell(func() { f.admin.Trap(n) }) }
+// queueTrap has the subnet administrator send a trap once the lock is released.
+func (f *Fabric) queueTrap(n samad.Notice) { f.afterUnlock(func() { f.administrator.Trap(n) }) }
 
-// administrator returns the port's client of the subnet administrator, which is
-// started on first use.
-func (p *Port) administrator() (*sa.Client, error) {
+// startSAClient returns the port's client of the subnet administrator, and starts
+// it if this is its first use. It takes the lock.
+func (p *Port) startSAClient() (*sa.Client, error) {
 	p.f.mu.Lock()
 	defer p.f.mu.Unlock()
 	if p.f.closed {
 		return nil, net.ErrClosed
 	}
-	if p.client == nil {
-		p.answers = sa.NewQueue(p.toAdmin)
-		p.client = sa.New(p.answers)
-		p.client.Watch(func(c verbs.Change) { read(p.f, &p.device.host.stack).notify(c) })
+	if p.saClient == nil {
+		p.saQueue = sa.NewQueue(p.sendToSA)
+		p.saClient = sa.New(p.saQueue)
+		p.saClient.Watch(func(c verbs.Change) { readLocked(p.f, &p.device.host.stack).notify(c) })
 	}
-	return p.client, nil
+	return p.saClient, nil
 }
 
-// resetClient is for when the port may have missed traps.
-func (p *Port) resetClient() {
-	if p.client != nil {
-		p.f.tell(p.client.Reset)
+// resetSAClient resets the port's client once the lock is released. It is called
+// when the port may have missed traps, so that what the client cached may be
+// wrong.
+func (p *Port) resetSAClient() {
+	if p.saClient != nil {
+		p.f.afterUnlock(p.saClient.Reset)
 	}
 }
 
-// The administrator is at every switch: a datagram to or from it needs only the
-// port's own link, and meets none of its Faults. Once the fabric is closed it
-// does not even need that, so that clients can unsubscribe without delay.
-func (p *Port) toAdmin(b []byte) error {
+// sendToSA passes a management datagram to the subnet administrator. It takes the
+// lock.
+//
+// The administrator is simulated as being at every switch. A datagram to or from
+// it therefore needs only the port's own link, and that link's Faults do not
+// apply. Once the fabric is closed it does not need the link either, so that
+// clients can unsubscribe without delay.
+func (p *Port) sendToSA(b []byte) error {
 	f := p.f
 	f.mu.Lock()
-	lid, lost := p.lid, p.link.ways[0].blocked() && !f.closed
+	lid := p.lid
+	lost := p.link.directions[0].blocked() && !f.closed
 	f.recordMAD(softib.Route{LocalLID: lid, RemoteLID: managerLID}, b)
 	f.mu.Unlock()
 	if !lost {
-		f.admin.Handle(lid, b)
+		f.administrator.Handle(lid, b)
 	}
 	return nil
 }
 
-func (f *Fabric) fromAdmin(to uint16, b []byte) {
+// deliverFromSA is the reverse of sendToSA. It takes the lock.
+func (f *Fabric) deliverFromSA(to uint16, b []byte) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.recordMAD(softib.Route{LocalLID: managerLID, RemoteLID: to}, b)
-	if p := f.owner(to); p != nil && p.answers != nil && (f.closed || !p.link.ways[1].blocked()) {
-		p.answers.Deliver(b)
+	p := f.portWithLID(to)
+	if p == nil || p.saQueue == nil {
+		return
+	}
+	if f.closed || !p.link.directions[1].blocked() {
+		p.saQueue.Deliver(b)
 	}
 }

@@ -12,56 +12,64 @@ import (
 )
 
 const (
-	// tick is the grain of a link's pace: the packets that it sends within one
-	// leave together, which saves a timer for each.
-	tick = 20 * time.Microsecond
-	// The defaults that Faults speaks of.
-	queueTime   = 10 * time.Millisecond
-	queueBytes  = 64 << 10
-	reorderTime = 100 * time.Microsecond
+	// sendGranularity is the resolution of a link's pacing. Packets that it sends
+	// within one such interval leave together, which saves a timer for each.
+	sendGranularity = 20 * time.Microsecond
+	// These are the times and sizes that the comments of Faults give.
+	defaultQueueTime  = 10 * time.Millisecond
+	defaultQueueBytes = 64 << 10
+	reorderTime       = 100 * time.Microsecond
 	// maxSpare bounds the packets that are kept for reuse.
 	maxSpare = 2048
 )
 
-// A packet is on its way. Times are since the fabric's start.
+// A packet is a packet in flight. Times are measured from the fabric's start.
 type packet struct {
 	data   []byte
 	src    *Port
 	source netip.Addr
-	// route is the sender's.
+	// route is the route as the sender gave it.
 	route   softib.Route
 	corrupt bool
-	// It reaches the end of via at due, or leaves src then if via is nil.
-	via  *Direction
-	due  time.Duration
-	seq  uint64
-	pick int
+	// via is the direction that the packet is crossing, and due is when it reaches
+	// the far end. If via is nil, the packet is still at src, and leaves at due.
+	via *Direction
+	due time.Duration
+	// seq orders the packets that are due at the same time.
+	seq uint64
+	// hash chooses among equal routes at the next switch.
+	hash int
 }
 
-// traffic is the packets in flight.
+// traffic holds the packets in flight, and the timer that moves them.
 type traffic struct {
-	flight flight
-	spare  []*packet
-	seq    uint64
-	timer  *time.Timer
-	// alarm is when timer fires, or 0.
-	alarm time.Duration
+	inFlight packetHeap
+	spare    []*packet // for clone to reuse
+	seq      uint64    // of the packet that was scheduled last
+	timer    *time.Timer
+	// timerDue is when timer fires, or 0 if it is not set.
+	timerDue time.Duration
 }
 
-type flight []*packet
+// A packetHeap is a heap.Interface with the packet that is due first on top.
+type packetHeap []*packet
 
-func (h flight) Len() int      { return len(h) }
-func (h flight) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
-func (h *flight) Push(x any)   { *h = append(*h, x.(*packet)) }
+func (h packetHeap) Len() int      { return len(h) }
+func (h packetHeap) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
+func (h *packetHeap) Push(x any)   { *h = append(*h, x.(*packet)) }
 
-func (h flight) Less(i, j int) bool {
-	return h[i].due < h[j].due || h[i].due == h[j].due && h[i].seq < h[j].seq
+func (h packetHeap) Less(i, j int) bool {
+	if h[i].due != h[j].due {
+		return h[i].due < h[j].due
+	}
+	return h[i].seq < h[j].seq
 }
 
-func (h *flight) Pop() any {
+func (h *packetHeap) Pop() any {
 	last := len(*h) - 1
 	p := (*h)[last]
-	(*h)[last], *h = nil, (*h)[:last]
+	(*h)[last] = nil
+	*h = (*h)[:last]
 	return p
 }
 
@@ -69,7 +77,8 @@ func (h *flight) Pop() any {
 func (t *traffic) clone(p *packet) *packet {
 	var c *packet
 	if last := len(t.spare) - 1; last >= 0 {
-		c, t.spare = t.spare[last], t.spare[:last]
+		c = t.spare[last]
+		t.spare = t.spare[:last]
 	} else {
 		c = new(packet)
 	}
@@ -80,37 +89,39 @@ func (t *traffic) clone(p *packet) *packet {
 	return c
 }
 
+// free keeps p for reuse. The caller must not use it again.
 func (t *traffic) free(p *packet) {
 	if len(t.spare) < maxSpare {
 		t.spare = append(t.spare, p)
 	}
 }
 
+// schedule has p take its next step at the given time.
 func (t *traffic) schedule(p *packet, due time.Duration) {
 	t.seq++
 	p.due, p.seq = due, t.seq
-	heap.Push(&t.flight, p)
+	heap.Push(&t.inFlight, p)
 }
 
 func (t *traffic) stopTraffic() {
 	if t.timer != nil {
 		t.timer.Stop()
 	}
-	t.flight, t.spare = nil, nil
+	t.inFlight, t.spare = nil, nil
 }
 
 func (f *Fabric) now() time.Duration { return time.Since(f.start) }
 
 // launch sends a copy of p, which leaves its port at the given time.
 func (f *Fabric) launch(p *packet, at time.Duration) {
-	p.pick = f.pick(p.source, p.route)
+	p.hash = f.routeHash(p.source, p.route)
 	f.record(p)
 	f.schedule(f.clone(p), at)
 }
 
-// pick returns what switches choose among equal routes by. On Ethernet it is the
-// same both ways.
-func (f *Fabric) pick(source netip.Addr, r softib.Route) int {
+// routeHash returns the number by which switches choose among equal routes. On
+// Ethernet it is the same in both directions.
+func (f *Fabric) routeHash(source netip.Addr, r softib.Route) int {
 	if f.cfg.Kind == InfiniBand {
 		return int(r.RemoteLID)
 	}
@@ -120,75 +131,89 @@ func (f *Fabric) pick(source netip.Addr, r softib.Route) int {
 // destination returns the port that a route leads to, or nil.
 func (f *Fabric) destination(r softib.Route) *Port {
 	if f.cfg.Kind == InfiniBand {
-		return f.owner(r.RemoteLID)
+		return f.portWithLID(r.RemoteLID)
 	}
 	return f.byAddr[r.Addr]
 }
 
-// advance moves on every packet that is due, and sets the timer for the next.
+// advance forwards every packet that is due, and sets the timer for the next one.
+// It may release the lock, through forward.
 func (f *Fabric) advance(now time.Duration) {
-	for len(f.flight) > 0 && f.flight[0].due <= now {
-		if p := heap.Pop(&f.flight).(*packet); !f.forward(p) {
+	for len(f.inFlight) > 0 && f.inFlight[0].due <= now {
+		p := heap.Pop(&f.inFlight).(*packet)
+		if !f.forward(p) {
 			f.free(p)
 		}
 	}
-	if len(f.flight) == 0 || f.alarm != 0 && f.alarm <= f.flight[0].due {
+	if len(f.inFlight) == 0 {
 		return
 	}
-	f.alarm = f.flight[0].due
+	if f.timerDue != 0 && f.timerDue <= f.inFlight[0].due {
+		return // The timer already fires early enough.
+	}
+	f.timerDue = f.inFlight[0].due
 	if f.timer == nil {
-		f.timer = time.AfterFunc(f.alarm-now, f.ring)
+		f.timer = time.AfterFunc(f.timerDue-now, f.onTimer)
 	} else {
-		f.timer.Reset(f.alarm - now)
+		f.timer.Reset(f.timerDue - now)
 	}
 }
 
-func (f *Fabric) ring() {
+func (f *Fabric) onTimer() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.alarm = 0
+	f.timerDue = 0
 	f.advance(f.now())
 }
 
-// forward takes p a step further, and reports whether it is still in use.
+// forward moves p onto its next link, or delivers it. It reports whether p is
+// still in use. It may release the lock, through Port.receive.
 func (f *Fabric) forward(p *packet) bool {
 	dst := f.destination(p.route)
 	var next *Direction
 	switch {
 	case p.via == nil && dst == p.src:
-		return dst.take(p)
+		return dst.receive(p)
 	case p.via == nil:
-		next = &p.src.link.ways[0]
-	case p.via.blocked(): // while the packet was on the link
+		next = &p.src.link.directions[0]
+	case p.via.blocked(): // The link failed while the packet was on it.
 		p.via.counters.Blocked++
 		return false
-	case dst == nil:
+	case dst == nil: // No port has the address, so the packet is undeliverable.
 	case p.via.to == Node(dst):
-		return dst.take(p)
+		return dst.receive(p)
 	default:
 		if s, ok := p.via.to.(*Switch); ok {
-			next, p.pick = s.next(dst, p.pick)
+			next, p.hash = s.nextHop(dst, p.hash)
 		}
 	}
 	if next == nil {
 		f.counters.Undeliverable++
 		return false
 	}
-	return next.carry(p)
+	return next.transmit(p)
 }
 
-// carry puts p on the link, and reports whether it will come off it.
-func (d *Direction) carry(p *packet) bool {
-	f, x, c := d.link.f, &d.faults, &d.counters
-	size := len(p.data) + f.framing(p.source)
+// transmit puts p on the link and applies the link's faults. It returns false if
+// the packet is dropped.
+func (d *Direction) transmit(p *packet) bool {
+	f := d.link.f
+	x := &d.faults
+	c := &d.counters
+	size := len(p.data) + f.framingLen(p.source)
 	c.Packets++
 	c.Bytes += int64(size)
 
-	// The dice are thrown first, so that they do not depend on timing.
-	lost, corrupt, twice, held := d.chance(x.Loss), d.chance(x.Corrupt), d.chance(x.Duplicate), d.chance(x.Reorder)
-	delay, extra := x.Delay+d.upTo(x.Jitter), time.Duration(0)
-	if held {
-		extra = d.upTo(x.Delay + reorderTime)
+	// All the random numbers are drawn first, even for a packet that is then
+	// dropped. The faults of later packets thus do not depend on timing.
+	lost := d.chance(x.Loss)
+	corrupt := d.chance(x.Corrupt)
+	duplicated := d.chance(x.Duplicate)
+	reordered := d.chance(x.Reorder)
+	delay := x.Delay + d.randomDuration(x.Jitter)
+	var reorderDelay time.Duration
+	if reordered {
+		reorderDelay = d.randomDuration(x.Delay + reorderTime)
 	}
 
 	rate := min(d.link.rate, cmp.Or(x.Rate, d.link.rate))
@@ -199,39 +224,41 @@ func (d *Direction) carry(p *packet) bool {
 	case len(p.data) > d.link.mtu+ib.MaxOverhead:
 		c.Oversized++
 		return false
-	case d.busy-p.due > cmp.Or(x.Queue, max(queueTime, sendTime(queueBytes, rate))):
+	case d.busyUntil-p.due > cmp.Or(x.Queue, max(defaultQueueTime, sendTime(defaultQueueBytes, rate))):
 		c.Overflowed++
 		return false
 	}
-	d.busy = max(d.busy, p.due) + sendTime(size, rate)
+	d.busyUntil = max(d.busyUntil, p.due) + sendTime(size, rate)
 	if lost {
 		c.Lost++
 		return false
 	}
-	d.last = max(d.last, max(d.busy.Truncate(tick), p.due)+delay)
+	d.lastArrival = max(d.lastArrival, max(d.busyUntil.Truncate(sendGranularity), p.due)+delay)
 	p.via = d
-	if twice {
+	if duplicated {
 		c.Duplicated++
-		f.schedule(f.clone(p), d.last)
+		f.schedule(f.clone(p), d.lastArrival)
 	}
 	if corrupt {
 		c.Corrupted++
 		p.corrupt = true
 	}
-	if held {
+	if reordered {
 		c.Reordered++
 	}
-	f.schedule(p, d.last+extra)
+	f.schedule(p, d.lastArrival+reorderDelay)
 	return true
 }
 
-// sendTime rounds up, so that virtual time passes however fast the link.
+// sendTime returns the time to transmit so many bytes. It rounds up, so that
+// virtual time passes however fast the link is.
 func sendTime(bytes int, rate qos.Rate) time.Duration {
 	return time.Duration((int64(bytes)*8*int64(time.Second)-1)/int64(rate) + 1)
 }
 
-// framing returns the bytes that a link adds to a packet from source.
-func (f *Fabric) framing(source netip.Addr) int {
+// framingLen returns the size of the headers and trailers that a link adds to a
+// packet from source.
+func (f *Fabric) framingLen(source netip.Addr) int {
 	switch {
 	case f.cfg.Kind == InfiniBand:
 		return ib.LRHLen + ib.VCRCLen
