@@ -143,8 +143,8 @@ func peerParams(c *cm.Conn) verbs.Params {
 func (q *qp) handle(err error) {
 	if err != nil {
 		// Kin say in their DREQ how far they got, in case the last ACK is lost.
-		if words := q.conn.PeerFarewell; len(words) >= 4 && q.peer != nil && q.peer.key.kin() {
-			q.rc.Delivered(q.port.now, binary.BigEndian.Uint32(words))
+		if words := q.conn.PeerDisconnectData; len(words) >= 4 && q.peer != nil && q.peer.key.kin() {
+			q.rc.MarkDelivered(q.port.now, binary.BigEndian.Uint32(words))
 		}
 		q.fail(err)
 		return

@@ -27,7 +27,7 @@ func (h handshake) tryMTU(accepting bool) error {
 		return nil
 	}
 	if crossed, err := h.try(q.mtu); crossed || err != nil {
-		if q.rc.Largest() == q.mtu {
+		if q.rc.LargestPayload() == q.mtu {
 			known.set(p.addr, q.route.Addr, q.mtu, false)
 		}
 		return err
@@ -49,9 +49,9 @@ func (h handshake) tryMTU(accepting bool) error {
 func (h handshake) try(size int) (crossed bool, err error) {
 	rc := &h.q.rc
 	for i := 0; i < mtuTrials && err == nil && !crossed; i++ {
-		rc.Try(h.q.port.now, size)
+		rc.ProbeMTU(h.q.port.now, size)
 		err = h.until(func() bool { return !rc.Busy() })
-		crossed = rc.Largest() >= size || errors.Is(rc.Err(), verbs.ErrDisconnected)
+		crossed = rc.LargestPayload() >= size || errors.Is(rc.Err(), verbs.ErrDisconnected)
 		if !crossed && err == nil {
 			err = rc.Err()
 		}

@@ -69,13 +69,13 @@ func (p *port) watch(q *qp) {
 	if q.timers.keepalive <= 0 {
 		return
 	}
-	key := watchKey{q.route, q.peer.key.guid, q.timers.keepalive, q.timers.Patience}
+	key := watchKey{q.route, q.peer.key.guid, q.timers.keepalive, q.timers.ProgressTimeout}
 	w := p.watches[key]
 	if w == nil {
 		w = &watch{port: p, key: key}
 		w.alarm.Owner = w
 		p.watches[key] = w
-		p.schedule(&w.alarm, q.rc.Confirmed()+key.interval)
+		p.schedule(&w.alarm, q.rc.LastAnswer()+key.interval)
 	}
 	q.watch, q.place = w, len(w.qps)
 	w.qps = append(w.qps, q)
@@ -110,11 +110,11 @@ func (w *watch) ring() {
 		if q.rc.Busy() {
 			continue // its own work is a probe
 		}
-		oldest = min(oldest, q.rc.Confirmed())
-		if p.now-q.rc.Confirmed() < interval {
+		oldest = min(oldest, q.rc.LastAnswer())
+		if p.now-q.rc.LastAnswer() < interval {
 			continue
 		}
-		q.rc.Trim()
+		q.rc.Shrink()
 		if w.asked == nil {
 			w.asked, w.next = q, at+1
 			w.probe(q, p.now)
@@ -129,15 +129,15 @@ func (w *watch) ring() {
 }
 
 func (w *watch) followUp() {
-	answered := w.asked.rc.Confirmed() >= w.askedAt
+	answered := w.asked.rc.LastAnswer() >= w.askedAt
 	if w.asked = nil; answered {
 		return
 	}
 	for _, q := range w.qps {
 		switch {
-		case q.rc.Confirmed() >= w.askedAt:
+		case q.rc.LastAnswer() >= w.askedAt:
 		case q.rc.Busy():
-			q.rc.Hurry(w.askedAt)
+			q.rc.BackdateTimeout(w.askedAt)
 		default:
 			w.probe(q, w.askedAt)
 		}

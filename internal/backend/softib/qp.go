@@ -108,7 +108,7 @@ func (q *qp) start(own cm.Params) {
 	info.InitiatorDepth = int(min(own.InitiatorDepth, c.Peer.ResponderDepth))
 	info.ResponderDepth = int(min(own.ResponderDepth, c.Peer.InitiatorDepth))
 	q.rc.Start(p.now, rc.Params{
-		Peer: &q.peer.Peer, RemoteQPN: c.Peer.QPN, PKey: q.pkey, SendPSN: c.Peer.PSN, RecvPSN: own.PSN, MTU: c.MTU, Batch: p.info.Batch,
+		Peer: &q.peer.Peer, RemoteQPN: c.Peer.QPN, PKey: q.pkey, SendPSN: c.Peer.PSN, RecvPSN: own.PSN, MTU: c.MTU, BatchBytes: p.info.Batch,
 		InitiatorDepth: info.InitiatorDepth, ResponderDepth: int(own.ResponderDepth), Timers: q.timers.Timers,
 	})
 }
@@ -140,7 +140,7 @@ func (q *qp) settle() {
 	}
 	p.rota.settle(q)
 	q.rc.Flush(p.now)
-	if q.rc.Owes() {
+	if q.rc.HasDelayed() {
 		p.owe(q)
 	}
 	switch {
@@ -158,10 +158,10 @@ func (q *qp) disconnect() {
 	p := q.port
 	if q.conn != nil {
 		if q.peer != nil && q.peer.key.kin() {
-			q.conn.Farewell = binary.BigEndian.AppendUint32(nil, q.rc.Expected())
+			q.conn.DisconnectData = binary.BigEndian.AppendUint32(nil, q.rc.ExpectedPSN())
 			// At the peer, the keepalives of our other connections vouch for this one.
 			key := q.peer.key
-			q.conn.Insist = func() bool { return p.peers[key] != nil }
+			q.conn.KeepRetrying = func() bool { return p.peers[key] != nil }
 		}
 		q.conn.Close(p.time())
 		q.conn = nil
@@ -205,7 +205,7 @@ func (q *qp) PostSend(wrs []verbs.SendWR) error {
 	p.lock()
 	defer p.unlock()
 	// A keepalive may have one place.
-	if q.rc.Queued()+len(wrs) > q.caps.SendDepth+1 {
+	if q.rc.SendQueueLen()+len(wrs) > q.caps.SendDepth+1 {
 		q.fail(fmt.Errorf("%w: the send queue has %d places", errOverrun, q.caps.SendDepth))
 	}
 	if err := q.rc.PostSend(p.now, wrs); err != nil {
@@ -215,7 +215,7 @@ func (q *qp) PostSend(wrs []verbs.SendWR) error {
 	if q.rc.Blocked() {
 		p.glance()
 	}
-	if q.rc.Owes() {
+	if q.rc.HasDelayed() {
 		p.owe(q)
 	}
 	return nil
@@ -224,7 +224,7 @@ func (q *qp) PostSend(wrs []verbs.SendWR) error {
 func (q *qp) PostRecv(wrs []verbs.RecvWR) error {
 	p := q.port
 	p.mu.Lock()
-	if q.rc.Posted()+len(wrs) <= q.caps.RecvDepth {
+	if q.rc.RecvQueueLen()+len(wrs) <= q.caps.RecvDepth {
 		defer p.mu.Unlock()
 		return q.rc.PostRecv(wrs)
 	}
@@ -286,8 +286,8 @@ func (q *qp) Close() error {
 		return nil
 	}
 	q.closed = true
-	q.rc.Admit()
-	q.rc.Acknowledge()
+	q.rc.ReleaseAck()
+	q.rc.SendAck()
 	q.rc.Close(net.ErrClosed)
 	p.touch(q)
 	delete(p.qps, q.qpn)

@@ -151,13 +151,13 @@ func (p *port) owe(q *qp) {
 		q.owing = true
 		p.owing = append(p.owing, q)
 	}
-	p.ackAt = min(p.ackAt, p.now+rc.AckDelay)
+	p.ackAt = min(p.ackAt, p.now+rc.MaxAckDelay)
 }
 
 // acknowledge sends what has been put off, and nothing has taken along.
 func (p *port) acknowledge() {
 	for i, q := range p.owing {
-		q.rc.Release(p.now)
+		q.rc.SendDelayed(p.now)
 		q.owing, p.owing[i] = false, nil
 	}
 	p.owing, p.ackAt = p.owing[:0], rc.Never

@@ -67,9 +67,9 @@ func (r *rota) heard(q *qp) {
 
 // settle has q wait, if its peer has more to send, and fills the room that there is.
 func (r *rota) settle(q *qp) {
-	if q.rc.Withhold() && !q.inLine {
+	if q.rc.WithholdAck() && !q.inLine {
 		q.inLine = true
-		r.waiting = append(r.waiting, turn{q, r.port.now + rc.MaxWithheld})
+		r.waiting = append(r.waiting, turn{q, r.port.now + rc.MaxAckWithhold})
 	}
 	r.admit()
 }
@@ -89,7 +89,7 @@ func (r *rota) admit() {
 		}
 		r.waiting[0], r.waiting = turn{}, r.waiting[1:]
 		q := next.qp
-		if q.inLine = false; q.rc.Admit() {
+		if q.inLine = false; q.rc.ReleaseAck() {
 			q.inTurn = true
 			r.sending = append(r.sending, turn{q, p.now + turnLife})
 		}

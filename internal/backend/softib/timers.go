@@ -32,7 +32,7 @@ func newTimers(o verbs.Options) (timers, error) {
 	set, bound, bounded := o.Timers, o.Timeout(), o.FailureTimeout != 0
 	all := set.Derive(bound)
 	t := timers{handshake: bound, Timers: rc.Timers{
-		AckTimeout: all.QP.AckTimeout, Fixed: set.QP.AckTimeout != 0 || set.QP.Retries != 0,
+		AckTimeout: all.QP.AckTimeout, FixedTimeout: set.QP.AckTimeout != 0 || set.QP.Retries != 0,
 		RNRCode: qos.RNRCode(all.QP.RNRDelay), RNRRetries: max(all.QP.RNRRetries, 0),
 	}}
 	overruled := func(name string, asked, got time.Duration) {
@@ -54,12 +54,12 @@ func newTimers(o verbs.Options) (timers, error) {
 
 	// The margin is for answers in flight, and for timers that ring late.
 	patience := set.Patience(bound)
-	t.Patience = patience - patience/16
-	if asked := all.QP.GiveUp(); t.Fixed {
+	t.ProgressTimeout = patience - patience/16
+	if asked := all.QP.GiveUp(); t.FixedTimeout {
 		if bounded && asked > patience {
 			overruled("Timers.QP.AckTimeout × (Timers.QP.Retries + 1)", asked, patience)
 		} else {
-			t.Patience, patience = asked, asked
+			t.ProgressTimeout, patience = asked, asked
 		}
 	}
 	if t.inForce, t.keepalive = all, all.Keepalive; t.keepalive > 0 {

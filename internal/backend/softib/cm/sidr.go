@@ -9,12 +9,13 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// DatagramQKey is the Q_Key that Linux insists on for a datagram service.
+// DatagramQKey is the queue key (Q_Key) that every datagram must carry. Linux accepts
+// no other for a datagram service.
 const DatagramQKey = 0x01234567
 
 // A Query asks, by service ID resolution (SIDR), for the datagram queue pair at
-// an address and port. Local, Remote and Route are as the end that holds the
-// Query sees them.
+// an address and port. Local always means this port, in a Query that is sent and in
+// one that is received.
 type Query struct {
 	Local, Remote netip.AddrPort
 	Route         Route
@@ -25,7 +26,7 @@ type Query struct {
 // An Answer is the reply to a Query.
 type Answer struct {
 	QPN, QKey uint32
-	// Data is the private data. It is cut to MaxAnswerData, and arrives padded.
+	// Data is the private data. It is truncated to MaxAnswerData, and arrives padded with zeros.
 	Data []byte
 }
 
@@ -36,16 +37,16 @@ type Service struct {
 	answer func(Query) (Answer, bool)
 }
 
-// Serve has answer accept or refuse each query for addr, in a port space apart
-// from Listen's. Port 0 picks a free port. Nothing is kept about a query, so a
-// repeated one is put to answer again.
+// Serve calls answer to accept or refuse each query for addr. Its ports are separate
+// from Listen's, as UDP's are from TCP's. Port 0 picks a free port. No state is kept
+// about a query, so answer is called again for a retransmitted one.
 func (m *Manager) Serve(addr netip.AddrPort, answer func(Query) (a Answer, accept bool)) (*Service, error) {
-	addr, err := m.bind(addr, func(a netip.AddrPort) bool { return m.services[barePort(a)] != nil })
+	addr, err := m.bind(addr, func(a netip.AddrPort) bool { return m.services[bindKey(a)] != nil })
 	if err != nil {
 		return nil, err
 	}
 	s := &Service{m: m, addr: addr, answer: answer}
-	m.services[barePort(addr)] = s
+	m.services[bindKey(addr)] = s
 	return s, nil
 }
 
@@ -53,21 +54,24 @@ func (m *Manager) Serve(addr netip.AddrPort, answer func(Query) (a Answer, accep
 func (s *Service) Addr() netip.AddrPort { return s.addr }
 
 // Close frees the port.
-func (s *Service) Close() { drop(s.m.services, barePort(s.addr), s) }
+func (s *Service) Close() { deleteIfEqual(s.m.services, bindKey(s.addr), s) }
 
 func (m *Manager) onSIDRReq(from Route, tid uint64, req *mad.SIDRReq) {
 	m.stats.Resolutions++
 	rep := &mad.SIDRRep{RequestID: req.RequestID, Service: req.Service, Status: mad.SIDRRejected}
-	local, remote, reason := m.ends(from, mad.SpaceUDP, req.Service, req.Data[:])
-	switch s := m.services[local]; {
-	case reason == mad.RejectApplication:
+	addrs, reason := m.parseRequestAddrs(from, mad.SpaceUDP, req.Service, req.Data[:])
+	s := m.services[addrs.local]
+	switch {
+	case reason == mad.RejectApplication: // The addresses are invalid, so the status stays as it is.
 	case s == nil:
 		rep.Status = mad.SIDRNoListener
 	default:
-		a, accept := s.answer(Query{Local: s.addr, Remote: remote, Route: from, Data: req.Data[mad.IPHeaderSize:]})
+		a, accept := s.answer(Query{Local: s.addr, Remote: addrs.remote, Route: from, Data: req.Data[mad.IPHeaderSize:]})
 		copy(rep.Data[:], a.Data)
 		if accept {
-			rep.Status, rep.QPN, rep.QKey = mad.SIDRSuccess, a.QPN, a.QKey
+			rep.Status = mad.SIDRSuccess
+			rep.QPN = a.QPN
+			rep.QKey = a.QKey
 		}
 	}
 	m.send(from, tid, rep)
@@ -75,11 +79,11 @@ func (m *Manager) onSIDRReq(from Route, tid uint64, req *mad.SIDRReq) {
 
 // A Lookup is a Query that awaits its answer.
 type Lookup struct {
-	m     *Manager
-	id    uint32
-	route Route
-	out   exchange
-	done  func(Answer, error)
+	m       *Manager
+	id      uint32
+	route   Route
+	pending exchange
+	done    func(Answer, error)
 }
 
 // Resolve sends a query. Unless it is cancelled, done is called once, later,
@@ -90,8 +94,8 @@ func (m *Manager) Resolve(now time.Time, q Query, timers qos.CMTimers, done func
 		return nil, err
 	}
 	l := &Lookup{m: m, id: m.newID(), route: q.Route, done: done}
-	l.out.Owner = func(now time.Time) {
-		if err := m.repeat(now, &l.out, l.route); err != nil {
+	l.pending.Owner = func(now time.Time) {
+		if err := m.retransmit(now, &l.pending, l.route); err != nil {
 			l.Cancel()
 			done(Answer{}, err)
 		}
@@ -99,14 +103,14 @@ func (m *Manager) Resolve(now time.Time, q Query, timers qos.CMTimers, done func
 	m.lookups[l.id] = l
 	req := &mad.SIDRReq{RequestID: l.id, PKey: q.Route.pkey(), Service: mad.SpaceUDP.Service(q.Remote.Port())}
 	putRequestData(req.Data[:], q.Local, q.Remote, q.Data)
-	m.begin(now, &l.out, l.route, mad.Encode(m.cfg.Rand(), req), withDefaults(timers))
+	m.startExchange(now, &l.pending, l.route, mad.Encode(m.cfg.Rand(), req), withDefaults(timers))
 	return l, nil
 }
 
 // Cancel abandons the lookup, if it has not ended.
 func (l *Lookup) Cancel() {
-	drop(l.m.lookups, l.id, l)
-	l.m.finish(&l.out)
+	deleteIfEqual(l.m.lookups, l.id, l)
+	l.m.stopExchange(&l.pending)
 }
 
 func (m *Manager) onSIDRRep(from Route, rep *mad.SIDRRep) bool {

@@ -7,104 +7,119 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
-// Batches.
+// This file shapes Writes to suit segmentation offload.
 //
-// A link with segmentation offload sends a run of packets of one length for the
-// price of one packet. A message's first and last packets have longer headers
-// than the rest, so 64 KiB would make three runs. A divisible Write therefore
-// goes as Writes of one packet each, all of one length, and in a sustained
-// transfer the few that are left over wait for the next Write to fill their run.
-const (
-	// maxBatch is the most packets in a run.
-	maxBatch = 64
-	// A transfer is sustained if a window has held it back within this time.
-	sustained = 4 * time.Millisecond
+// A link with that offload sends a batch of packets of one length at the cost of one
+// packet. The first and last packets of a message have longer headers than the rest,
+// so 64 KiB would make three batches. A divisible Write is therefore sent as pieces:
+// Writes of one packet each, all of one length. In a sustained transfer, the few
+// pieces that are left over wait for the next Write to fill their batch.
 
+const (
+	// maxBatchPackets is the most packets in a batch.
+	maxBatchPackets = 64
+	// A transfer is sustained if a window has limited it within sustainedPeriod.
+	sustainedPeriod = 4 * time.Millisecond
+	// immLen is the size of the immediate data in a packet.
 	immLen = 4
 )
 
-// divide makes s a series of Writes, if it is long enough to gain by that. The
-// last one may repeat a few bytes, to be as long as the others.
-func (q *QP) divide(s *send) {
+// A batchState says whether a requester waits to fill a batch.
+type batchState struct {
+	sustainedUntil time.Duration // when the transfer stops counting as sustained
+	corked         bool          // the owner is likely to post more, so a partial batch may wait
+	holding        bool          // the last transmit kept back a partial batch
+}
+
+// divide turns the Write s into pieces, if it is long enough to gain by that. The
+// last piece may repeat a few bytes, so that it is as long as the others.
+func (q *QP) divide(s *sendRequest) {
 	total := s.length
 	if s.op == verbs.OpWriteImm {
 		total += immLen
 	} else if s.op != verbs.OpWrite {
 		return
 	}
-	if q.p.Batch == 0 || s.length <= 2*q.p.MTU {
+	if q.params.BatchBytes == 0 || s.length <= 2*q.params.MTU {
 		return
 	}
-	s.piece = ceil(ceil(total, int(q.packets(total))), 4) * 4
-	s.end = s.first + uint64(ceil(total, s.piece))
+	evenShare := divCeil(total, int(q.packetCount(total)))
+	s.pieceSize = divCeil(evenShare, 4) * 4 // Payloads are padded to four bytes on the wire.
+	s.end = s.first + uint64(divCeil(total, s.pieceSize))
 }
 
-// continues reports whether a and b can go as one Write, so that a header does
-// not break the run of the data behind it.
-func continues(a, b *verbs.SendWR) bool {
-	const both = verbs.Inline | verbs.Divisible
-	if a.Op != verbs.OpWrite || a.Flags != both || b.Op != verbs.OpWrite && b.Op != verbs.OpWriteImm || b.Flags&both != both {
+func divCeil(a, b int) int { return (a + b - 1) / b }
+
+// canMerge reports whether a and b can be sent as one Write, so that a short header
+// in a does not break the batch of the data in b.
+func canMerge(a, b *verbs.SendWR) bool {
+	const mergeable = verbs.Inline | verbs.Divisible
+	if a.Op != verbs.OpWrite || a.Flags != mergeable {
+		return false
+	}
+	if (b.Op != verbs.OpWrite && b.Op != verbs.OpWriteImm) || b.Flags&mergeable != mergeable {
 		return false
 	}
 	n := verbs.Len(a.Segments)
-	return a.RemoteKey == b.RemoteKey && a.RemoteAddr+uint64(n) == b.RemoteAddr && n+verbs.Len(b.Segments) <= MaxInline
+	adjacent := a.RemoteKey == b.RemoteKey && a.RemoteAddr+uint64(n) == b.RemoteAddr
+	return adjacent && n+verbs.Len(b.Segments) <= MaxInline
 }
 
-func ceil(a, b int) int { return (a + b - 1) / b }
-
-// piecePacket returns the next packet of a divided Write, and the part of s that
-// is to be its payload.
-func (q *QP) piecePacket(s *send) (p *ib.Packet, off, n int) {
-	op, n := ib.WriteOnly, s.piece
+// nextPiece returns the next packet of a divided Write, and the offset and length of
+// the part of s that is to be its payload.
+func (q *QP) nextPiece(s *sendRequest) (p *ib.Packet, off, n int) {
+	op := ib.WriteOnly
+	n = s.pieceSize
 	if s.op == verbs.OpWriteImm && q.next+1 == s.end {
-		op, n = ib.WriteOnlyImm, n-immLen
+		op = ib.WriteOnlyImm
+		n -= immLen
 	}
-	off = min(int(q.next-s.first)*s.piece, s.length-n)
-	p = q.packet(op, q.next)
-	p.Addr, p.Length = s.addr+uint64(off), uint32(n)
+	off = min(int(q.next-s.first)*s.pieceSize, s.length-n)
+	p = q.newPacket(op, q.next)
+	p.Addr = s.addr + uint64(off)
+	p.Length = uint32(n)
 	return p, off, n
 }
 
-// batch returns how many packets are worth waiting to send together.
-func (q *QP) batch() int {
-	s := q.sends.at(q.cursor)
-	if s.piece == 0 {
-		return min(int(s.end-q.next), Quantum/q.p.MTU)
+// preferredBurst returns how many packets are worth waiting to send together.
+func (q *QP) preferredBurst() int {
+	s := q.sends.At(q.cursor)
+	if s.pieceSize == 0 {
+		return min(int(s.end-q.next), Quantum/q.params.MTU)
 	}
-	return int(min(q.tail-q.next, uint64(q.run(s))))
+	return int(min(q.postedEnd-q.next, uint64(q.piecesPerBatch(s))))
 }
 
-// run returns how many packets of a divided Write make a full run.
-func (q *QP) run(s *send) int {
-	return min(max(q.p.Batch/(ib.WriteOnly.HeaderLen()+s.piece+ib.ICRCLen), 1), maxBatch)
+// piecesPerBatch returns how many packets of a divided Write make a full batch.
+func (q *QP) piecesPerBatch(s *sendRequest) int {
+	packetLen := ib.WriteOnly.HeaderLen() + s.pieceSize + ib.ICRCLen
+	return min(max(q.params.BatchBytes/packetLen, 1), maxBatchPackets)
 }
 
-// wholeRuns returns how many packets to send, when there is room for so many.
-func (q *QP) wholeRuns(now time.Duration, room int) int {
-	s := q.sends.at(q.cursor)
-	if s.piece == 0 || q.mode != flowing {
+// trimToBatches returns how many packets to send when the windows allow room of them.
+// It rounds down to whole batches if the remainder is sure to be sent soon.
+func (q *QP) trimToBatches(now time.Duration, room int) int {
+	s := q.sends.At(q.cursor)
+	if s.pieceSize == 0 || q.state != stateSending {
 		return room
 	}
-	run := q.run(s)
-	if uint64(room) < q.tail-q.next {
-		if q.holdUntil = now + sustained; room < run {
+	batch := q.piecesPerBatch(s)
+	if uint64(room) < q.postedEnd-q.next {
+		q.batching.sustainedUntil = now + sustainedPeriod
+		if room < batch {
 			return room
 		}
-		return room - room%run
+		return room - room%batch
 	}
-	// Nothing is held unless an acknowledgement is to come.
-	queued := int(q.tail - q.next)
-	if q.corked && q.next >= q.high && (queued >= run || q.next > q.acked) && q.sends.at(q.sends.n-1).piece == s.piece {
-		q.holding = queued%run > 0
-		return queued - queued%run
+
+	// Everything fits. Hold back a partial batch only if it is no retransmission and
+	// an ACK is still to come.
+	unsent := int(q.postedEnd - q.next)
+	ackExpected := unsent >= batch || q.next > q.acked
+	newest := q.sends.At(q.sends.Len() - 1)
+	if q.batching.corked && q.next >= q.sentEnd && ackExpected && newest.pieceSize == s.pieceSize {
+		q.batching.holding = unsent%batch > 0
+		return unsent - unsent%batch
 	}
 	return room
-}
-
-// Release sends what is being put off: the end of a Write, and an acknowledgement.
-func (q *QP) Release(now time.Duration) {
-	if q.corked = false; q.holding {
-		q.Flush(now)
-	}
-	q.Acknowledge()
 }

@@ -1,13 +1,3 @@
-// Package rc is InfiniBand's reliable connected transport, as a state machine
-// that does no I/O and reads no clock.
-//
-// It departs from what adapters do in ways that a peer cannot tell from a legal
-// choice, because its networks lose packets: it times retransmission from the
-// measured round trip, keeps a congestion window, and asks for a long Read in
-// pieces.
-//
-// Nothing here is safe for concurrent use, and the queue pairs of one [Peer]
-// count as one thing. Times are durations since any fixed moment.
 package rc
 
 import (
@@ -15,23 +5,26 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
+	"github.com/rdmaconn/rdmaconn/internal/base/ring"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
 // Limits of a queue pair.
 const (
-	// MaxInline is the most bytes in an inline request.
-	MaxInline = 1 << maxCopyShift
-	// MaxMessage is the most bytes in one request. At the smallest MTU that is
-	// a quarter of the sequence numbers.
+	// MaxInline is the most bytes in an inline request, whose data is copied when
+	// it is posted.
+	MaxInline = 1 << 20
+	// MaxMessage is the most bytes in one request. At the smallest MTU such a
+	// request uses a quarter of the PSNs.
 	MaxMessage = 1 << 30
 )
 
 // Never is the deadline of a queue pair that waits for nothing.
 const Never = time.Duration(math.MaxInt64)
 
-// A Host is what a queue pair needs of its owner. It must not call back.
+// A Host is what a queue pair needs of its owner. Its methods must not call the
+// queue pair.
 type Host interface {
 	// Emit sends a packet to the peer. It keeps neither p nor its payload.
 	Emit(p *ib.Packet)
@@ -39,7 +32,7 @@ type Host interface {
 	Schedule(at time.Duration)
 }
 
-// Params are what the handshake settles.
+// Params are the settings that the handshake agrees on.
 type Params struct {
 	Peer      *Peer
 	RemoteQPN uint32
@@ -48,101 +41,117 @@ type Params struct {
 	SendPSN, RecvPSN uint32
 	// MTU is the payload of a full packet.
 	MTU int
-	// Batch is how many bytes of packets, all of one length, the link sends for
-	// the price of one packet. It is zero if there is no such gain.
-	Batch int
-	// InitiatorDepth and ResponderDepth bound the Reads in flight each way.
+	// BatchBytes is how many bytes of packets, all of one length, the link can send
+	// at the cost of one packet. It is zero if the link has no segmentation offload.
+	BatchBytes int
+	// InitiatorDepth bounds the local Reads in flight, and ResponderDepth the peer's.
 	InitiatorDepth, ResponderDepth int
 	Timers
 }
 
-// Timers say how long a queue pair keeps trying.
+// Timers say when a queue pair retransmits, and when it gives up.
 type Timers struct {
-	// AckTimeout is where the backoff of retransmissions stops.
+	// AckTimeout is where the backoff of the retransmission timeout stops.
 	AckTimeout time.Duration
-	// Fixed makes every timeout AckTimeout, whatever the round trip.
-	Fixed bool
-	// Patience is how long work may make no progress.
-	Patience time.Duration
-	// RNRCode is the delay that this end asks for when it has no receive.
+	// FixedTimeout makes every retransmission timeout AckTimeout, whatever the
+	// round-trip estimate is.
+	FixedTimeout bool
+	// ProgressTimeout is how long posted work may go unacknowledged before the
+	// queue pair fails.
+	ProgressTimeout time.Duration
+	// RNRCode encodes the delay that this end asks for in an RNR NAK.
 	RNRCode uint8
-	// RNRRetries is how often it tries again when asked so: 7 means for ever.
+	// RNRRetries is how often this end retransmits after RNR NAKs. 7 means no limit.
 	RNRRetries int
 }
 
-// Stats count a queue pair's troubles. Queue pairs may share them.
+// Stats count signs of loss and delay. Queue pairs may share one Stats.
 type Stats struct {
-	// Retransmitted counts packets sent again, and Timeouts the times that the
-	// reason was silence.
+	// Retransmitted counts packets that were sent again, and Timeouts counts
+	// retransmission timeouts.
 	Retransmitted, Timeouts int64
-	// Duplicates and OutOfSequence count packets that came late or early.
+	// Duplicates counts packets that had arrived before, and OutOfSequence those
+	// that came after a gap.
 	Duplicates, OutOfSequence int64
-	// NotReady counts the messages that found no receive.
+	// NotReady counts the messages that found no receive posted.
 	NotReady int64
 }
 
 // A QP is one end of a reliable connection.
 //
-// Inside, packets are numbered by 64-bit sequence numbers that never wrap. A
-// PSN is the low 24 bits of one.
+// Internally, packets have 64-bit sequence numbers, which never wrap. A PSN is the
+// low 24 bits of a sequence number.
 type QP struct {
-	host   Host
-	domain *softmem.Domain
-	stats  *Stats
-	p      Params
-	err    error
-	done   ring[verbs.Completion]
+	host        Host
+	domain      *softmem.Domain
+	stats       *Stats
+	params      Params
+	err         error
+	completions ring.Queue[verbs.Completion]
 
 	requester
 	responder
 }
 
-// origin leaves room below the first sequence number for a peer's stale PSNs.
-const origin = 1 << 24
+// seqOffset is added to the first PSN, so that a stale PSN from the peer does not
+// expand to a sequence number below zero.
+const seqOffset = 1 << 24
 
 // Init prepares a queue pair for PostRecv and Start.
 func (q *QP) Init(host Host, domain *softmem.Domain, stats *Stats) {
 	*q = QP{host: host, domain: domain, stats: stats}
-	q.retryAt, q.paceAt = Never, Never
+	q.retransmitAt = Never
+	q.nextBurstAt = Never
 }
 
 // Start opens the connection.
 func (q *QP) Start(now time.Duration, p Params) {
-	q.p = p
-	first := origin + uint64(p.SendPSN&ib.Mask24)
-	q.acked, q.next, q.high, q.tail = first, first, first, first
-	q.expected = origin + uint64(p.RecvPSN&ib.Mask24)
-	q.confirmed = now
-	q.window.init(p.MTU)
-	q.burst = q.window.size
+	q.params = p
+	first := seqOffset + uint64(p.SendPSN&ib.Mask24)
+	q.acked, q.next, q.sentEnd, q.postedEnd = first, first, first, first
+	q.expected = seqOffset + uint64(p.RecvPSN&ib.Mask24)
+	q.lastAnswer = now
+	q.cwnd.init(p.MTU)
+	q.readBurst = q.cwnd.size
 }
 
 // Started reports whether Start has been called.
-func (q *QP) Started() bool { return q.p.Peer != nil }
+func (q *QP) Started() bool { return q.params.Peer != nil }
 
-// widen returns the sequence number nearest to near that has the given PSN.
-func widen(psn uint32, near uint64) uint64 {
+// expandPSN returns the sequence number that has the given PSN and is closest to near.
+func expandPSN(psn uint32, near uint64) uint64 {
+	// The shifts extend the sign of the 24-bit difference.
 	return near + uint64(int32((psn-uint32(near))<<8)>>8)
 }
 
-// packet returns the packet to fill in for the next Emit.
-func (q *QP) packet(op ib.Opcode, seq uint64) *ib.Packet {
-	p := &q.p.Peer.packet
-	*p = ib.Packet{Opcode: op, Migrated: true, PKey: q.p.PKey, DestQP: q.p.RemoteQPN, PSN: uint32(seq) & ib.Mask24}
+// newPacket returns the packet to fill in for the next Emit. The queue pairs of a
+// Peer all reuse one, so that sending allocates nothing.
+func (q *QP) newPacket(op ib.Opcode, seq uint64) *ib.Packet {
+	p := &q.params.Peer.packet
+	*p = ib.Packet{
+		Opcode:   op,
+		Migrated: true,
+		PKey:     q.params.PKey,
+		DestQP:   q.params.RemoteQPN,
+		PSN:      uint32(seq) & ib.Mask24,
+	}
 	return p
 }
 
-// packets returns how many packets carry n bytes.
-func (q *QP) packets(n int) uint64 { return uint64(max(n+q.p.MTU-1, q.p.MTU) / q.p.MTU) }
+// packetCount returns how many packets carry n bytes. An empty message takes one.
+func (q *QP) packetCount(n int) uint64 {
+	return uint64(max(n+q.params.MTU-1, q.params.MTU) / q.params.MTU)
+}
 
-// Input handles a packet of the reliable transport. Call Flush after a batch.
+// Input handles a packet from the peer. Call Flush after each batch of packets.
 func (q *QP) Input(now time.Duration, p *ib.Packet) {
-	switch {
-	case q.err != nil || !q.Started():
-	case p.Opcode.Is(ib.IsResponse):
-		q.response(now, p)
-	default:
-		q.request(now, p)
+	if q.err != nil || !q.Started() {
+		return
+	}
+	if p.Opcode.Is(ib.IsResponse) {
+		q.handleResponse(now, p)
+	} else {
+		q.handleRequest(now, p)
 	}
 }
 
@@ -151,32 +160,32 @@ func (q *QP) Flush(now time.Duration) {
 	if !q.Started() {
 		return
 	}
-	sent := q.transmit(now, inTurn)
-	q.p.Peer.resume(now)
-	if sent || q.owed == owedNow {
-		q.Acknowledge()
+	sent := q.transmit(now, behindWaiters)
+	q.params.Peer.serveWaiters(now)
+	if sent || q.ack.due == ackNow {
+		q.SendAck()
 	}
 }
 
 // Deadline returns when Expire is next due, or Never.
 func (q *QP) Deadline() time.Duration {
 	if !q.Busy() {
-		return q.paceAt
+		return q.nextBurstAt
 	}
-	return min(q.paceAt, q.retryAt, q.since+q.p.Patience)
+	return min(q.nextBurstAt, q.retransmitAt, q.waitingSince+q.params.ProgressTimeout)
 }
 
-// Expire does what is due.
+// Expire handles the timers that are due.
 func (q *QP) Expire(now time.Duration) {
-	if now >= q.paceAt {
-		q.respond(now)
+	if now >= q.nextBurstAt {
+		q.answerReads(now)
 	}
-	switch {
-	case !q.Busy():
-	case now >= q.since+q.p.Patience:
-		q.Fail(q.lost(now))
-	case now >= q.retryAt:
-		q.timeout(now)
+	if q.Busy() {
+		if now >= q.waitingSince+q.params.ProgressTimeout {
+			q.Fail(q.peerLostError(now))
+		} else if now >= q.retransmitAt {
+			q.handleTimeout(now)
+		}
 	}
 	q.Flush(now)
 	if at := q.Deadline(); at != Never {
@@ -185,17 +194,17 @@ func (q *QP) Expire(now time.Duration) {
 }
 
 // Ready reports whether Poll has completions or an error to return.
-func (q *QP) Ready() bool { return q.done.n > 0 || q.err != nil }
+func (q *QP) Ready() bool { return q.completions.Len() > 0 || q.err != nil }
 
 // Poll is as in verbs.QP.
 func (q *QP) Poll(cs []verbs.Completion) (int, error) {
-	if q.done.n == 0 {
+	if q.completions.Len() == 0 {
 		return 0, q.err
 	}
-	n := min(len(cs), q.done.n)
+	n := min(len(cs), q.completions.Len())
 	for i := range n {
-		cs[i] = *q.done.at(0)
-		q.done.pop()
+		cs[i] = *q.completions.At(0)
+		q.completions.Discard()
 	}
 	return n, nil
 }
@@ -203,8 +212,9 @@ func (q *QP) Poll(cs []verbs.Completion) (int, error) {
 // Err returns why the queue pair has failed, or nil.
 func (q *QP) Err() error { return q.err }
 
-// Fail ends the queue pair, unless it has ended, and lets go of all posted
-// memory. Call Flush next, to pass its share of the peer's window on.
+// Fail ends the queue pair, unless it has already failed, and drops its references
+// to posted memory. Call Flush next, so that other queue pairs get its share of the
+// peer's window.
 func (q *QP) Fail(err error) {
 	if q.err != nil {
 		return
@@ -213,22 +223,30 @@ func (q *QP) Fail(err error) {
 	if q.Started() {
 		q.seek(q.acked)
 	}
-	for ; q.sends.n > 0; q.sends.pop() {
-		q.sends.at(0).release()
+	for i := range q.sends.Len() {
+		q.sends.At(i).release()
 	}
-	q.sends, q.recvs, q.buffers, q.reads = ring[send]{}, ring[recv]{}, ring[[]byte]{}, ring[read]{}
-	q.tail, q.unanswered, q.owed, q.paceAt = q.acked, 0, owedNothing, Never
+	q.sends = ring.Queue[sendRequest]{}
+	q.postedEnd = q.acked
+
+	q.recvs = ring.Queue[postedRecv]{}
+	q.recvBuffers = ring.Queue[[]byte]{}
+	q.reads = ring.Queue[peerRead]{}
+	q.unansweredReads = 0
+	q.nextBurstAt = Never
+	q.ack.due = ackNone
 }
 
-// Close is Fail that also replaces an earlier cause and drops completions.
+// Close is like Fail, but also replaces an earlier error and drops completions.
 func (q *QP) Close(err error) {
 	q.Fail(err)
-	q.err, q.done = err, ring[verbs.Completion]{}
+	q.err = err
+	q.completions = ring.Queue[verbs.Completion]{}
 }
 
-// Trim frees the memory that a burst of work has left behind.
-func (q *QP) Trim() {
-	q.sends.trim()
-	q.done.trim()
-	q.buffers.trim()
+// Shrink frees the memory of queues that a burst of work has grown, if they are empty.
+func (q *QP) Shrink() {
+	q.sends.Shrink()
+	q.completions.Shrink()
+	q.recvBuffers.Shrink()
 }

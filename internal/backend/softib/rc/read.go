@@ -9,131 +9,157 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
-// Nothing acknowledges the responses to a Read, so nothing slows them. Our own
-// requests are for promptRead bytes at most, which are sent at once. Longer ones
-// are answered in bursts, which shrink when the peer has to ask again.
+// This file is the responder's side of RDMA Read.
+//
+// Read responses are not acknowledged, so no window limits them. A request for up to
+// maxUnpacedRead bytes is answered at once, and this package's requester never asks
+// for more. A longer one is answered with a burst in each readBurstInterval, and the
+// bursts shrink when the peer has to ask again.
+
 const (
-	promptRead   = 256 << 10
-	paceInterval = 250 * time.Microsecond
+	maxUnpacedRead    = 256 << 10
+	readBurstInterval = 250 * time.Microsecond
 )
 
-// A read is a peer's Read request, which owns sequence numbers first to end.
-type read struct {
-	first, end uint64
+// A peerRead is a Read request from the peer.
+type peerRead struct {
+	first, end uint64 // its sequence numbers, excluding end
 	addr       uint64
 	key        uint32
 	length     int
-	// The responses that began at start have reached next.
-	start, next uint64
-	repeated    bool
+
+	start    uint64 // where the present series of responses began
+	next     uint64 // the next response to send
+	repeated bool   // some of the responses have been sent before
 }
 
-func (q *QP) newRead(now time.Duration, p *ib.Packet) {
-	if q.unanswered > 0 && q.unanswered == q.p.ResponderDepth && q.reads.at(0).repeated {
-		q.unanswered-- // the peer has had the first answer after all
+// handleNewRead handles a Read request that is next in sequence.
+func (q *QP) handleNewRead(now time.Duration, p *ib.Packet) {
+	depth := q.params.ResponderDepth
+	if q.unansweredReads > 0 && q.unansweredReads == depth && q.reads.At(0).repeated {
+		// The peer has room for a new Read, so it did receive the first answer to the oldest.
+		q.unansweredReads--
 	}
 	switch {
-	case q.unanswered >= q.p.ResponderDepth:
-		q.invalid("the peer has more Reads in flight than the depth of %d", q.p.ResponderDepth)
+	case q.unansweredReads >= depth:
+		q.failInvalidRequest("the peer has more Reads in flight than the depth of %d", depth)
 		return
 	case p.Length > MaxMessage:
-		q.invalid("the peer asked to read %d bytes, over the limit of %d", p.Length, MaxMessage)
+		q.failInvalidRequest("the peer asked to read %d bytes, over the limit of %d", p.Length, MaxMessage)
 		return
-	case q.reads.n == q.p.ResponderDepth:
-		q.reads.pop()
+	case q.reads.Len() == depth:
+		q.reads.Discard()
 	}
 	seq := q.expected
-	q.expected += q.packets(int(p.Length))
+	q.expected += q.packetCount(int(p.Length))
 	q.msn++
-	*q.reads.push() = read{
-		first: seq, start: seq, next: seq, end: q.expected,
-		addr: p.Addr, key: p.Key, length: int(p.Length),
+	*q.reads.Extend() = peerRead{
+		first:  seq,
+		end:    q.expected,
+		addr:   p.Addr,
+		key:    p.Key,
+		length: int(p.Length),
+		start:  seq,
+		next:   seq,
 	}
-	// The response stands for an acknowledgement of all before it.
-	q.owed, q.unacked = owedNothing, 0
-	if q.unanswered++; q.unanswered == 1 {
-		q.respond(now)
+	// The response acknowledges all earlier requests, so they need no ACK.
+	q.ack.due = ackNone
+	q.ack.unackedBytes = 0
+	q.unansweredReads++
+	if q.unansweredReads == 1 {
+		q.answerReads(now)
 	}
 }
 
-// repeatRead answers again from seq, if that is within a Read that it remembers.
-// It goes by what it remembers, not by what the duplicate says.
-func (q *QP) repeatRead(now time.Duration, seq uint64, p *ib.Packet) {
-	for i := range q.reads.n {
-		r := q.reads.at(i)
+// handleDuplicateRead answers again from seq, if that lies within a remembered Read.
+// It uses the remembered address and length, not those in the duplicate.
+func (q *QP) handleDuplicateRead(now time.Duration, seq uint64, p *ib.Packet) {
+	for i := range q.reads.Len() {
+		r := q.reads.At(i)
 		if seq < r.first || seq >= r.end || p.Key != r.key {
 			continue
 		}
-		r.start, r.next, r.repeated = seq, seq, true
-		if r.length > promptRead {
-			q.burst = max(q.burst/2, minWindow)
+		r.start = seq
+		r.next = seq
+		r.repeated = true
+		if r.length > maxUnpacedRead {
+			q.readBurst = max(q.readBurst/2, minWindowPackets)
 		}
-		// Later Reads that were answered stay so until they are asked for again.
-		q.unanswered = max(q.unanswered, q.reads.n-i)
-		q.respond(now)
+		// Later Reads that were answered send nothing more until the peer asks for them again.
+		q.unansweredReads = max(q.unansweredReads, q.reads.Len()-i)
+		q.answerReads(now)
 		return
 	}
 }
 
-// repeatLastResponse stands in for an acknowledgement if the latest request was a
-// Read, and reports whether it was. rxe takes an acknowledgement with the number
-// of a Read's last response for that response, and completes the Read without it.
-func (q *QP) repeatLastResponse() bool {
-	if q.reads.n == 0 || q.reads.at(q.reads.n-1).end != q.expected {
-		return false
-	}
-	r := q.reads.at(q.reads.n - 1)
-	r.next, r.repeated = r.end-1, true
-	q.emitResponses(r, r.end)
-	return true
+func (q *QP) lastRequestWasRead() bool {
+	return q.reads.Len() > 0 && q.reads.At(q.reads.Len()-1).end == q.expected
 }
 
-// respond sends responses until none are due or a long Read has had its burst.
-func (q *QP) respond(now time.Duration) {
-	q.paceAt = Never
-	for q.unanswered > 0 {
-		r := q.reads.at(q.reads.n - q.unanswered)
+// resendLastReadResponse sends the last response of the newest Read again, which
+// serves as an ACK.
+func (q *QP) resendLastReadResponse() {
+	r := q.reads.At(q.reads.Len() - 1)
+	r.next = r.end - 1
+	r.repeated = true
+	q.emitReadResponses(r, r.end)
+}
+
+// answerReads sends responses until none are left, or a long Read has sent its burst.
+func (q *QP) answerReads(now time.Duration) {
+	q.nextBurstAt = Never
+	for q.unansweredReads > 0 {
+		r := q.reads.At(q.reads.Len() - q.unansweredReads)
 		end := r.end
-		if r.length > promptRead {
-			end = min(end, r.next+uint64(q.burst))
-			q.burst = min(q.burst+1, promptRead/q.p.MTU)
+		if r.length > maxUnpacedRead {
+			end = min(end, r.next+uint64(q.readBurst))
+			q.readBurst = min(q.readBurst+1, maxUnpacedRead/q.params.MTU)
 		}
-		if q.emitResponses(r, end); q.err != nil {
+		q.emitReadResponses(r, end)
+		if q.err != nil {
 			return
 		}
 		if r.next < r.end {
-			q.paceAt = now + paceInterval
-			q.host.Schedule(q.paceAt)
+			q.nextBurstAt = now + readBurstInterval
+			q.host.Schedule(q.nextBurstAt)
 			return
 		}
-		q.unanswered--
+		q.unansweredReads--
 	}
 }
 
-// emitResponses reads the memory as it is now, under the rights that hold now.
-func (q *QP) emitResponses(r *read, end uint64) {
+// emitReadResponses sends the responses of r up to end. It reads the memory as it is
+// now, and checks access again, since the region may have been revoked.
+func (q *QP) emitReadResponses(r *peerRead, end uint64) {
 	if r.next == r.end {
 		return
 	}
 	var lease softmem.Lease
-	if off := int(r.next-r.first) * q.p.MTU; r.length > 0 {
+	if r.length > 0 {
+		off := int(r.next-r.first) * q.params.MTU
 		var err error
-		if lease, err = q.domain.Lease(r.key, r.addr+uint64(off), r.length-off, verbs.RemoteRead); err != nil {
-			q.answer(r.next, ib.NAKAccess)
-			// A stray copy of a finished Read is no reason to end the connection.
-			// A peer that is waiting for this one ends it.
-			if r.next = r.end; !r.repeated {
+		lease, err = q.domain.Lease(r.key, r.addr+uint64(off), r.length-off, verbs.RemoteRead)
+		if err != nil {
+			q.emitAck(r.next, ib.NAKAccess)
+			r.next = r.end
+			// A stray duplicate of a finished Read is no reason to end the connection.
+			// If the peer really waits for this data, the NAK makes it end the connection.
+			if !r.repeated {
 				q.Fail(fmt.Errorf("the peer's Read: %w", err))
 			}
 			return
 		}
 		defer lease.Release()
 	}
-	for data := lease.Buf; r.next < end; r.next++ {
-		n := min(len(data), q.p.MTU)
-		p := q.packet(opcode(verbs.OpRead, r.next == r.start, r.next+1 == r.end), r.next)
-		p.Syndrome, p.MSN, p.Payload = q.p.Peer.credits, q.msn, data[:n]
+	data := lease.Buf
+	for r.next < end {
+		n := min(len(data), q.params.MTU)
+		p := q.newPacket(opcode(verbs.OpRead, r.next == r.start, r.next+1 == r.end), r.next)
+		p.Syndrome = q.params.Peer.ackSyndrome
+		p.MSN = q.msn
+		p.Payload = data[:n]
 		q.host.Emit(p)
 		data = data[n:]
+		r.next++
 	}
 }

@@ -21,19 +21,19 @@ const (
 	oneWay = 100 * time.Microsecond
 )
 
-// A link joins two queue pairs, in a time of its own.
+// A link joins two queue pairs, in virtual time.
 type link struct {
 	t    testing.TB
 	now  time.Duration
 	a, b *end
-	// fate returns the delay of each copy of a packet that is to arrive.
-	fate    func(from *end, p *ib.Packet) []time.Duration
-	flights []flight
-	// turnWait is about how long an end withholds what it may.
-	turnWait time.Duration
+	// delays returns the delay of each copy of a packet that is to arrive.
+	delays    func(from *end, p *ib.Packet) []time.Duration
+	inTransit []transitPacket
+	// withholdFor is about how long an end withholds an ACK.
+	withholdFor time.Duration
 }
 
-type flight struct {
+type transitPacket struct {
 	at     time.Duration
 	to     *end
 	packet []byte
@@ -41,25 +41,25 @@ type flight struct {
 
 type end struct {
 	rc.QP
-	link           *link
-	other          *end
-	peer           rc.Peer
-	domain         softmem.Domain
-	stats          rc.Stats
-	alarm, admitAt time.Duration
-	sent           []ib.Packet // without their payloads, but with their lengths
-	done           []verbs.Completion
+	link                *link
+	other               *end
+	peer                rc.Peer
+	domain              softmem.Domain
+	stats               rc.Stats
+	expireAt, releaseAt time.Duration
+	sent                []ib.Packet // without their payloads, but with their lengths
+	done                []verbs.Completion
 }
 
 type options struct {
 	rc.Params
-	kin bool
+	isOurStack bool
 }
 
 func defaults() options {
 	return options{Params: rc.Params{
 		MTU: mtu, InitiatorDepth: 2, ResponderDepth: 2, SendPSN: 1000, RecvPSN: 2000,
-		Timers: rc.Timers{AckTimeout: 100 * time.Millisecond, Patience: 10 * time.Second, RNRCode: 14, RNRRetries: 7},
+		Timers: rc.Timers{AckTimeout: 100 * time.Millisecond, ProgressTimeout: 10 * time.Second, RNRCode: 14, RNRRetries: 7},
 	}}
 }
 
@@ -67,8 +67,10 @@ func newLink(t testing.TB, o options) *link {
 	l := &link{t: t, a: new(end), b: new(end)}
 	l.a.other, l.b.other = l.b, l.a
 	for _, e := range []*end{l.a, l.b} {
-		e.link, e.alarm, o.Peer = l, rc.Never, &e.peer
-		e.peer.Init(o.kin)
+		e.link = l
+		e.expireAt = rc.Never
+		o.Peer = &e.peer
+		e.peer.Init(o.isOurStack)
 		e.Init(e, &e.domain, &e.stats)
 		e.Start(0, o.Params)
 		o.SendPSN, o.RecvPSN = o.RecvPSN, o.SendPSN
@@ -78,7 +80,7 @@ func newLink(t testing.TB, o options) *link {
 
 // lose has the link lose the packets for which lost returns true.
 func (l *link) lose(lost func(from *end, p *ib.Packet) bool) {
-	l.fate = func(from *end, p *ib.Packet) []time.Duration {
+	l.delays = func(from *end, p *ib.Packet) []time.Duration {
 		if lost(from, p) {
 			return nil
 		}
@@ -98,41 +100,44 @@ func (l *link) loseOnce(e *end, psn uint32) {
 
 func (e *end) Emit(p *ib.Packet) {
 	l, delays := e.link, []time.Duration{oneWay}
-	if l.fate != nil {
-		delays = l.fate(e, p)
+	if l.delays != nil {
+		delays = l.delays(e, p)
 	}
 	for _, delay := range delays {
-		f := flight{l.now + delay, e.other, p.Append(nil)}
-		at, _ := slices.BinarySearchFunc(l.flights, f.at+1, func(f flight, at time.Duration) int { return cmp.Compare(f.at, at) })
-		l.flights = slices.Insert(l.flights, at, f)
+		f := transitPacket{l.now + delay, e.other, p.Append(nil)}
+		at, _ := slices.BinarySearchFunc(l.inTransit, f.at+1, func(f transitPacket, at time.Duration) int {
+			return cmp.Compare(f.at, at)
+		})
+		l.inTransit = slices.Insert(l.inTransit, at, f)
 	}
 	record := *p
-	record.Payload = nothing[:len(p.Payload)]
+	record.Payload = zeros[:len(p.Payload)]
 	e.sent = append(e.sent, record)
 }
 
-var nothing [ib.MaxMTU]byte
+var zeros [ib.MaxMTU]byte
 
-func (e *end) Schedule(at time.Duration) { e.alarm = min(e.alarm, at) }
+func (e *end) Schedule(at time.Duration) { e.expireAt = min(e.expireAt, at) }
 
 // run lets d pass. Packets that arrive at one moment are one batch.
 func (l *link) run(d time.Duration) {
 	for until := l.now + d; ; {
 		for _, e := range []*end{l.a, l.b} {
-			e.settle()
+			e.step()
 		}
-		next := min(l.a.alarm, l.b.alarm)
-		if len(l.flights) > 0 {
-			next = min(next, l.flights[0].at)
+		next := min(l.a.expireAt, l.b.expireAt)
+		if len(l.inTransit) > 0 {
+			next = min(next, l.inTransit[0].at)
 		}
 		if next > until {
 			l.now = until
 			return
 		}
-		for l.now = max(l.now, next); len(l.flights) > 0 && l.flights[0].at <= l.now; {
+		l.now = max(l.now, next)
+		for len(l.inTransit) > 0 && l.inTransit[0].at <= l.now {
 			var p ib.Packet
-			f := l.flights[0]
-			l.flights = l.flights[1:]
+			f := l.inTransit[0]
+			l.inTransit = l.inTransit[1:]
 			if err := p.Parse(f.packet); err != nil {
 				l.t.Fatal(err)
 			}
@@ -141,19 +146,21 @@ func (l *link) run(d time.Duration) {
 	}
 }
 
-func (e *end) settle() {
+// step does what the owner of a queue pair must do after input and when time passes.
+func (e *end) step() {
 	now := e.link.now
-	if !e.Withhold() {
-		e.admitAt = now + e.link.turnWait
-	} else if now >= e.admitAt {
-		e.Admit()
+	if !e.WithholdAck() {
+		e.releaseAt = now + e.link.withholdFor
+	} else if now >= e.releaseAt {
+		e.ReleaseAck()
 	}
-	if e.Flush(now); e.alarm <= now {
-		e.alarm = rc.Never
+	e.Flush(now)
+	if e.expireAt <= now {
+		e.expireAt = rc.Never
 		e.Expire(now)
 	}
-	if e.Owes() {
-		e.Release(now)
+	if e.HasDelayed() {
+		e.SendDelayed(now)
 	}
 	var cs [8]verbs.Completion
 	for n := 1; n > 0; {
@@ -165,7 +172,8 @@ func (e *end) settle() {
 // finish runs until both ends are idle, and checks that neither has failed.
 func (l *link) finish() {
 	l.t.Helper()
-	for l.run(oneWay); l.a.Busy() || l.b.Busy(); {
+	l.run(oneWay)
+	for l.a.Busy() || l.b.Busy() {
 		l.run(oneWay)
 	}
 	require.NoError(l.t, l.a.Err())
@@ -224,7 +232,7 @@ func rdma(op verbs.Op, local []byte, remote *verbs.Region) verbs.SendWR {
 	return wr
 }
 
-func noise(n int) []byte {
+func randomBytes(n int) []byte {
 	b := make([]byte, n)
 	_, _ = rand.NewChaCha8([32]byte{byte(n), byte(n >> 8), byte(n >> 16)}).Read(b)
 	return b
@@ -233,4 +241,16 @@ func noise(n int) []byte {
 func requireSame(t testing.TB, want, got []byte) {
 	t.Helper()
 	require.True(t, bytes.Equal(want, got), "%d bytes differ from the %d expected", len(got), len(want))
+}
+
+// packetsPerRTT returns how many packets a sends in the next round trip.
+func (l *link) packetsPerRTT() int {
+	defer l.run(2 * oneWay)
+	return len(l.a.opcodes())
+}
+
+func divisible(data []byte, r *verbs.Region) verbs.SendWR {
+	wr := rdma(verbs.OpWriteImm, data, r)
+	wr.Flags |= verbs.Divisible
+	return wr
 }

@@ -1,9 +1,11 @@
 package cm
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -23,8 +25,8 @@ var (
 
 const latency = time.Millisecond
 
-// A world is two managers, a wire between them and a virtual clock.
-type world struct {
+// A testNet is two managers, a wire between them and a virtual clock.
+type testNet struct {
 	t              testing.TB
 	now            time.Time
 	client, server *Manager
@@ -42,11 +44,11 @@ type event struct {
 	run  func()
 }
 
-func newWorld(t testing.TB, options ...func(*Config)) *world {
-	w := &world{t: t, now: time.Unix(1, 0), onRequest: func() {}}
+func newTestNet(t testing.TB, options ...func(*Config)) *testNet {
+	w := &testNet{t: t, now: time.Unix(1, 0), onRequest: func() {}}
 	random := rand.New(rand.NewPCG(1, 2))
 	manager := func(peer **Manager) *Manager {
-		cfg := Config{Rand: random.Uint64, Send: func(r Route, b []byte) { w.carry(*peer, r, b) }}
+		cfg := Config{Rand: random.Uint64, Send: func(r Route, b []byte) { w.send(*peer, r, b) }}
 		for _, option := range options {
 			option(&cfg)
 		}
@@ -59,7 +61,7 @@ func newWorld(t testing.TB, options ...func(*Config)) *world {
 	return w
 }
 
-func (w *world) carry(to *Manager, r Route, b []byte) {
+func (w *testNet) send(to *Manager, r Route, b []byte) {
 	_, msg, err := mad.Decode(b)
 	require.NoError(w.t, err)
 	w.sent = append(w.sent, msg)
@@ -78,7 +80,7 @@ func (w *world) carry(to *Manager, r Route, b []byte) {
 
 func loseAll(mad.Message) []time.Duration { return nil }
 
-func (w *world) after(d time.Duration, run func()) {
+func (w *testNet) after(d time.Duration, run func()) {
 	when := w.now.Add(d)
 	i := len(w.events)
 	for i > 0 && w.events[i-1].when.After(when) {
@@ -88,7 +90,7 @@ func (w *world) after(d time.Duration, run func()) {
 }
 
 // run lets d pass.
-func (w *world) run(d time.Duration) {
+func (w *testNet) run(d time.Duration) {
 	end := w.now.Add(d)
 	for {
 		w.now = end
@@ -112,43 +114,43 @@ func (w *world) run(d time.Duration) {
 	}
 }
 
-// settle lets every timer run out, and checks that nothing is left.
-func (w *world) settle() {
+// drain lets every timer run out, and checks that nothing is left.
+func (w *testNet) drain() {
 	w.t.Helper()
 	w.run(10 * time.Minute)
 	for _, m := range []*Manager{w.client, w.server} {
 		require.Equal(w.t, [8]int{}, [8]int{
-			len(m.conns), len(m.requests), len(m.byPeerQP), len(m.sources), len(m.lookups), m.timers.Len(), m.Closing(), m.waiting.Len(),
+			len(m.conns), len(m.requests), len(m.byPeerQP), len(m.byAddrs), len(m.lookups), m.timers.Len(), m.Closing(), m.timeWait.Len(),
 		}, "entries left in the tables")
 	}
 }
 
-func (w *world) last() mad.Message { return w.sent[len(w.sent)-1] }
+func (w *testNet) last() mad.Message { return w.sent[len(w.sent)-1] }
 
-// A side is a connection and what its handler has heard.
+// A side is a connection and the arguments of the calls to its handler.
 type side struct {
 	*Conn
-	heard []error
-	onUp  func()
+	events        []error
+	onEstablished func()
 }
 
 func (s *side) handle(err error) {
-	s.heard = append(s.heard, err)
-	if err == nil && s.onUp != nil {
-		s.onUp()
+	s.events = append(s.events, err)
+	if err == nil && s.onEstablished != nil {
+		s.onEstablished()
 	}
 }
 
-// expect checks all that the handler has heard.
+// expect checks the arguments of all the calls to the handler.
 func (s *side) expect(t testing.TB, want ...error) {
 	t.Helper()
-	require.Len(t, s.heard, len(want), "heard %v", s.heard)
+	require.Len(t, s.events, len(want), "the handler got %v", s.events)
 	for i, err := range want {
-		require.ErrorIs(t, s.heard[i], err)
+		require.ErrorIs(t, s.events[i], err)
 	}
 }
 
-func (w *world) dial(edits ...func(*Dial)) *side {
+func (w *testNet) dial(edits ...func(*Dial)) *side {
 	w.qpn++
 	d := Dial{Local: netip.AddrPortFrom(clientAddr, 0), Remote: serverAddr, Route: outward, MTU: 4096, Timers: timers, Params: Params{QPN: w.qpn}}
 	for _, edit := range edits {
@@ -161,14 +163,14 @@ func (w *world) dial(edits ...func(*Dial)) *side {
 	return s
 }
 
-func (w *world) accept(c *Conn) *side {
+func (w *testNet) accept(c *Conn) *side {
 	w.qpn++
 	s := &side{Conn: c}
 	require.NoError(w.t, c.Accept(w.now, Params{QPN: w.qpn}, timers, s.handle))
 	return s
 }
 
-func (w *world) connect(edits ...func(*Dial)) (client, server *side) {
+func (w *testNet) connect(edits ...func(*Dial)) (client, server *side) {
 	client = w.dial(edits...)
 	w.run(latency)
 	server = w.accept(w.listener.Next())
@@ -189,3 +191,20 @@ func request(id uint32) *mad.REQ {
 }
 
 func padded(text string, n int) []byte { return append([]byte(text), make([]byte, n-len(text))...) }
+
+type resolution struct {
+	*Lookup
+	Answer
+	side
+}
+
+func (w *testNet) resolve(data []byte) *resolution {
+	r := new(resolution)
+	var err error
+	q := Query{Local: netip.AddrPortFrom(clientAddr, 9), Remote: serverAddr, Route: outward, Data: data}
+	r.Lookup, err = w.client.Resolve(w.now, q, timers, func(a Answer, err error) { r.Answer = a; r.handle(err) })
+	require.NoError(w.t, err)
+	return r
+}
+
+func kind(m mad.Message) string { return strings.TrimPrefix(fmt.Sprintf("%T", m), "*mad.") }

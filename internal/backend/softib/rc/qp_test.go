@@ -14,6 +14,22 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
+func TestPSNWraps(t *testing.T) {
+	o := defaults()
+	o.SendPSN = ib.Mask24 - 1
+	l, data := newLink(t, o), randomBytes(5*mtu)
+	l.loseOnce(l.a, 0)
+	got := l.b.receive(len(data))
+	l.a.post(send(data))
+	l.finish()
+	requireSame(t, data, got)
+	var psns []uint32
+	for _, p := range l.a.sent {
+		psns = append(psns, p.PSN)
+	}
+	require.Equal(t, []uint32{ib.Mask24 - 1, ib.Mask24, 0, 1, 2, 0, 1, 2}, psns)
+}
+
 var seeds = flag.Int("seeds", 200, "the number of seeded runs")
 
 // Every kind of work, in both directions, completes once, in order and intact.
@@ -25,16 +41,18 @@ func TestWorkSurvivesABadNetwork(t *testing.T) {
 
 func badNetwork(t *testing.T, r *rand.Rand) {
 	o := defaults()
-	o.MTU, o.kin, o.Batch = ib.MinMTU<<r.IntN(5), r.IntN(2) == 0, r.IntN(2)*65000
+	o.MTU = ib.MinMTU << r.IntN(5)
+	o.isOurStack = r.IntN(2) == 0
+	o.BatchBytes = r.IntN(2) * 65000
 	o.SendPSN, o.RecvPSN = ib.Mask24-r.Uint32N(200), r.Uint32()
 	o.InitiatorDepth = 1 + r.IntN(4)
 	o.ResponderDepth = o.InitiatorDepth
 	l, loss := newLink(t, o), r.Float64()/10
 	if r.IntN(2) == 0 {
 		l.b.peer.Grant(rc.Quantum, true)
-		l.turnWait = time.Duration(r.Int64N(int64(rc.MaxWithheld)))
+		l.withholdFor = time.Duration(r.Int64N(int64(rc.MaxAckWithhold)))
 	}
-	l.fate = func(*end, *ib.Packet) []time.Duration {
+	l.delays = func(*end, *ib.Packet) []time.Duration {
 		late := oneWay + time.Duration(r.Int64N(int64(10*oneWay)))
 		switch x := r.Float64(); {
 		case x < loss:
@@ -48,14 +66,14 @@ func badNetwork(t *testing.T, r *rand.Rand) {
 	}
 
 	var (
-		pairs       [][2][]byte
-		sent, heard = map[*end][]uint64{}, map[*end][]uint64{}
-		receives    []func()
+		pairs          [][2][]byte
+		sent, received = map[*end][]uint64{}, map[*end][]uint64{}
+		receives       []func()
 	)
 	for id := range uint64(40) {
 		from := []*end{l.a, l.b}[r.IntN(2)]
 		size := []int{0, r.IntN(100), o.MTU, r.IntN(4 * o.MTU), r.IntN(40 * o.MTU)}[r.IntN(5)]
-		local, remote := noise(size), make([]byte, size+1)
+		local, remote := randomBytes(size), make([]byte, size+1)
 		op := []verbs.Op{verbs.OpSendImm, verbs.OpWrite, verbs.OpWriteImm, verbs.OpRead}[r.IntN(4)]
 		if op == verbs.OpRead {
 			copy(remote, local)
@@ -65,7 +83,7 @@ func badNetwork(t *testing.T, r *rand.Rand) {
 		wr.ID, wr.Imm, wr.Segments = id, uint32(id), segments(local[:cut], nil, local[cut:])
 		wr.Flags |= []verbs.Flags{0, verbs.Inline, verbs.Divisible}[r.IntN(3)]
 		if op == verbs.OpSendImm || op == verbs.OpWriteImm {
-			heard[from.other] = append(heard[from.other], id)
+			received[from.other] = append(received[from.other], id)
 			receives = append(receives, func() {
 				require.NoError(t, from.other.PostRecv([]verbs.RecvWR{{ID: id, Segments: segments(remote[:cut/2], remote[cut/2:])}}))
 			})
@@ -87,7 +105,7 @@ func badNetwork(t *testing.T, r *rand.Rand) {
 	l.finish()
 
 	for _, pair := range pairs {
-		requireSame(t, noise(len(pair[0])), pair[0])
+		requireSame(t, randomBytes(len(pair[0])), pair[0])
 		requireSame(t, pair[0], pair[1])
 	}
 	for _, e := range []*end{l.a, l.b} {
@@ -101,7 +119,7 @@ func badNetwork(t *testing.T, r *rand.Rand) {
 			}
 		}
 		require.Equal(t, sent[e], sends)
-		require.Equal(t, heard[e], recvs)
+		require.Equal(t, received[e], recvs)
 	}
 }
 
@@ -112,17 +130,20 @@ func FuzzInput(f *testing.F) {
 	for op := range ib.SendOnlyInvalidate + 1 {
 		f.Add(op%2 == 0, []byte{byte(op), 0, 128, 0, 128, 0, byte(op), 1, 128, 0x60, 128, 9})
 	}
-	f.Fuzz(func(t *testing.T, kin bool, script []byte) {
+	f.Fuzz(func(t *testing.T, isOurStack bool, script []byte) {
 		o := defaults()
-		o.kin, o.Batch, o.RNRRetries, o.Patience = kin, 8000, 3, time.Second
+		o.isOurStack = isOurStack
+		o.BatchBytes = 8000
+		o.RNRRetries = 3
+		o.ProgressTimeout = time.Second
 		l, memory := newLink(t, o), make([]byte, 8*mtu)
 		part := func(i int) []byte { return memory[(1+2*i)*mtu:][: 2*mtu : 2*mtu] }
 		l.lose(func(*end, *ib.Packet) bool { return true })
 		exposed := l.a.expose(part(0))
 		require.NoError(t, l.a.PostRecv([]verbs.RecvWR{{Segments: segments(part(1))}}))
-		l.a.post(send(noise(mtu+1)), rdma(verbs.OpRead, part(2), exposed), divisible(noise(40*mtu), exposed))
+		l.a.post(send(randomBytes(mtu+1)), rdma(verbs.OpRead, part(2), exposed), divisible(randomBytes(40*mtu), exposed))
 
-		payload := noise(2 * mtu)
+		payload := randomBytes(2 * mtu)
 		for ; len(script) >= stepLen; script = script[stepLen:] {
 			p := ib.Packet{
 				Opcode: ib.Opcode(script[0] & 0x1f), AckRequest: script[0] > 0x7f, PSN: o.RecvPSN, Syndrome: ib.Syndrome(script[3]),
@@ -131,7 +152,8 @@ func FuzzInput(f *testing.F) {
 			if p.Opcode.Is(ib.IsResponse) {
 				p.PSN = o.SendPSN
 			}
-			if p.PSN += uint32(int8(script[1])); p.Opcode.Is(ib.HasPayload) {
+			p.PSN += uint32(int8(script[1]))
+			if p.Opcode.Is(ib.HasPayload) {
 				p.Payload = payload[:int(script[2])*8]
 			}
 			if p.Parse(p.Append(nil)) == nil {
@@ -139,7 +161,7 @@ func FuzzInput(f *testing.F) {
 			}
 			l.run(time.Duration(script[5]) * oneWay)
 		}
-		l.run(4 * o.Patience)
+		l.run(4 * o.ProgressTimeout)
 		require.False(t, l.a.Busy())
 		requireSame(t, make([]byte, mtu), memory[:mtu])
 		requireSame(t, make([]byte, mtu), memory[7*mtu:])

@@ -1,0 +1,32 @@
+// Package rc is InfiniBand's reliable connected (RC) transport, as a state machine
+// that does no I/O and reads no clock.
+//
+// # Terms
+//
+// A queue pair ([QP]) is one end of a connection, and has two halves. The requester
+// sends the local application's Sends, Writes and Reads. The responder carries out
+// the peer's.
+//
+// Every request packet has a packet sequence number (PSN) of 24 bits. A Read request
+// uses one PSN for each packet of its response. The responder accepts packets only in
+// order, and answers with an ACK, which covers all earlier packets, or with a NAK. A
+// sequence NAK reports a gap, and the requester retransmits everything from there
+// (go-back-N). An RNR NAK ("receiver not ready") reports that no receive was posted,
+// and the requester waits before it retransmits. Any other NAK ends the connection.
+//
+// The owner is the code that feeds a queue pair with packets and tells it the time.
+//
+// # Differences from an adapter
+//
+// Adapters expect a network that loses nothing, and this package does not. It times
+// retransmissions from a round-trip estimate, keeps a congestion window, and splits a
+// long Read into several requests. To the peer these are all legal choices.
+//
+// Between two ends that both run this package, ACKs also carry a receive window,
+// and a NAK may be repeated. See [Peer].
+//
+// # Concurrency
+//
+// Nothing here is safe for concurrent use. The queue pairs of one [Peer] share state,
+// so one lock must cover them all. Times are durations since any fixed moment.
+package rc
