@@ -25,7 +25,7 @@ import (
 const (
 	packetPort    = 7471
 	packetTimeout = qos.DefaultFailureTimeout
-	// packetPatience bounds a wait for what should come at once.
+	// packetPatience bounds a wait for something that should happen at once.
 	packetPatience = 50 * time.Second
 	maxMessage     = 64 << 10
 )
@@ -132,10 +132,12 @@ func (e *packetEnd) drain(echo bool) {
 	}()
 }
 
-// A steadySender writes numbered messages to one address, whatever comes of it.
+// A steadySender writes numbered messages to one address, and ignores errors.
 type steadySender struct {
 	mu      sync.Mutex
+	writes  int
 	lastErr error
+	every   time.Duration
 	stop    func()
 }
 
@@ -148,11 +150,12 @@ const (
 func (e *packetEnd) sendSteadily(to net.Addr, every time.Duration) *steadySender {
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	s := &steadySender{stop: func() { cancel(); running.Wait() }}
+	s := &steadySender{every: every, stop: func() { cancel(); running.Wait() }}
 	running.Go(func() {
 		for i := uint16(0); ctx.Err() == nil; i++ {
 			_, err := e.WriteTo(binary.BigEndian.AppendUint16([]byte(steadyTag), i), to)
 			s.mu.Lock()
+			s.writes++
 			s.lastErr = err
 			s.mu.Unlock()
 			time.Sleep(every)
@@ -167,6 +170,29 @@ func (s *steadySender) err() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.lastErr
+}
+
+func (s *steadySender) writeCount() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.writes
+}
+
+// requireWithin waits for done, and fails if the sender first makes as many writes
+// as fit in limit. Unlike the clock, that count stops while the process is not running.
+func (s *steadySender) requireWithin(t *testing.T, limit time.Duration, done func() bool) {
+	t.Helper()
+	first := s.writeCount()
+	giveUp := time.Now().Add(packetPatience)
+	for {
+		writes := s.writeCount() - first
+		if done() {
+			return
+		}
+		require.Less(t, writes, int(limit/s.every), "the writes that were made meanwhile")
+		require.True(t, time.Now().Before(giveUp), "the sender is blocked")
+		time.Sleep(s.every)
+	}
 }
 
 // awaitSteady waits until e gets a message from a steady sender.

@@ -56,7 +56,11 @@ func TestPacketReceiverKilled(t *testing.T) {
 	lc := conn.ListenConfig{Backend: provider.Software, FailureTimeout: timeout}
 	a := listenPacket(t, lc, "roce", conntest.Loopback().String()+":0")
 	sender := a.sendSteadily(to, steadyGap)
-	for range 2 {
+	requests := func() int64 {
+		s := a.Stats()
+		return s.Resolutions + s.Probes
+	}
+	for restarts := range 2 {
 		receiver := exec.Command(os.Args[0], "-test.run=^"+t.Name()+"$")
 		receiver.Env = append(os.Environ(), variable+"="+to.String())
 		_, err := receiver.StdinPipe()
@@ -64,19 +68,25 @@ func TestPacketReceiverKilled(t *testing.T) {
 		out, err := receiver.StdoutPipe()
 		require.NoError(t, err)
 		require.NoError(t, receiver.Start())
-		kill := func() { _, _ = receiver.Process.Kill(), receiver.Wait() }
+		kill := func() {
+			_ = receiver.Process.Kill()
+			_ = receiver.Wait()
+		}
 		t.Cleanup(kill)
 
 		lines := bufio.NewScanner(out)
 		lines.Scan()
 		require.Equal(t, "listening", lines.Text())
-		start := time.Now()
+		// The sender must ask for the receiver within the failure timeout. How soon
+		// the other process answers depends on the machine.
+		before := requests()
+		sender.requireWithin(t, timeout, func() bool { return requests() > before })
 		lines.Scan()
 		require.Equal(t, "receiving", lines.Text())
-		require.Less(t, time.Since(start), timeout)
+		require.EqualValues(t, restarts, a.Stats().Changes)
 		kill()
 	}
-	require.Eventually(t, func() bool { return sender.err() != nil }, timeout, steadyGap)
+	sender.requireWithin(t, timeout, func() bool { return sender.err() != nil })
 	require.ErrorIs(t, sender.err(), conn.ErrNoListener)
 	require.EqualValues(t, 1, a.Stats().Changes)
 }

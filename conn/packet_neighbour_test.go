@@ -178,7 +178,7 @@ func TestPacketPeerVanishes(t *testing.T) {
 	})
 }
 
-func TestPacketOldVerdictIsNotPassedOn(t *testing.T) {
+func TestPacketOldErrorIsNotReturned(t *testing.T) {
 	onFabric(t, simfabric.Config{}, 1, func(t *testing.T, n packetNet) {
 		a, b := n.pair(conn.PacketConfig{})
 		n.b.Port(0).Link().Cut()

@@ -245,7 +245,8 @@ func (n packetNet) dial(port int, cfg conn.PacketConfig) (*packetEnd, error) {
 	e := &packetEnd{t: n.t}
 	cfg.OnEvent = e.record
 	c, err := (&conn.Dialer{Providers: n.a.Providers(), Packet: cfg}).DialPacket(n.t.Context(), "rdma", portOf(n.b, port).String())
-	if e.PacketConn = c; err == nil {
+	e.PacketConn = c
+	if err == nil {
 		n.t.Cleanup(func() { c.Close() })
 	}
 	return e, err
