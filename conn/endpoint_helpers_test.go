@@ -42,7 +42,7 @@ func (t endpointTest) listen() *conn.EndpointListener {
 	return l
 }
 
-// dial starts to dial l, and returns the request and the wait for the outcome.
+// dial starts to dial l. It returns the request, and a function that waits for the dial.
 func (t endpointTest) dial(l *conn.EndpointListener, cfg conn.EndpointConfig) (*conn.EndpointRequest, func() (*conn.Endpoint, error)) {
 	t.Helper()
 	var ep *conn.Endpoint
@@ -98,7 +98,7 @@ func (t endpointTest) alloc(ep *conn.Endpoint, n int) []byte {
 	return r.Bytes()
 }
 
-// tell sends a message, so that to finds in its memory what from has written.
+// tell sends a message and receives it, after which earlier Writes are in the memory of to.
 func (t endpointTest) tell(from, to *conn.Endpoint) {
 	t.Helper()
 	require.NoError(t, from.Send(t.ctx, []byte("look")))
@@ -130,7 +130,7 @@ func (t endpointTest) collect(ep *conn.Endpoint, n int) []conn.Completion {
 	return cs
 }
 
-// slicesOf cuts b into n pieces of unlike sizes, with an empty one among them.
+// slicesOf cuts b into n pieces of different sizes, with an empty one among them.
 func slicesOf(b []byte, n int) (pieces [][]byte) {
 	for i := n; i > 1; i-- {
 		cut := len(b) / (i + i%3)
@@ -139,18 +139,19 @@ func slicesOf(b []byte, n int) (pieces [][]byte) {
 	return append(pieces, nil, b)
 }
 
-// requireEnded checks that ep's work has ended it with kind, in err or later.
+// requireEnded checks that ep's own work has ended it with kind, which is reported in err
+// or, if that is nil, later.
 func (t endpointTest) requireEnded(ep *conn.Endpoint, err, kind error) {
 	t.Helper()
 	kinds := []error{kind}
 	if info := ep.Info(); info.Backend == provider.Adapter && info.Network == "iwarp" {
-		kinds = append(kinds, conn.ErrDisconnected) // Linux keeps the peer's reason to itself
+		kinds = append(kinds, conn.ErrDisconnected) // Linux does not report the peer's reason
 	}
 	t.requireEndedWith(ep, err, kinds...)
 }
 
-// requireRefuses checks that its peer's work has ended ep with kind, which a device
-// need not name.
+// requireRefuses checks that the peer's work has ended ep with kind. A device may
+// report a less exact error.
 func (t endpointTest) requireRefuses(ep *conn.Endpoint, kind error) {
 	t.Helper()
 	kinds := []error{kind}
@@ -169,4 +170,21 @@ func (t endpointTest) requireEndedWith(ep *conn.Endpoint, err error, kinds ...er
 	require.IsType(t, &net.OpError{}, err)
 	require.Error(t, ep.Err())
 	require.Error(t, ep.Send(t.ctx))
+}
+
+// inVirtualTime runs test between two simulated hosts, 2 ms apart.
+func inVirtualTime(t *testing.T, test func(endpointTest, *twoHosts)) {
+	withTwoHosts(t, 1, func(t *testing.T, h *twoHosts) { test(newEndpointTest(t, h.Setup), h) })
+}
+
+// expires gives call a timeout of d, and checks that it fails with a timeout exactly then.
+func (t endpointTest) expires(d time.Duration, call func(context.Context) error) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.ctx, d)
+	defer cancel()
+	start := time.Now()
+	err := call(ctx)
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+	require.True(t, err.(*net.OpError).Timeout()) //nolint:errorlint // it has to be outermost
+	require.Equal(t, d, time.Since(start))
 }

@@ -2,21 +2,16 @@ package conn_test
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
-	"reflect"
-	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
-	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
@@ -29,7 +24,7 @@ func checkProtection(t endpointTest) {
 		exposure *conn.Exposure
 		need     conn.Rights
 	}
-	for name, spoil := range map[string]func(attempt, conn.Remote) conn.Remote{
+	for name, corrupt := range map[string]func(attempt, conn.Remote) conn.Remote{
 		"WrongKey":   func(_ attempt, r conn.Remote) conn.Remote { return conn.Remote{Addr: r.Addr, Key: r.Key ^ 0x555500} },
 		"BelowStart": func(_ attempt, r conn.Remote) conn.Remote { return r.At(-1) },
 		"PastEnd":    func(_ attempt, r conn.Remote) conn.Remote { return r.At(size - n + 1) },
@@ -50,14 +45,14 @@ func checkProtection(t endpointTest) {
 		for op, need := range map[conn.Op]conn.Rights{conn.OpWrite: conn.RemoteWrite, conn.OpRead: conn.RemoteRead} {
 			t.run(fmt.Sprint(name, "/", op), func(t endpointTest) {
 				client, server := t.pair()
-				// A region gives no rights to what lies round the exposure.
+				// A region gives no rights to the memory around the exposure.
 				memory, local := conntest.Bytes(1, 3*size), conntest.Bytes(2, n)
 				_, err := server.Register(memory)
 				require.NoError(t, err)
 				x := t.expose(server, memory[size:2*size], both)
 				require.NoError(t, client.Read(t.ctx, x.Remote().At(size-n), make([]byte, n)))
 
-				remote := spoil(attempt{t, server, memory[size : 2*size], x, need}, x.Remote())
+				remote := corrupt(attempt{t, server, memory[size : 2*size], x, need}, x.Remote())
 				_, err = client.Do(t.ctx, conn.Work{Op: op, Buf: local, Remote: remote})
 				t.requireEnded(client, err, conn.ErrAccess)
 				t.requireRefuses(server, conn.ErrAccess)
@@ -123,175 +118,9 @@ func checkSharedDomain(t endpointTest) {
 	requireFatal(t.T, err, "dial", net.ErrClosed)
 }
 
-// A meagreDevice is a model of the least that a device may offer: one segment, no
-// inline data, one Read at a time, and no local memory without its key.
-type meagreDevice struct {
-	t *testing.T
-
-	mu            sync.Mutex
-	regions       map[uint32]meagreRegion
-	registrations int
-	// full makes every registration fail.
-	full bool
-}
-
-type meagreRegion struct {
-	buf    []byte
-	access verbs.Access
-	domain verbs.Domain
-}
-
-// meagre puts both ends of s on such a device, and checks that they free it all.
-func meagre(t *testing.T, s conntest.Setup) (conntest.Setup, *meagreDevice) {
-	d := &meagreDevice{t: t, regions: make(map[uint32]meagreRegion)}
-	s.Dialer.Providers = []provider.Provider{meagreProvider{verbsProvider(s.Dialer.Providers[0]), d}}
-	s.Listen.Providers = []provider.Provider{meagreProvider{verbsProvider(s.Listen.Providers[0]), d}}
-	t.Cleanup(func() {
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		require.Zero(t, len(d.regions), "regions left registered")
-	})
-	return s, d
-}
-
-func (d *meagreDevice) check(domain verbs.Domain, segments []verbs.Segment, incoming bool) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if len(segments) > 1 {
-		d.t.Errorf("a request has %d segments", len(segments))
-	}
-	for _, s := range segments {
-		r := d.regions[s.Key]
-		at := int(reflect.ValueOf(s.Buf).Pointer() - reflect.ValueOf(r.buf).Pointer())
-		if at < 0 || at+len(s.Buf) > len(r.buf) || r.domain != domain || incoming && r.access&verbs.LocalWrite == 0 {
-			d.t.Errorf("key %#x does not cover a segment of %d bytes", s.Key, len(s.Buf))
-		}
-	}
-}
-
-type meagreProvider struct {
-	verbs.Provider
-	device *meagreDevice
-}
-
-func unwrapDomain(cfg verbs.QPConfig) verbs.QPConfig {
-	if d, ok := cfg.Domain.(meagreDomain); ok {
-		cfg.Domain = d.Domain
-	}
-	return cfg
-}
-
-func (p meagreProvider) NewQP(ctx context.Context, path provider.Path, cfg verbs.QPConfig) (verbs.ActiveQP, error) {
-	qp, err := p.Provider.NewQP(ctx, path, unwrapDomain(cfg))
-	return meagreQP{qp, p}, err
-}
-
-func (p meagreProvider) Listen(addr netip.AddrPort, cfg verbs.ListenConfig) (verbs.Listener, error) {
-	l, err := p.Provider.Listen(addr, cfg)
-	return meagreListener{l, p}, err
-}
-
-type meagreListener struct {
-	verbs.Listener
-	provider meagreProvider
-}
-
-func (l meagreListener) Next(ctx context.Context) (verbs.Request, error) {
-	r, err := l.Listener.Next(ctx)
-	return meagreRequest{r, l.provider}, err
-}
-
-type meagreRequest struct {
-	verbs.Request
-	provider meagreProvider
-}
-
-func (r meagreRequest) NewQP(cfg verbs.QPConfig) (verbs.QP, error) {
-	qp, err := r.Request.NewQP(unwrapDomain(cfg))
-	return meagreQP{qp, r.provider}, err
-}
-
-type meagreQP struct {
-	verbs.QP
-	provider meagreProvider
-}
-
-func (q meagreQP) Connect(ctx context.Context, p verbs.Params) (verbs.Params, error) {
-	p.InitiatorDepth, p.ResponderDepth = min(p.InitiatorDepth, 1), min(p.ResponderDepth, 1)
-	return q.QP.(verbs.ActiveQP).Connect(ctx, p)
-}
-
-func (q meagreQP) Info() verbs.Info {
-	info := q.QP.Info()
-	info.Path.Provider = q.provider
-	return info
-}
-
-func (q meagreQP) Caps() verbs.Caps {
-	caps := q.QP.Caps()
-	caps.MaxSegments, caps.MaxReadSegments, caps.MaxInline, caps.Unregistered = 1, 1, 0, false
-	return caps
-}
-
-func (q meagreQP) Domain() verbs.Domain { return meagreDomain{q.QP.Domain(), q.provider.device} }
-
-func (q meagreQP) PostSend(wrs []verbs.SendWR) error {
-	for _, wr := range wrs {
-		q.provider.device.check(q.QP.Domain(), wr.Segments, wr.Op == verbs.OpRead)
-	}
-	return q.QP.PostSend(wrs)
-}
-
-func (q meagreQP) PostRecv(wrs []verbs.RecvWR) error {
-	for _, wr := range wrs {
-		q.provider.device.check(q.QP.Domain(), wr.Segments, true)
-	}
-	return q.QP.PostRecv(wrs)
-}
-
-type meagreDomain struct {
-	verbs.Domain
-	device *meagreDevice
-}
-
-func (m meagreDomain) Register(buf []byte, access verbs.Access) (*verbs.Region, error) {
-	d := m.device
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.full {
-		return nil, &verbs.MemoryLimitError{Need: int64(len(buf))}
-	}
-	r, err := m.Domain.Register(buf, access)
-	if err != nil {
-		return nil, err
-	}
-	d.regions[r.LocalKey] = meagreRegion{buf, access, m.Domain}
-	d.registrations++
-	revoke := r.Close
-	r.Close = func() error {
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		delete(d.regions, r.LocalKey)
-		return revoke()
-	}
-	return r, nil
-}
-
-func (d *meagreDevice) counts() (registrations, live int) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.registrations, len(d.regions)
-}
-
-func (d *meagreDevice) setFull(full bool) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.full = full
-}
-
 func TestEndpointRegistersOnlyWhatItMust(tt *testing.T) {
 	const size = 50_000
-	s, device := meagre(tt, simulated(tt, simfabric.Ethernet))
+	s, device := onMinimalDevice(tt, simulated(tt, simfabric.Ethernet))
 	t := newEndpointTest(tt, s)
 	client, server := t.pair()
 	remote := t.expose(server, make([]byte, size), conn.RemoteWrite).Remote()
@@ -309,7 +138,7 @@ func TestEndpointRegistersOnlyWhatItMust(tt *testing.T) {
 	}
 	costs(0, region.Bytes())
 	costs(0, region.Bytes()[size/2:])
-	costs(1, memory[:4096]) // one buffer to copy through, which stays
+	costs(1, memory[:4096]) // one bounce buffer, which is kept
 	costs(0, memory[:100])
 	_, live := device.counts()
 	costs(3, memory[size-1:][:size])
@@ -330,9 +159,9 @@ func TestEndpointRegistersOnlyWhatItMust(tt *testing.T) {
 	t.tell(client, server)
 }
 
-func TestClosingARegionSparesItsWork(t *testing.T) {
+func TestWorkOutlivesItsClosedRegion(t *testing.T) {
 	withTwoHosts(t, 1, func(tt *testing.T, h *twoHosts) {
-		s, device := meagre(tt, h.Setup)
+		s, device := onMinimalDevice(tt, h.Setup)
 		t := newEndpointTest(tt, s)
 		client, server := t.pair()
 		want := conntest.Bytes(1, 10_000)
@@ -353,7 +182,7 @@ func TestClosingARegionSparesItsWork(t *testing.T) {
 }
 
 func TestFailedAttemptsFreeWhatPrepareMade(tt *testing.T) {
-	s, device := meagre(tt, simulated(tt, simfabric.Ethernet))
+	s, device := onMinimalDevice(tt, simulated(tt, simfabric.Ethernet))
 	t := newEndpointTest(tt, s)
 	l, errUnready := t.listen(), errors.New("not ready")
 	req, outcome := t.dial(l, conn.EndpointConfig{Prepare: func(ep *conn.Endpoint) ([]byte, error) {
@@ -372,4 +201,19 @@ func TestFailedAttemptsFreeWhatPrepareMade(tt *testing.T) {
 	require.ErrorIs(t, err, conn.ErrRejected)
 	_, live := device.counts()
 	require.Zero(t, live)
+}
+
+func TestDelayedReadSeesNothingAfterRevoke(t *testing.T) {
+	inVirtualTime(t, func(t endpointTest, h *twoHosts) {
+		client, server := t.pair()
+		theirs, got := []byte("old"), []byte("...")
+		x := t.expose(server, theirs, conn.RemoteRead)
+		h.a.Port(0).Link().Impair(simfabric.Faults{Delay: time.Second})
+		require.NoError(t, client.Post(conn.Work{Op: conn.OpRead, Remote: x.Remote(), Buf: got}))
+		time.Sleep(time.Second / 2)
+		require.NoError(t, x.Revoke())
+		copy(theirs, "new")
+		requireFatal(t.T, t.collect(client, 1)[0].Err, "read", conn.ErrAccess)
+		require.Equal(t, "...", string(got))
+	})
 }

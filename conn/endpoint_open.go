@@ -5,9 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 
-	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint/regions"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -15,23 +14,23 @@ import (
 // An EndpointConfig holds the settings of one end of an [Endpoint]. The zero value
 // works. A device may grant less than is asked: see [Endpoint.Limits].
 type EndpointConfig struct {
-	// PrivateData goes to the peer in the handshake. On InfiniBand and RoCE a dial
-	// carries 56 bytes and an acceptance 196; on iWARP each carries 251.
+	// PrivateData is sent to the peer in the handshake. On InfiniBand and RoCE the
+	// dialer can send 56 bytes and the acceptor 196. On iWARP each can send 251.
 	PrivateData []byte
 
 	// InitiatorDepth is how many RDMA Reads this end has in flight at once, and
-	// ResponderDepth how many of the peer's it serves. Each is at most 255. Zero
-	// means 16, and a negative number as few as the device allows.
+	// ResponderDepth is how many of the peer's it serves. Each is at most 255. Zero
+	// means 16, and a negative number means as few as the device allows.
 	InitiatorDepth, ResponderDepth int
 	// SendDepth is how many Sends, Writes and Reads the device holds at once. It
 	// is at most 65536; zero means 128.
 	SendDepth int
-	// MaxSegments is how many slices one Work can have before they are copied
-	// together. It is at most 32; zero means 4.
+	// MaxSegments is how many slices one Work can have before they are copied into
+	// one buffer. It is at most 32; zero means 4.
 	MaxSegments int
 
 	// ReceiveDepth is how many messages can have arrived and not been received.
-	// The protocol must keep the peer within it. It is at most 65536; zero
+	// The protocol must keep the peer from sending more. It is at most 65536; zero
 	// means 32.
 	ReceiveDepth int
 	// ReceiveSize is the size of the largest message; a longer one ends the
@@ -39,18 +38,18 @@ type EndpointConfig struct {
 	// ReceiveDepth buffers of this size, at most 1 GiB in all, and copies
 	// messages out of them.
 	ReceiveSize int
-	// DirectReceives does away with those buffers and that copy. Messages then
-	// land in the receives given to [Endpoint.Post], the first of them in Prepare.
-	// Such a receive cannot be withdrawn, so there is no [Endpoint.Receive].
+	// DirectReceives avoids those buffers and that copy. Messages then arrive in the
+	// buffers of the receives given to [Endpoint.Post], the first of which are posted
+	// in Prepare. Such a receive cannot be withdrawn, so [Endpoint.Receive] fails.
 	DirectReceives bool
 
 	// Domain, if not nil, is a protection domain to share. Otherwise the endpoint
-	// has one to itself.
+	// has its own.
 	Domain *Domain
 	// Prepare, if not nil, is called before the handshake, to register and expose
 	// memory and to post receives. Private data that it returns replaces
 	// PrivateData. A dial calls it for each attempt, with a new endpoint, and
-	// closes those that fail.
+	// closes the endpoints of attempts that fail.
 	Prepare func(*Endpoint) (privateData []byte, err error)
 }
 
@@ -61,10 +60,12 @@ const (
 	defaultSegments, maxSegments         = 4, 32
 	defaultReceiveDepth                  = 32
 	defaultReceiveSize, maxReceiveMemory = 4096, 1 << 30
-	// endpointInline is the inline size asked of a device.
+	// endpointInline is how many bytes a device is asked to take inline, which
+	// means copied into the request, from memory that need not be registered.
 	endpointInline = 64
 )
 
+// validate reports the settings that are out of range or in conflict.
 func (c *EndpointConfig) validate() error {
 	err := errors.Join(
 		checkRange("InitiatorDepth", max(c.InitiatorDepth, 0), 1, maxReadDepth),
@@ -83,14 +84,18 @@ func (c *EndpointConfig) validate() error {
 	case c.DirectReceives && c.ReceiveSize != 0:
 		return errors.New("ReceiveSize means nothing with DirectReceives")
 	}
-	return checkRange("ReceiveSize", c.ReceiveSize, 1, maxReceiveMemory/cmp.Or(c.ReceiveDepth, defaultReceiveDepth))
+	maxReceiveSize := maxReceiveMemory / cmp.Or(c.ReceiveDepth, defaultReceiveDepth)
+	return checkRange("ReceiveSize", c.ReceiveSize, 1, maxReceiveSize)
 }
 
+// qpConfig returns the sizes to ask of the queue pair.
 func (c *EndpointConfig) qpConfig(o verbs.Options) verbs.QPConfig {
 	cfg := verbs.QPConfig{
-		Options:   o,
-		SendDepth: cmp.Or(c.SendDepth, defaultSendDepth), RecvDepth: cmp.Or(c.ReceiveDepth, defaultReceiveDepth),
-		MaxSegments: cmp.Or(c.MaxSegments, defaultSegments), MaxInline: endpointInline,
+		Options:     o,
+		SendDepth:   cmp.Or(c.SendDepth, defaultSendDepth),
+		RecvDepth:   cmp.Or(c.ReceiveDepth, defaultReceiveDepth),
+		MaxSegments: cmp.Or(c.MaxSegments, defaultSegments),
+		MaxInline:   endpointInline,
 	}
 	if c.Domain != nil {
 		cfg.Domain = c.Domain.memory.Domain().Verbs()
@@ -98,11 +103,11 @@ func (c *EndpointConfig) qpConfig(o verbs.Options) verbs.QPConfig {
 	return cfg
 }
 
-// unapplied has a sentence for each size that the user set and did not get.
+// unapplied returns a sentence for each size that the user set and did not get.
 func (c *EndpointConfig) unapplied(got EndpointLimits) (sentences []string) {
 	for _, s := range []struct {
-		name, by   string
-		asked, got int
+		name, limitedBy string
+		asked, got      int
 	}{
 		{"InitiatorDepth", "the device and the peer allow", c.InitiatorDepth, got.InitiatorDepth},
 		{"ResponderDepth", "the device and the peer allow", c.ResponderDepth, got.ResponderDepth},
@@ -111,40 +116,40 @@ func (c *EndpointConfig) unapplied(got EndpointLimits) (sentences []string) {
 		{"ReceiveDepth", "the device allows", c.ReceiveDepth, got.ReceiveDepth},
 	} {
 		if s.got < s.asked {
-			sentences = append(sentences, fmt.Sprintf("%s: %s %d, not %d", s.name, s.by, s.got, s.asked))
+			sentences = append(sentences, fmt.Sprintf("%s: %s %d, not %d", s.name, s.limitedBy, s.got, s.asked))
 		}
 	}
 	return sentences
 }
 
+// privateDataName is what a SizeError calls private data.
 const privateDataName = "private data"
 
+// newEndpoint returns an endpoint that owns qp. The caller calls prepare, performs
+// the handshake and calls start. If any of that fails, it calls Abort.
 func newEndpoint(network string, qp verbs.QP, cfg EndpointConfig) *Endpoint {
-	domain, caps := regions.NewDomain(qp), qp.Caps()
+	e := &Endpoint{network: network, config: cfg}
+	e.driver.endpoint = e
+	engineConfig := endpoint.Config{
+		Network:        network,
+		DirectReceives: cfg.DirectReceives,
+		ContextError:   func(err error) error { return &cutShort{err} },
+		OnClose:        func() { process.closed(e) },
+	}
 	if cfg.Domain != nil {
-		domain = cfg.Domain.memory.Domain()
+		engineConfig.Domain = cfg.Domain.memory.Domain()
 	}
-	e := &Endpoint{
-		network: network, qp: qp, config: cfg,
-		memory: regions.NewOwner(domain), binder: regions.NewBinder(domain, caps),
-		limits: EndpointLimits{
-			SendDepth: caps.SendDepth, ReceiveDepth: caps.RecvDepth,
-			MaxSegments: caps.MaxSegments, MaxReadSegments: min(caps.MaxSegments, caps.MaxReadSegments),
-			MaxMessage: caps.MaxMessage,
-			Immediate:  caps.Immediate, Invalidate: caps.Invalidate, ReceiverNotReady: caps.ReceiverNotReady,
-		},
-	}
-	e.driver.Init(qp, (*endpointHandler)(e))
+	e.engine = endpoint.New(qp, engineConfig)
 	return e
 }
 
 // prepare posts the first receives, and returns this end's part of the handshake,
-// whose private data may be limit bytes long.
+// whose private data may be at most limit bytes long.
 func (e *Endpoint) prepare(trace verbs.Trace, limit int) (p verbs.Params, err error) {
 	cfg := &e.config
 	if !cfg.DirectReceives {
 		err = trace.Run(StageMemory, func() error {
-			return e.openInbox(e.limits.ReceiveDepth, cmp.Or(cfg.ReceiveSize, defaultReceiveSize))
+			return e.engine.OpenInbox(cmp.Or(cfg.ReceiveSize, defaultReceiveSize))
 		})
 	}
 	if err == nil && cfg.Prepare != nil {
@@ -161,19 +166,15 @@ func (e *Endpoint) prepare(trace verbs.Trace, limit int) (p verbs.Params, err er
 	return p, verbs.CheckSize(privateDataName, len(p.PrivateData), limit)
 }
 
-// start begins the endpoint's work, once the handshake is over.
+// start allows all kinds of work, once the handshake is over.
 func (e *Endpoint) start(o origin, peerData []byte, rate qos.Rate) {
-	e.driver.Lock()
-	defer e.driver.Unlock()
-	info := e.qp.Info()
-	e.open, e.origin, e.peerData = true, o, slices.Clone(peerData)
-	e.local, e.remote = tcpAddr(info.Local), tcpAddr(info.Remote)
-	e.limits.InitiatorDepth, e.limits.ResponderDepth = info.InitiatorDepth, info.ResponderDepth
-	if rate > 0 {
-		e.pace = e.newPacer(float64(rate) / 8)
-	}
-	if e.qp.Caps().Quirks.SlowRevoke && e.err == nil {
-		e.memory.Domain().AddFence((*endpointFence)(e))
-	}
-	e.driver.Start()
+	e.origin = o
+	info := e.engine.Info()
+	e.engine.Start(endpoint.Connection{
+		Local:          tcpAddr(info.Local),
+		Remote:         tcpAddr(info.Remote),
+		PrivateData:    peerData,
+		FailureTimeout: o.options.Timeout(),
+		BytesPerSecond: bytesPerSecond(rate),
+	})
 }

@@ -63,7 +63,10 @@ func TestEndpoints(t *testing.T) {
 	setups := map[string]func(*testing.T) conntest.Setup{
 		"SoftwareIWARP": func(*testing.T) conntest.Setup { return over(iwarp.Software(iwarp.Config{}), loopback()) },
 		"SimulatedIB":   func(t *testing.T) conntest.Setup { return simulated(t, simfabric.InfiniBand) },
-		"MeagreDevice":  func(t *testing.T) conntest.Setup { s, _ := meagre(t, simulated(t, simfabric.Ethernet)); return s },
+		"MinimalDevice": func(t *testing.T) conntest.Setup {
+			s, _ := onMinimalDevice(t, simulated(t, simfabric.Ethernet))
+			return s
+		},
 	}
 	if runtime.GOOS == "linux" {
 		setups["SoftwareRoCE"] = func(*testing.T) conntest.Setup { return over(roce.Software(roce.Config{}), loopback()) }

@@ -22,11 +22,11 @@ func TestEndpointOnTheWire(tt *testing.T) {
 	peer, err := net.Dial("tcp", l.Addr().String())
 	require.NoError(t, err)
 	defer peer.Close()
-	say := func(b []byte) {
+	send := func(b []byte) {
 		_, err := peer.Write(b)
 		require.NoError(t, err)
 	}
-	hears := func(want []byte) {
+	expect := func(want []byte) {
 		got := make([]byte, len(want))
 		_, err := io.ReadFull(peer, got)
 		require.NoError(t, err)
@@ -39,26 +39,26 @@ func TestEndpointOnTheWire(tt *testing.T) {
 	}
 
 	request := mpa.Handshake{Revision: 1, CRC: true, PrivateData: []byte("ask")}
-	say(request.Append(nil))
+	send(request.Append(nil))
 	req, err := l.Next(t.ctx)
 	require.NoError(t, err)
 	require.Equal(t, "ask", string(req.PrivateData))
 	ep := t.accept(req, conn.EndpointConfig{PrivateData: []byte("answer")})
 	reply := mpa.Handshake{Reply: true, Revision: 1, CRC: true, PrivateData: []byte("answer")}
-	hears(reply.Append(nil))
+	expect(reply.Append(nil))
 
 	require.True(t, ep.Limits().Invalidate)
 	memory := []byte("....")
 	x := t.expose(ep, memory, conn.RemoteWrite)
-	say(frame(rdmap.OpWrite, x.Remote().Key, x.Remote().Addr, "data"))
-	say(frame(rdmap.OpSendInvalidate, x.Remote().Key, 0, "done"))
+	send(frame(rdmap.OpWrite, x.Remote().Key, x.Remote().Addr, "data"))
+	send(frame(rdmap.OpSendInvalidate, x.Remote().Key, 0, "done"))
 	got, err := ep.Do(t.ctx, conn.Work{Op: conn.OpReceive, Buf: make([]byte, 4)})
 	require.NoError(t, err)
 	require.Equal(t, conn.Completion{Op: conn.OpReceive, Len: 4, Invalidated: x.Remote().Key}, got)
 	require.NoError(t, ep.Send(t.ctx, []byte("thank "), []byte("you")))
-	hears(frame(rdmap.OpSend, 0, 0, "thank you"))
+	expect(frame(rdmap.OpSend, 0, 0, "thank you"))
 
-	say(frame(rdmap.OpWrite, x.Remote().Key, x.Remote().Addr, "late"))
+	send(frame(rdmap.OpWrite, x.Remote().Key, x.Remote().Addr, "late"))
 	t.requireRefuses(ep, conn.ErrAccess)
 	require.Equal(t, "data", string(memory))
 	require.NoError(t, x.Revoke())

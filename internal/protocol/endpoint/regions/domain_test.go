@@ -12,7 +12,7 @@ import (
 )
 
 // The index finds a region whenever one covers the slice, however they overlap.
-func TestFindAgainstAList(t *testing.T) {
+func TestIndexAgreesWithAList(t *testing.T) {
 	memory := make([]byte, 1<<12)
 	type span struct{ from, to int }
 	spans := rapid.Custom(func(t *rapid.T) span {
@@ -21,14 +21,16 @@ func TestFindAgainstAList(t *testing.T) {
 	})
 	rapid.Check(t, func(t *rapid.T) {
 		d := &Domain{verbs: new(softmem.Domain)}
-		owner, open := NewOwner(d), map[*Region]span{}
+		owner := NewOwner(d)
+		open := map[*Region]span{}
 		var order []*Region
 		t.Repeat(map[string]func(*rapid.T){
 			"register": func(t *rapid.T) {
 				s := spans.Draw(t, "span")
 				r, err := owner.Register(memory[s.from:s.to])
 				require.NoError(t, err)
-				open[r], order = s, append(order, r)
+				open[r] = s
+				order = append(order, r)
 			},
 			"close": func(t *rapid.T) {
 				if len(order) > 0 {
@@ -40,7 +42,7 @@ func TestFindAgainstAList(t *testing.T) {
 			"find": func(t *rapid.T) {
 				s := spans.Draw(t, "span")
 				covers := func(r *Region) bool { o, ok := open[r]; return ok && o.from <= s.from && s.to <= o.to }
-				if r := d.find(memory[s.from:s.to], true); r == nil {
+				if r := d.acquire(memory[s.from:s.to], true); r == nil {
 					require.False(t, slices.ContainsFunc(order, covers))
 				} else {
 					require.True(t, covers(r))
@@ -53,25 +55,26 @@ func TestFindAgainstAList(t *testing.T) {
 	})
 }
 
-type countingFence struct{ passes *int }
+type countingFlusher struct{ flushes *int }
 
-func (f countingFence) Pass() { *f.passes++ }
+func (f countingFlusher) FlushReads() { *f.flushes++ }
 
-func TestRevokingReadRightsPassesTheFences(t *testing.T) {
-	d, fence := &Domain{verbs: new(softmem.Domain)}, countingFence{new(int)}
+func TestRevokingReadRightsFlushesReads(t *testing.T) {
+	d := &Domain{verbs: new(softmem.Domain)}
+	flusher := countingFlusher{new(int)}
 	owner := NewOwner(d)
-	d.AddFence(fence)
+	d.AddFlusher(flusher)
 	expose := func(access verbs.Access) *Exposure {
 		x, err := owner.Expose(make([]byte, 1), access)
 		require.NoError(t, err)
 		return x
 	}
 	require.NoError(t, expose(verbs.RemoteWrite).Close())
-	require.Zero(t, *fence.passes)
+	require.Zero(t, *flusher.flushes)
 	require.NoError(t, expose(verbs.RemoteRead).Close())
-	require.Equal(t, 1, *fence.passes)
+	require.Equal(t, 1, *flusher.flushes)
 	expose(verbs.RemoteRead)
 	expose(verbs.RemoteRead | verbs.RemoteWrite)
 	require.NoError(t, owner.Close())
-	require.Equal(t, 2, *fence.passes, "one for all that Close revokes")
+	require.Equal(t, 2, *flusher.flushes, "one for all that Close revokes")
 }

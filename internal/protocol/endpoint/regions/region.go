@@ -1,0 +1,102 @@
+package regions
+
+import (
+	"sync/atomic"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// A Region is memory that is registered for local work. No peer can reach it.
+type Region struct {
+	buf      []byte
+	owner    *Owner        // nil if a Mapper made the region
+	verbs    *verbs.Region // nil if the domain needs no local keys
+	writable bool
+
+	closed atomic.Bool
+	// refs counts the mappings that use the registration, and its creator.
+	refs atomic.Int64
+}
+
+// register returns a new region, which is not in the index.
+func (d *Domain) register(b []byte, writable bool) (*Region, error) {
+	var access verbs.Access
+	if writable {
+		access = verbs.LocalWrite
+	}
+	registered, err := d.verbs.Register(b, access)
+	if err != nil {
+		return nil, err
+	}
+	r := &Region{buf: b, verbs: registered, writable: writable}
+	r.refs.Store(1)
+	return r, nil
+}
+
+// Bytes returns the region's memory.
+func (r *Region) Bytes() []byte { return r.buf }
+
+// acquire adds a reference if r is open and covers b, and reports whether it did.
+func (r *Region) acquire(b []byte, writable bool) bool {
+	// An address below the region wraps around to an offset far above it.
+	offset := address(b) - address(r.buf)
+	size := uintptr(len(r.buf))
+	if offset > size || uintptr(len(b)) > size-offset {
+		return false
+	}
+	if (writable && !r.writable) || r.closed.Load() {
+		return false
+	}
+	for {
+		refs := r.refs.Load()
+		if refs <= 0 {
+			return false // it has just been deregistered
+		}
+		if r.refs.CompareAndSwap(refs, refs+1) {
+			return true
+		}
+	}
+}
+
+// release drops a reference, and deregisters the memory if that was the last.
+func (r *Region) release() error {
+	if r.refs.Add(-1) > 0 {
+		return nil
+	}
+	return r.verbs.Close()
+}
+
+// Close ends the registration, as soon as no unfinished work uses it.
+func (r *Region) Close() error {
+	wasClosed := r.closed.Swap(true)
+	if wasClosed || r.verbs == nil {
+		return nil
+	}
+	r.owner.untrack(r)
+	r.owner.domain.remove(r)
+	return r.release()
+}
+
+// An Exposure is memory that peers can reach. It has a registration of its own,
+// which local work never uses, so that revoking it need not wait for such work.
+type Exposure struct {
+	// Addr and Key are what a peer needs to name the first byte.
+	Addr uint64
+	Key  uint32
+
+	owner    *Owner
+	region   *verbs.Region
+	readable bool
+}
+
+// Close revokes the exposure.
+func (x *Exposure) Close() error {
+	if err := x.region.Close(); err != nil {
+		return err
+	}
+	if x.readable {
+		x.owner.domain.flushReads()
+	}
+	x.owner.untrack(x)
+	return nil
+}

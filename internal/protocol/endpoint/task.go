@@ -1,0 +1,141 @@
+package endpoint
+
+import (
+	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint/regions"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// A task is a Work that an endpoint has accepted.
+type task struct {
+	prev, next *task
+	list       *taskList // the list that holds the task, or nil
+
+	reportTo  recipient
+	op        verbs.Op
+	memory    regions.Mapping
+	remote    Remote
+	immediate uint32
+	charged   bool // the pacer has counted the task's bytes
+	result    Completion
+}
+
+// A recipient says who is told the outcome of a task.
+type recipient uint8
+
+const (
+	toPoll   recipient = iota // Poll or Wait reports it
+	toCaller                  // a goroutine is blocked in Do
+	toNobody                  // the caller has left, or the endpoint made the task itself
+)
+
+// finished reports whether a task of Do has its outcome. Such a task leaves its
+// queue without joining the list of completed tasks.
+func (t *task) finished() bool { return t.list == nil }
+
+// A taskList is a queue from which any task can be removed.
+type taskList struct {
+	first, last *task
+	n           int
+}
+
+func (l *taskList) push(t *task) {
+	t.list = l
+	t.prev = l.last
+	if l.last == nil {
+		l.first = t
+	} else {
+		l.last.next = t
+	}
+	l.last = t
+	l.n++
+}
+
+func (l *taskList) remove(t *task) {
+	if t.prev == nil {
+		l.first = t.next
+	} else {
+		t.prev.next = t.next
+	}
+	if t.next == nil {
+		l.last = t.prev
+	} else {
+		t.next.prev = t.prev
+	}
+	t.prev, t.next = nil, nil
+	t.list = nil
+	l.n--
+}
+
+// A taskPool reuses tasks, so that steady work allocates nothing.
+type taskPool struct {
+	free  []*task
+	inUse int
+}
+
+// get returns a task for w. Its local memory is w.Buf followed by more.
+func (p *taskPool) get(w *Work, more [][]byte, reportTo recipient) *task {
+	var t *task
+	if last := len(p.free) - 1; last >= 0 {
+		t = p.free[last]
+		p.free = p.free[:last]
+	} else {
+		t = new(task)
+	}
+	p.inUse++
+	t.reportTo = reportTo
+	t.op = w.verb()
+	t.remote = w.Remote
+	t.immediate = w.Immediate
+	t.charged = false
+	t.result = Completion{ID: w.ID, Op: w.Op}
+	t.memory.Set(w.Buf, more)
+	return t
+}
+
+// put takes back a task that is on no list and whose memory has been unmapped.
+func (p *taskPool) put(t *task) {
+	p.inUse--
+	p.free = append(p.free, t)
+}
+
+// finish removes t from its list, gives its memory back to the caller, and
+// reports the outcome.
+func (e *Endpoint) finish(t *task, err error) {
+	t.list.remove(t)
+	received := 0
+	if err != nil {
+		t.result.Err = e.opError(t.result.Op.String(), err)
+	} else {
+		e.stats.count(&t.result)
+		if t.op == verbs.OpRead || t.op == verbs.OpRecv {
+			received = t.result.Len
+		}
+	}
+	e.mapper.Unmap(&t.memory, received)
+	switch t.reportTo {
+	case toPoll:
+		e.completed.push(t)
+		e.waiters.needWake = true
+	case toCaller:
+		e.waiters.needWake = true
+	case toNobody:
+		e.tasks.put(t)
+	}
+}
+
+// failAll finishes every task of l with err.
+func (e *Endpoint) failAll(l *taskList, err error) {
+	for l.first != nil {
+		e.finish(l.first, err)
+	}
+}
+
+// withdraw drops a task that has not been posted, and reports nothing.
+func (e *Endpoint) withdraw(t *task) {
+	if e.pacer != nil {
+		e.pacer.refund(t)
+	}
+	t.list.remove(t)
+	e.mapper.Unmap(&t.memory, 0)
+	e.tasks.put(t)
+}
