@@ -89,7 +89,7 @@ func (p *Provider) ListenDatagram(addr netip.AddrPort, cfg verbs.DatagramConfig)
 	defer d.release()
 	q := &datagramQP{
 		provider: p, dev: d, cfg: cfg, ended: make(chan struct{}),
-		path: provider.Path{Provider: p, Device: d.name, Port: port.num, Interface: iface, Local: addr.Addr()},
+		path: provider.Path{Provider: p, Device: d.name, Port: port.Num, Interface: iface, Local: addr.Addr()},
 	}
 	if err = verbs.AtStage(verbs.StageBind, q.bind(addr)); err == nil {
 		err = verbs.AtStage(verbs.StageQP, q.open())

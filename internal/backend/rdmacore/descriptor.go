@@ -8,6 +8,8 @@ import (
 	"path"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 )
 
 // A reader is a goroutine that sleeps on a descriptor in Go's poller.
@@ -89,7 +91,7 @@ func watchHotplug(notify func(hotplug)) (*reader, error) {
 				return
 			}
 			if h, ok := parseHotplug(buf[:max(n, 0)]); ok || err != nil {
-				host.forget()
+				sysfs.Host.Invalidate()
 				notify(h)
 			}
 		}

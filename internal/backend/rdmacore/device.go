@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -31,10 +32,10 @@ type device struct {
 	limits ibvDeviceAttr
 	// inlineLimit falls as the device refuses queue pairs.
 	inlineLimit atomic.Int32
-	// addressEra advances when address handles may have gone stale.
-	addressEra atomic.Uint32
-	vector     atomic.Uint32 // counts completion queues
-	routes     routeCache
+	// addressGeneration advances when address handles may have gone stale.
+	addressGeneration atomic.Uint32
+	vector            atomic.Uint32 // counts completion queues
+	routes            routeCache
 
 	channel *rdmaEventChannel
 	// sentinel is bound to the device, to hear of its removal when no connection
@@ -74,21 +75,21 @@ var opened struct {
 }
 
 // acquire returns a reference to the device of a port that holds addr.
-func acquire(p port, addr netip.Addr) (*device, error) {
+func acquire(p sysfs.Port, addr netip.Addr) (*device, error) {
 	opened.Lock()
 	defer opened.Unlock()
-	if d := opened.devices[p.device]; d != nil && d.retain() {
+	if d := opened.devices[p.Device]; d != nil && d.retain() {
 		return d, nil
 	}
 	d := &device{
-		name: p.device, iwarp: p.network == IWARP, gone: make(chan struct{}), refs: 1,
+		name: p.Device, iwarp: p.Network == IWARP, gone: make(chan struct{}), refs: 1,
 		members: map[member]struct{}{}, ids: map[*rdmaCMID]*identifier{},
 		queues: map[uintptr]asyncTarget{}, ports: map[int]ibvPortAttr{},
 	}
 	d.inlineLimit.Store(maxInline)
 	if err := d.open(addr); err != nil {
 		d.close()
-		host.forget()
+		sysfs.Host.Invalidate()
 		return nil, err
 	}
 	if opened.devices == nil {
@@ -303,7 +304,7 @@ func (d *device) remove() {
 	d.closeSoon()
 	d.mu.Unlock()
 
-	host.forget()
+	sysfs.Host.Invalidate()
 	for _, id := range ids {
 		id.end(verbs.ErrDeviceRemoved)
 	}
@@ -392,6 +393,6 @@ func (d *device) asyncEvent(kind uint32, target asyncTarget) {
 	d.mu.Lock()
 	clear(d.ports)
 	d.mu.Unlock()
-	d.addressEra.Add(1)
+	d.addressGeneration.Add(1)
 	broadcast(change)
 }

@@ -217,7 +217,7 @@ func checkSharedRoute(t *testing.T, rail lab.Rail) {
 		g.Go(func() error { return dial(1 + label) })
 	}
 	require.NoError(t, g.Wait())
-	require.LessOrEqual(t, queries.Swap(0), 1+int32(time.Since(began)/routeLife))
+	require.LessOrEqual(t, queries.Swap(0), 1+int32(time.Since(began)/routeMaxAge))
 	d.asyncEvent(asyncLIDChange, nil)
 	require.NoError(t, dial(1))
 	require.EqualValues(t, 1, queries.Load())

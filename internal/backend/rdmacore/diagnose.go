@@ -3,6 +3,7 @@ package rdmacore
 import (
 	"net/netip"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
@@ -39,13 +40,13 @@ type PortStatus struct {
 // Diagnose examines the host. It loads the libraries, but opens no device.
 func Diagnose() Diagnosis {
 	d := Diagnosis{Build: errBuild}
-	host.forget()
-	ports, _ := host.list()
+	sysfs.Host.Invalidate()
+	ports, _ := sysfs.Host.Ports()
 	for i, p := range ports {
 		devices, _ := devicesOn(ports[i : i+1])
-		gids := host.gids(p)
+		gids := sysfs.Host.GIDs(p)
 		for _, device := range devices {
-			d.Ports = append(d.Ports, PortStatus{Device: device, Network: p.network, GIDs: gids})
+			d.Ports = append(d.Ports, PortStatus{Device: device, Network: p.Network, GIDs: gids})
 		}
 	}
 	d.inspect()

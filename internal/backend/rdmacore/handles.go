@@ -40,7 +40,7 @@ type handle struct {
 type handleCache struct {
 	byKey map[handleKey]*list.Element
 	order list.List // of handle, the most recent first
-	era   uint32    // the device's addressEra
+	era   uint32    // the device's addressGeneration
 
 	// suspects are the addresses whose handles must go, the zero Addr for all.
 	suspectMu   sync.Mutex
@@ -100,7 +100,7 @@ func (q *datagramQP) keyOf(to verbs.Destination) handleKey {
 // handleFor returns the address handle that leads to a destination.
 func (q *datagramQP) handleFor(to verbs.Destination) (uintptr, error) {
 	h, key := &q.handles, q.keyOf(to)
-	if era := q.dev.addressEra.Load(); era != h.era {
+	if era := q.dev.addressGeneration.Load(); era != h.era {
 		h.era = era
 		h.suspect(netip.Addr{})
 	}

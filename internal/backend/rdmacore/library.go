@@ -15,6 +15,7 @@ import (
 	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -147,11 +148,9 @@ func checkNode(name, module string) error {
 
 // checkVerbsNode is checkNode for the file by which a device is opened.
 func checkVerbsNode(device string) Finding {
-	for _, node := range host.names("infiniband_verbs") {
-		if host.text("infiniband_verbs", node, "ibdev") == device {
-			name := "/dev/infiniband/" + node
-			return Finding{Name: name, Err: checkNode(name, "ib_uverbs")}
-		}
+	if node, ok := sysfs.Host.VerbsNode(device); ok {
+		name := "/dev/infiniband/" + node
+		return Finding{Name: name, Err: checkNode(name, "ib_uverbs")}
 	}
 	return Finding{
 		Name: device,
@@ -162,7 +161,7 @@ func checkVerbsNode(device string) Finding {
 func (d *Diagnosis) inspect() {
 	d.Libraries = append(d.Libraries, load()...)
 	d.Nodes = []Finding{{Name: cmNode, Err: checkNode(cmNode, "rdma_ucm")}}
-	for _, device := range host.names("infiniband") {
+	for _, device := range sysfs.Host.Devices() {
 		d.Nodes = append(d.Nodes, checkVerbsNode(device))
 	}
 	d.MemoryLimit, d.MemoryUsed = memoryLimit(), memoryUsed()

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/base/sealed"
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -15,6 +16,16 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
+
+// The interconnects, as Provider.Network names them.
+const (
+	InfiniBand = sysfs.InfiniBand
+	RoCE       = sysfs.RoCE
+	IWARP      = sysfs.IWARP
+)
+
+// titles are the interconnects' names in error messages.
+var titles = map[string]string{InfiniBand: "InfiniBand", RoCE: "RoCE", IWARP: "iWARP"}
 
 // A Fabric knows an InfiniBand subnet better than the kernel does.
 type Fabric interface {
@@ -62,19 +73,19 @@ func (p *Provider) Traits() verbs.Traits {
 }
 
 // ports returns the provider's ports, or says what keeps it from having any.
-func (p *Provider) ports() ([]port, error) {
+func (p *Provider) ports() ([]sysfs.Port, error) {
 	if errBuild != nil {
 		return nil, errBuild
 	}
-	all, err := host.list()
+	all, err := sysfs.Host.Ports()
 	if err != nil {
 		return nil, err
 	}
-	mine := slices.DeleteFunc(slices.Clone(all), func(port port) bool { return port.network != p.network })
+	mine := slices.DeleteFunc(slices.Clone(all), func(port sysfs.Port) bool { return port.Network != p.network })
 	if len(mine) == 0 {
 		var others []string
 		for _, port := range all {
-			others = append(others, fmt.Sprintf("%s (%s)", port.device, titles[port.network]))
+			others = append(others, fmt.Sprintf("%s (%s)", port.Device, titles[port.Network]))
 		}
 		return nil, fmt.Errorf("%w: this host has no %s port, only %s",
 			verbs.ErrNoDevice, titles[p.network], abridge(slices.Compact(others)))
@@ -85,7 +96,7 @@ func (p *Provider) ports() ([]port, error) {
 // Devices implements provider.Provider. A port appears once for each interface
 // on it, such as a VLAN or an IPoIB partition.
 func (p *Provider) Devices() ([]provider.Device, error) {
-	host.forget()
+	sysfs.Host.Invalidate()
 	ports, err := p.ports()
 	if err != nil {
 		return nil, err
@@ -93,23 +104,23 @@ func (p *Provider) Devices() ([]provider.Device, error) {
 	return devicesOn(ports)
 }
 
-func devicesOn(ports []port) ([]provider.Device, error) {
+func devicesOn(ports []sysfs.Port) ([]provider.Device, error) {
 	links, err := netinfo.Devices()
 	if err != nil {
 		return nil, err
 	}
 	var devices []provider.Device
 	for _, port := range ports {
-		base := provider.Device{Name: port.device, Port: port.num, Up: host.up(port)}
-		if port.network == InfiniBand {
-			base.Rate = host.rate(port)
+		base := provider.Device{Name: port.Device, Port: port.Num, Up: sysfs.Host.Active(port)}
+		if port.Network == InfiniBand {
+			base.Rate = sysfs.Host.Rate(port)
 		}
 		before := len(devices)
 		for _, link := range links {
-			if host.serves(port, link.Interface) {
+			if sysfs.Host.Serves(port, link.Interface) {
 				d := base
 				d.Interface, d.Addrs, d.Up = link.Interface, link.Addrs, d.Up && link.Up
-				d.MTU = payloadWithin(port.network, link.MTU)
+				d.MTU = payloadWithin(port.Network, link.MTU)
 				if d.Rate == 0 {
 					d.Rate = link.Rate
 				}
@@ -140,14 +151,14 @@ func payloadWithin(network string, mtu int) int {
 }
 
 // locate returns the port and the interface that hold a local address.
-func (p *Provider) locate(ports []port, addr netip.Addr) (port, string, error) {
+func (p *Provider) locate(ports []sysfs.Port, addr netip.Addr) (sysfs.Port, string, error) {
 	iface, err := netinfo.InterfaceOf(addr)
 	if err != nil {
-		return port{}, "", err
+		return sysfs.Port{}, "", err
 	}
-	found, ok := host.find(ports, iface)
+	found, ok := sysfs.Host.Find(ports, iface)
 	if !ok {
-		return port{}, "", &unservedError{network: p.network, addr: addr, iface: iface, ports: ports}
+		return sysfs.Port{}, "", &unservedError{network: p.network, addr: addr, iface: iface, ports: ports}
 	}
 	return found, iface, nil
 }
@@ -157,7 +168,7 @@ func (p *Provider) locate(ports []port, addr netip.Addr) (port, string, error) {
 type unservedError struct {
 	network, iface string
 	addr           netip.Addr
-	ports          []port
+	ports          []sysfs.Port
 }
 
 func (e *unservedError) Unwrap() error { return verbs.ErrNoDevice }
@@ -189,12 +200,12 @@ func abridge(items []string) string {
 }
 
 // place puts a path of the IP network on the port that holds its source address.
-func (p *Provider) place(ports []port, path provider.Path) (provider.Path, error) {
+func (p *Provider) place(ports []sysfs.Port, path provider.Path) (provider.Path, error) {
 	port, iface, err := p.locate(ports, path.Local)
 	if err != nil {
 		return provider.Path{}, err
 	}
-	path.Device, path.Port, path.Interface = port.device, port.num, iface
+	path.Device, path.Port, path.Interface = port.Device, port.Num, iface
 	if path.MTU.Known() {
 		path.MTU.Value = payloadWithin(p.network, path.MTU.Value)
 	}
@@ -265,9 +276,9 @@ func (p *Provider) subnetPaths(ctx context.Context, route provider.Path, class q
 }
 
 // origin returns the port on which a path begins, if that is still so.
-func (p *Provider) origin(path provider.Path) (port, error) {
+func (p *Provider) origin(path provider.Path) (sysfs.Port, error) {
 	ports, err := p.ports()
-	var found port
+	var found sysfs.Port
 	if err == nil {
 		found, _, err = p.locate(ports, path.Local)
 	}
@@ -275,20 +286,20 @@ func (p *Provider) origin(path provider.Path) (port, error) {
 	case path.Device == "" || errBuild != nil:
 	case errors.Is(err, verbs.ErrNoDevice):
 		err = fmt.Errorf("%w: %w", verbs.ErrStalePath, err)
-	case err == nil && (found.device != path.Device || found.num != path.Port):
-		err = fmt.Errorf("%w: %v is now on port %d of %s", verbs.ErrStalePath, path.Local, found.num, found.device)
+	case err == nil && (found.Device != path.Device || found.Num != path.Port):
+		err = fmt.Errorf("%w: %v is now on port %d of %s", verbs.ErrStalePath, path.Local, found.Num, found.Device)
 	}
 	return found, err
 }
 
 // binding returns the port and the interface for a listener's address.
-func (p *Provider) binding(addr netip.Addr) (port, string, error) {
+func (p *Provider) binding(addr netip.Addr) (sysfs.Port, string, error) {
 	ports, err := p.ports()
 	if err != nil {
-		return port{}, "", err
+		return sysfs.Port{}, "", err
 	}
 	if !addr.IsValid() || addr.IsUnspecified() {
-		return port{}, "", fmt.Errorf("%w: a device listens on one of its own addresses, not on %v", verbs.ErrNoDevice, addr)
+		return sysfs.Port{}, "", fmt.Errorf("%w: a device listens on one of its own addresses, not on %v", verbs.ErrNoDevice, addr)
 	}
 	return p.locate(ports, addr)
 }

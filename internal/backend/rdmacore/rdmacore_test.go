@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
-	"testing/fstest"
 	"testing/synctest"
 	"time"
 
@@ -126,8 +125,8 @@ func TestRouteCache(t *testing.T) {
 		require.EqualValues(t, 1, queries.Swap(0))
 
 		for _, change := range []func(){
-			func() { time.Sleep(routeLife + 1) },
-			func() { key.era++ },
+			func() { time.Sleep(routeMaxAge + 1) },
+			func() { key.generation++ },
 			func() { cache.forget(key.remote); failure = verbs.ErrUnreachable },
 			func() { failure = nil },
 		} {
@@ -136,41 +135,4 @@ func TestRouteCache(t *testing.T) {
 			require.EqualValues(t, 1, queries.Swap(0))
 		}
 	})
-}
-
-// TestInventory reads a made-up sysfs with the kinds of adapter that the lab lacks.
-func TestInventory(t *testing.T) {
-	class := fstest.MapFS{}
-	for name, text := range map[string]string{
-		"infiniband/mlx5_0/node_type":                 "1: CA",
-		"infiniband/mlx5_0/ports/1/link_layer":        "InfiniBand",
-		"infiniband/mlx5_0/ports/1/rate":              "100 Gb/sec (4X EDR)",
-		"infiniband/mlx5_0/ports/1/gids/0":            "fe80:0000:0000:0000:0002:c903:0000:0001",
-		"infiniband/mlx5_0/ports/1/gids/1":            "fe80:0000:0000:0000:0000:0000:0000:0000",
-		"infiniband/mlx5_0/ports/2/link_layer":        "Ethernet",
-		"infiniband/mlx5_0/ports/2/gid_attrs/ndevs/0": "eth0",
-		"infiniband/cxgb4_0/node_type":                "4: RNIC",
-		"infiniband/cxgb4_0/ports/2/link_layer":       "Ethernet",
-		"infiniband/cxgb4_0/device/net/eth1/dev_port": "0",
-		"infiniband/cxgb4_0/device/net/eth2/dev_port": "1",
-		"net/ib0.8001/address":                        "00:00:10:87:fe:80:00:00:00:00:00:00:00:02:c9:03:00:00:00:01",
-		"net/bond0/lower_eth0":                        "",
-		"net/bond0.7/lower_bond0":                     "",
-		"net/loop/lower_loop":                         "",
-	} {
-		class[name] = &fstest.MapFile{Data: []byte(text + "\n")}
-	}
-	v := &inventory{class: class}
-	ports, err := v.list()
-	require.NoError(t, err)
-	for iface, want := range map[string]string{"ib0.8001": InfiniBand, "eth0": RoCE, "bond0.7": RoCE, "eth2": IWARP, "eth1": "", "loop": ""} {
-		found, _ := v.find(ports, iface)
-		require.Equal(t, want, found.network, iface)
-	}
-	ib, _ := v.find(ports, "ib0.8001")
-	require.Equal(t, 100*qos.Gbps, v.rate(ib))
-	require.Equal(t, []netip.Addr{netip.MustParseAddr("fe80::2:c903:0:1")}, v.gids(ib))
-
-	_, err = (&inventory{class: fstest.MapFS{}}).list()
-	require.ErrorIs(t, err, verbs.ErrNoDevice)
 }

@@ -63,8 +63,8 @@ func (p *Provider) resolveRoute(ctx context.Context, id *identifier, path provid
 func (p *Provider) sharedRoute(ctx context.Context, id *identifier, path provider.Path, space uintptr, o verbs.Options) (*provider.InfiniBandPath, error) {
 	d, timers := id.dev, o.Timers.Derive(o.Timeout())
 	key := routeKey{
-		sgid: id.c.sgid, dgid: id.c.dgid, pkey: id.c.pkey, remote: path.Remote, space: space,
-		class: o.Class, timers: timers, era: d.addressEra.Load(),
+		sgid: id.c.sgid, dgid: id.c.dgid, pkey: id.c.pkey, remote: path.Remote, portSpace: space,
+		class: o.Class, timers: timers, generation: d.addressGeneration.Load(),
 	}
 	return d.routes.get(ctx, key, func() (*provider.InfiniBandPath, error) {
 		if !d.retain() {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -52,7 +53,7 @@ func (p *Provider) watch(fabric Fabric, notify func(verbs.Change)) (stop func(),
 	}
 	hotplugs, err := watchHotplug(func(h hotplug) { w.tell(verbs.Change{Kind: verbs.DeviceChanged, Down: h.removed}) })
 	// A sandbox that has no such socket has no devices to tell of either.
-	if _, none := host.list(); err != nil && none == nil {
+	if _, none := sysfs.Host.Ports(); err != nil && none == nil {
 		stopLinks()
 		return nil, fmt.Errorf("watch RDMA devices: %w", err)
 	}

@@ -1,0 +1,114 @@
+package sysfs
+
+import (
+	"net/netip"
+	"testing"
+	"testing/fstest"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/qos"
+)
+
+func file(text string) *fstest.MapFile { return &fstest.MapFile{Data: []byte(text + "\n")} }
+
+// fakeTree returns a /sys/class with the kinds of adapter that the lab lacks.
+func fakeTree() fstest.MapFS {
+	class := fstest.MapFS{}
+	for name, text := range map[string]string{
+		"infiniband/mlx5_0/node_type":                 "1: CA",
+		"infiniband/mlx5_0/ports/1/link_layer":        "InfiniBand",
+		"infiniband/mlx5_0/ports/1/rate":              "100 Gb/sec (4X EDR)",
+		"infiniband/mlx5_0/ports/1/gids/0":            "fe80:0000:0000:0000:0002:c903:0000:0001",
+		"infiniband/mlx5_0/ports/1/gids/1":            "fe80:0000:0000:0000:0000:0000:0000:0000",
+		"infiniband/mlx5_0/ports/2/link_layer":        "Ethernet",
+		"infiniband/mlx5_0/ports/2/gid_attrs/ndevs/0": "eth0",
+		"infiniband/cxgb4_0/node_type":                "4: RNIC",
+		"infiniband/cxgb4_0/ports/2/link_layer":       "Ethernet",
+		"infiniband/cxgb4_0/device/net/eth1/dev_port": "0",
+		"infiniband/cxgb4_0/device/net/eth2/dev_port": "1",
+		"net/ib0.8001/address":                        "00:00:10:87:fe:80:00:00:00:00:00:00:00:02:c9:03:00:00:00:01",
+		"net/bond0/lower_eth0":                        "",
+		"net/bond0.7/lower_bond0":                     "",
+		"net/loop/lower_loop":                         "",
+		"infiniband/mlx5_0/ports/1/gids/2":            "fe80:0000:0000:0000:0002:c903:0000:0001",
+		"infiniband/mlx5_0/ports/1/state":             "4: ACTIVE",
+		"infiniband/mlx5_0/ports/2/state":             "1: DOWN",
+		"infiniband_verbs/uverbs0/ibdev":              "other",
+		"infiniband_verbs/uverbs1/ibdev":              "mlx5_0",
+	} {
+		class[name] = file(text)
+	}
+	return class
+}
+
+func TestInventory(t *testing.T) {
+	v := &Inventory{class: fakeTree()}
+	ports, err := v.Ports()
+	require.NoError(t, err)
+	for iface, want := range map[string]string{
+		"ib0.8001": InfiniBand, "eth0": RoCE, "bond0.7": RoCE, "eth2": IWARP, "eth1": "", "loop": "",
+	} {
+		found, ok := v.Find(ports, iface)
+		require.Equal(t, want, found.Network, iface)
+		require.Equal(t, want != "", ok, iface)
+	}
+	ib, _ := v.Find(ports, "ib0.8001")
+	require.Equal(t, 100*qos.Gbps, v.Rate(ib))
+	require.Equal(t, []netip.Addr{netip.MustParseAddr("fe80::2:c903:0:1")}, v.GIDs(ib))
+	require.True(t, v.Active(ib))
+	roce, _ := v.Find(ports, "eth0")
+	require.False(t, v.Active(roce))
+	require.Zero(t, v.Rate(roce))
+
+	_, err = (&Inventory{class: fstest.MapFS{}}).Ports()
+	require.ErrorIs(t, err, verbs.ErrNoDevice)
+}
+
+func TestVerbsNode(t *testing.T) {
+	v := &Inventory{class: fakeTree()}
+	node, ok := v.VerbsNode("mlx5_0")
+	require.True(t, ok)
+	require.Equal(t, "uverbs1", node)
+	_, ok = v.VerbsNode("cxgb4_0")
+	require.False(t, ok)
+}
+
+func TestPortsAreCachedBriefly(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		class := fakeTree()
+		v := &Inventory{class: class}
+		served := func(iface string) bool {
+			ports, err := v.Ports()
+			require.NoError(t, err)
+			_, ok := v.Find(ports, iface)
+			return ok
+		}
+		const link = "infiniband/new0/ports/1/gid_attrs/ndevs/0"
+		require.False(t, served("added"))
+
+		class[link] = file("added")
+		require.False(t, served("added"))
+		time.Sleep(devicesMaxAge)
+		require.True(t, served("added"))
+
+		class[link] = file("renamed")
+		time.Sleep(devicesMaxAge)
+		require.False(t, served("renamed"), "the same devices are not read again so soon")
+		time.Sleep(portsMaxAge)
+		require.True(t, served("renamed"))
+
+		class[link] = file("again")
+		v.Invalidate()
+		require.True(t, served("again"))
+
+		class["infiniband/new1/node_type"] = file("1: CA")
+		v.Invalidate()
+		require.False(t, served("late"))
+		class["infiniband/new1/ports/1/gid_attrs/ndevs/0"] = file("late")
+		require.True(t, served("late"), "a device without ports is not cached")
+	})
+}
