@@ -4,15 +4,19 @@ import (
 	"context"
 	"io"
 	"net"
+	"net/netip"
 	"sync/atomic"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// A transport is a byte stream, as package stream defines its methods.
+// A transport is what a Conn wraps: a stream over one path or several, which may
+// be limited to a rate. Package stream documents the methods.
 type transport interface {
 	io.ReadWriteCloser
 	WriteBuffers(bufs [][]byte) (int64, error)
@@ -33,23 +37,48 @@ type Conn struct {
 	network       string
 	local, remote net.Addr
 	origin        origin
-	paths         *multipath.Conn // beneath transport, if there are several
-	lost          atomic.Bool     // a loss has been counted
+	multipath     *multipath.Conn // nil unless the connection has several paths
+	lossCounted   atomic.Bool     // ProcessStats.Lost includes this connection
 }
 
-func newConn(network string, t transport, o origin) *Conn {
+// newConn wraps an open stream, and limits it to rate unless that is zero.
+func newConn(network string, opened dial.Conn, rate qos.Rate, o origin) *Conn {
+	var t transport = opened.Single
+	if opened.Multi != nil {
+		t = multipathTransport{opened.Multi}
+	}
 	info := t.Info()
-	return &Conn{transport: t, network: network, local: tcpAddr(info.Local), remote: tcpAddr(info.Remote), origin: o}
+	return &Conn{
+		transport: pace(t, rate),
+		network:   network,
+		local:     tcpAddr(info.Local),
+		remote:    tcpAddr(info.Remote),
+		origin:    o,
+		multipath: opened.Multi,
+	}
 }
 
+// tcpAddr returns a as a *net.TCPAddr, which is what code written for TCP expects.
+// It returns nil for the zero AddrPort.
+func tcpAddr(a netip.AddrPort) net.Addr {
+	if !a.IsValid() {
+		return nil
+	}
+	return net.TCPAddrFromAddrPort(a)
+}
+
+// opError wraps err, and counts the first error that shows the connection is lost.
 func (c *Conn) opError(op string, err error) error {
-	if err != nil && !c.lost.Load() && isLoss(err) && !c.lost.Swap(true) {
-		process.count(func(s *ProcessStats) { s.Lost++ })
+	if err != nil && !c.lossCounted.Load() && isLoss(err) {
+		alreadyCounted := c.lossCounted.Swap(true)
+		if !alreadyCounted {
+			process.count(func(s *ProcessStats) { s.Lost++ })
+		}
 	}
 	return opError(op, c.network, c.local, c.remote, err)
 }
 
-// Read implements [net.Conn]. What arrived before a failure can still be read.
+// Read implements [net.Conn]. Data that arrived before a failure can still be read.
 func (c *Conn) Read(p []byte) (int, error) {
 	n, err := c.transport.Read(p)
 	if err != nil {
@@ -59,10 +88,11 @@ func (c *Conn) Read(p []byte) (int, error) {
 }
 
 // Write implements [net.Conn]. It sends at once, and blocks while the peer has
-// no room. A peer of this package takes 256 KiB before it reads or even accepts.
+// no room. Another rdmaconn peer buffers 256 KiB before its application reads, or
+// even accepts the connection.
 //
 // After the peer has closed, Write fails with syscall.EPIPE, except that one
-// write of up to 1 KiB is discarded without complaint, as TCP would.
+// write of up to 1 KiB is discarded without an error, as it would be by TCP.
 func (c *Conn) Write(p []byte) (int, error) {
 	n, err := c.transport.Write(p)
 	if err != nil {
@@ -72,14 +102,14 @@ func (c *Conn) Write(p []byte) (int, error) {
 }
 
 // WriteBuffers writes the concatenation of bufs as one Write would, and does
-// not change them. [net.Buffers.WriteTo] would call Write for each.
+// not change them. Prefer it to [net.Buffers.WriteTo], which calls Write for each.
 func (c *Conn) WriteBuffers(bufs net.Buffers) (int64, error) {
 	n, err := c.transport.WriteBuffers(bufs)
 	return n, c.opError("writev", err)
 }
 
-// ReadFrom implements [io.ReaderFrom]. In a long copy, r reads straight into
-// the memory that is sent from.
+// ReadFrom implements [io.ReaderFrom]. In a long copy, r reads directly into
+// the connection's send buffer.
 func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	n, readErr, writeErr := c.transport.CopyFrom(r)
 	if writeErr != nil {
@@ -88,7 +118,8 @@ func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	return n, readErr
 }
 
-// WriteTo implements [io.WriterTo]. It hands w the memory where data arrives.
+// WriteTo implements [io.WriterTo]. It passes w the receive buffer itself,
+// without a copy.
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 	n, readErr, writeErr := c.transport.CopyTo(w)
 	if readErr != nil {
@@ -101,17 +132,17 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 // then [io.EOF].
 func (c *Conn) CloseWrite() error { return c.opError("close", c.transport.CloseWrite()) }
 
-// Close ends the stream and unblocks other calls. It returns nil once all that
-// Write accepted has reached the peer, so that the process may exit, or once
-// the peer has closed too. Otherwise it fails, within the failure timeout.
+// Close ends the stream and unblocks other calls. It returns nil once everything
+// that Write accepted has reached the peer, so that the process may exit, or once
+// the peer has closed too. Otherwise it fails within the failure timeout.
 func (c *Conn) Close() error {
 	defer process.closed(c)
 	return c.opError("close", c.transport.Close())
 }
 
-// Abort closes the connection at once and abandons what has not been delivered.
-// A peer of this package gets [ErrPeerLost] in place of [io.EOF], and so cannot
-// take a part of the stream for the whole.
+// Abort closes the connection at once and discards undelivered data. Another
+// rdmaconn peer gets [ErrPeerLost] instead of [io.EOF], so it cannot mistake a
+// truncated stream for a complete one.
 func (c *Conn) Abort() {
 	c.transport.Abort()
 	process.closed(c)
@@ -141,23 +172,24 @@ func (c *Conn) SetWriteDeadline(t time.Time) error {
 	return c.opError("set", c.transport.SetWriteDeadline(t))
 }
 
-// Ping measures one round trip to the peer's back end, behind whatever has been
-// written. It sends no data, and the peer's application takes no part.
+// Ping measures one round trip to the peer's back end. It waits in line behind the
+// data already written. It sends no data, and the peer's application takes no part.
 //
-// On iWARP the answer may be TCP's acknowledgement, which a C peer's system can
-// delay by tens of milliseconds. Where not even that can be seen, as on an
-// adapter towards a C peer, Ping fails with [errors.ErrUnsupported].
+// On iWARP the answer may be TCP's ack, which the system of a peer written in C
+// can delay by tens of milliseconds. If not even that ack is visible, as between
+// an adapter and such a peer, Ping fails with [errors.ErrUnsupported].
 func (c *Conn) Ping(ctx context.Context) (time.Duration, error) {
 	rtt, err := c.transport.Ping(ctx)
 	return rtt, c.opError("ping", err)
 }
 
-// Info says what the connection got, and why.
+// Info reports the connection's path and settings, and why they were chosen.
 func (c *Conn) Info() Info {
 	info := c.origin.info(c.transport.Info())
-	if c.paths != nil {
-		status := c.paths.Status()
-		info.Paths, info.Redundant = pathInfos(status), status.Redundant
+	if c.multipath != nil {
+		status := c.multipath.Status()
+		info.Paths = pathInfos(status)
+		info.Redundant = status.Redundant
 	}
 	return info
 }

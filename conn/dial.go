@@ -2,11 +2,12 @@ package conn
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -15,11 +16,11 @@ import (
 // A Dialer holds the settings for connecting. The zero value works, and its
 // methods are safe for concurrent use.
 type Dialer struct {
-	// FailureTimeout bounds the time to notice a dead peer: while connecting,
-	// and afterwards whether idle or busy. An outage of a quarter of it is
-	// survived. It is from 10 ms to 24 h; zero means 10 s.
+	// FailureTimeout bounds the time to notice a dead peer, both while connecting
+	// and afterwards, whether the connection is idle or busy. A connection survives
+	// an outage of a quarter of this time. It is from 10 ms to 24 h; zero means 10 s.
 	FailureTimeout time.Duration
-	// Timers overrides single timers that would be derived from FailureTimeout.
+	// Timers overrides individual timers, which otherwise derive from FailureTimeout.
 	// Info.Unapplied lists those that the back end cannot set.
 	Timers qos.Timers
 	// Class is the traffic class, in both directions.
@@ -36,20 +37,20 @@ type Dialer struct {
 	Source netip.Addr
 	// Resolver, if not nil, looks up host names.
 	Resolver *net.Resolver
-	// FallbackDelay is how long one provider or address gets before the next is
-	// tried beside it. Zero means 250 ms, or less if FailureTimeout is short.
+	// FallbackDelay is how long to wait for one provider or address before also
+	// trying the next. Zero means 250 ms, or less if FailureTimeout is short.
 	FallbackDelay time.Duration
 
-	// BusyPoll is how long a blocked call spins before it sleeps, trading a
-	// processor for latency. It is at most 100 ms.
+	// BusyPoll is how long a blocked call spins before it sleeps. Spinning lowers
+	// latency, but occupies a processor. It is at most 100 ms.
 	BusyPoll time.Duration
-	// MaxWindow is the most receive memory that a busy stream grows to, and so
-	// the most that it receives in one round trip. It is from 16 KiB to
+	// MaxWindow is the largest that a busy stream's receive buffer grows, and so
+	// the most data that it receives in one round trip. It is from 16 KiB to
 	// 256 MiB; zero means 4 MiB.
 	MaxWindow int
 	// Packet holds the settings that only [Dialer.DialPacket] uses.
 	Packet PacketConfig
-	// Trace, if not nil, is told what happens.
+	// Trace, if not nil, holds hooks for the events of dials and their connections.
 	Trace *Trace
 }
 
@@ -66,50 +67,28 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 	return d.DialContext(context.Background(), network, address)
 }
 
-// DialContext is [Dial] with d's settings. It returns at once when ctx ends,
-// which has no effect on a connection that is open by then.
+// DialContext is [Dial] with d's settings. It returns at once when ctx ends. Once
+// the connection is open, ctx has no effect on it.
 //
-// Providers and addresses are tried in order, each with a head start over the
-// next, and a choice that had to wait for others is remembered for a minute. A
-// listener of this package accepts only the attempt that won.
+// Providers and addresses are tried in order, and the attempts may overlap: see
+// FallbackDelay. If the attempt that wins had to wait for earlier ones, it goes
+// first for the next minute. An rdmaconn listener accepts only the attempt that won.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	dl, err := d.prepare(ctx, network, address)
-	if err != nil {
-		return nil, dl.fail(err)
+	if err := d.validate(); err != nil {
+		return nil, d.failed(network, dial.Outcome{}, err)
 	}
-	c, err := withFreshPaths(ctx, dl, address, dl.dialStream)
+	opened, outcome, err := dial.Stream(ctx, d.config(network, address))
 	if err != nil {
-		return nil, dl.fail(err)
+		return nil, d.failed(network, outcome, err)
 	}
-	process.opened(c, dl)
+	c := newConn(network, opened, outcome.ServiceRate, dialOrigin(outcome))
+	process.dialed(c, outcome.FellBack)
 	d.Trace.connected(c.Info)
 	return c, nil
 }
 
-func (dl *dialing) dialStream(ctx context.Context) (*Conn, error) {
-	if dl.plan.Together && len(dl.candidates) > 1 || dl.plan.Survive != "" {
-		return dl.dialTogether(ctx)
-	}
-	racing := len(dl.candidates) > 1
-	s, err := race(ctx, dl, opener[*stream.Conn]{
-		open: func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*stream.Conn, error) {
-			return stream.Dial(ctx, p, path, stream.Config{Options: o, MaxWindow: dl.MaxWindow, Racing: racing})
-		},
-		discard: (*stream.Conn).Abort,
-	})
-	if err != nil {
-		return nil, err
-	}
-	if racing {
-		if err := s.Commit(); err != nil {
-			return nil, verbs.AtStage(StageConnect, err)
-		}
-	}
-	return newConn(dl.network, pace(s, dl.plan.ServiceRate), dl.origin()), nil
-}
-
-// HTTPDialer returns a function for http.Transport's DialContext, which dials
-// network where the transport asks for TCP.
+// HTTPDialer returns a function for http.Transport's DialContext. That function
+// dials network, whichever network the transport asks for.
 func (d *Dialer) HTTPDialer(network string) func(ctx context.Context, _, address string) (net.Conn, error) {
 	return func(ctx context.Context, _, address string) (net.Conn, error) {
 		return d.DialContext(ctx, network, address)
@@ -125,4 +104,34 @@ func (d *Dialer) GRPCDialer(network string) func(ctx context.Context, address st
 
 func (d *Dialer) options() verbs.Options {
 	return verbs.Options{Class: d.Class, FailureTimeout: d.FailureTimeout, Timers: d.Timers, BusyPoll: d.BusyPoll}
+}
+
+func (d *Dialer) validate() error {
+	return errors.Join(
+		checkSettings(d.options(), d.MaxWindow),
+		checkRange("FallbackDelay", d.FallbackDelay, 0, maxFailureTimeout),
+	)
+}
+
+// config copies d's settings for one dial.
+func (d *Dialer) config(network, address string) dial.Config {
+	return dial.Config{
+		Filter:        dial.Filter{Network: network, Backend: d.Backend},
+		Address:       address,
+		Providers:     providersOrSystem(d.Providers),
+		Source:        dial.NormalizeSource(d.Source),
+		Resolver:      d.Resolver,
+		Options:       d.options(),
+		MaxWindow:     d.MaxWindow,
+		FallbackDelay: d.FallbackDelay,
+		Paths:         planFunc(d.Paths),
+		Tracer:        tracer{d.Trace},
+	}
+}
+
+// failed counts a failed dial of a stream or an endpoint, and wraps its error.
+func (d *Dialer) failed(network string, outcome dial.Outcome, err error) error {
+	process.count(func(s *ProcessStats) { s.FailedDials++ })
+	source := netip.AddrPortFrom(dial.NormalizeSource(d.Source), 0)
+	return opError("dial", network, tcpAddr(source), tcpAddr(outcome.Remote), publicError(err))
 }

@@ -1,30 +1,71 @@
 // Package conn opens connections over InfiniBand, RoCE and iWARP by IP address.
 //
-// [Dial] and [Listen] work like their namesakes in package net, and give a
-// [net.Conn] on which code written for TCP runs unchanged:
+// [Dial] and [Listen] work like the functions of those names in package net. They
+// give a [net.Conn] on which code written for TCP runs unchanged:
 //
 //	c, err := conn.Dial("rdma", "storage:7471")
 //
 // The networks are "ib", "roce", "iwarp", and "rdma" for the best available.
-// Where the host has an RDMA device, connections go through rdma-core; where it
-// has none, this library speaks the same wire protocols itself. [Conn.Info] says
-// which was chosen and why. The stream is librdmacm's rsockets on the wire, so
-// the peer may be a C program.
+// If the host has an RDMA adapter, connections use it through the rdma-core
+// libraries. If it has none, this library speaks the same wire protocols in
+// software. Each such implementation is a provider, and [SystemProviders] lists
+// the default ones. A [Dialer] and a [ListenConfig] hold the settings for every
+// kind of connection below.
 //
-// [ListenPacket] and [DialPacket] give unreliable datagrams that notice a peer's
-// restart, on InfiniBand and RoCE.
+// # Streams
 //
-// Protocols that want messages, or to read and write the peer's memory, use an
-// [Endpoint], from [Dialer.DialEndpoint] and [ListenConfig.ListenEndpoint].
+// A [Conn] is a reliable byte stream, and a [Listener] accepts them. On the wire
+// the stream is librdmacm's rsockets protocol, so the peer may be a C program.
+// [Dialer.HTTPDialer] and [Dialer.GRPCDialer] plug streams into HTTP and gRPC.
 //
-// # Failures
+// # Endpoints
+//
+// An [Endpoint] is for protocols that want messages, or that read and write the
+// peer's memory directly. [Dialer.DialEndpoint] opens one, as an [EndpointConfig]
+// says. [ListenConfig.ListenEndpoint] returns an [EndpointListener], which yields
+// an [EndpointRequest] for each peer.
+//
+// An endpoint's operations can be called one at a time, or posted in batches as
+// [Work], each of which ends in a [Completion]. A [Region] is memory that has been
+// registered for repeated use. An [Exposure] is memory that the peer may access,
+// with given [Rights], by way of a [Remote]. Endpoints that share a [Domain] share
+// their regions and exposures.
+//
+// # Datagrams
+//
+// [ListenPacket] and [DialPacket] give a [PacketConn], on InfiniBand and RoCE. It
+// sends unreliable datagrams to a [PacketAddr], and notices when a peer restarts.
+// A [PacketConfig] holds its settings, including the [ConnectPolicy]. [PeerInfo]
+// and [PeerEvent] describe its peers.
+//
+// # Paths
+//
+// By default, routing chooses the path of a connection. A [PathSource], such as
+// those of package pathsel, chooses instead: it answers a [PathRequest] with a
+// [PathPlan], which may put one stream on several paths. [PathInfo], [PathState]
+// and [PathEvent] describe those paths. [Advertise] says what a listener tells
+// peers that look for paths to it.
+//
+// # Errors
 //
 // One setting, FailureTimeout, bounds the time that it takes to notice a dead
 // peer, whether the connection is being opened, is idle or is busy. A peer that
 // reads slowly, or not at all, is not dead.
 //
-// Every error but [io.EOF] is a [*net.OpError], in which [errors.Is] finds the
-// errors of this package and their counterparts in package syscall. io.EOF means
-// that the peer ended the stream in good order, and nothing else. An error of the
-// reader or writer given to ReadFrom or WriteTo comes back as it is.
+// Every error but [io.EOF] is a [*net.OpError]. In it, [errors.Is] finds this
+// package's errors, such as [ErrNoDevice], [ErrUnreachable], [ErrNoListener] and
+// [ErrPeerLost], and their counterparts in package syscall. [errors.As] finds the
+// details: an [AttemptsError] with each [Attempt], a [StageError], a [RejectError],
+// a [SizeError] or a [MemoryLimitError].
+//
+// io.EOF means only that the peer ended the stream in an orderly way. An error of
+// the reader or writer given to ReadFrom or WriteTo is returned unwrapped.
+//
+// # Monitoring
+//
+// [Info] says which path and settings a connection got, and why. [Stats],
+// [EndpointStats] and [PacketStats] count one connection's traffic, and
+// [ReadProcessStats] returns the [ProcessStats] of all streams and endpoints. A
+// [Trace] has hooks for each [Step] of connecting and for later events, and
+// [SlogTrace] makes one that logs them.
 package conn

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
+	"github.com/rdmaconn/rdmaconn/internal/listen"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
@@ -18,34 +20,51 @@ type EndpointListener struct {
 	config  ListenConfig
 	network string
 	addr    net.Addr
-	binder  *binder[verbs.Listener]
+	binder  *listen.Binder[verbs.Listener]
 
 	requests chan *EndpointRequest
 	closed   atomic.Bool
-	done     chan struct{}
+	done     chan struct{} // closed by Close
 }
 
 // ListenEndpoint is [ListenConfig.Listen] for endpoints. Backlog bounds the
 // requests that wait for [EndpointListener.Next], on each provider and address.
 func (lc *ListenConfig) ListenEndpoint(ctx context.Context, network, address string) (*EndpointListener, error) {
-	l := &EndpointListener{config: *lc, network: network, requests: make(chan *EndpointRequest), done: make(chan struct{})}
-	var err error
-	if l.binder, err = lc.listenForRequests(ctx, network, address, l.handle); err != nil {
-		return nil, err
+	l := &EndpointListener{
+		config:   *lc,
+		network:  network,
+		requests: make(chan *EndpointRequest),
+		done:     make(chan struct{}),
 	}
-	l.addr = tcpAddr(l.binder.addr)
+	cfg, err := lc.resolve(ctx, network, address)
+	if err == nil {
+		l.binder, err = listen.Requests(cfg, l.handle)
+	}
+	if err != nil {
+		return nil, opError("listen", network, nil, tcpAddr(cfg.Addr), publicError(err))
+	}
+	l.addr = tcpAddr(l.binder.Addr())
 	return l, nil
 }
 
+// handle waits until Next takes req. Later requests meanwhile wait in the
+// provider's backlog.
 func (l *EndpointListener) handle(ctx context.Context, p verbs.Provider, req verbs.Request) {
 	local, remote := req.Addrs()
 	params := req.Params()
+	r := &EndpointRequest{
+		Provider:       p,
+		LocalAddr:      tcpAddr(local),
+		RemoteAddr:     tcpAddr(remote),
+		PrivateData:    slices.Clone(params.PrivateData),
+		InitiatorDepth: params.InitiatorDepth,
+		ResponderDepth: params.ResponderDepth,
+		listener:       l,
+		provider:       p,
+		request:        req,
+	}
 	select {
-	case l.requests <- &EndpointRequest{
-		Provider: p, LocalAddr: tcpAddr(local), RemoteAddr: tcpAddr(remote), PrivateData: slices.Clone(params.PrivateData),
-		InitiatorDepth: params.InitiatorDepth, ResponderDepth: params.ResponderDepth,
-		listener: l, provider: p, request: req,
-	}:
+	case l.requests <- r:
 	case <-ctx.Done():
 		_ = req.Reject(nil) // the peer may have gone
 	}
@@ -65,36 +84,37 @@ func (l *EndpointListener) Next(ctx context.Context) (*EndpointRequest, error) {
 	if l.closed.Load() {
 		return nil, opError("accept", l.network, nil, l.addr, net.ErrClosed)
 	}
-	return nil, opError("accept", l.network, nil, l.addr, &cutShort{ctx.Err()})
+	return nil, opError("accept", l.network, nil, l.addr, &dial.ContextError{Err: ctx.Err()})
 }
 
 // Addr returns the address and port listened on, a [*net.TCPAddr].
 func (l *EndpointListener) Addr() net.Addr { return l.addr }
 
 // Bindings is as [Listener.Bindings].
-func (l *EndpointListener) Bindings() []Attempt { return l.binder.status() }
+func (l *EndpointListener) Bindings() []Attempt { return publicAttempts(l.binder.Bindings()) }
 
 // Close frees the port and rejects the requests that Next has not returned. Those
-// that it has, and their endpoints, carry on. A second Close fails, but it too
-// returns only once the port is free.
+// that it has returned, and their endpoints, are not affected. A second Close
+// fails, but it too returns only once the port is free.
 func (l *EndpointListener) Close() error {
 	if l.closed.Swap(true) {
-		l.binder.close()
+		l.binder.Close()
 		return opError("close", l.network, nil, l.addr, net.ErrClosed)
 	}
 	close(l.done)
-	l.binder.close()
+	l.binder.Close()
 	return nil
 }
 
-// An EndpointRequest is a peer's wish to connect. The first call of Accept or
+// An EndpointRequest is a peer's request to connect. The first call of Accept or
 // Reject answers it, even if that call fails.
 type EndpointRequest struct {
-	// Provider is what the request arrived through.
+	// Provider is the provider through which the request arrived.
 	Provider provider.Provider
 	// LocalAddr and RemoteAddr are each a [*net.TCPAddr].
 	LocalAddr, RemoteAddr net.Addr
-	// PrivateData is the peer's. On InfiniBand and RoCE it is padded with zeros.
+	// PrivateData is what the peer's application sent with the request. On
+	// InfiniBand and RoCE it is padded with zeros.
 	PrivateData []byte
 	// InitiatorDepth is how many RDMA Reads the peer wants to have in flight, and
 	// ResponderDepth how many of this end's it will serve.
@@ -114,10 +134,10 @@ func (r *EndpointRequest) Accept(ctx context.Context, cfg EndpointConfig) (*Endp
 	if r.answered.Swap(true) {
 		return nil, r.opError("accept", errAnswered)
 	}
-	trace := r.listener.config.Trace
+	trace := tracer{r.listener.config.Trace}
 	_, remote := r.request.Addrs()
 	options := r.listener.config.options()
-	options.Trace = trace.stages(r.provider, remote)
+	options.Trace = trace.Stages(r.provider, remote)
 
 	e, err := r.accept(ctx, cfg, options)
 	if err != nil {
@@ -126,18 +146,19 @@ func (r *EndpointRequest) Accept(ctx context.Context, cfg EndpointConfig) (*Endp
 			e.Abort()
 		}
 		if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
-			err = &cutShort{ctx.Err()}
+			err = &dial.ContextError{Err: ctx.Err()}
 		}
-		trace.attemptFailed(Attempt{Provider: r.provider, Addr: remote, Err: err})
+		trace.AttemptFailed(dial.Attempt{Provider: r.provider, Addr: remote, Err: err})
 		return nil, r.opError("accept", err)
 	}
 	e.start(origin{options: options}, r.request.Params().PrivateData, 0)
-	process.opened(e, nil)
-	trace.connected(e.Info)
+	process.accepted(e)
+	trace.hooks.connected(e.Info)
 	return e, nil
 }
 
-// accept returns the endpoint, if there is one, even with an error.
+// accept makes the endpoint and answers the peer. It may return the endpoint along
+// with an error, so that the caller can reject the request before it aborts that.
 func (r *EndpointRequest) accept(ctx context.Context, cfg EndpointConfig, o verbs.Options) (*Endpoint, error) {
 	if err := errors.Join(cfg.validate(), ctx.Err()); err != nil {
 		return nil, err
@@ -154,9 +175,9 @@ func (r *EndpointRequest) accept(ctx context.Context, cfg EndpointConfig, o verb
 	return e, verbs.AtStage(StageAccept, r.request.Accept(ctx, params))
 }
 
-// Reject refuses the request, and does nothing if that has been answered. The
-// private data is at most 148 bytes on InfiniBand and RoCE, and 251 on iWARP.
-// More is a [SizeError], and the peer is refused without any.
+// Reject refuses the request, and does nothing if it has been answered. The private
+// data is at most 148 bytes on InfiniBand and RoCE, and 251 on iWARP. With more,
+// Reject returns a [SizeError], and refuses the peer without any private data.
 func (r *EndpointRequest) Reject(privateData []byte) error {
 	if r.answered.Swap(true) {
 		return nil
@@ -165,7 +186,8 @@ func (r *EndpointRequest) Reject(privateData []byte) error {
 	if err != nil {
 		privateData = nil
 	}
-	return r.opError("reject", cmp.Or(err, r.request.Reject(privateData)))
+	rejectErr := r.request.Reject(privateData)
+	return r.opError("reject", cmp.Or(err, rejectErr))
 }
 
 func (r *EndpointRequest) opError(op string, err error) error {

@@ -1,13 +1,11 @@
 package conn
 
 import (
-	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/netip"
-	"strings"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
@@ -20,33 +18,34 @@ var (
 	// ErrUnreachable means that the peer could not be found or did not answer.
 	// It also matches syscall.EHOSTUNREACH.
 	ErrUnreachable = verbs.ErrUnreachable
-	// ErrNoListener means that the peer is there, and nothing listens on the
-	// port. It is a [RejectError], and so also matches syscall.ECONNREFUSED.
+	// ErrNoListener means that the peer's host answered, but nothing listens on
+	// the port. It is a [RejectError], and so also matches syscall.ECONNREFUSED.
 	ErrNoListener = verbs.ErrNoListener
 	// ErrRejected means that the peer's application refused the connection.
 	// It is a [RejectError], and so also matches syscall.ECONNREFUSED.
 	ErrRejected = verbs.ErrRejected
-	// ErrPeerLost means that the peer of an open connection fell silent or
-	// vanished. It also matches syscall.ECONNRESET.
+	// ErrPeerLost means that the peer of an open connection stopped answering
+	// or disappeared. It also matches syscall.ECONNRESET.
 	ErrPeerLost = verbs.ErrPeerLost
 	// ErrDisconnected means that an [Endpoint]'s peer ended the connection. The wire
-	// does not say whether the peer's program meant to, or its kernel cleaned up
-	// after it. It also matches syscall.ECONNRESET.
+	// does not say whether the peer's program closed it, or exited and its kernel
+	// cleaned up. It also matches syscall.ECONNRESET.
 	ErrDisconnected = verbs.ErrDisconnected
-	// ErrDeviceRemoved means that the connection's device has gone. It also
+	// ErrDeviceRemoved means that the connection's device was removed. It also
 	// matches syscall.ENODEV.
 	ErrDeviceRemoved = verbs.ErrDeviceRemoved
-	// ErrNoMemory means that the process may lock no more memory. It is a
-	// [MemoryLimitError], and also matches syscall.ENOMEM.
+	// ErrNoMemory means that the process has reached its limit on locked memory,
+	// which RDMA buffers count against. It is a [MemoryLimitError], and also
+	// matches syscall.ENOMEM.
 	ErrNoMemory = verbs.ErrNoMemory
-	// ErrNoQueuePairs means that the device, or the process's cgroup, has no
-	// more queue pairs to give.
+	// ErrNoQueuePairs means that the device, or the process's cgroup, has run
+	// out of queue pairs. Each connection needs one.
 	ErrNoQueuePairs = verbs.ErrNoQueuePairs
-	// ErrAccess means that one end named the other's memory with a wrong key,
-	// out of range or without the right. It also matches syscall.EACCES.
+	// ErrAccess means that one end tried to use the other's memory with a wrong
+	// key, out of range or without permission. It also matches syscall.EACCES.
 	ErrAccess = verbs.ErrAccess
 	// ErrProtocol means that the peer sent something damaged or forbidden, or
-	// says that we did.
+	// reports that this end did.
 	ErrProtocol = verbs.ErrProtocol
 	// ErrStalePath means that a path found earlier no longer exists.
 	ErrStalePath = verbs.ErrStalePath
@@ -58,16 +57,17 @@ var (
 // A RejectError is a peer's refusal to connect, with its reason and private data.
 type RejectError = provider.RejectError
 
-// A MemoryLimitError is a registration that the limit on locked memory forbids.
+// A MemoryLimitError means that registering memory would exceed the limit on
+// locked memory.
 type MemoryLimitError = provider.MemoryLimitError
 
-// A SizeError is a message or private data over its limit.
+// A SizeError means that a message or private data is too long.
 type SizeError = provider.SizeError
 
 // A StageError says at which stage of opening a connection a failure happened.
 type StageError = provider.StageError
 
-// An Attempt is one way of connecting or listening, and what came of it.
+// An Attempt is one way of connecting or listening, and its result.
 type Attempt struct {
 	Provider provider.Provider
 	// Addr is the address dialed or listened on.
@@ -76,114 +76,59 @@ type Attempt struct {
 	Err error
 }
 
-// String describes the attempt in a line.
-func (a Attempt) String() string {
-	name := verbs.Name(a.Provider) + " " + a.Addr.String()
-	if a.Err == nil {
-		return name
+// String describes the attempt in one line.
+func (a Attempt) String() string { return dial.Attempt(a).String() }
+
+func publicAttempts(attempts []dial.Attempt) []Attempt {
+	converted := make([]Attempt, len(attempts))
+	for i, a := range attempts {
+		converted[i] = Attempt(a)
 	}
-	return name + ": " + a.Err.Error()
+	return converted
 }
 
 // An AttemptsError says why every way of dialing or listening failed.
 //
-// It unwraps to the most telling of their errors. A refusal by one provider
-// hides another's silence, for instance, and anything hides [ErrNoDevice].
+// It unwraps to the most informative of their errors. For example, a refusal
+// through one provider hides a lack of answer through another, and any other error
+// hides [ErrNoDevice].
 type AttemptsError struct {
 	Attempts []Attempt
 }
 
-// Error lists the attempts, the most telling first. It leaves out providers that
-// have no device, unless that is all there is to say.
-func (e *AttemptsError) Error() string {
-	var lines []string
-	for weight := weighContext; weight > weighNoDevice || weight == weighNoDevice && len(lines) == 0; weight-- {
-		for _, a := range e.Attempts {
-			if weigh(a.Err) == weight {
-				lines = append(lines, e.describe(a))
-			}
-		}
-	}
-	return strings.Join(lines, "; ")
-}
+// Error lists the attempts, the most informative first. It leaves out providers
+// that have no device, unless there are no others.
+func (e *AttemptsError) Error() string { return e.internal().Error() }
 
-// describe leaves out an address that the enclosing net.OpError shows.
-func (e *AttemptsError) describe(a Attempt) string {
-	for _, other := range e.Attempts {
-		if other.Addr != a.Addr {
-			return a.String()
-		}
-	}
-	return fmt.Sprintf("%s: %v", verbs.Name(a.Provider), a.Err)
-}
-
-// Unwrap returns the most telling errors.
-func (e *AttemptsError) Unwrap() []error {
-	var errs []error
-	most := weighNoDevice
-	for _, a := range e.Attempts {
-		weight := weigh(a.Err)
-		if weight > most {
-			most, errs = weight, nil
-		}
-		if weight == most {
-			errs = append(errs, a.Err)
-		}
-	}
-	return errs
-}
+// Unwrap returns the most informative errors.
+func (e *AttemptsError) Unwrap() []error { return e.internal().Unwrap() }
 
 // Timeout reports whether the caller's deadline ended the attempts.
-func (e *AttemptsError) Timeout() bool {
-	for _, a := range e.Attempts {
-		if cut, ok := errors.AsType[*cutShort](a.Err); ok {
-			return cut.Timeout()
-		}
+func (e *AttemptsError) Timeout() bool { return e.internal().Timeout() }
+
+func (e *AttemptsError) internal() dial.AttemptsError {
+	attempts := make(dial.AttemptsError, len(e.Attempts))
+	for i, a := range e.Attempts {
+		attempts[i] = dial.Attempt(a)
 	}
-	return false
+	return attempts
 }
 
-// How much an attempt's error tells the caller.
-const (
-	weighNoDevice = iota
-	weighUnreachable
-	weighNoListener
-	weighOther
-	weighRejected
-	weighContext
-)
-
-func weigh(err error) int {
-	_, cut := errors.AsType[*cutShort](err)
-	switch {
-	case cut:
-		return weighContext
-	case errors.Is(err, ErrRejected):
-		return weighRejected
-	case errors.Is(err, ErrNoListener):
-		return weighNoListener
-	case errors.Is(err, ErrUnreachable):
-		return weighUnreachable
-	case errors.Is(err, ErrNoDevice), errors.Is(err, errNotTried):
-		return weighNoDevice
+// publicError converts an error of package dial or listen to the type that callers
+// can match.
+func publicError(err error) error {
+	if attempts, ok := err.(dial.AttemptsError); ok { //nolint:errorlint // it is never wrapped
+		return &AttemptsError{Attempts: publicAttempts(attempts)}
 	}
-	return weighOther
+	return err
 }
 
-// A cutShort is the error of the caller's context, as package net reports it.
-type cutShort struct{ err error }
+// cutShort is the error of a call whose context ended.
+type cutShort = dial.ContextError
 
-func (e *cutShort) Error() string { return e.err.Error() }
-func (e *cutShort) Unwrap() error { return e.err }
-
-func (e *cutShort) Timeout() bool {
-	timeout, ok := errors.AsType[net.Error](e.err)
-	return ok && timeout.Timeout()
-}
-
-// opError gives err the one shape that this package's errors have. Nothing may
-// come between a net.OpError and os.ErrDeadlineExceeded: net/http and crypto/tls
-// would take an expired deadline for a dead connection.
+// opError wraps err in a net.OpError, as all of this package's errors but io.EOF are.
+// Callers must not wrap os.ErrDeadlineExceeded first: net/http and crypto/tls would
+// then take an expired deadline for a dead connection.
 func opError(op, network string, source, addr net.Addr, err error) error {
 	if err == nil || err == io.EOF {
 		return err

@@ -4,30 +4,33 @@ import (
 	"slices"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// Info says what a connection got, and why.
+// Info describes the path and settings of a connection, and why they were chosen.
 type Info struct {
-	// Network is "ib", "roce" or "iwarp", and Backend is what speaks it.
+	// Network is "ib", "roce" or "iwarp", and Backend is the kind of
+	// implementation in use.
 	Network string
 	Backend provider.Backend
 	// Path is the path in use.
 	Path provider.Path
-	// Paths describes each path of a connection over several, in order of
-	// preference, and is otherwise nil. Redundant means that at least two of
-	// them work now.
+	// Paths describes each path of a multipath connection, in order of
+	// preference. It is nil for other connections. Redundant means that at least
+	// two of the paths work now.
 	Paths     []PathInfo
 	Redundant bool
 	// Others are the other ways in which the dial could have connected, each
 	// with the reason why it did not.
 	Others []Attempt
-	// Remembered means that this way was tried first because it won a recent dial.
+	// Remembered means that this provider and address were tried first because
+	// they won a recent dial.
 	Remembered bool
 
-	// Class is the class asked for, and ClassApplied reports whether this end's
+	// Class is the traffic class asked for, and ClassApplied reports whether this end's
 	// packets carry it.
 	Class        qos.Class
 	ClassApplied bool
@@ -36,9 +39,11 @@ type Info struct {
 	FailureTimeout time.Duration
 	// DetectionTime is the longest that a dead peer can go unnoticed on this
 	// connection. Zero means that no bound is known: keepalives are off, or
-	// nothing on this wire proves delivery. Software RoCE probes one connection to
-	// each peer at a time, so it can take longer over an idle one that a living
-	// peer has dropped, if every message that said so was lost.
+	// this end sees no acks on this connection.
+	//
+	// Software RoCE probes one connection to each peer at a time. It can therefore
+	// take longer to notice that a live peer has dropped an idle connection, if
+	// all of the peer's disconnect messages were lost.
 	DetectionTime time.Duration
 	// Timers are the values in force. A timer that the back end lacks is zero.
 	Timers qos.Timers
@@ -49,22 +54,35 @@ type Info struct {
 	Unapplied []string
 }
 
-// An origin is what is known of a connection from how it was opened.
+// An origin holds the parts of Info that are known from how a connection was opened.
 type origin struct {
 	options    verbs.Options
-	others     []Attempt
+	others     []dial.Attempt
 	remembered bool
 	unapplied  []string
 }
 
+func dialOrigin(o dial.Outcome) origin {
+	return origin{options: o.Options, others: o.Others, remembered: o.Remembered, unapplied: o.Unapplied}
+}
+
+// info combines o with what the connection's queue pair reports.
 func (o *origin) info(qp verbs.Info) Info {
 	info := Info{
-		Network: qp.Path.Provider.Network(), Backend: qp.Path.Provider.Backend(), Path: qp.Path,
-		Others: append([]Attempt(nil), o.others...), Remembered: o.remembered,
-		Class: o.options.Class, ClassApplied: qp.ClassApplied,
-		FailureTimeout: o.options.Timeout(), DetectionTime: qp.DetectionTime,
-		Timers: qp.Timers, SuggestedAckTimeout: qp.SuggestedAckTimeout,
-		Unapplied: slices.Concat(qp.Unapplied, o.unapplied),
+		Network:             qp.Path.Provider.Network(),
+		Backend:             qp.Path.Provider.Backend(),
+		Path:                qp.Path,
+		Remembered:          o.remembered,
+		Class:               o.options.Class,
+		ClassApplied:        qp.ClassApplied,
+		FailureTimeout:      o.options.Timeout(),
+		DetectionTime:       qp.DetectionTime,
+		Timers:              qp.Timers,
+		SuggestedAckTimeout: qp.SuggestedAckTimeout,
+		Unapplied:           slices.Concat(qp.Unapplied, o.unapplied),
+	}
+	if len(o.others) > 0 {
+		info.Others = publicAttempts(o.others)
 	}
 	if info.Class == qos.DefaultClass {
 		info.Class = qp.PeerClass

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
+	"github.com/rdmaconn/rdmaconn/internal/listen"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -37,15 +39,30 @@ type ListenConfig struct {
 	// Backlog bounds the connections that wait to be accepted. Beyond it,
 	// dialers are refused and try again. It is at most 65536; zero means 1024.
 	Backlog int
-	// Advertise says what the listener tells those who look for paths to it.
+	// Advertise says what the listener tells peers that look for paths to it.
 	Advertise Advertise
 	// Packet holds the settings that only [ListenConfig.ListenPacket] uses.
 	Packet PacketConfig
-	// Trace, if not nil, is told what happens.
+	// Trace, if not nil, holds hooks for the events of listeners and their connections.
 	Trace *Trace
 }
 
 const maxBacklog = 1 << 16
+
+// Advertise says what a listener tells peers that probe it with package pathsel.
+// With the zero value, anyone who can connect learns the listener's addresses,
+// their link speeds, and the names of their ports and adapters.
+type Advertise struct {
+	// Only, if not empty, limits the list to the addresses in these prefixes.
+	Only []netip.Prefix
+	// Labels add failure domains, such as a rack, to the addresses that they
+	// cover. There may be at most 32.
+	Labels []qos.Label
+	// Off makes the list of addresses empty. Probes still measure the path.
+	Off bool
+	// RefuseProbes rejects probes, as a listener written in C does.
+	RefuseProbes bool
+}
 
 // Listen listens on address, on the named network: "ib", "roce", "iwarp", or
 // "rdma" for all of them. Addresses are as for TCP in package net. The result
@@ -57,66 +74,67 @@ func Listen(network, address string) (net.Listener, error) {
 
 // Listen is [Listen] with lc's settings. ctx bounds only the call.
 //
-// It takes one port number on every provider that can serve the address, and
-// follows devices and addresses as they come and go. It fails only if no
-// provider can listen; [Listener.Bindings] says which do.
+// It binds the same port number on every provider that can serve the address,
+// and follows devices and addresses as they come and go. It fails only if no
+// provider can listen; [Listener.Bindings] says which ones are listening.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
-	l := newListener(lc, network)
-	var err error
-	if l.binder, err = lc.listenForRequests(ctx, network, address, l.handle); err != nil {
-		l.cancel()
-		return nil, err
+	trace := lc.Trace
+	wrap := func(opened dial.Conn, o verbs.Options) *Conn {
+		c := newConn(network, opened, 0, origin{options: o})
+		trace.connected(c.Info)
+		process.accepted(c)
+		return c
 	}
-	l.addr = tcpAddr(l.binder.addr)
-	return l, nil
+	var streams *listen.StreamListener[*Conn]
+	cfg, err := lc.resolve(ctx, network, address)
+	if err == nil {
+		streams, err = listen.Streams(cfg, wrap)
+	}
+	if err != nil {
+		return nil, opError("listen", network, nil, tcpAddr(cfg.Addr), publicError(err))
+	}
+	return &Listener{streams: streams, network: network, addr: tcpAddr(streams.Addr())}, nil
 }
 
-// listenForRequests binds address, and passes each request but probes to handle,
-// which may block until its ctx ends.
-func (lc *ListenConfig) listenForRequests(ctx context.Context, network, address string,
-	handle func(ctx context.Context, p verbs.Provider, req verbs.Request),
-) (*binder[verbs.Listener], error) {
-	cfg := verbs.ListenConfig{Options: lc.options(), Backlog: lc.backlog()}
-	b := &binder[verbs.Listener]{
-		open: func(p verbs.Provider, addr netip.AddrPort) (verbs.Listener, error) {
-			l, err := p.Listen(addr, cfg)
-			return l, verbs.AtStage(StageBind, err)
-		},
+// resolve checks lc's settings, chooses the providers and looks up address.
+func (lc *ListenConfig) resolve(ctx context.Context, network, address string) (listen.Config, error) {
+	advertise := listen.Advertise(lc.Advertise)
+	err := errors.Join(
+		checkSettings(lc.options(), lc.MaxWindow),
+		checkRange("Backlog", lc.Backlog, 1, maxBacklog),
+		advertise.Validate(),
+		ctx.Err(),
+	)
+	if err != nil {
+		return listen.Config{}, err
 	}
-	desk := lc.newProbeDesk(b.status)
-	b.serve = func(ctx context.Context, p verbs.Provider, l verbs.Listener) error {
-		return desk.serve(ctx, l, func(req verbs.Request) { handle(ctx, p, req) })
+	providers, err := dial.Filter{Network: network, Backend: lc.Backend}.Select(providersOrSystem(lc.Providers))
+	if err != nil {
+		return listen.Config{}, err
 	}
-	return b, bindAll(ctx, lc, b, network, address)
-}
-
-// bindAll starts b with lc's settings.
-func bindAll[S socket](ctx context.Context, lc *ListenConfig, b *binder[S], network, address string) error {
-	var addr netip.AddrPort
-	err := errors.Join(checkSettings(lc.options(), lc.MaxWindow), checkRange("Backlog", lc.Backlog, 1, maxBacklog),
-		lc.Advertise.validate(), ctx.Err())
-	if err == nil {
-		b.providers, err = lc.providers(network)
-	}
-	if err == nil {
-		addr, err = lookupLocal(ctx, address)
-	}
-	if err == nil {
-		b.trace = lc.Trace
-		err = b.start(addr)
-	}
-	return opError("listen", network, nil, tcpAddr(addr), err)
-}
-
-func (lc *ListenConfig) providers(network string) ([]verbs.Provider, error) {
-	providers, err := selectProviders(lc.Providers, network, lc.Backend)
-	if network == anyNetwork && len(lc.Providers) == 0 && !lc.SoftwareRoCE {
+	if lc.omitsExclusive(network) {
 		providers = slices.DeleteFunc(providers, func(p verbs.Provider) bool { return p.Traits().Exclusive })
 	}
-	return providers, err
+	addr, err := dial.LookupLocal(ctx, address)
+	if err != nil {
+		return listen.Config{}, err
+	}
+	return listen.Config{
+		Providers: providers,
+		Addr:      addr,
+		Options:   lc.options(),
+		MaxWindow: lc.MaxWindow,
+		Backlog:   cmp.Or(lc.Backlog, verbs.DefaultBacklog),
+		Advertise: advertise,
+		Tracer:    tracer{lc.Trace},
+	}, nil
 }
 
-func (lc *ListenConfig) backlog() int { return cmp.Or(lc.Backlog, verbs.DefaultBacklog) }
+// omitsExclusive reports whether to leave out the providers that would deny the
+// address to other processes. They listen only if the caller asked for them.
+func (lc *ListenConfig) omitsExclusive(network string) bool {
+	return network == dial.AnyNetwork && len(lc.Providers) == 0 && !lc.SoftwareRoCE
+}
 
 func (lc *ListenConfig) options() verbs.Options {
 	return verbs.Options{Class: lc.Class, FailureTimeout: lc.FailureTimeout, Timers: lc.Timers, BusyPoll: lc.BusyPoll}

@@ -9,6 +9,8 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
+	"github.com/rdmaconn/rdmaconn/internal/listen"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/datagram"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -20,17 +22,18 @@ type PacketConfig struct {
 	// MaxPeers bounds the table of peers. Beyond it, the least recently used is
 	// evicted. It is at most 1048576; zero means 16384.
 	MaxPeers int
-	// OnEvent, if not nil, is told what happens to peers: in order, one event at
-	// a time, on a goroutine of its own. It may call the PacketConn.
+	// OnEvent, if not nil, receives the events of peers in order, one at a time,
+	// on a goroutine of its own. It may call the PacketConn.
 	OnEvent func(PeerEvent)
 
-	// Connect turns on connected mode, and says what to do in a shortage.
+	// Connect turns on connected mode, and says what to do in a shortage of
+	// queue pairs or lockable memory.
 	Connect ConnectPolicy
-	// MaxConnections bounds connected mode's use of queue pairs. To reach it is
-	// a shortage. It is at most 65536; zero means 1024.
+	// MaxConnections bounds connected mode's use of queue pairs. Reaching it
+	// counts as a shortage. It is at most 65536; zero means 1024.
 	MaxConnections int
-	// MaxBackoff is the longest wait between attempts to recover. The first is
-	// about a second. It is from 10 ms to 24 h; zero means 4 minutes.
+	// MaxBackoff is the longest wait between attempts to recover from a shortage.
+	// The first wait is about a second. It is from 10 ms to 24 h; zero means 4 minutes.
 	MaxBackoff time.Duration
 	// HoldDown is the least time between two recoveries of one peer. It is at most
 	// MaxBackoff; zero means three quarters of that.
@@ -65,10 +68,13 @@ const (
 	defaultMaxBackoff     = 4 * time.Minute
 )
 
-// engine fills in the defaults, and reports the settings that are out of range.
-func (pc *PacketConfig) engine(network string, o verbs.Options, maxWindow int) (datagram.Config, error) {
+// tableConfig fills in the defaults, and reports the settings that are out of range.
+func (pc *PacketConfig) tableConfig(network string, o verbs.Options, maxWindow int) (datagram.Config, error) {
 	cfg := datagram.Config{
-		Options: o, Network: network, MaxWindow: maxWindow, Policy: datagram.Policy(pc.Connect),
+		Options:        o,
+		Network:        network,
+		MaxWindow:      maxWindow,
+		Policy:         datagram.Policy(pc.Connect),
 		MaxPeers:       cmp.Or(pc.MaxPeers, defaultMaxPeers),
 		MaxConnections: cmp.Or(pc.MaxConnections, defaultMaxConnections),
 		MaxBackoff:     cmp.Or(pc.MaxBackoff, defaultMaxBackoff),
@@ -90,7 +96,7 @@ func (pc *PacketConfig) engine(network string, o verbs.Options, maxWindow int) (
 
 // ListenPacket binds address for datagrams on the named network: "ib", "roce", or
 // "rdma" for both. iWARP has no datagrams, so "iwarp" gives an error that matches
-// [errors.ErrUnsupported]. Ports are apart from those of [Listen], as UDP's are
+// [errors.ErrUnsupported]. Ports are separate from those of [Listen], as UDP's are
 // from TCP's. Under "rdma", a host with no adapter needs [ListenConfig.SoftwareRoCE].
 // The result is a [*PacketConn].
 func ListenPacket(network, address string) (net.PacketConn, error) {
@@ -102,29 +108,41 @@ func ListenPacket(network, address string) (net.PacketConn, error) {
 // Advertise have no effect. ctx bounds only the call. It follows devices and
 // addresses as [ListenConfig.Listen] does.
 func (lc *ListenConfig) ListenPacket(ctx context.Context, network, address string) (net.PacketConn, error) {
-	cfg, err := lc.Packet.engine(network, lc.options(), lc.MaxWindow)
-	if err = cmp.Or(err, checkSettings(lc.options(), lc.MaxWindow), checkDatagrams(network)); err != nil {
+	tableConfig, err := lc.Packet.tableConfig(network, lc.options(), lc.MaxWindow)
+	err = cmp.Or(err, checkSettings(lc.options(), lc.MaxWindow), checkDatagrams(network))
+	if err != nil {
 		return nil, opError("listen", network, nil, nil, err)
 	}
-	table := datagram.New(cfg)
-	b := &binder[*datagram.Socket]{
-		open: table.Bind,
-		serve: func(ctx context.Context, _ verbs.Provider, s *datagram.Socket) error {
-			err := s.Serve()
-			if table.Err() != nil {
-				<-ctx.Done() // Close is under way, and nothing is to be bound again
-			}
-			return err
-		},
+	cfg, err := lc.resolve(ctx, network, address)
+	if err != nil {
+		return nil, lc.listenPacketError(network, netip.AddrPort{}, err)
 	}
-	if err := bindAll(ctx, lc, b, network, address); err != nil {
-		_ = table.Close(func() {}) // it has no connection to fail
-		return nil, lc.explainPacket(network, err)
+	table := datagram.New(tableConfig)
+	binder, err := listen.Datagrams(cfg, table)
+	if err != nil {
+		_ = table.Close(func() {}) // this can fail only if there are connections
+		return nil, lc.listenPacketError(network, cfg.Addr, err)
 	}
-	return &PacketConn{table: table, network: network, local: udpAddr(b.addr), bindings: b.status, unbind: b.close}, nil
+	return &PacketConn{
+		table:    table,
+		network:  network,
+		local:    udpAddr(binder.Addr()),
+		bindings: func() []Attempt { return publicAttempts(binder.Bindings()) },
+		unbind:   binder.Close,
+	}, nil
 }
 
-// checkDatagrams refuses iWARP whether or not there is a device for it.
+// listenPacketError wraps err, and suggests software RoCE if that would have helped.
+func (lc *ListenConfig) listenPacketError(network string, addr netip.AddrPort, err error) error {
+	err = publicError(err)
+	if errors.Is(err, ErrNoDevice) && lc.omitsExclusive(network) && lc.Backend != provider.Adapter {
+		err = fmt.Errorf("%w; for software RoCE, use the network roce or set SoftwareRoCE", err)
+	}
+	return opError("listen", network, nil, udpAddr(addr), err)
+}
+
+// checkDatagrams refuses the network "iwarp" by name, so that the error is the same
+// whichever providers and devices there are.
 func checkDatagrams(network string) error {
 	if network == "iwarp" {
 		return fmt.Errorf("%w; use ib, roce or rdma", datagram.ErrNoDatagrams)
@@ -132,21 +150,8 @@ func checkDatagrams(network string) error {
 	return nil
 }
 
-// explainPacket adapts an error of bindAll's.
-func (lc *ListenConfig) explainPacket(network string, err error) error {
-	if op, ok := errors.AsType[*net.OpError](err); ok {
-		if addr, ok := op.Addr.(*net.TCPAddr); ok {
-			op.Addr = udpAddr(addr.AddrPort())
-		}
-		if errors.Is(err, ErrNoDevice) && network == anyNetwork && len(lc.Providers) == 0 && !lc.SoftwareRoCE && lc.Backend != provider.Adapter {
-			op.Err = fmt.Errorf("%w; for software RoCE, use the network roce or set SoftwareRoCE", op.Err)
-		}
-	}
-	return err
-}
-
 // DialPacket returns a [PacketConn] that exchanges datagrams with address alone.
-// Networks are as for [ListenPacket]. Unlike a dial of UDP, it fails if nothing
+// Networks are as for [ListenPacket]. Unlike a UDP dial, it fails if nothing
 // listens there.
 func DialPacket(network, address string) (*PacketConn, error) {
 	var d Dialer
@@ -156,38 +161,35 @@ func DialPacket(network, address string) (*PacketConn, error) {
 // DialPacket is [DialPacket] with d's settings. ctx bounds only the call. Paths
 // must be nil, since routing chooses the path of a datagram.
 func (d *Dialer) DialPacket(ctx context.Context, network, address string) (*PacketConn, error) {
-	cfg, err := d.Packet.engine(network, d.options(), d.MaxWindow)
+	cfg, err := d.Packet.tableConfig(network, d.options(), d.MaxWindow)
 	if d.Paths != nil {
 		err = fmt.Errorf("%w: datagrams cannot follow Dialer.Paths; choose a port with Source", errors.ErrUnsupported)
 	}
-	if err = cmp.Or(err, checkDatagrams(network)); err != nil {
+	err = cmp.Or(err, checkDatagrams(network), d.validate())
+	if err != nil {
 		return nil, opError("dial", network, nil, nil, err)
 	}
-	dl, err := d.prepare(ctx, network, address)
-	var c *PacketConn
-	if err == nil {
-		dl.forgetful = true
-		c, err = inTurn(ctx, dl, func(ctx context.Context, p verbs.Provider, path provider.Path, _ verbs.Options) (*PacketConn, error) {
-			return dialPacket(ctx, cfg, p, path)
-		})
+	open := func(ctx context.Context, p verbs.Provider, path provider.Path, _ verbs.Options) (*PacketConn, error) {
+		return dialPacket(ctx, cfg, p, path)
 	}
+	dialConfig := d.config(network, address)
+	dialConfig.ForgetWinner = true // what works for datagrams says nothing about streams
+	c, outcome, err := dial.InTurn(ctx, dialConfig, open)
 	if err != nil {
-		var remote netip.AddrPort
-		if len(dl.candidates) > 0 {
-			remote = dl.candidates[0].remote
-		}
-		return nil, opError("dial", network, nil, udpAddr(remote), err)
+		return nil, opError("dial", network, nil, udpAddr(outcome.Remote), publicError(err))
 	}
 	return c, nil
 }
 
+// dialPacket binds a free port on p, and checks that the peer listens at the far
+// end of path.
 func dialPacket(ctx context.Context, cfg datagram.Config, p verbs.Provider, path provider.Path) (*PacketConn, error) {
 	cfg.Only = path.Remote
 	table := datagram.New(cfg)
-	// A path to an address of this host's may leave the source open.
+	// A path to one of this host's own addresses may have no source address.
 	s, err := table.Bind(p, netip.AddrPortFrom(cmp.Or(path.Local, path.Remote.Addr()), 0))
 	if err != nil {
-		_ = table.Close(func() {}) // it has no connection to fail
+		_ = table.Close(func() {}) // this can fail only if there are connections
 		return nil, err
 	}
 	served := make(chan struct{})
@@ -196,7 +198,10 @@ func dialPacket(ctx context.Context, cfg datagram.Config, p verbs.Provider, path
 		_ = s.Serve() // the table ends with the same error
 	}()
 	c := &PacketConn{
-		table: table, network: cfg.Network, local: udpAddr(s.Addr()), remote: udpAddr(path.Remote),
+		table:    table,
+		network:  cfg.Network,
+		local:    udpAddr(s.Addr()),
+		remote:   udpAddr(path.Remote),
 		bindings: func() []Attempt { return []Attempt{{Provider: p, Addr: s.Addr(), Err: table.Err()}} },
 		unbind: func() {
 			s.Close()

@@ -2,19 +2,19 @@ package conn
 
 import (
 	"context"
-	"errors"
 	"net"
 	"net/netip"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // A PathSource chooses the paths that a Dialer takes. Package pathsel makes them.
 type PathSource interface {
-	// Plan is called once for each dial, and again when its paths were stale
-	// or a connection over several has lost one.
+	// Plan is called once for each dial. It is called again if the paths turn out
+	// to be stale, and when a multipath connection has lost a path.
 	Plan(ctx context.Context, req PathRequest) (PathPlan, error)
 }
 
@@ -22,7 +22,7 @@ type PathSource interface {
 type PathRequest struct {
 	// Network and Address are the dial's arguments.
 	Network, Address string
-	// Providers are the Dialer's, less those that Network or Backend rule out.
+	// Providers are the Dialer's, except those that Network or Backend rule out.
 	Providers []provider.Provider
 	// Source, Resolver, Class and FailureTimeout are the Dialer's.
 	Source         netip.Addr
@@ -41,37 +41,26 @@ type PathPlan struct {
 	Paths []provider.Path
 	// Together asks for one connection over all of Paths.
 	Together bool
-	// Survive, if not empty, is what Paths were chosen to outlive. The dial
-	// then fails if it cannot use them together.
+	// Survive, if not empty, names the kinds of component whose failure Paths were
+	// chosen to survive. The dial then fails if it cannot use them together.
 	Survive qos.Domains
-	// Stripe asks for data to be spread over Paths, which otherwise stand by.
+	// Stripe asks for data to be spread over Paths. Otherwise one carries the data,
+	// and the others are standbys.
 	Stripe bool
 	// Class, if not the default, replaces the Dialer's.
 	Class qos.Class
-	// ServiceRate, if not zero, caps what the connection writes, and what it reads.
+	// ServiceRate, if not zero, limits the rate of the connection's writes, and
+	// separately that of its reads.
 	ServiceRate qos.Rate
 }
 
-// withFreshPaths calls open, and if the plan has gone stale, once more with a new one.
-func withFreshPaths[T any](ctx context.Context, dl *dialing, address string, open func(context.Context) (T, error)) (T, error) {
-	result, err := open(ctx)
-	if dl.Paths == nil || !errors.Is(err, ErrStalePath) {
-		return result, err
+// planFunc adapts source for package dial. It returns nil if source is nil.
+func planFunc(source PathSource) func(context.Context, dial.PathRequest) (dial.PathPlan, error) {
+	if source == nil {
+		return nil
 	}
-	d := dl.Dialer
-	d.Paths = redialing{d.Paths}
-	fresh, err := d.prepare(ctx, dl.network, address)
-	if err != nil {
-		return result, err
+	return func(ctx context.Context, req dial.PathRequest) (dial.PathPlan, error) {
+		plan, err := source.Plan(ctx, PathRequest(req))
+		return dial.PathPlan(plan), err
 	}
-	fresh.Paths = dl.Paths
-	*dl = *fresh
-	return open(ctx)
-}
-
-type redialing struct{ PathSource }
-
-func (r redialing) Plan(ctx context.Context, req PathRequest) (PathPlan, error) {
-	req.Redial = true
-	return r.PathSource.Plan(ctx, req)
 }

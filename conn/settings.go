@@ -27,7 +27,8 @@ func checkSettings(o verbs.Options, maxWindow int) error {
 	)
 }
 
-// checkRange accepts zero, which asks for the default.
+// checkRange reports a setting that is outside least to most. It accepts zero,
+// which asks for the default.
 func checkRange[T int | time.Duration](name string, v, least, most T) error {
 	if v != 0 && (v < least || v > most) {
 		return fmt.Errorf("%w: %s %v is outside %v to %v", os.ErrInvalid, name, v, least, most)

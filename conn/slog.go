@@ -6,12 +6,13 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/listen"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// SlogTrace returns a Trace that logs to l. Stages, and providers that have no
-// device, are at the level Debug. Connections, retries and attempts that fail are
-// at Info. What leaves a listener or a connection worse off is at Warn.
+// SlogTrace returns a Trace that logs to l. It logs stages, and providers that have
+// no device, at the level Debug. It logs connections, retries and failed attempts
+// at Info, and events that degrade a listener or a connection at Warn.
 func SlogTrace(l *slog.Logger) *Trace {
 	log := func(level slog.Level, msg string, err error, attrs ...slog.Attr) {
 		if err != nil {
@@ -35,7 +36,10 @@ func SlogTrace(l *slog.Logger) *Trace {
 			log(level, "rdma attempt failed", a.Err, a.attrs()...)
 		},
 		Connected: func(info Info) {
-			attrs := []slog.Attr{slog.String("path", info.Path.String()), slog.Duration("detection", info.DetectionTime)}
+			attrs := []slog.Attr{
+				slog.String("path", info.Path.String()),
+				slog.Duration("detection", info.DetectionTime),
+			}
 			if len(info.Unapplied) > 0 {
 				log(slog.LevelWarn, "rdma connected", nil, append(attrs, slog.Any("unapplied", info.Unapplied))...)
 			} else {
@@ -46,7 +50,7 @@ func SlogTrace(l *slog.Logger) *Trace {
 			if a.Err == nil {
 				log(slog.LevelInfo, "rdma listening", nil, a.attrs()...)
 			} else {
-				log(warnIf(a.Err != errListenerClosed), "rdma not listening", a.Err, a.attrs()...)
+				log(warnIf(!errors.Is(a.Err, listen.ErrClosed)), "rdma not listening", a.Err, a.attrs()...)
 			}
 		},
 		PathChanged: func(e PathEvent) {
@@ -58,8 +62,8 @@ func SlogTrace(l *slog.Logger) *Trace {
 	}
 }
 
-func warnIf(worse bool) slog.Level {
-	if worse {
+func warnIf(degraded bool) slog.Level {
+	if degraded {
 		return slog.LevelWarn
 	}
 	return slog.LevelInfo

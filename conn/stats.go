@@ -6,12 +6,12 @@ import (
 	"sync"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
-	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 // Stats are the counters of one stream.
 type Stats struct {
-	// BytesReceived have arrived, and BytesSent were accepted by a write.
+	// BytesReceived counts the bytes that have arrived, and BytesSent those that
+	// a write has accepted.
 	BytesReceived, BytesSent int64
 	// WriteStalls counts the waits for the peer to make room.
 	WriteStalls int64
@@ -22,11 +22,12 @@ type Stats struct {
 // Stats returns the connection's counters. [Info.Paths] has each path's.
 func (c *Conn) Stats() Stats { return Stats(c.transport.Stats()) }
 
-// EndpointStats count the work that one endpoint has finished with success.
+// EndpointStats count the work that one endpoint has completed successfully.
 type EndpointStats struct {
 	Sends, Receives, Writes, Reads int64
 	// BytesSent are those of the Sends and Writes, and BytesReceived those of the
-	// Receives and Reads. The peer's Writes and Reads are not seen.
+	// Receives and Reads. The peer's Writes and Reads are not counted, because
+	// this end does not see them.
 	BytesSent, BytesReceived int64
 }
 
@@ -53,8 +54,8 @@ func (s *EndpointStats) count(done *Completion) {
 // ProcessStats are the counters of all the streams and endpoints of the process.
 // Open, Degraded and RegisteredBytes describe the present; the rest only grow.
 type ProcessStats struct {
-	// Open connections have not been closed, and Degraded ones among them have
-	// several paths and are not redundant.
+	// Open counts the connections that have not been closed. Degraded counts the
+	// multipath connections among them that are not redundant.
 	Open, Degraded int64
 	// Dialed and Accepted count the connections opened each way.
 	Dialed, Accepted int64
@@ -63,8 +64,8 @@ type ProcessStats struct {
 	// FailedDials are calls that returned an error, and Retries are attempts that
 	// were made again.
 	FailedDials, Retries int64
-	// Lost connections have reported a failure of the peer, the device or the
-	// protocol.
+	// Lost counts the connections that have reported a failure of the peer, the
+	// device or the protocol.
 	Lost int64
 	// BytesSent, BytesReceived and WriteStalls add up those of [Stats] and
 	// [EndpointStats].
@@ -74,22 +75,23 @@ type ProcessStats struct {
 }
 
 // ReadProcessStats returns the counters of the process. It visits each open
-// connection, so that reads and writes need no counter that they share.
+// connection, so that reads and writes need not update a shared counter.
 func ReadProcessStats() ProcessStats {
 	process.mu.Lock()
 	defer process.mu.Unlock()
-	s := process.past
+	s := process.totals
 	for c := range process.open {
 		c.addTraffic(&s)
-		if c, ok := c.(*Conn); ok && c.paths != nil && !c.paths.Status().Redundant {
+		if c, ok := c.(*Conn); ok && c.multipath != nil && !c.multipath.Status().Redundant {
 			s.Degraded++
 		}
 	}
-	s.Open, s.RegisteredBytes = int64(len(process.open)), verbs.RegisteredBytes.Load()
+	s.Open = int64(len(process.open))
+	s.RegisteredBytes = verbs.RegisteredBytes.Load()
 	return s
 }
 
-// A counted connection is a stream or an endpoint.
+// A counted is a stream or an endpoint that can add its counters to a total.
 type counted interface{ addTraffic(*ProcessStats) }
 
 func (c *Conn) addTraffic(total *ProcessStats) {
@@ -109,53 +111,61 @@ func (e *Endpoint) addTraffic(total *ProcessStats) {
 	}
 }
 
+// isLoss reports whether err means that an open connection has failed.
 func isLoss(err error) bool {
 	return slices.ContainsFunc([]error{ErrPeerLost, ErrDeviceRemoved, ErrProtocol, ErrAccess},
 		func(kind error) bool { return errors.Is(err, kind) })
 }
 
-var process ledger
+// process holds the state behind ReadProcessStats.
+var process registry
 
-// A ledger knows the open connections, and what all else added up to. Its
-// methods are called with no connection locked.
-type ledger struct {
+// A registry tracks the open connections. It takes a connection's lock while it
+// holds mu, so its methods must be called with no connection locked.
+type registry struct {
 	mu   sync.Mutex
 	open map[counted]struct{}
-	past ProcessStats
+	// totals holds the counts of events, and the traffic of closed connections.
+	totals ProcessStats
 }
 
-func (l *ledger) count(add func(*ProcessStats)) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	add(&l.past)
+// count calls add to update the totals.
+func (r *registry) count(add func(*ProcessStats)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	add(&r.totals)
 }
 
-// opened enters c. dl is nil if c was accepted.
-func (l *ledger) opened(c counted, dl *dialing) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.open == nil {
-		l.open = make(map[counted]struct{})
-	}
-	l.open[c] = struct{}{}
-	if dl == nil {
-		l.past.Accepted++
-	} else if l.past.Dialed++; dl.fellBack() {
-		l.past.Fallbacks++
+func (r *registry) dialed(c counted, fellBack bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.addLocked(c)
+	r.totals.Dialed++
+	if fellBack {
+		r.totals.Fallbacks++
 	}
 }
 
-func (l *ledger) closed(c counted) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if _, open := l.open[c]; open {
-		delete(l.open, c)
-		c.addTraffic(&l.past)
-	}
+func (r *registry) accepted(c counted) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.addLocked(c)
+	r.totals.Accepted++
 }
 
-func (dl *dialing) fellBack() bool {
-	return dl.winner.provider.Backend() == provider.Software && slices.ContainsFunc(dl.candidates, func(c candidate) bool {
-		return c.provider.Backend() == provider.Adapter && weigh(c.err) != weighNoDevice
-	})
+func (r *registry) addLocked(c counted) {
+	if r.open == nil {
+		r.open = make(map[counted]struct{})
+	}
+	r.open[c] = struct{}{}
+}
+
+// closed moves c's traffic to the totals. It does nothing if c is not open.
+func (r *registry) closed(c counted) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if _, open := r.open[c]; open {
+		delete(r.open, c)
+		c.addTraffic(&r.totals)
+	}
 }

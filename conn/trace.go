@@ -4,6 +4,8 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
@@ -21,12 +23,12 @@ const (
 	StageMemory  = provider.StageMemory  // registering buffers
 	StageConnect = provider.StageConnect // the dialer's handshake
 	StageAccept  = provider.StageAccept  // the listener's handshake
-	StageBind    = provider.StageBind    // taking the port
+	StageBind    = provider.StageBind    // binding the port
 )
 
 // A Trace is a set of hooks, any of which may be nil. They are called from many
 // goroutines at once, also after Dial has returned, and must not block.
-// Only PathChanged may close the connection that it is told of.
+// Only PathChanged may close the connection that it is called for.
 type Trace struct {
 	// StageStart is called when a stage begins, and StageDone when it ends.
 	StageStart func(Step)
@@ -34,7 +36,7 @@ type Trace struct {
 	// Retry is called when an attempt has failed and will be made again.
 	Retry func(failed Attempt, delay time.Duration)
 	// AttemptFailed is called when a dialer gives up one way of connecting, and
-	// when a request to a listener comes to nothing.
+	// when a request to a listener does not become a connection.
 	AttemptFailed func(Attempt)
 	// Connected is called when a connection has been dialed, or is ready to be
 	// accepted.
@@ -42,7 +44,7 @@ type Trace struct {
 	// Bound is called when a listener starts to serve an address, and with an
 	// error when it cannot or stops. It must not close that listener.
 	Bound func(Attempt)
-	// PathChanged is called when a path of a connection over several changes its
+	// PathChanged is called when a path of a multipath connection changes its
 	// state. The calls for one connection come one at a time, in order.
 	PathChanged func(PathEvent)
 }
@@ -55,44 +57,59 @@ type Step struct {
 	Remote   netip.AddrPort
 }
 
-// stages returns the hook through which a back end reports one attempt's stages.
-func (t *Trace) stages(p provider.Provider, remote netip.AddrPort) verbs.Trace {
-	if t == nil || t.StageStart == nil && t.StageDone == nil {
-		return nil
-	}
-	return func(stage Stage) func(error) {
-		step, start := Step{Stage: stage, Provider: p, Remote: remote}, time.Now()
-		if t.StageStart != nil {
-			t.StageStart(step)
-		}
-		return func(err error) {
-			if t.StageDone != nil {
-				t.StageDone(step, time.Since(start), err)
-			}
-		}
-	}
-}
-
-func (t *Trace) retry(failed Attempt, delay time.Duration) {
-	if t != nil && t.Retry != nil {
-		t.Retry(failed, delay)
-	}
-}
-
-func (t *Trace) attemptFailed(a Attempt) {
-	if t != nil && t.AttemptFailed != nil {
-		t.AttemptFailed(a)
-	}
-}
-
+// connected calls the Connected hook, if there is one. Only then does it call
+// info, which takes the connection's lock and allocates.
 func (t *Trace) connected(info func() Info) {
 	if t != nil && t.Connected != nil {
 		t.Connected(info())
 	}
 }
 
-func (t *Trace) bound(a Attempt) {
-	if t != nil && t.Bound != nil {
-		t.Bound(a)
+// A tracer implements dial.Tracer and listen.Tracer with a Trace, which may be nil.
+type tracer struct{ hooks *Trace }
+
+func (t tracer) Stages(p provider.Provider, remote netip.AddrPort) verbs.Trace {
+	hooks := t.hooks
+	if hooks == nil || (hooks.StageStart == nil && hooks.StageDone == nil) {
+		return nil
 	}
+	return func(stage Stage) func(error) {
+		step := Step{Stage: stage, Provider: p, Remote: remote}
+		start := time.Now()
+		if hooks.StageStart != nil {
+			hooks.StageStart(step)
+		}
+		return func(err error) {
+			if hooks.StageDone != nil {
+				hooks.StageDone(step, time.Since(start), err)
+			}
+		}
+	}
+}
+
+// Retry also counts the retry in ProcessStats.
+func (t tracer) Retry(failed dial.Attempt, delay time.Duration) {
+	process.count(func(s *ProcessStats) { s.Retries++ })
+	if t.hooks != nil && t.hooks.Retry != nil {
+		t.hooks.Retry(Attempt(failed), delay)
+	}
+}
+
+func (t tracer) AttemptFailed(a dial.Attempt) {
+	if t.hooks != nil && t.hooks.AttemptFailed != nil {
+		t.hooks.AttemptFailed(Attempt(a))
+	}
+}
+
+func (t tracer) Bound(a dial.Attempt) {
+	if t.hooks != nil && t.hooks.Bound != nil {
+		t.hooks.Bound(Attempt(a))
+	}
+}
+
+func (t tracer) PathEvents() func(multipath.Event) {
+	if t.hooks == nil || t.hooks.PathChanged == nil {
+		return nil
+	}
+	return func(e multipath.Event) { t.hooks.PathChanged(pathEvent(e)) }
 }

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/probe"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -23,12 +24,12 @@ func Enumerate(ctx context.Context, network, address string) ([]provider.Path, e
 	return new(Config).Enumerate(ctx, network, address)
 }
 
-// Enumerate lists the paths to address, which is as for conn.Dial: from each
-// provider, device and source address, to each address of the peer that DNS, c
-// or the listener itself names. It probes them as c.Probe says.
+// Enumerate lists the paths to address, which is as for conn.Dial. It covers each
+// provider, device and source address, and each address of the peer that DNS,
+// c.Addrs or the listener itself names. It probes the paths as c.Probe says.
 //
-// Paths that do not work are listed too, as unreachable. The error is for when
-// there is no path even to try.
+// Paths that do not work are listed too, marked as unreachable. Enumerate fails
+// when there is no path even to try.
 func (c *Config) Enumerate(ctx context.Context, network, address string) ([]provider.Path, error) {
 	s, err := c.newSurvey(network, address)
 	if err != nil {
@@ -50,29 +51,29 @@ type survey struct {
 	Config
 	address   string
 	providers []verbs.Provider
-	// greetings are what the given addresses said when any last answered. They
-	// lead to the listener while those addresses are cut off.
+	// greetings are from the last run in which one of the caller's addresses
+	// answered. They name the listener's other addresses, so it can still be found
+	// while the caller's are unreachable.
 	greetings []probe.Greeting
 }
 
 func (c *Config) newSurvey(network, address string) (*survey, error) {
 	s := &survey{Config: *c, address: address}
-	if s.Source = s.Source.Unmap(); s.Source.IsUnspecified() {
-		s.Source = netip.Addr{}
-	}
-	if !slices.Contains([]string{"rdma", "ib", "roce", "iwarp"}, network) {
-		return nil, net.UnknownNetworkError(network)
+	s.Source = dial.NormalizeSource(s.Source)
+	filter := dial.Filter{Network: network}
+	if err := filter.Validate(); err != nil {
+		return nil, err
 	}
 	given := c.Providers
 	if len(given) == 0 {
 		given = conn.SystemProviders()
 	}
-	for i, g := range given {
-		p, ok := g.(verbs.Provider)
-		if !ok {
-			return nil, fmt.Errorf("pathsel: Providers[%d] is not from a provider package", i)
-		}
-		if (network == "rdma" || network == p.Network()) && !slices.Contains(s.providers, p) {
+	admitted, foreign := filter.Apply(given)
+	if foreign >= 0 {
+		return nil, fmt.Errorf("pathsel: Providers[%d] is not from a provider package", foreign)
+	}
+	for _, p := range admitted {
+		if !slices.Contains(s.providers, p) {
 			s.providers = append(s.providers, p)
 		}
 	}
@@ -84,88 +85,61 @@ func (c *Config) newSurvey(network, address string) (*survey, error) {
 
 // resolve returns the addresses that the caller gave, by name or in Addrs.
 func (s *survey) resolve(ctx context.Context) ([]netip.AddrPort, error) {
-	host, service, err := net.SplitHostPort(s.address)
+	remotes, err := dial.LookupPeer(ctx, s.Resolver, s.address, maxAddrs, s.Addrs)
 	if err != nil {
 		return nil, err
 	}
-	port, err := s.Resolver.LookupPort(ctx, "tcp", service)
-	if err != nil {
-		return nil, err
-	}
-	literal, err := netip.ParseAddr(cmp.Or(host, "127.0.0.1"))
-	ips := []netip.Addr{literal}
-	if err != nil {
-		if ips, err = s.Resolver.LookupNetIP(ctx, "ip", host); err != nil {
-			return nil, err
-		}
-	}
-	var remotes []netip.AddrPort
-	for _, ip := range slices.Concat(ips[:min(len(ips), maxAddrs)], s.Addrs) {
-		switch ip = ip.Unmap(); ip {
-		case netip.IPv4Unspecified():
-			ip = netip.AddrFrom4([4]byte{127, 0, 0, 1})
-		case netip.IPv6Unspecified():
-			ip = netip.IPv6Loopback()
-		}
-		if remote := netip.AddrPortFrom(ip, uint16(port)); s.suitsSource(ip) && !slices.Contains(remotes, remote) {
-			remotes = append(remotes, remote)
-		}
-	}
+	remotes = slices.DeleteFunc(remotes, func(remote netip.AddrPort) bool {
+		return !dial.CanReach(s.Source, remote.Addr())
+	})
 	if len(remotes) == 0 {
 		return nil, fmt.Errorf("pathsel: Source %v cannot reach %q, which is of another family", s.Source, s.address)
 	}
 	return remotes, nil
 }
 
-func (s *survey) suitsSource(remote netip.Addr) bool {
-	return !s.Source.IsValid() || s.Source.Is4() == remote.Is4()
-}
-
-// A lead is a provider and an address to ask it about, with what came of that.
-type lead struct {
+// A target is a provider and one of the peer's addresses, with the paths that were
+// found between them.
+type target struct {
 	provider verbs.Provider
 	remote   netip.AddrPort
-	// vouchedBy is the listener that advertised the address, if the caller did
-	// not give it. The paths count only if that listener answers on them.
-	vouchedBy uint64
+	// advertisedBy identifies the listener that advertised the address, and is zero
+	// if the caller gave it. An advertised address counts as reachable only if that
+	// same listener answers there.
+	advertisedBy uint64
 
 	paths    []provider.Path
-	err      error
-	greeting probe.Greeting
+	err      error          // why the provider could not list the paths
+	greeting probe.Greeting // zero unless a probe was answered
 }
 
+// run lists and probes the paths once.
 func (s *survey) run(ctx context.Context) ([]provider.Path, error) {
 	given, err := s.resolve(ctx)
 	if err != nil {
 		return nil, err
 	}
-	// An exclusive provider is left alone unless the listener asks for it, or
-	// says nothing.
-	var leads []*lead
-	var heard []probe.Greeting
-	for _, exclusive := range []bool{false, true} {
-		if slices.ContainsFunc(heard, func(g probe.Greeting) bool { return len(g.Addresses) > 0 }) {
-			break
-		}
-		var more []*lead
-		for _, p := range s.providers {
-			for _, remote := range given {
-				if p.Traits().Exclusive == exclusive {
-					more = append(more, &lead{provider: p, remote: remote})
-				}
-			}
-		}
-		s.follow(ctx, more)
-		leads, heard = append(leads, more...), greetingsOf(heard, more)
-	}
-	if len(heard) > 0 {
-		s.greetings = heard
-	}
-	more := s.advertised(given, leads)
-	s.follow(ctx, more)
-	leads = append(leads, more...)
+	targets := s.givenTargets(given, false)
+	s.explore(ctx, targets)
+	greetings := addGreetings(nil, targets)
 
-	paths, err := s.collect(leads)
+	// Using an exclusive provider denies its address to other processes. It is tried
+	// here only if no listener has listed its addresses, and otherwise below only if
+	// a listener advertises its network.
+	if !slices.ContainsFunc(greetings, func(g probe.Greeting) bool { return len(g.Addresses) > 0 }) {
+		exclusive := s.givenTargets(given, true)
+		s.explore(ctx, exclusive)
+		greetings = addGreetings(greetings, exclusive)
+		targets = append(targets, exclusive...)
+	}
+	if len(greetings) > 0 {
+		s.greetings = greetings
+	}
+	advertised := s.advertisedTargets(given, targets)
+	s.explore(ctx, advertised)
+	targets = append(targets, advertised...)
+
+	paths, err := s.collect(targets)
 	if err == nil {
 		s.measureBandwidths(ctx, paths)
 	}
@@ -175,76 +149,101 @@ func (s *survey) run(ctx context.Context) ([]provider.Path, error) {
 	return paths, err
 }
 
-// greetingsOf adds to known the greetings of other listeners.
-func greetingsOf(known []probe.Greeting, leads []*lead) []probe.Greeting {
-	for _, l := range leads {
-		if g := l.greeting; g.Listener != 0 && !slices.ContainsFunc(known, func(k probe.Greeting) bool { return k.Listener == g.Listener }) {
-			// What it may not offer is dropped here, where the address reached is known.
-			g.Addresses = slices.DeleteFunc(slices.Clone(g.Addresses), func(a probe.Address) bool {
-				return a.Addr != l.remote.Addr() && !probe.Offered(l.remote.Addr(), a.Addr)
-			})
-			known = append(known, g)
+// givenTargets pairs the caller's addresses with either the exclusive providers or
+// the others.
+func (s *survey) givenTargets(given []netip.AddrPort, exclusive bool) []*target {
+	var targets []*target
+	for _, p := range s.providers {
+		if p.Traits().Exclusive != exclusive {
+			continue
 		}
+		for _, remote := range given {
+			targets = append(targets, &target{provider: p, remote: remote})
+		}
+	}
+	return targets
+}
+
+// addGreetings appends the greetings of the listeners that are not in known yet.
+func addGreetings(known []probe.Greeting, targets []*target) []probe.Greeting {
+	for _, t := range targets {
+		g := t.greeting
+		isKnown := slices.ContainsFunc(known, func(k probe.Greeting) bool { return k.Listener == g.Listener })
+		if g.Listener == 0 || isKnown {
+			continue
+		}
+		// What a listener may advertise depends on the address at which it was
+		// reached, and only the target knows that.
+		reached := t.remote.Addr()
+		g.Addresses = slices.DeleteFunc(slices.Clone(g.Addresses), func(a probe.Address) bool {
+			return a.Addr != reached && !probe.Offered(reached, a.Addr)
+		})
+		known = append(known, g)
 	}
 	return known
 }
 
-// advertised returns the leads that listeners have named and that are not done.
-func (s *survey) advertised(given []netip.AddrPort, done []*lead) []*lead {
-	var leads []*lead
-	budget := maxAddrs
+// advertisedTargets returns the targets that listeners have advertised, except
+// those in explored.
+func (s *survey) advertisedTargets(given []netip.AddrPort, explored []*target) []*target {
+	var targets []*target
+	newAddrs := 0
 	for _, g := range s.greetings {
 		for _, a := range g.Addresses {
-			remote, vouchedBy := netip.AddrPortFrom(a.Addr, given[0].Port()), g.Listener
-			if slices.Contains(given, remote) {
-				vouchedBy = 0
-			} else if budget--; budget < 0 || s.IgnoreAdvertised || !s.suitsSource(a.Addr) {
-				continue
+			remote := netip.AddrPortFrom(a.Addr, given[0].Port())
+			var advertisedBy uint64
+			if !slices.Contains(given, remote) {
+				advertisedBy = g.Listener
+				newAddrs++
+				if newAddrs > maxAddrs || s.IgnoreAdvertised || !dial.CanReach(s.Source, a.Addr) {
+					continue
+				}
 			}
 			for _, p := range s.providers {
-				same := func(l *lead) bool { return l.provider == p && l.remote == remote }
-				if slices.Contains(a.Networks, p.Network()) && !slices.ContainsFunc(done, same) && !slices.ContainsFunc(leads, same) {
-					leads = append(leads, &lead{provider: p, remote: remote, vouchedBy: vouchedBy})
+				same := func(t *target) bool { return t.provider == p && t.remote == remote }
+				duplicate := slices.ContainsFunc(explored, same) || slices.ContainsFunc(targets, same)
+				if slices.Contains(a.Networks, p.Network()) && !duplicate {
+					targets = append(targets, &target{provider: p, remote: remote, advertisedBy: advertisedBy})
 				}
 			}
 		}
 	}
-	return leads
+	return targets
 }
 
-// follow lists and probes the paths of each lead.
-func (s *survey) follow(ctx context.Context, leads []*lead) {
+// explore lists and probes the paths of each target.
+func (s *survey) explore(ctx context.Context, targets []*target) {
 	var g errgroup.Group
 	g.SetLimit(probe.MaxPerPeer)
-	for _, l := range leads {
+	for _, t := range targets {
 		g.Go(func() error {
-			l.paths, l.err = l.provider.Paths(ctx, verbs.Query{Local: s.Source, Remote: l.remote, Class: s.Class})
-			l.paths = s.withFlowLabels(l.paths)
+			t.paths, t.err = t.provider.Paths(ctx, verbs.Query{Local: s.Source, Remote: t.remote, Class: s.Class})
+			t.paths = s.withFlowLabels(t.paths)
 			return nil
 		})
 	}
-	_ = g.Wait() // each lead keeps its own error
+	_ = g.Wait() // each target keeps its own error
 	if s.Probe != ProbeNothing {
-		s.probeAll(ctx, leads)
+		s.probeAll(ctx, targets)
 	}
 }
 
-// withFlowLabels returns copies of paths that are ours to change, followed by
-// their variants.
+const flowLabelNote = "a flow label may change the route, which is not known to be disjoint from others"
+
+// withFlowLabels returns copies of paths that are safe to append to. They are
+// followed by s.FlowLabels variants of each path that can carry an IPv6 flow label.
 func (s *survey) withFlowLabels(paths []provider.Path) []provider.Path {
 	all := make([]provider.Path, len(paths))
 	for i, p := range paths {
-		p.Components, p.Notes = slices.Clip(p.Components), slices.Clip(p.Notes)
+		p.Components = slices.Clip(p.Components)
+		p.Notes = slices.Clip(p.Notes)
 		all[i] = p
 	}
 	for i := range uint32(s.FlowLabels) {
 		for _, p := range all[:len(paths)] {
 			if p.Ethernet != nil && p.Ethernet.FlowLabels {
-				// The labels differ in all their bits, since switches hash only
-				// some, and are the same each time, so that paths can be compared.
-				// Linux may reserve those from 0x80000 on.
-				p.FlowLabel = (i + 1) * 0x4f1bb & 0x7ffff
-				p.Notes = slices.Clip(append(p.Notes, "a flow label may change the route, which is not known to be disjoint from others"))
+				p.FlowLabel = flowLabel(i)
+				p.Notes = slices.Clip(append(p.Notes, flowLabelNote))
 				all = append(all, p)
 			}
 		}
@@ -252,59 +251,75 @@ func (s *survey) withFlowLabels(paths []provider.Path) []provider.Path {
 	return all
 }
 
-// collect returns the paths in the order of their providers, with all that is
-// known of them.
-func (s *survey) collect(leads []*lead) ([]provider.Path, error) {
-	slices.SortStableFunc(leads, func(a, b *lead) int {
+// flowLabel returns the label of the variant with index i. The labels vary in all
+// of their bits, because switches hash only some. They are the same in every run,
+// so that paths can be compared. They stay below 0x80000, since Linux may reserve
+// the rest.
+func flowLabel(i uint32) uint32 { return ((i + 1) * 0x4f1bb) & 0x7ffff }
+
+// collect returns the paths of targets, in the order of their providers.
+func (s *survey) collect(targets []*target) ([]provider.Path, error) {
+	slices.SortStableFunc(targets, func(a, b *target) int {
 		return slices.Index(s.providers, a.provider) - slices.Index(s.providers, b.provider)
 	})
 	var paths []provider.Path
 	var failed []conn.Attempt
-	for _, l := range leads {
-		if l.err != nil || len(l.paths) == 0 {
-			err := cmp.Or(l.err, verbs.ErrUnreachable)
-			failed = append(failed, conn.Attempt{Provider: l.provider, Addr: l.remote, Err: err})
-			if !errors.Is(err, verbs.ErrNoDevice) {
-				p := provider.Path{Provider: l.provider, Remote: l.remote, Target: s.address}
-				giveUpOn(&p, qos.Reported, err)
-				paths = append(paths, p)
-			}
+	for _, t := range targets {
+		if t.err == nil && len(t.paths) > 0 {
+			paths = append(paths, s.annotatedPaths(t)...)
 			continue
 		}
-		far := s.farEnd(l)
-		for _, p := range l.paths {
-			if l.vouchedBy != 0 && l.greeting.Listener == 0 && !unreachable(&p) {
-				giveUpOn(&p, qos.Reported, errUnconfirmed)
-			}
-			addComponents(&p, far.Components...)
-			if far.Rate > 0 && p.Bandwidth.Known() {
-				p.Bandwidth.Value = min(p.Bandwidth.Value, far.Rate)
-			}
-			p.Target = s.address
-			s.apply(&p)
+		err := cmp.Or(t.err, verbs.ErrUnreachable)
+		failed = append(failed, conn.Attempt{Provider: t.provider, Addr: t.remote, Err: err})
+		if !errors.Is(err, verbs.ErrNoDevice) {
+			p := provider.Path{Provider: t.provider, Remote: t.remote, Target: s.address}
+			markUnreachable(&p, qos.Reported, err)
 			paths = append(paths, p)
 		}
 	}
-	if len(failed) == len(leads) {
+	if len(failed) == len(targets) {
 		return nil, &conn.AttemptsError{Attempts: failed}
 	}
 	return paths[:min(len(paths), maxPaths)], nil
 }
 
-// farEnd returns what a listener says about the lead's address, if anything.
-func (s *survey) farEnd(l *lead) probe.Address {
+// annotatedPaths returns t's paths, with what the listener and the Config say of them.
+func (s *survey) annotatedPaths(t *target) []provider.Path {
+	far := s.farEnd(t)
+	unconfirmed := t.advertisedBy != 0 && t.greeting.Listener == 0
+	var paths []provider.Path
+	for _, p := range t.paths {
+		if unconfirmed && !unreachable(&p) {
+			markUnreachable(&p, qos.Reported, errUnconfirmed)
+		}
+		addComponents(&p, far.Components...)
+		if far.Rate > 0 && p.Bandwidth.Known() {
+			p.Bandwidth.Value = min(p.Bandwidth.Value, far.Rate)
+		}
+		p.Target = s.address
+		s.apply(&p)
+		paths = append(paths, p)
+	}
+	return paths
+}
+
+// farEnd returns what a listener says about t's address, or the zero Address.
+func (s *survey) farEnd(t *target) probe.Address {
 	greetings := s.greetings
-	if l.greeting.Listener != 0 {
-		greetings = []probe.Greeting{l.greeting}
+	if t.greeting.Listener != 0 {
+		greetings = []probe.Greeting{t.greeting}
 	}
 	for _, g := range greetings {
-		if i := slices.IndexFunc(g.Addresses, func(a probe.Address) bool { return a.Addr == l.remote.Addr().WithZone("") }); i >= 0 {
-			return g.Addresses[i]
+		for _, a := range g.Addresses {
+			if a.Addr == t.remote.Addr().WithZone("") {
+				return a
+			}
 		}
 	}
 	return probe.Address{}
 }
 
+// addComponents adds those of parts that p does not have yet.
 func addComponents(p *provider.Path, parts ...qos.Component) {
 	for _, part := range parts {
 		if !slices.Contains(p.Components, part) {

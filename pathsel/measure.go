@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/probe"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -17,62 +18,68 @@ import (
 )
 
 const (
-	// maxProbed is the most paths probed for the given addresses, and again for
-	// the advertised ones.
+	// maxProbed is the most paths probed for the caller's addresses. The same
+	// number may be probed for the advertised ones.
 	maxProbed = 256
-	// maxFilled is the most paths whose bandwidth is measured.
-	maxFilled = 32
-	// maxOpen is the most probes open at once.
-	maxOpen = 32
+	// maxBandwidthProbes is the most paths whose bandwidth is measured.
+	maxBandwidthProbes = 32
+	// maxOpenProbes is the most probes open at once.
+	maxOpenProbes = 32
 )
 
-var errUnconfirmed = fmt.Errorf("%w: the listener that advertised the address did not answer there", verbs.ErrUnreachable)
+var errUnconfirmed = fmt.Errorf("%w: the listener that advertised the address did not answer there",
+	verbs.ErrUnreachable)
 
-func giveUpOn(p *provider.Path, source qos.Source, why error) {
-	p.Reachable, p.Err = qos.Figure[bool]{Source: source}, why
+func markUnreachable(p *provider.Path, source qos.Source, reason error) {
+	p.Reachable = qos.Figure[bool]{Value: false, Source: source}
+	p.Err = reason
 }
 
-func note(p *provider.Path, format string, args ...any) {
+func addNote(p *provider.Path, format string, args ...any) {
 	p.Notes = append(p.Notes, fmt.Sprintf(format, args...))
 }
 
-func (s *survey) dial(ctx context.Context, p *provider.Path) (*probe.Client, error) {
-	return probe.Dial(ctx, p.Provider.(verbs.Provider), *p, verbs.Options{Class: s.Class, FailureTimeout: s.timeout()})
+func (s *survey) openProbe(ctx context.Context, p *provider.Path) (*probe.Client, error) {
+	options := verbs.Options{Class: s.Class, FailureTimeout: s.timeout()}
+	return dial.Probe(ctx, p.Provider.(verbs.Provider), *p, options)
 }
 
-// probeAll probes the first path of every lead, then the second, and so on.
-// Probes connect side by side, since a dead path takes long, and then measure one
-// at a time.
-func (s *survey) probeAll(ctx context.Context, leads []*lead) {
+// probeAll measures the latency of the targets' paths. It takes the first path of
+// every target, then the second, and so on, so that the limit treats them evenly.
+//
+// Probes connect concurrently, because a dead path takes long to fail. They then
+// measure one at a time, so that they do not disturb each other.
+func (s *survey) probeAll(ctx context.Context, targets []*target) {
 	var (
-		running  sync.WaitGroup
-		open     = semaphore.NewWeighted(maxOpen)
-		turn     = semaphore.NewWeighted(1)
+		running   sync.WaitGroup
+		open      = semaphore.NewWeighted(maxOpenProbes)
+		measuring = semaphore.NewWeighted(1)
+		// A listener limits the probes from each source address.
 		bySource = make(map[netip.Addr]*semaphore.Weighted)
-		budget   = maxProbed
+		started  int
 	)
-	for i, more := 0, true; more; i++ {
-		more = false
-		for _, l := range leads {
-			if i >= len(l.paths) {
+	mostPaths := 0
+	for _, t := range targets {
+		mostPaths = max(mostPaths, len(t.paths))
+	}
+	for i := range mostPaths {
+		for _, t := range targets {
+			if i >= len(t.paths) || unreachable(&t.paths[i]) {
 				continue
 			}
-			more = true
-			p := &l.paths[i]
-			if unreachable(p) {
+			p := &t.paths[i]
+			if started == maxProbed {
+				addNote(p, "not probed: the limit is %d paths", maxProbed)
 				continue
 			}
-			if budget--; budget < 0 {
-				note(p, "not probed: the limit is %d paths", maxProbed)
-				continue
-			}
+			started++
 			if bySource[p.Local] == nil {
 				bySource[p.Local] = semaphore.NewWeighted(probe.MaxPerPeer)
 			}
 			source := bySource[p.Local]
 			running.Go(func() {
-				holding(ctx, source, func() {
-					holding(ctx, open, func() { s.probe(ctx, l, p, turn) })
+				withSemaphore(ctx, source, func() {
+					withSemaphore(ctx, open, func() { s.probeLatency(ctx, t, p, measuring) })
 				})
 			})
 		}
@@ -80,30 +87,33 @@ func (s *survey) probeAll(ctx context.Context, leads []*lead) {
 	running.Wait()
 }
 
-// holding runs f while it holds sem, or not at all if ctx ends first.
-func holding(ctx context.Context, sem *semaphore.Weighted, f func()) {
-	if sem.Acquire(ctx, 1) == nil {
-		defer sem.Release(1)
-		f()
+// withSemaphore runs f while it holds sem, or not at all if ctx ends first.
+func withSemaphore(ctx context.Context, sem *semaphore.Weighted, f func()) {
+	if err := sem.Acquire(ctx, 1); err != nil {
+		return
 	}
+	defer sem.Release(1)
+	f()
 }
 
-func (s *survey) probe(ctx context.Context, l *lead, p *provider.Path, turn *semaphore.Weighted) {
-	c, err := s.dial(ctx, p)
+// probeLatency probes p, which is one of t's paths. measuring also guards t.greeting.
+func (s *survey) probeLatency(ctx context.Context, t *target, p *provider.Path, measuring *semaphore.Weighted) {
+	c, err := s.openProbe(ctx, p)
 	if err != nil {
-		judge(p, err)
+		recordProbeFailure(p, err)
 		return
 	}
 	defer c.Close()
-	if l.vouchedBy != 0 && c.Listener != l.vouchedBy {
-		giveUpOn(p, qos.Measured, errUnconfirmed)
+	if t.advertisedBy != 0 && c.Listener != t.advertisedBy {
+		markUnreachable(p, qos.Measured, errUnconfirmed)
 		return
 	}
-	holding(ctx, turn, func() {
-		l.greeting, p.Listener = c.Greeting, c.Listener
+	withSemaphore(ctx, measuring, func() {
+		t.greeting = c.Greeting
+		p.Listener = c.Listener
 		latency, err := c.Latency()
 		if err != nil {
-			judge(p, err)
+			recordProbeFailure(p, err)
 			return
 		}
 		p.Reachable = qos.Figure[bool]{Value: true, Source: qos.Measured}
@@ -111,40 +121,46 @@ func (s *survey) probe(ctx context.Context, l *lead, p *provider.Path, turn *sem
 	})
 }
 
-// judge records what a probe's failure says about its path.
-func judge(p *provider.Path, err error) {
+// recordProbeFailure records what err shows about p. A refusal shows that the path
+// works, and a shortage of resources shows nothing.
+func recordProbeFailure(p *provider.Path, err error) {
 	switch {
 	case errors.Is(err, verbs.ErrRejected), errors.Is(err, verbs.ErrProtocol), errors.Is(err, probe.ErrRefused):
 		p.Reachable = qos.Figure[bool]{Value: true, Source: qos.Measured}
-		note(p, "the peer answers, but takes no probe: %v", err)
+		addNote(p, "the peer answers, but takes no probe: %v", err)
 	case errors.Is(err, verbs.ErrNoMemory), errors.Is(err, verbs.ErrNoQueuePairs):
-		note(p, "not probed: %v", err)
+		addNote(p, "not probed: %v", err)
 	default:
-		giveUpOn(p, qos.Measured, err)
+		markUnreachable(p, qos.Measured, err)
 	}
 }
 
-// measureBandwidths fills one path at a time, since paths share links.
+// measureBandwidths measures one path at a time, because paths may share links.
 func (s *survey) measureBandwidths(ctx context.Context, paths []provider.Path) {
-	budget := maxFilled
+	measured := 0
 	for i := range paths {
 		p := &paths[i]
-		wanted := s.Probe == ProbeBandwidth || s.Probe == ProbeUnknownBandwidth && !p.Bandwidth.Known()
-		if !wanted || p.Latency.Source != qos.Measured || ctx.Err() != nil {
+		wanted := s.Probe == ProbeBandwidth || (s.Probe == ProbeUnknownBandwidth && !p.Bandwidth.Known())
+		answersProbes := p.Latency.Source == qos.Measured
+		if !wanted || !answersProbes || ctx.Err() != nil {
 			continue
 		}
-		if budget--; budget < 0 {
-			note(p, "bandwidth not measured: the limit is %d paths", maxFilled)
-		} else if rate, err := s.bandwidth(ctx, p); err != nil {
-			note(p, "bandwidth not measured: %v", err)
-		} else {
-			p.Bandwidth = qos.Figure[qos.Rate]{Value: rate, Source: qos.Measured}
+		if measured == maxBandwidthProbes {
+			addNote(p, "bandwidth not measured: the limit is %d paths", maxBandwidthProbes)
+			continue
 		}
+		measured++
+		rate, err := s.probeBandwidth(ctx, p)
+		if err != nil {
+			addNote(p, "bandwidth not measured: %v", err)
+			continue
+		}
+		p.Bandwidth = qos.Figure[qos.Rate]{Value: rate, Source: qos.Measured}
 	}
 }
 
-func (s *survey) bandwidth(ctx context.Context, p *provider.Path) (qos.Rate, error) {
-	c, err := s.dial(ctx, p)
+func (s *survey) probeBandwidth(ctx context.Context, p *provider.Path) (qos.Rate, error) {
+	c, err := s.openProbe(ctx, p)
 	if err != nil {
 		return 0, err
 	}

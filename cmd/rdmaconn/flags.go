@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	dialing "github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -30,7 +31,8 @@ func (c choice) String() string { return *c.value }
 func (c choice) Type() string   { return strings.Join(c.allowed, "|") }
 
 func (c choice) Set(s string) error {
-	if s = strings.ToLower(s); !slices.Contains(c.allowed, s) {
+	s = strings.ToLower(s)
+	if !slices.Contains(c.allowed, s) {
 		return fmt.Errorf("want one of %s", strings.Join(c.allowed, ", "))
 	}
 	*c.value = s
@@ -48,12 +50,15 @@ func addChoice(cmd *cobra.Command, value *string, name, short, usage string, all
 // A byteCount is a flag that takes a number of bytes, KiB or MiB.
 type byteCount int
 
+// byteUnits are the suffixes of a byteCount, in lower case.
+var byteUnits = map[string]int64{"": 1, "b": 1, "k": 1 << 10, "kib": 1 << 10, "m": 1 << 20, "mib": 1 << 20}
+
 func (n *byteCount) String() string { return strconv.Itoa(int(*n)) }
 func (n *byteCount) Type() string   { return "bytes" }
 
 func (n *byteCount) Set(s string) error {
 	digits := strings.TrimRightFunc(s, unicode.IsLetter)
-	unit, known := map[string]int64{"": 1, "b": 1, "k": 1 << 10, "kib": 1 << 10, "m": 1 << 20, "mib": 1 << 20}[strings.ToLower(s[len(digits):])]
+	unit, known := byteUnits[strings.ToLower(s[len(digits):])]
 	count, err := strconv.ParseInt(strings.TrimSpace(digits), 10, 32)
 	if !known || err != nil || max(count, -count)*unit > math.MaxInt32 {
 		return errors.New("want a whole number of bytes, KiB or MiB, below 2 GiB")
@@ -76,21 +81,26 @@ const anyBackend = "any"
 
 // addNetwork adds only the flags that choose providers.
 func (f *connFlags) addNetwork(cmd *cobra.Command) {
-	addChoice(cmd, &f.network, "network", "n", "network to use; rdma is the best available", "rdma", "ib", "roce", "iwarp")
-	addChoice(cmd, &f.backend, "backend", "", "back end to insist on", anyBackend, string(provider.Adapter), string(provider.Software))
+	addChoice(cmd, &f.network, "network", "n", "network to use; rdma is the best available",
+		"rdma", "ib", "roce", "iwarp")
+	addChoice(cmd, &f.backend, "backend", "", "back end to insist on",
+		anyBackend, string(provider.Adapter), string(provider.Software))
 	cmd.ValidArgsFunction = cobra.NoFileCompletions
 }
 
+// add adds the flags that choose providers and paths, and the failure timeout.
 func (f *connFlags) add(cmd *cobra.Command) {
 	f.addNetwork(cmd)
 	f.addPath(cmd)
-	cmd.Flags().DurationVar(&f.failureTimeout, "failure-timeout", qos.DefaultFailureTimeout, "longest time to notice a dead peer")
+	cmd.Flags().DurationVar(&f.failureTimeout, "failure-timeout", qos.DefaultFailureTimeout,
+		"longest time to notice a dead peer")
 }
 
 // addPath adds only the flags that choose among the providers' paths.
 func (f *connFlags) addPath(cmd *cobra.Command) {
 	flags := cmd.Flags()
-	flags.TextVar(&f.class, "class", qos.DefaultClass, "traffic `class`: default, low-latency, bulk, background, DSCP or DSCP/QOSCLASS")
+	flags.TextVar(&f.class, "class", qos.DefaultClass,
+		"traffic `class`: default, low-latency, bulk, background, DSCP or DSCP/QOSCLASS")
 	flags.TextVar(&f.source, "source", netip.Addr{}, "local IP `address` to dial from")
 	f.paths.add(cmd)
 }
@@ -102,6 +112,7 @@ func (f *connFlags) addListen(cmd *cobra.Command, address *string) {
 	f.paths.addListen(cmd)
 }
 
+// required returns the back end that the flags insist on, or "" if any will do.
 func (f *connFlags) required() provider.Backend {
 	if f.backend == anyBackend {
 		return ""
@@ -111,23 +122,31 @@ func (f *connFlags) required() provider.Backend {
 
 // among returns the providers that the flags admit.
 func (f *connFlags) among(providers []provider.Provider) []provider.Provider {
-	return slices.DeleteFunc(slices.Clone(providers), func(p provider.Provider) bool {
-		return f.network != "rdma" && p.Network() != f.network || f.backend != anyBackend && p.Backend() != f.required()
-	})
+	filter := dialing.Filter{Network: f.network, Backend: f.required()}
+	return slices.DeleteFunc(slices.Clone(providers), func(p provider.Provider) bool { return !filter.Admits(p) })
 }
 
 func (f *connFlags) dialer() *conn.Dialer {
 	return &conn.Dialer{
-		FailureTimeout: f.failureTimeout, Class: f.class, Backend: f.required(), Source: f.source, Paths: f.paths.pathSource(),
+		FailureTimeout: f.failureTimeout,
+		Class:          f.class,
+		Backend:        f.required(),
+		Source:         f.source,
+		Paths:          f.paths.pathSource(),
 	}
 }
 
 func (f *connFlags) listenConfig() *conn.ListenConfig {
 	return &conn.ListenConfig{
-		FailureTimeout: f.failureTimeout, Class: f.class, Backend: f.required(), SoftwareRoCE: f.softwareRoCE, Advertise: f.paths.advertise,
+		FailureTimeout: f.failureTimeout,
+		Class:          f.class,
+		Backend:        f.required(),
+		SoftwareRoCE:   f.softwareRoCE,
+		Advertise:      f.paths.advertise,
 	}
 }
 
+// dial is d.DialContext with the concrete type of its result.
 func dial(ctx context.Context, d *conn.Dialer, network, address string) (*conn.Conn, error) {
 	c, err := d.DialContext(ctx, network, address)
 	if err != nil {
@@ -136,6 +155,7 @@ func dial(ctx context.Context, d *conn.Dialer, network, address string) (*conn.C
 	return c.(*conn.Conn), nil
 }
 
+// listen is lc.Listen with the concrete type of its result.
 func listen(ctx context.Context, lc *conn.ListenConfig, network, address string) (*conn.Listener, error) {
 	l, err := lc.Listen(ctx, network, address)
 	if err != nil {

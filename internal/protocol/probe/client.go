@@ -16,18 +16,22 @@ import (
 )
 
 const (
-	// A latency is the median of up to maxRounds round trips, and of at least
-	// minRounds if they take longer than roundsTime.
+	// A latency is the median of maxRounds round trips. Once they have taken
+	// roundsTime, minRounds are enough.
 	minRounds  = 3
 	maxRounds  = 15
 	roundsTime = 100 * time.Millisecond
 
-	// Transfers double until two of one size last transferTime, or the bytes
-	// allowed are spent. The better one counts, since a single one may be long
-	// only because it stalled.
+	// The size of a transfer starts at firstTransfer. It doubles until two of one
+	// size each last transferTime, or until the probe's byte limit is reached. The
+	// faster of the two counts, because a single one may be long only because it
+	// stalled.
 	firstTransfer = 64 << 10
 	transferTime  = 100 * time.Millisecond
 )
+
+// ErrRefused means that the listener has reached its limit on probe traffic.
+var ErrRefused = errors.New("the listener allows no more probe traffic for now")
 
 // A Client is an open probe.
 type Client struct {
@@ -36,65 +40,50 @@ type Client struct {
 	close func()
 }
 
-// Dial opens a probe along path. It tries again after errors that may pass, and
-// gives up after o's failure timeout with [verbs.ErrUnreachable], or with the
-// listener's refusal if it is busy. The probe lasts no longer than ctx, nor than
-// a listener allows.
-func Dial(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*Client, error) {
-	opening, cancel := context.WithTimeout(ctx, o.Timeout())
-	defer cancel()
-	s, err := dial(opening, p, path, o)
-	if err != nil {
-		if ctx.Err() == nil && errors.Is(err, context.DeadlineExceeded) {
-			err = fmt.Errorf("%w: no answer within %v", verbs.ErrUnreachable, o.Timeout())
-		}
-		return nil, err
-	}
-	life, end := context.WithTimeout(ctx, lifetime)
-	stop := context.AfterFunc(life, s.Abort)
-	c := &Client{conn: s, close: func() {
-		stop()
-		end()
+// Connect makes one attempt at a probe's handshake along path. The caller passes
+// the stream to [NewClient].
+func Connect(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*stream.Conn, error) {
+	return stream.Dial(ctx, p, path, stream.Config{Options: o, Probe: true, Extension: extension()})
+}
+
+// NewClient takes over s, and waits at most timeout for the listener's greeting.
+// The probe ends when ctx does, or when it has lasted as long as a listener allows.
+func NewClient(ctx context.Context, s *stream.Conn, timeout time.Duration) (*Client, error) {
+	ctx, cancel := context.WithTimeout(ctx, lifetime)
+	stopAbort := context.AfterFunc(ctx, s.Abort)
+	c := &Client{conn: s}
+	c.close = func() {
+		stopAbort()
+		cancel()
 		s.Abort()
-	}}
+	}
 	if !s.Peer().Probe {
 		c.Close()
 		return nil, fmt.Errorf("%w: the peer took a probe for a connection", verbs.ErrProtocol)
 	}
-	if err = s.SetReadDeadline(time.Now().Add(o.Timeout())); err == nil {
-		c.Greeting, err = readGreeting(s)
-	}
-	if err == nil {
-		err = s.SetReadDeadline(time.Time{})
-	}
+	greeting, err := awaitGreeting(s, timeout)
 	if err != nil {
 		c.Close()
-		return nil, broken(err)
+		return nil, failedAfterHandshake(err)
 	}
+	c.Greeting = greeting
 	return c, nil
 }
 
-func dial(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*stream.Conn, error) {
-	var earlier error
-	for backoff := 2 * time.Millisecond; ; backoff = min(2*backoff, 100*time.Millisecond) {
-		s, err := stream.Dial(ctx, p, path, stream.Config{Options: o, Probe: true, Extension: extension()})
-		if err != nil && earlier != nil && ctx.Err() != nil {
-			return nil, earlier
-		}
-		if !verbs.Retryable(err) {
-			return s, err
-		}
-		select {
-		case <-time.After(backoff + rand.N(backoff)):
-			earlier = err
-		case <-ctx.Done():
-			return nil, err
-		}
+func awaitGreeting(s *stream.Conn, timeout time.Duration) (Greeting, error) {
+	if err := s.SetReadDeadline(time.Now().Add(timeout)); err != nil {
+		return Greeting{}, err
 	}
+	greeting, err := readGreeting(s)
+	if err != nil {
+		return Greeting{}, err
+	}
+	return greeting, s.SetReadDeadline(time.Time{})
 }
 
-// broken describes a failure after the handshake, when data should have flowed.
-func broken(err error) error {
+// failedAfterHandshake reports a path that connects but carries no data as
+// unreachable. It leaves a protocol error as it is, since that shows an answer.
+func failedAfterHandshake(err error) error {
 	if errors.Is(err, verbs.ErrProtocol) {
 		return err
 	}
@@ -104,21 +93,20 @@ func broken(err error) error {
 // Close ends the probe at once.
 func (c *Client) Close() { c.close() }
 
-// ErrRefused means that the listener has spent what it allows for probes.
-var ErrRefused = errors.New("the listener allows no more probe traffic for now")
-
-func (c *Client) ask(m message) error {
+// request sends m and waits for its answer.
+func (c *Client) request(m message) error {
 	if err := m.write(c.conn); err != nil {
-		return broken(err)
+		return failedAfterHandshake(err)
 	}
-	return c.expect(m)
+	return c.readAnswer(m)
 }
 
-func (c *Client) expect(m message) error {
+// readAnswer reads a message, and checks that it grants the request m.
+func (c *Client) readAnswer(m message) error {
 	answer, err := readMessage(c.conn)
 	switch {
 	case err != nil:
-		return broken(err)
+		return failedAfterHandshake(err)
 	case answer.op != m.op || answer.n != m.n:
 		return malformed("does not match the request")
 	case answer.status != statusOK:
@@ -129,20 +117,25 @@ func (c *Client) expect(m message) error {
 
 // Latency returns the median round trip of a small message.
 func (c *Client) Latency() (time.Duration, error) {
-	// The first one warms both ends up, and is not counted.
-	if err := c.ask(message{op: opEcho}); err != nil {
+	// The first round trip warms up both ends, and is not counted.
+	if err := c.request(message{op: opEcho}); err != nil {
 		return 0, err
 	}
 	var times []time.Duration
-	for first := time.Now(); len(times) < maxRounds && (len(times) < minRounds || time.Since(first) < roundsTime); {
+	began := time.Now()
+	for len(times) < maxRounds {
+		if len(times) >= minRounds && time.Since(began) >= roundsTime {
+			break
+		}
 		start := time.Now()
-		if err := c.ask(message{op: opEcho, n: rand.Uint32()}); err != nil {
+		if err := c.request(message{op: opEcho, n: rand.Uint32()}); err != nil {
 			return 0, err
 		}
 		times = append(times, time.Since(start))
 	}
 	slices.Sort(times)
-	return time.Duration(significant(int64(times[len(times)/2]))), nil
+	median := times[len(times)/2]
+	return time.Duration(significant(int64(median))), nil
 }
 
 // Bandwidth returns the rate of the slower direction.
@@ -155,50 +148,59 @@ func (c *Client) Bandwidth() (qos.Rate, error) {
 	return min(up, down), err
 }
 
+// rate measures one direction, with at most half of the probe's byte limit.
 func (c *Client) rate(op uint8) (qos.Rate, error) {
-	var best float64
-	wasLong := false
-	for n, left := uint32(firstTransfer), uint32(maxBytes/2); ; {
-		took, roundTrip, err := c.timeTransfer(message{op: op, n: n})
+	size := uint32(firstTransfer)
+	bytesLeft := uint32(maxBytes / 2)
+	var bestBitsPerSecond float64
+	previousWasLong := false
+	for {
+		took, roundTrip, err := c.timeTransfer(message{op: op, n: size})
 		if err != nil {
 			return 0, err
 		}
-		if !wasLong {
-			best = 0 // a short transfer may have fitted in a burst
+		if !previousWasLong {
+			bestBitsPerSecond = 0 // a short transfer may have fitted in one burst, and seemed too fast
 		}
-		best = max(best, 8*float64(n)/max(took-roundTrip, took*3/4, time.Microsecond).Seconds())
+		// The round trip is not sending time, but a noisy one must not inflate the rate.
+		sending := max(took-roundTrip, took*3/4, time.Microsecond)
+		bestBitsPerSecond = max(bestBitsPerSecond, 8*float64(size)/sending.Seconds())
+
+		bytesLeft -= size
 		long := took >= transferTime+4*roundTrip
-		if left -= n; !long {
-			n *= 2
+		if !long {
+			size *= 2
 		}
-		if long && wasLong || n > left {
-			return qos.Rate(significant(int64(best))), nil
+		if (long && previousWasLong) || size > bytesLeft {
+			return qos.Rate(significant(int64(bestBitsPerSecond))), nil
 		}
-		wasLong = long
+		previousWasLong = long
 	}
 }
 
-// timeTransfer returns the time for a transfer, which includes one round trip.
+// timeTransfer returns the time that a transfer took, which includes one round trip.
 func (c *Client) timeTransfer(m message) (took, roundTrip time.Duration, err error) {
 	start := time.Now()
-	if err := c.ask(m); err != nil {
+	if err := c.request(m); err != nil {
 		return 0, 0, err
 	}
 	roundTrip = time.Since(start)
 	move := c.conn.Read
 	if m.op == opUpload {
-		start, move = time.Now(), c.conn.Write
+		// An upload's round trip comes at its end, when the listener confirms it.
+		start = time.Now()
+		move = c.conn.Write
 	}
 	if err := transfer(m.n, move); err != nil {
-		return 0, 0, broken(err)
+		return 0, 0, failedAfterHandshake(err)
 	}
 	if m.op == opUpload {
-		err = c.expect(m)
+		err = c.readAnswer(m)
 	}
 	return time.Since(start), roundTrip, err
 }
 
-// significant keeps three digits of a measurement.
+// significant rounds a measurement to three significant digits.
 func significant(n int64) int64 {
 	scale := int64(1)
 	for n/scale >= 1000 {

@@ -190,14 +190,14 @@ func TestServerLimits(t *testing.T) {
 		s := NewServer(noAddresses)
 		instant := func() time.Duration { return 0 }
 		c := connect(t, s, qos.Tbps, qos.Tbps, instant)
-		require.ErrorIs(t, c.ask(message{op: opDownload, n: maxBytes + 1}), ErrRefused)
-		require.ErrorIs(t, c.ask(message{op: 99}), ErrRefused)
+		require.ErrorIs(t, c.request(message{op: opDownload, n: maxBytes + 1}), ErrRefused)
+		require.ErrorIs(t, c.request(message{op: 99}), ErrRefused)
 		require.True(t, s.bucket.AllowN(time.Now(), bucketKiB))
-		require.ErrorIs(t, c.ask(message{op: opUpload, n: 1 << 20}), ErrRefused)
+		require.ErrorIs(t, c.request(message{op: opUpload, n: 1 << 20}), ErrRefused)
 		for range maxRequests - 3 {
-			require.NoError(t, c.ask(message{op: opEcho}))
+			require.NoError(t, c.request(message{op: opEcho}))
 		}
-		require.ErrorIs(t, c.ask(message{op: opEcho}), verbs.ErrUnreachable)
+		require.ErrorIs(t, c.request(message{op: opEcho}), verbs.ErrUnreachable)
 
 		peer := func(i int) netip.Addr { return netip.AddrFrom4([4]byte{10, 0, 0, byte(i / MaxPerPeer)}) }
 		for i := range maxProbes {

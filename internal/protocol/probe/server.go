@@ -15,9 +15,10 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// What one listener spends on probes. Beyond these a prober is refused, and
-// connections are not affected.
+// The limits on the probes of one listener. A prober that exceeds them is refused,
+// so that probes cannot starve the application's connections.
 const (
+	// maxProbes is the most probes at once.
 	maxProbes = 64
 	// MaxPerPeer is the most probes at once from one address.
 	MaxPerPeer = 8
@@ -27,7 +28,7 @@ const (
 	maxRequests = 256
 	maxBytes    = 256 << 20
 
-	// The bytes of all probes come from one bucket, counted in KiB.
+	// One token bucket limits the bytes of all probes. It counts in KiB.
 	bucketKiB          = 4 << 20
 	refillKiBPerSecond = 128 << 10
 )
@@ -46,14 +47,16 @@ type Server struct {
 // NewServer returns a server that advertises what addresses returns.
 func NewServer(addresses func() []Address) *Server {
 	return &Server{
-		id: rand.Uint64() | 1, addresses: addresses,
-		bucket: rate.NewLimiter(refillKiBPerSecond, bucketKiB), byPeer: make(map[netip.Addr]int),
+		id:        rand.Uint64() | 1, // never zero
+		addresses: addresses,
+		bucket:    rate.NewLimiter(refillKiBPerSecond, bucketKiB),
+		byPeer:    make(map[netip.Addr]int),
 	}
 }
 
-// Admit takes up a request, and returns the function that serves it until ctx
-// ends at the latest. If there are too many probes, it rejects the request and
-// returns nil.
+// Admit returns the function that accepts and serves a probe, which the caller must
+// run. That function returns when the probe or ctx ends. If there are too many
+// probes, Admit rejects the request and returns nil.
 func (s *Server) Admit(req verbs.Request, hello stream.Hello, cfg stream.Config) (serve func(ctx context.Context)) {
 	local, remote := req.Addrs()
 	if !s.count(remote.Addr(), +1) {
@@ -70,12 +73,15 @@ func (s *Server) Admit(req verbs.Request, hello stream.Hello, cfg stream.Config)
 			return
 		}
 		defer c.Abort()
-		defer context.AfterFunc(ctx, c.Abort)()
-		// How a probe ends is of interest to the prober alone.
+		stopAbort := context.AfterFunc(ctx, c.Abort)
+		defer stopAbort()
+		// Only the prober cares why a probe ended.
 		_ = s.converse(c, local.Addr())
 	}
 }
 
+// count adds change to the number of peer's active probes, unless that would exceed
+// a limit. It reports whether it did.
 func (s *Server) count(peer netip.Addr, change int) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -83,18 +89,20 @@ func (s *Server) count(peer netip.Addr, change int) bool {
 		return false
 	}
 	s.active += change
-	if s.byPeer[peer] += change; s.byPeer[peer] == 0 {
+	s.byPeer[peer] += change
+	if s.byPeer[peer] == 0 {
 		delete(s.byPeer, peer)
 	}
 	return true
 }
 
+// greeting encodes the greeting for a prober that connected to the address reached.
 func (s *Server) greeting(reached netip.Addr) []byte {
 	g := Greeting{Listener: s.id}
 	for _, a := range s.addresses() {
 		switch {
 		case a.Addr.WithZone("") == reached.WithZone(""):
-			// It goes first, so that it is never the one that does not fit.
+			// This address goes first, so that it is never left out for lack of room.
 			g.Addresses = slices.Insert(g.Addresses, 0, a)
 		case Offered(reached, a.Addr):
 			g.Addresses = append(g.Addresses, a)
@@ -103,34 +111,43 @@ func (s *Server) greeting(reached netip.Addr) []byte {
 	return g.marshal()
 }
 
+// converse sends the greeting, and then answers the prober's requests.
 func (s *Server) converse(c io.ReadWriter, reached netip.Addr) error {
 	if _, err := c.Write(s.greeting(reached)); err != nil {
 		return err
 	}
-	left := uint32(maxBytes)
+	bytesLeft := uint32(maxBytes)
 	for range maxRequests {
 		m, err := readMessage(c)
 		if err != nil {
 			return err
 		}
-		m.status = statusOK
-		switch bulk := m.op == opUpload || m.op == opDownload; {
-		case bulk && m.n <= left && s.bucket.AllowN(time.Now(), int(m.n>>10)+1):
-			left -= m.n
-		case m.op != opEcho:
-			m.status = statusRefused
+		m.status = statusRefused
+		switch m.op {
+		case opEcho:
+			m.status = statusOK
+		case opUpload, opDownload:
+			if m.n <= bytesLeft && s.bucket.AllowN(time.Now(), int(m.n>>10)+1) {
+				m.status = statusOK
+				bytesLeft -= m.n
+			}
 		}
-		if err = m.write(c); err == nil && m.status == statusOK {
-			err = carryOut(c, m)
+		if err := m.write(c); err != nil {
+			return err
 		}
-		if err != nil {
+		if m.status != statusOK {
+			continue
+		}
+		if err := serveTransfer(c, m); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func carryOut(c io.ReadWriter, m message) error {
+// serveTransfer moves the bytes that m asked for, if any. It confirms an upload by
+// sending m again.
+func serveTransfer(c io.ReadWriter, m message) error {
 	switch m.op {
 	case opDownload:
 		return transfer(m.n, c.Write)

@@ -1,6 +1,3 @@
-// Package probe measures a path by talking to the listener at its far end, and
-// learns which other addresses that listener has. docs/paths.md specifies what
-// the two ends say.
 package probe
 
 import (
@@ -11,6 +8,7 @@ import (
 	"math"
 	"net/netip"
 	"slices"
+	"strings"
 	"unicode"
 	"unicode/utf8"
 
@@ -44,8 +42,9 @@ const (
 	statusRefused = 1
 )
 
-// tag begins the token of a probe's handshake, and the newest version that the
-// prober speaks ends it. It tells a probe from an endpoint's private data.
+// tag distinguishes a probe from an endpoint's private data, which may hold
+// anything. The token in a probe's handshake is tag, followed by one byte for the
+// newest version that the prober speaks.
 const tag = "rdmaconn probe "
 
 func extension() stream.Extension {
@@ -58,16 +57,20 @@ func Recognize(privateData []byte) (stream.Hello, bool) {
 		return stream.Hello{}, false
 	}
 	hello, err := stream.ParseHello(privateData)
+	if err != nil || !hello.Probe || hello.Extension.Kind != 0 {
+		return hello, false
+	}
 	token := hello.Extension.Token
-	return hello, err == nil && hello.Probe && hello.Extension.Kind == 0 && string(token[:len(tag)]) == tag && token[len(tag)] >= version
+	return hello, string(token[:len(tag)]) == tag && token[len(tag)] >= version
 }
 
-// networks are in the order of their bits.
+// networks are in the order of their bits in an encoded address.
 var networks = [...]string{"ib", "roce", "iwarp"}
 
 // A Greeting is what a listener says first.
 type Greeting struct {
-	// Listener is a random number, not zero, that is the same on all its addresses.
+	// Listener identifies the listener on all of its addresses. It is random, and
+	// never zero.
 	Listener  uint64
 	Addresses []Address
 }
@@ -79,27 +82,33 @@ type Address struct {
 	Networks []string
 	// Rate is the link's speed, or zero.
 	Rate qos.Rate
-	// Components are on the Remote side, as the prober sees them.
+	// Components are what the address depends on. The prober sees them with the
+	// side qos.Remote.
 	Components []qos.Component
 }
 
-// marshal leaves out the addresses that do not fit. It never leaves out some of
-// an address's components, which would make it look disjoint from others.
+// marshal encodes g, and leaves out the addresses that do not fit.
 func (g *Greeting) marshal() []byte {
 	b := binary.BigEndian.AppendUint64([]byte{version, 0, 0, 0}, g.Listener)
+	var count byte
 	for _, a := range g.Addresses {
-		if grown := a.append(b); len(grown)-greetingLen <= math.MaxUint16 && b[1] < MaxAddresses {
+		grown := a.append(b)
+		if len(grown)-greetingLen <= math.MaxUint16 && count < MaxAddresses {
 			b = grown
-			b[1]++
+			count++
 		}
 	}
+	b[1] = count
 	binary.BigEndian.PutUint16(b[2:], uint16(len(b)-greetingLen))
 	return b
 }
 
+// append encodes a at the end of b. It encodes all of a's components or none,
+// because a partial list would make a look independent of other addresses.
 func (a *Address) append(b []byte) []byte {
 	components := a.Components
-	if len(components) > MaxComponents || slices.ContainsFunc(components, func(c qos.Component) bool { return !wellFormed(c) }) {
+	anyMalformed := slices.ContainsFunc(components, func(c qos.Component) bool { return !wellFormed(c) })
+	if len(components) > MaxComponents || anyMalformed {
 		components = nil
 	}
 	var served byte
@@ -109,7 +118,8 @@ func (a *Address) append(b []byte) []byte {
 		}
 	}
 	ip := a.Addr.As16()
-	b = binary.BigEndian.AppendUint64(append(b, ip[:]...), uint64(max(a.Rate, 0)))
+	b = append(b, ip[:]...)
+	b = binary.BigEndian.AppendUint64(b, uint64(max(a.Rate, 0)))
 	b = append(b, served, byte(len(components)))
 	for _, c := range components {
 		var labelled byte
@@ -117,16 +127,21 @@ func (a *Address) append(b []byte) []byte {
 			labelled = 1
 		}
 		b = append(b, labelled, byte(len(c.Kind)), byte(len(c.Name)))
-		b = append(append(b, c.Kind...), c.Name...)
+		b = append(b, c.Kind...)
+		b = append(b, c.Name...)
 	}
 	return b
 }
 
 // wellFormed reports whether c is of one kind and is safe to print.
 func wellFormed(c qos.Component) bool {
-	return c.Kind.Validate() == nil && slices.Equal(c.Kind.Kinds(), []qos.Domains{c.Kind}) &&
-		c.Name != "" && len(c.Name) <= math.MaxUint8 && utf8.ValidString(c.Name) &&
-		!slices.ContainsFunc([]rune(c.Name), func(r rune) bool { return !unicode.IsPrint(r) })
+	if c.Kind.Validate() != nil || !slices.Equal(c.Kind.Kinds(), []qos.Domains{c.Kind}) {
+		return false
+	}
+	if c.Name == "" || len(c.Name) > math.MaxUint8 || !utf8.ValidString(c.Name) {
+		return false
+	}
+	return !strings.ContainsFunc(c.Name, func(r rune) bool { return !unicode.IsPrint(r) })
 }
 
 func malformed(format string, args ...any) error {
@@ -138,7 +153,8 @@ func readGreeting(r io.Reader) (Greeting, error) {
 	if _, err := io.ReadFull(r, header[:]); err != nil {
 		return Greeting{}, err
 	}
-	g, count := Greeting{Listener: binary.BigEndian.Uint64(header[4:])}, int(header[1])
+	g := Greeting{Listener: binary.BigEndian.Uint64(header[4:])}
+	count := int(header[1])
 	switch {
 	case header[0] != version:
 		return Greeting{}, malformed("has version %d, not %d", header[0], version)
@@ -178,8 +194,11 @@ func (c *cursor) take(n int) []byte {
 }
 
 func (c *cursor) address() (Address, error) {
-	a := Address{Addr: netip.AddrFrom16([16]byte(c.take(16))).Unmap(), Rate: qos.Rate(binary.BigEndian.Uint64(c.take(8)))}
-	served, count := c.take(1)[0], int(c.take(1)[0])
+	var a Address
+	a.Addr = netip.AddrFrom16([16]byte(c.take(16))).Unmap()
+	a.Rate = qos.Rate(binary.BigEndian.Uint64(c.take(8)))
+	served := c.take(1)[0]
+	count := int(c.take(1)[0])
 	for bit, name := range networks {
 		if served>>bit&1 != 0 {
 			a.Networks = append(a.Networks, name)
@@ -190,7 +209,9 @@ func (c *cursor) address() (Address, error) {
 	}
 	for range count {
 		head := c.take(3)
-		part := qos.Component{Kind: qos.Domains(c.take(int(head[1]))), Name: string(c.take(int(head[2]))), Side: qos.Remote, Source: qos.Reported}
+		kind := c.take(int(head[1]))
+		name := c.take(int(head[2]))
+		part := qos.Component{Kind: qos.Domains(kind), Name: string(name), Side: qos.Remote, Source: qos.Reported}
 		if head[0]&1 != 0 {
 			part.Source = qos.Configured
 		}
@@ -205,8 +226,8 @@ func (c *cursor) address() (Address, error) {
 	return a, nil
 }
 
-// Offered reports whether a listener that was reached at one address may send a
-// prober to another. Neither end trusts the other to check.
+// Offered reports whether a listener that was reached at one address may
+// advertise the other. Both ends check this, since neither trusts the other.
 func Offered(reached, other netip.Addr) bool {
 	if reached.IsLoopback() {
 		return other.IsLoopback()
@@ -235,7 +256,8 @@ func readMessage(r io.Reader) (message, error) {
 // chunk is the size of the reads and writes of a transfer.
 const chunk = 256 << 10
 
-// transfer passes n bytes of zeros to move, which reads or writes.
+// transfer calls move, which is a Read or a Write, until it has moved n bytes. What
+// it writes is zeros.
 func transfer(n uint32, move func([]byte) (int, error)) error {
 	buf := make([]byte, min(n, chunk))
 	for n > 0 {

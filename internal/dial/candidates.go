@@ -1,0 +1,128 @@
+package dial
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
+	"github.com/rdmaconn/rdmaconn/qos"
+)
+
+// A PathRequest converts to conn.PathRequest, which documents the fields.
+type PathRequest struct {
+	Network, Address string
+	Providers        []provider.Provider
+	Source           netip.Addr
+	Resolver         *net.Resolver
+	Class            qos.Class
+	FailureTimeout   time.Duration
+	Redial           bool
+}
+
+// A PathPlan converts from conn.PathPlan, which documents the fields.
+type PathPlan struct {
+	Paths       []provider.Path
+	Together    bool
+	Survive     qos.Domains
+	Stripe      bool
+	Class       qos.Class
+	ServiceRate qos.Rate
+}
+
+// A candidate is one way to connect.
+type candidate struct {
+	provider verbs.Provider
+	remote   netip.AddrPort
+	path     *provider.Path // nil if routing chooses the path
+	err      error          // why the candidate is not in use
+}
+
+func (c *candidate) attempt() Attempt {
+	return Attempt{Provider: c.provider, Addr: c.remote, Err: c.err}
+}
+
+// wasTried reports whether an attempt was started, and had a device to use.
+func (c *candidate) wasTried() bool { return rankOf(c.err) != rankNoDevice }
+
+// listCandidates fills in d.candidates, in the order in which to try them.
+func (d *dialer) listCandidates(ctx context.Context) error {
+	providers, err := d.Select(d.Providers)
+	if err != nil {
+		return err
+	}
+	if err := ctx.Err(); err != nil {
+		return &ContextError{Err: err}
+	}
+	trace := d.Tracer.Stages(nil, netip.AddrPort{})
+	if d.Paths == nil {
+		return d.listRouted(ctx, providers, trace)
+	}
+	err = trace.Run(verbs.StagePaths, func() error { return d.listPlanned(ctx, providers) })
+	if err != nil && ctx.Err() != nil {
+		return &ContextError{Err: ctx.Err()}
+	}
+	return err
+}
+
+// listRouted makes a candidate of each pair of a provider and a peer's address.
+func (d *dialer) listRouted(ctx context.Context, providers []verbs.Provider, trace verbs.Trace) error {
+	remotes, err := lookupRemote(ctx, d.Resolver, trace, d.Address)
+	if err != nil {
+		return err
+	}
+	for _, p := range providers {
+		for _, remote := range remotes {
+			if CanReach(d.Source, remote.Addr()) {
+				d.candidates = append(d.candidates, candidate{provider: p, remote: remote, err: errNotTried})
+			}
+		}
+	}
+	if len(d.candidates) == 0 {
+		return fmt.Errorf("%q has no address of the same family as Source %v", d.Address, d.Source)
+	}
+	d.promoted = promoteRecentWinner(d.candidates)
+	return nil
+}
+
+// listPlanned makes a candidate of each path that d.Paths chooses.
+func (d *dialer) listPlanned(ctx context.Context, providers []verbs.Provider) error {
+	d.request = PathRequest{
+		Network:        d.Network,
+		Address:        d.Address,
+		Source:         d.Source,
+		Resolver:       d.Resolver,
+		Class:          d.Options.Class,
+		FailureTimeout: d.Options.Timeout(),
+		Redial:         d.redial,
+	}
+	for _, p := range providers {
+		d.request.Providers = append(d.request.Providers, p)
+	}
+	plan, err := d.Paths(ctx, d.request)
+	if err != nil {
+		return err
+	}
+	if len(plan.Paths) == 0 {
+		return fmt.Errorf("%w: Paths gave no path", verbs.ErrUnreachable)
+	}
+	d.plan = plan
+	if plan.Class != qos.DefaultClass {
+		d.Options.Class = plan.Class
+	}
+	for i := range plan.Paths {
+		path := &plan.Paths[i]
+		p, ok := path.Provider.(verbs.Provider)
+		if !ok {
+			return fmt.Errorf("path %d has no provider", i)
+		}
+		if !d.Admits(p) {
+			return fmt.Errorf("path %d uses %s, which the network or Backend rules out", i, verbs.Name(p))
+		}
+		d.candidates = append(d.candidates, candidate{provider: p, remote: path.Remote, path: path, err: errNotTried})
+	}
+	return nil
+}

@@ -1,0 +1,210 @@
+package dial
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
+	"github.com/rdmaconn/rdmaconn/qos"
+)
+
+// A Config describes one dial. Its fields are as in conn.Dialer, and the caller
+// has checked their ranges.
+type Config struct {
+	Filter
+	Address   string
+	Providers []provider.Provider
+	// Source has been through NormalizeSource.
+	Source        netip.Addr
+	Resolver      *net.Resolver
+	Options       verbs.Options
+	MaxWindow     int
+	FallbackDelay time.Duration
+	// Paths, if not nil, chooses the paths. Otherwise routing does.
+	Paths func(context.Context, PathRequest) (PathPlan, error)
+	// ForgetWinner keeps the winner from being tried first in later dials.
+	ForgetWinner bool
+	// Tracer must not be nil.
+	Tracer Tracer
+}
+
+// A Tracer is told what happens during a dial. It is called from many goroutines,
+// also after the dial has returned.
+type Tracer interface {
+	// Stages returns the hook for the stages of one attempt, or nil. Its arguments
+	// are zero for the stages that come before any attempt.
+	Stages(p provider.Provider, remote netip.AddrPort) verbs.Trace
+	// Retry reports a transient failure, and the wait before the next try.
+	Retry(failed Attempt, delay time.Duration)
+	// AttemptFailed reports that a candidate has been given up.
+	AttemptFailed(Attempt)
+	// PathEvents returns the hook for a multipath connection's events, or nil.
+	PathEvents() func(multipath.Event)
+}
+
+// An Outcome says how a dial went. After a failure, only Remote is set.
+type Outcome struct {
+	// Remote is the first candidate's address, or zero if there was none.
+	Remote netip.AddrPort
+	// Options are those in force. The path plan may have replaced the class.
+	Options verbs.Options
+	// ServiceRate is the path plan's. The caller has to enforce it.
+	ServiceRate qos.Rate
+	// Others are the candidates that did not win.
+	Others []Attempt
+	// Remembered means that the winner went first because it won a recent dial.
+	Remembered bool
+	// FellBack means that software won after an adapter was tried.
+	FellBack bool
+	// Unapplied has a sentence for each setting that is not in force.
+	Unapplied []string
+}
+
+// A Conn is an open byte stream. Exactly one of its fields is set.
+type Conn struct {
+	Single *stream.Conn
+	Multi  *multipath.Conn
+}
+
+// Stream opens a byte stream, over several paths if the path plan asks for that.
+func Stream(ctx context.Context, cfg Config) (Conn, Outcome, error) {
+	conn, outcome, err := run(ctx, cfg, func(ctx context.Context, d *dialer) (Conn, error) {
+		if (d.plan.Together && len(d.candidates) > 1) || d.plan.Survive != "" {
+			return d.dialMultipath(ctx)
+		}
+		return d.dialSingle(ctx)
+	})
+	if conn.Multi != nil {
+		outcome.Others = nil // the other candidates are in use too
+	}
+	return conn, outcome, err
+}
+
+// dialSingle opens a stream over the first candidate that connects.
+func (d *dialer) dialSingle(ctx context.Context) (Conn, error) {
+	// The listener holds a racing stream back until it is committed, so that its
+	// application never accepts an attempt that lost.
+	racing := len(d.candidates) > 1
+	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*stream.Conn, error) {
+		return stream.Dial(ctx, p, path, stream.Config{Options: o, MaxWindow: d.MaxWindow, Racing: racing})
+	}
+	s, err := race(ctx, d, open, (*stream.Conn).Abort)
+	if err != nil {
+		return Conn{}, err
+	}
+	if racing {
+		return commit(s)
+	}
+	return Conn{Single: s}, nil
+}
+
+// commit tells the listener that s won the race.
+func commit(s *stream.Conn) (Conn, error) {
+	if err := s.Commit(); err != nil {
+		return Conn{}, verbs.AtStage(verbs.StageConnect, err)
+	}
+	return Conn{Single: s}, nil
+}
+
+// An OpenFunc tries once to connect along path.
+type OpenFunc[T any] func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (T, error)
+
+var errEndpointPaths = fmt.Errorf("%w: an endpoint has one path, so it cannot survive a failure "+
+	"or use paths together; dial one endpoint on each path", errors.ErrUnsupported)
+
+// InTurn calls open for one candidate at a time, for a peer that would take each
+// attempt for a connection. It refuses a path plan that needs several paths.
+func InTurn[T any](ctx context.Context, cfg Config, open OpenFunc[T]) (T, Outcome, error) {
+	return run(ctx, cfg, func(ctx context.Context, d *dialer) (T, error) {
+		if d.plan.Together || d.plan.Survive != "" {
+			var zero T
+			return zero, verbs.AtStage(verbs.StagePaths, errEndpointPaths)
+		}
+		return tryInTurn(ctx, d, open)
+	})
+}
+
+// run lists the candidates and calls connect. If the planned paths turn out to be
+// stale, it does both once more with a new plan.
+func run[T any](
+	ctx context.Context, cfg Config, connect func(context.Context, *dialer) (T, error),
+) (T, Outcome, error) {
+	var zero T
+	d := &dialer{Config: cfg}
+	if err := d.listCandidates(ctx); err != nil {
+		return zero, d.failure(), err
+	}
+	result, err := connect(ctx, d)
+	if d.Paths != nil && errors.Is(err, verbs.ErrStalePath) {
+		fresh := &dialer{Config: d.Config, redial: true}
+		if err := fresh.listCandidates(ctx); err != nil {
+			return zero, d.failure(), err
+		}
+		d = fresh
+		result, err = connect(ctx, d)
+	}
+	if err != nil {
+		return zero, d.failure(), err
+	}
+	return result, d.success(), nil
+}
+
+// A dialer is the state of one pass over the candidates of one dial.
+type dialer struct {
+	Config
+	redial  bool        // an earlier pass found its paths stale
+	request PathRequest // what Paths was asked
+	plan    PathPlan    // what Paths answered
+
+	candidates []candidate
+	promoted   bool // the first candidate was moved there because it won a recent dial
+	winner     *candidate
+	unapplied  []string
+}
+
+func (d *dialer) failure() Outcome {
+	if len(d.candidates) == 0 {
+		return Outcome{}
+	}
+	return Outcome{Remote: d.candidates[0].remote}
+}
+
+func (d *dialer) success() Outcome {
+	return Outcome{
+		Remote:      d.candidates[0].remote,
+		Options:     d.Options,
+		ServiceRate: d.plan.ServiceRate,
+		Others:      d.others(),
+		Remembered:  d.promoted && d.winner == &d.candidates[0],
+		FellBack:    d.fellBack(),
+		Unapplied:   d.unapplied,
+	}
+}
+
+// others lists the candidates that did not win.
+func (d *dialer) others() []Attempt {
+	attempts := make([]Attempt, 0, len(d.candidates))
+	for i := range d.candidates {
+		if c := &d.candidates[i]; c != d.winner {
+			attempts = append(attempts, c.attempt())
+		}
+	}
+	return attempts
+}
+
+func (d *dialer) fellBack() bool {
+	if d.winner.provider.Backend() != provider.Software {
+		return false
+	}
+	return slices.ContainsFunc(d.candidates, func(c candidate) bool {
+		return c.provider.Backend() == provider.Adapter && c.wasTried()
+	})
+}

@@ -1,0 +1,159 @@
+package dial
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
+)
+
+// The reasons why a candidate that did not fail is not in use.
+var (
+	errNotTried = errors.New("not tried")
+	errLostRace = errors.New("another attempt connected first")
+)
+
+// An Attempt is one way of connecting or listening, and its result. It converts
+// to conn.Attempt, so the two must have the same fields.
+type Attempt struct {
+	Provider provider.Provider
+	Addr     netip.AddrPort
+	Err      error
+}
+
+// String describes the attempt in one line.
+func (a Attempt) String() string {
+	name := verbs.Name(a.Provider) + " " + a.Addr.String()
+	if a.Err == nil {
+		return name
+	}
+	return name + ": " + a.Err.Error()
+}
+
+// An AttemptsError lists attempts that all failed. It is always returned unwrapped,
+// so that package conn can replace it with its public type of the same name.
+type AttemptsError []Attempt
+
+// Error lists the attempts, the most informative first. It leaves out providers
+// that have no device, unless there are no others.
+func (e AttemptsError) Error() string {
+	var lines []string
+	for r := rankContext; r >= rankNoDevice; r-- {
+		if r == rankNoDevice && len(lines) > 0 {
+			break
+		}
+		for _, a := range e {
+			if rankOf(a.Err) == r {
+				lines = append(lines, e.describe(a))
+			}
+		}
+	}
+	return strings.Join(lines, "; ")
+}
+
+// describe omits the address if all attempts share it, because the enclosing
+// net.OpError then shows it.
+func (e AttemptsError) describe(a Attempt) string {
+	for _, other := range e {
+		if other.Addr != a.Addr {
+			return a.String()
+		}
+	}
+	return fmt.Sprintf("%s: %v", verbs.Name(a.Provider), a.Err)
+}
+
+// Unwrap returns the errors of the highest rank.
+func (e AttemptsError) Unwrap() []error {
+	var errs []error
+	highest := rankNoDevice
+	for _, a := range e {
+		r := rankOf(a.Err)
+		if r > highest {
+			highest = r
+			errs = nil
+		}
+		if r == highest {
+			errs = append(errs, a.Err)
+		}
+	}
+	return errs
+}
+
+// Timeout reports whether the caller's deadline ended the attempts.
+func (e AttemptsError) Timeout() bool {
+	for _, a := range e {
+		if ended, ok := errors.AsType[*ContextError](a.Err); ok {
+			return ended.Timeout()
+		}
+	}
+	return false
+}
+
+// A rank says how much an attempt's error tells the caller. For example, a refusal
+// shows that the host is up, which makes another provider's timeout irrelevant.
+type rank int
+
+// The ranks, from the least informative to the most.
+const (
+	rankNoDevice rank = iota // nothing was sent
+	rankUnreachable
+	rankNoListener
+	rankOther
+	rankRejected
+	rankContext
+)
+
+func rankOf(err error) rank {
+	_, contextEnded := errors.AsType[*ContextError](err)
+	switch {
+	case contextEnded:
+		return rankContext
+	case errors.Is(err, verbs.ErrRejected):
+		return rankRejected
+	case errors.Is(err, verbs.ErrNoListener):
+		return rankNoListener
+	case errors.Is(err, verbs.ErrUnreachable):
+		return rankUnreachable
+	case errors.Is(err, verbs.ErrNoDevice), errors.Is(err, errNotTried):
+		return rankNoDevice
+	}
+	return rankOther
+}
+
+// A ContextError means that the caller's context ended. As in package net, it is
+// a timeout if the context's deadline passed, and it is never temporary.
+type ContextError struct{ Err error }
+
+func (e *ContextError) Error() string { return e.Err.Error() }
+func (e *ContextError) Unwrap() error { return e.Err }
+
+// Timeout reports whether the context's deadline passed.
+func (e *ContextError) Timeout() bool {
+	netErr, ok := errors.AsType[net.Error](e.Err)
+	return ok && netErr.Timeout()
+}
+
+// A connectTimeoutError means that the peer did not answer within the failure
+// timeout. It is the cause of the contexts that bound attempts, which tells their
+// expiry from that of the caller's context.
+type connectTimeoutError time.Duration
+
+func (e connectTimeoutError) Error() string {
+	waited := time.Duration(e).Round(time.Millisecond)
+	return fmt.Sprintf("%v: no answer within %v (see FailureTimeout)", verbs.ErrUnreachable, waited)
+}
+
+func (connectTimeoutError) Unwrap() error { return verbs.ErrUnreachable }
+
+// atStageOf labels err with the stage at which other happened, if that is known.
+func atStageOf(other, err error) error {
+	if staged, ok := errors.AsType[*verbs.StageError](other); ok {
+		return verbs.AtStage(staged.Stage, err)
+	}
+	return err
+}

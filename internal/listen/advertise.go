@@ -1,0 +1,152 @@
+package listen
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/dial"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/probe"
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
+	"github.com/rdmaconn/rdmaconn/provider"
+	"github.com/rdmaconn/rdmaconn/qos"
+)
+
+const (
+	maxLabels = 32
+	// addressesLifetime is how long the list of addresses is reused. One listing of
+	// paths sends many probes, and they then share one query of the system.
+	addressesLifetime = 100 * time.Millisecond
+)
+
+// Advertise converts from conn.Advertise, which documents the fields.
+type Advertise struct {
+	Only         []netip.Prefix
+	Labels       []qos.Label
+	Off          bool
+	RefuseProbes bool
+}
+
+// Validate reports the settings that are invalid.
+func (a Advertise) Validate() error {
+	if len(a.Labels) > maxLabels {
+		return fmt.Errorf("%d Advertise.Labels are over the limit of %d", len(a.Labels), maxLabels)
+	}
+	var errs []error
+	for _, label := range a.Labels {
+		errs = append(errs, label.Validate())
+	}
+	if slices.ContainsFunc(a.Only, func(p netip.Prefix) bool { return !p.IsValid() }) {
+		errs = append(errs, errors.New("a prefix in Advertise.Only is invalid"))
+	}
+	return errors.Join(errs...)
+}
+
+// allows reports whether addr may be advertised.
+func (a Advertise) allows(addr netip.Addr) bool {
+	if len(a.Only) == 0 {
+		return true
+	}
+	return slices.ContainsFunc(a.Only, func(p netip.Prefix) bool { return p.Contains(addr.WithZone("")) })
+}
+
+// An advertiser lists a listener's addresses for the peers that probe it.
+type advertiser struct {
+	Advertise
+	bindings func() []dial.Attempt
+
+	mu       sync.Mutex
+	list     []probe.Address
+	listedAt time.Time
+}
+
+// addresses returns the list, which the caller must not change.
+func (a *advertiser) addresses() []probe.Address {
+	if a.Off {
+		return nil
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.list != nil && time.Since(a.listedAt) <= addressesLifetime {
+		return a.list
+	}
+	a.list = nil
+	devices := make(map[provider.Provider][]provider.Device)
+	for _, b := range a.bindings() {
+		if b.Err != nil {
+			continue
+		}
+		if devices[b.Provider] == nil {
+			devices[b.Provider], _ = b.Provider.Devices() // after an error there is nothing to advertise
+		}
+		a.addBindingLocked(b, devices[b.Provider])
+	}
+	a.listedAt = time.Now()
+	return a.list
+}
+
+// addBindingLocked adds each address of devices that b serves.
+func (a *advertiser) addBindingLocked(b dial.Attempt, devices []provider.Device) {
+	bound := b.Addr.Addr()
+	found := false
+	for _, d := range devices {
+		for _, addr := range d.Addrs {
+			coveredByWildcard := bound.IsUnspecified() && (bound.Is6() || addr.Is4())
+			if addr == bound || coveredByWildcard {
+				a.addLocked(b.Provider, d, addr)
+				found = true
+			}
+		}
+	}
+	// All of 127.0.0.0/8 can be bound, but no interface lists all of it.
+	if !found && bound.IsLoopback() {
+		a.addLocked(b.Provider, provider.Device{}, bound)
+	}
+}
+
+func (a *advertiser) addLocked(p provider.Provider, d provider.Device, addr netip.Addr) {
+	if !a.allows(addr) {
+		return
+	}
+	if i := slices.IndexFunc(a.list, func(known probe.Address) bool { return known.Addr == addr }); i >= 0 {
+		a.list[i].Networks = append(a.list[i].Networks, p.Network())
+		return
+	}
+	a.list = append(a.list, probe.Address{
+		Addr:       addr,
+		Networks:   []string{p.Network()},
+		Rate:       d.Rate,
+		Components: a.components(p, d, addr),
+	})
+}
+
+// usesHostInterfaces reports whether p's addresses belong to this host's network
+// interfaces. A simulated fabric's do not, and it reports both ends of a path itself.
+func usesHostInterfaces(p provider.Provider) bool { return p.Backend() != provider.Simulated }
+
+// components lists what addr depends on at this end: the ports and adapters that
+// the system reports, and the failure domains of the labels that cover it.
+func (a *advertiser) components(p provider.Provider, d provider.Device, addr netip.Addr) []qos.Component {
+	var components []qos.Component
+	if usesHostInterfaces(p) {
+		components, _ = netinfo.Components(addr) // after an error, the prober treats them as unknown
+	}
+	interfaces := []string{d.Interface}
+	for _, c := range components {
+		if c.Kind == qos.Port {
+			interfaces = append(interfaces, c.Name)
+		}
+	}
+	for _, label := range a.Labels {
+		for _, name := range interfaces {
+			c, covered := label.Component(qos.Local, addr, name)
+			if covered && !slices.Contains(components, c) {
+				components = append(components, c)
+			}
+		}
+	}
+	return components
+}

@@ -1,0 +1,32 @@
+// Package listen holds a port on several providers at once, and serves what
+// arrives there.
+//
+// An RDMA port number belongs to one provider and often to one address, so
+// listening on ":7471" takes many sockets. A binding is one of them: a provider,
+// an address, and either a socket or the reason why there is none. A [Binder]
+// keeps the bindings up to date as devices and addresses come and go.
+//
+// [Requests] passes connection requests to its caller, and answers probes from
+// package pathsel itself. [Streams] builds on it: it completes each handshake and
+// queues the connection for Accept. [Datagrams] binds the sockets of a datagram
+// table. Results are reported in package dial's Attempt, AttemptsError and Conn.
+//
+// # Locks
+//
+//   - Binder.mu guards the bindings. It is held while sockets are opened and closed,
+//     and while Tracer.Bound runs. Binder.Bindings takes no lock, so that the hook
+//     may call it.
+//   - acceptQueue.mu guards the accept queue. No other lock is taken under it.
+//   - advertiser.mu guards the cached list of addresses. It is held while providers
+//     list their devices.
+//
+// None of the three is taken while another is held.
+//
+// # Goroutines
+//
+//   - A Binder has one that follows changes, and one for each socket. Binder.Close
+//     ends them and waits for them.
+//   - A socket's goroutine starts one for each probe, and ends them before it ends.
+//   - A StreamListener starts one for each handshake. Its Close cancels them and
+//     waits for them.
+package listen

@@ -1,0 +1,129 @@
+package listen
+
+import (
+	"context"
+	"net/netip"
+	"sync"
+
+	"github.com/rdmaconn/rdmaconn/internal/dial"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/datagram"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/probe"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
+)
+
+// A Config describes one listener. Its fields are as in conn.ListenConfig, and the
+// caller has checked their ranges.
+type Config struct {
+	// Providers all listen. An adapter must come before software of its network.
+	Providers []verbs.Provider
+	// Addr may have an unspecified address, and a port of 0.
+	Addr      netip.AddrPort
+	Options   verbs.Options
+	MaxWindow int
+	// Backlog must be positive.
+	Backlog   int
+	Advertise Advertise
+	// Tracer must not be nil.
+	Tracer Tracer
+}
+
+func (cfg *Config) streamConfig() stream.Config {
+	return stream.Config{Options: cfg.Options, MaxWindow: cfg.MaxWindow}
+}
+
+// A Tracer is told what happens to a listener. It is called from many goroutines.
+type Tracer interface {
+	// Bound reports that a binding is being served or, with an error, that it is
+	// not. It must not close the listener.
+	Bound(dial.Attempt)
+	// Stages returns the hook for the stages of one handshake, or nil.
+	Stages(p provider.Provider, remote netip.AddrPort) verbs.Trace
+	// AttemptFailed reports a request that did not become a connection.
+	AttemptFailed(dial.Attempt)
+	// PathEvents returns the hook for a multipath connection's events, or nil.
+	PathEvents() func(multipath.Event)
+}
+
+// A Handler must accept or reject req, which arrived through p. It may block until
+// ctx ends, but that holds up the other requests to the same socket.
+type Handler func(ctx context.Context, p verbs.Provider, req verbs.Request)
+
+// Requests binds cfg.Addr, and passes each connection request to handle. Probes
+// are answered here, so they take no place in a backlog and reach no application.
+func Requests(cfg Config, handle Handler) (*Binder[verbs.Listener], error) {
+	b := newBinder[verbs.Listener](cfg)
+	server := &requestServer{handle: handle, probeConfig: cfg.streamConfig()}
+	if !cfg.Advertise.RefuseProbes {
+		a := &advertiser{Advertise: cfg.Advertise, bindings: b.Bindings}
+		server.probes = probe.NewServer(a.addresses)
+	}
+	b.open = func(p verbs.Provider, addr netip.AddrPort) (verbs.Listener, error) {
+		l, err := p.Listen(addr, verbs.ListenConfig{Options: cfg.Options, Backlog: cfg.Backlog})
+		return l, verbs.AtStage(verbs.StageBind, err)
+	}
+	b.serve = server.serve
+	if err := b.start(cfg.Addr); err != nil {
+		return nil, err
+	}
+	return b, nil
+}
+
+// A requestServer separates probes from other requests, on all of a listener's sockets.
+type requestServer struct {
+	handle      Handler
+	probes      *probe.Server // nil if probes are refused
+	probeConfig stream.Config
+}
+
+// serve takes requests from l until l fails or ctx ends. It then ends l's probes.
+func (s *requestServer) serve(ctx context.Context, p verbs.Provider, l verbs.Listener) error {
+	var probing sync.WaitGroup
+	defer probing.Wait()
+	probeCtx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	for {
+		req, err := l.Next(ctx)
+		if err != nil {
+			return err
+		}
+		hello, isProbe := probe.Recognize(req.Params().PrivateData)
+		switch {
+		case !isProbe:
+			s.handle(ctx, p, req)
+		case s.probes == nil:
+			refuse(req, nil)
+		default:
+			serveProbe := s.probes.Admit(req, hello, s.probeConfig)
+			if serveProbe != nil {
+				probing.Go(func() { serveProbe(probeCtx) })
+			}
+		}
+	}
+}
+
+// refuse rejects req, and tells another rdmaconn peer the reason if there is one.
+func refuse(req verbs.Request, reason error) {
+	_ = req.Reject(stream.Refusal(reason)) // the peer may have gone
+}
+
+// Datagrams binds cfg.Addr for table. To end it, pass the Binder's Close to the
+// table's Close.
+func Datagrams(cfg Config, table *datagram.Table) (*Binder[*datagram.Socket], error) {
+	b := newBinder[*datagram.Socket](cfg)
+	b.open = table.Bind
+	b.serve = func(ctx context.Context, _ verbs.Provider, s *datagram.Socket) error {
+		err := s.Serve()
+		if table.Err() != nil {
+			// The table is closing. Returning now would have the socket bound again.
+			<-ctx.Done()
+		}
+		return err
+	}
+	if err := b.start(cfg.Addr); err != nil {
+		return nil, err
+	}
+	return b, nil
+}

@@ -1,0 +1,188 @@
+package listen
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/dial"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// errNotAStream refuses a probe that package probe did not recognize. No
+// application should accept one.
+var errNotAStream = fmt.Errorf("%w: the request is not for a stream", verbs.ErrProtocol)
+
+// An Aborter is a connection that can be dropped without waiting for its peer.
+type Aborter interface{ Abort() }
+
+// A StreamListener accepts byte streams, as connections of its user's type C. As
+// with TCP, a handshake completes before Accept, and never makes Accept fail.
+type StreamListener[C Aborter] struct {
+	config Config
+	wrap   func(dial.Conn, verbs.Options) C
+	binder *Binder[verbs.Listener]
+	queue  *acceptQueue[C]
+	// multipaths lists the multipath connections that further subflows may join.
+	multipaths multipath.Table
+
+	ctx        context.Context // bounds the handshakes, and ends with Close
+	cancel     context.CancelFunc
+	handshakes sync.WaitGroup
+}
+
+// Streams binds cfg.Addr for byte streams. It calls wrap as each handshake
+// completes, with the options in force, and queues the result for Accept.
+func Streams[C Aborter](cfg Config, wrap func(dial.Conn, verbs.Options) C) (*StreamListener[C], error) {
+	l := &StreamListener[C]{config: cfg, wrap: wrap, queue: newAcceptQueue[C](cfg.Backlog)}
+	l.ctx, l.cancel = context.WithCancel(context.Background())
+	binder, err := Requests(cfg, l.handle)
+	if err != nil {
+		l.cancel()
+		return nil, err
+	}
+	l.binder = binder
+	return l, nil
+}
+
+// Accept waits for a connection. It fails only with net.ErrClosed or
+// os.ErrDeadlineExceeded.
+func (l *StreamListener[C]) Accept() (C, error) { return l.queue.pop() }
+
+// SetDeadline makes Accept fail from t on, or never if t is zero.
+func (l *StreamListener[C]) SetDeadline(t time.Time) error { return l.queue.setDeadline(t) }
+
+// Addr is [Binder.Addr].
+func (l *StreamListener[C]) Addr() netip.AddrPort { return l.binder.Addr() }
+
+// Bindings is [Binder.Bindings].
+func (l *StreamListener[C]) Bindings() []dial.Attempt { return l.binder.Bindings() }
+
+// Close frees the port, and aborts the connections that have not been accepted. A
+// second Close fails with net.ErrClosed, but it too waits until the port is free.
+func (l *StreamListener[C]) Close() error {
+	waiting, err := l.queue.close()
+	l.cancel()
+	l.binder.Close()
+	if err != nil {
+		return err
+	}
+	l.handshakes.Wait()
+	for _, c := range waiting {
+		c.Abort()
+	}
+	return nil
+}
+
+// handle refuses req or starts its handshake. It never waits for the peer.
+func (l *StreamListener[C]) handle(_ context.Context, p verbs.Provider, req verbs.Request) {
+	_, remote := req.Addrs()
+	reportFailure := func(err error) {
+		l.config.Tracer.AttemptFailed(dial.Attempt{Provider: p, Addr: remote, Err: verbs.AtStage(verbs.StageAccept, err)})
+	}
+	handshake, err := l.admit(p, req)
+	if err != nil {
+		refuse(req, err)
+		reportFailure(err)
+		return
+	}
+	l.handshakes.Go(func() {
+		if err := handshake(); err != nil {
+			reportFailure(err)
+		}
+	})
+}
+
+// admit returns the function that completes req's handshake, which the caller must
+// run, or the reason to refuse req.
+func (l *StreamListener[C]) admit(p verbs.Provider, req verbs.Request) (handshake func() error, err error) {
+	hello, err := stream.ParseHello(req.Params().PrivateData)
+	if err != nil {
+		return nil, err
+	}
+	if hello.Probe {
+		return nil, errNotAStream
+	}
+	r := &streamRequest{Request: req, hello: hello, config: l.config.streamConfig()}
+	r.config.Class = hello.ClassFor(r.config.Class)
+
+	if multipath.Joins(hello.Extension) {
+		// A subflow needs no place in the backlog. If it did, the connections of a
+		// busy listener could not replace their standby paths.
+		join, err := l.multipaths.Admit(hello.Extension)
+		if err != nil {
+			return nil, err
+		}
+		return func() error { return join.Finish(l.ctx, r.acceptSubflow) }, nil
+	}
+	if !l.queue.reserve() {
+		return nil, stream.ErrBacklog
+	}
+	return func() error { return l.acceptAndQueue(p, r) }, nil
+}
+
+// acceptAndQueue completes the handshake of a new connection, for which a place in
+// the queue has been reserved.
+func (l *StreamListener[C]) acceptAndQueue(p verbs.Provider, r *streamRequest) error {
+	local, remote := r.Addrs()
+	r.config.Trace = l.config.Tracer.Stages(p, remote)
+	var conn dial.Conn
+	var err error
+	if multipath.Offers(r.hello.Extension) {
+		conn.Multi, err = l.multipaths.Accept(l.ctx, r.hello.Extension, local, remote, r.acceptSubflow, multipath.Config{
+			Timeout:   r.config.Timeout(),
+			MaxWindow: r.config.MaxWindow,
+			Notify:    l.config.Tracer.PathEvents(),
+		})
+	} else {
+		conn.Single, err = r.acceptSingle(l.ctx)
+	}
+	if err != nil {
+		l.queue.release()
+		return err
+	}
+	c := l.wrap(conn, r.config.Options)
+	if !l.queue.push(c) {
+		c.Abort()
+	}
+	return nil
+}
+
+// A streamRequest is a request whose private data has been parsed.
+type streamRequest struct {
+	verbs.Request
+	hello  stream.Hello
+	config stream.Config
+}
+
+// acceptSingle accepts a stream over one path. If the dialer is racing several
+// attempts, it also waits to hear that this one won.
+func (r *streamRequest) acceptSingle(ctx context.Context) (*stream.Conn, error) {
+	s, err := stream.Accept(ctx, r.Request, r.hello, r.config)
+	if err != nil {
+		return nil, err
+	}
+	if r.hello.Racing {
+		if err := s.AwaitCommit(ctx); err != nil {
+			s.Abort()
+			return nil, err
+		}
+	}
+	return s, nil
+}
+
+// acceptSubflow is a multipath.AcceptFunc. It accepts one path of a multipath
+// connection, and sends reply in the handshake.
+func (r *streamRequest) acceptSubflow(ctx context.Context, reply stream.Extension) (*stream.Conn, error) {
+	if err := ctx.Err(); err != nil {
+		refuse(r.Request, stream.ErrBacklog)
+		return nil, err
+	}
+	cfg := r.config
+	cfg.Extension = reply
+	return stream.Accept(ctx, r.Request, r.hello, cfg)
+}

@@ -1,0 +1,87 @@
+package listen
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
+)
+
+// A target is a provider and an address that should have a socket.
+type target struct {
+	provider verbs.Provider
+	addr     netip.Addr // unspecified for a wildcard socket
+	err      error      // why there is no socket
+}
+
+func (t *target) samePlace(other target) bool {
+	return t.provider == other.provider && t.addr == other.addr
+}
+
+// ownsAddresses reports whether p can bind only the addresses of its devices, and
+// displaces later providers of its network from those.
+func ownsAddresses(p verbs.Provider) bool { return p.Backend() == provider.Adapter }
+
+// planTargets lists what should be bound now in order to listen on want. A provider
+// that has nothing to bind appears once, with the reason.
+func planTargets(providers []verbs.Provider, want netip.Addr) []target {
+	var targets []target
+	owned := make(map[string][]netip.Addr) // by network
+	for _, p := range providers {
+		taken := owned[p.Network()]
+		// A wildcard socket would cover the addresses that are taken.
+		addrs, err := bindableAddrs(p, want, len(taken) == 0)
+		if ownsAddresses(p) {
+			owned[p.Network()] = append(taken, addrs...)
+		}
+		before := len(targets)
+		for _, addr := range addrs {
+			if !slices.Contains(taken, addr) {
+				targets = append(targets, target{provider: p, addr: addr})
+			}
+		}
+		if len(targets) > before {
+			continue
+		}
+		if err == nil {
+			err = fmt.Errorf("%w that has the address to itself", verbs.ErrNoDevice)
+		}
+		targets = append(targets, target{provider: p, addr: want, err: err})
+	}
+	return targets
+}
+
+// bindableAddrs returns the addresses that p must bind in order to listen on want.
+func bindableAddrs(p verbs.Provider, want netip.Addr, wildcardAllowed bool) ([]netip.Addr, error) {
+	if want.IsUnspecified() {
+		if wildcardAllowed && p.Traits().Wildcard {
+			return []netip.Addr{want}, nil
+		}
+	} else if !ownsAddresses(p) {
+		return []netip.Addr{want}, nil
+	}
+
+	devices, err := p.Devices()
+	var all, matching []netip.Addr
+	for _, d := range devices {
+		for _, addr := range d.Addrs {
+			all = append(all, addr)
+			matches := addr == want || (want.IsUnspecified() && !lacksZone(addr))
+			if matches && !slices.Contains(matching, addr) {
+				matching = append(matching, addr)
+			}
+		}
+	}
+	if err == nil && len(matching) == 0 {
+		err = fmt.Errorf("%w has the address %v; those that one has are %v", verbs.ErrNoDevice, want, all)
+	}
+	return matching, err
+}
+
+// lacksZone reports whether addr is IPv6 link-local and names no interface, in
+// which case it cannot be bound.
+func lacksZone(addr netip.Addr) bool {
+	return addr.Is6() && addr.IsLinkLocalUnicast() && addr.Zone() == ""
+}

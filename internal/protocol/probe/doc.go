@@ -1,0 +1,14 @@
+// Package probe measures a path by talking to the listener at its far end, and
+// learns which other addresses that listener has. docs/paths.md specifies the
+// protocol.
+//
+// A probe is a stream whose handshake is marked, so that the listener serves it
+// itself and the application never sees it. The prober is the end that dials. The
+// listener first sends a greeting, which lists its addresses. The prober then sends
+// requests: echoes to measure latency, and uploads and downloads to measure
+// bandwidth. A component is something that a path depends on, such as a port or a
+// switch.
+//
+// Server.mu guards the counts of active probes, and no other lock is taken under
+// it. The package starts no goroutines: the caller of [Server.Admit] runs each probe.
+package probe
