@@ -16,13 +16,15 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// A request is an MPA Request that awaits its Reply.
+var errAnswered = errors.New("the request has been answered already")
+
+// A request is an MPA Request that awaits its Reply. It implements verbs.Request.
 type request struct {
-	provider Provider
-	conn     *net.TCPConn
-	hello    mpa.Handshake
-	// class is the listener's, which conn has inherited.
-	class qos.Class
+	provider  Provider
+	conn      *net.TCPConn
+	handshake mpa.Handshake
+	// listenerClass is the traffic class that conn has inherited.
+	listenerClass qos.Class
 
 	mu       sync.Mutex
 	qp       *qp
@@ -35,9 +37,7 @@ func (r *request) Addrs() (local, remote netip.AddrPort) {
 }
 
 // Params implements verbs.Request.
-func (r *request) Params() verbs.Params { return paramsOf(r.hello) }
-
-var errAnswered = errors.New("the request has been answered already")
+func (r *request) Params() verbs.Params { return paramsOf(r.handshake) }
 
 // NewQP implements verbs.Request.
 func (r *request) NewQP(cfg verbs.QPConfig) (verbs.QP, error) {
@@ -50,8 +50,9 @@ func (r *request) NewQP(cfg verbs.QPConfig) (verbs.QP, error) {
 		return nil, err
 	}
 	local, remote := r.Addrs()
-	if q.path, err = netinfo.Route(r.provider, verbs.Query{Local: local.Addr(), Remote: remote}); err != nil {
-		// TCP has found its way, even if the system will not say which.
+	q.path, err = netinfo.Route(r.provider, verbs.Query{Local: local.Addr(), Remote: remote})
+	if err != nil {
+		// TCP is connected, so a route exists even if the system will not report it.
 		q.path = provider.Path{Provider: r.provider, Local: local.Addr(), Remote: remote}
 	}
 	r.mu.Lock()
@@ -63,8 +64,8 @@ func (r *request) NewQP(cfg verbs.QPConfig) (verbs.QP, error) {
 	return q, nil
 }
 
-// claim reports whether the caller is the first to answer.
-func (r *request) claim() bool {
+// markAnswered reports whether the caller is the first to answer the request.
+func (r *request) markAnswered() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	first := !r.answered
@@ -72,18 +73,22 @@ func (r *request) claim() bool {
 	return first
 }
 
-// reply returns a Reply in the Request's own dialect.
-func (r *request) reply(privateData []byte) mpa.Handshake {
+// newReply returns a Reply with the same revision and form as the Request.
+func (r *request) newReply(privateData []byte) mpa.Handshake {
 	return mpa.Handshake{
-		Reply: true, CRC: r.hello.CRC || !r.provider.config.DisableCRC,
-		Revision: min(max(r.hello.Revision, 1), 2), Enhanced: r.hello.Enhanced, PrivateData: privateData,
+		Reply:       true,
+		CRC:         r.handshake.CRC || !r.provider.config.DisableCRC,
+		Revision:    min(max(r.handshake.Revision, 1), 2),
+		Enhanced:    r.handshake.Enhanced,
+		PrivateData: privateData,
 	}
 }
 
-func (r *request) refusal(privateData []byte) []byte {
-	h := r.reply(privateData)
-	h.Reject = true
-	return h.Append(nil)
+// encodeReject returns the Reply that rejects the request.
+func (r *request) encodeReject(privateData []byte) []byte {
+	reply := r.newReply(privateData)
+	reply.Reject = true
+	return reply.Append(nil)
 }
 
 // Reject implements verbs.Request.
@@ -91,9 +96,10 @@ func (r *request) Reject(privateData []byte) error {
 	if err := verbs.CheckSize("private data", len(privateData), maxPrivateData); err != nil {
 		return err
 	}
-	if r.claim() {
-		// An empty socket takes this at once, and a peer that has gone needs no answer.
-		_, _ = r.conn.Write(r.refusal(privateData))
+	if r.markAnswered() {
+		// The socket is empty, so the write does not block. It fails only if the peer
+		// has gone, and then needs no answer.
+		_, _ = r.conn.Write(r.encodeReject(privateData))
 		r.conn.Close()
 	}
 	return nil
@@ -111,10 +117,10 @@ func (r *request) Accept(ctx context.Context, p verbs.Params) error {
 		if err := verbs.CheckSize("private data", len(p.PrivateData), maxPrivateData); err != nil {
 			return err
 		}
-		if !r.claim() {
+		if !r.markAnswered() {
 			return errAnswered
 		}
-		err := q.during(ctx, func(ctx context.Context) error { return r.accept(ctx, q, p) })
+		err := q.runHandshake(ctx, func(ctx context.Context) error { return r.accept(ctx, q, p) })
 		if err != nil && !q.isOpen.Load() {
 			r.conn.Close()
 		}
@@ -122,10 +128,10 @@ func (r *request) Accept(ctx context.Context, p verbs.Params) error {
 	})
 }
 
-// chooseRTR picks one of the ready-to-receive messages offered. To an offer of
-// all three it answers Send, which siw never does, and so spares an initiator
-// of ours its nudges. With nothing to choose from, RFC 6581 has the responder
-// name one that it supports.
+// chooseRTR picks one of the ready-to-receive messages that the initiator offered.
+// If all three are offered it picks Send. siw never does, so another rdmaconn peer
+// can tell that it need not send startup probes. If none is offered, RFC 6581 has
+// the responder name one that it supports.
 func chooseRTR(offered mpa.RTR) mpa.RTR {
 	switch {
 	case offered == mpa.AnyRTR || offered == mpa.SendRTR:
@@ -136,91 +142,100 @@ func chooseRTR(offered mpa.RTR) mpa.RTR {
 	return mpa.WriteRTR
 }
 
-// answer returns the Reply that accepts the request, and what it settles.
-func (r *request) answer(p verbs.Params) (mpa.Handshake, terms) {
-	asked, reply := r.Params(), r.reply(p.PrivateData)
-	t := terms{
-		useCRC: reply.CRC,
-		ord:    min(clampDepth(p.InitiatorDepth), asked.ResponderDepth),
-		ird:    min(clampDepth(p.ResponderDepth), asked.InitiatorDepth),
-
-		assumed:  !r.hello.Enhanced || r.hello.IRD == mpa.Unnegotiated,
-		maybeSIW: !r.hello.PeerToPeer,
+// negotiate returns the Reply that accepts the request, and the settings that result.
+func (r *request) negotiate(p verbs.Params) (mpa.Handshake, negotiated) {
+	req := &r.handshake
+	peer := r.Params()
+	reply := r.newReply(p.PrivateData)
+	n := negotiated{
+		useCRC:     reply.CRC,
+		ord:        min(clampDepth(p.InitiatorDepth), peer.ResponderDepth),
+		ird:        min(clampDepth(p.ResponderDepth), peer.InitiatorDepth),
+		ordAssumed: !req.Enhanced || req.IRD == mpa.Unnegotiated,
+		maybeSIW:   !req.PeerToPeer,
 	}
-	reply.IRD, reply.ORD = uint16(t.ird), uint16(t.ord)
-	if reply.PeerToPeer = r.hello.PeerToPeer; reply.PeerToPeer {
-		reply.RTR = chooseRTR(r.hello.RTR)
+	if req.PeerToPeer {
+		reply.PeerToPeer = true
+		reply.RTR = chooseRTR(req.RTR)
 	}
-	if reply.RTR == mpa.ReadRTR && t.ird == 0 {
-		t.ird, reply.IRD = 1, 1
+	if reply.RTR == mpa.ReadRTR && n.ird == 0 {
+		n.ird = 1 // for the ready-to-receive message
 	}
-	if r.hello.ORD == mpa.Unnegotiated {
+	reply.IRD, reply.ORD = uint16(n.ird), uint16(n.ord)
+	if req.ORD == mpa.Unnegotiated {
 		reply.IRD = mpa.Unnegotiated
 	}
-	if r.hello.IRD == mpa.Unnegotiated {
+	if req.IRD == mpa.Unnegotiated {
 		reply.ORD = mpa.Unnegotiated
 	}
-	return reply, t
+	return reply, n
 }
 
+// accept sends the Reply and opens q. If a ready-to-receive message was negotiated,
+// it waits for that first.
 func (r *request) accept(ctx context.Context, q *qp, p verbs.Params) error {
-	reply, t := r.answer(p)
+	reply, n := r.negotiate(p)
 	err := ctx.Err()
 	if err != nil {
 		return err
 	}
-	if t.peerClass, err = r.applyClass(q.options.Class); err != nil {
+	n.peerClass, err = r.applyClass(q.options.Class)
+	if err != nil {
 		return err
 	}
-	q.awaited = "to the MPA Reply"
-	// An empty socket takes this at once.
+	q.handshakeStep = "the MPA Reply"
+	// The socket is empty, so the write does not block.
 	if _, err := r.conn.Write(reply.Append(nil)); err != nil {
 		return socketError(err)
 	}
-	l, err := q.newLink(r.conn)
+	conn, err := q.prepareConn(r.conn)
 	if err != nil {
 		return err
 	}
 	var first []byte
 	if reply.PeerToPeer {
-		err = interruptible(ctx, l, func() (err error) {
-			first, err = readFirstFrame(l)
+		err = interruptible(ctx, conn, func() (err error) {
+			first, err = readFirstFPDU(conn)
 			return err
 		})
-	}
-	if err != nil {
-		l.Close()
-		return socketError(err)
+		if err != nil {
+			conn.Close()
+			return socketError(err)
+		}
 	}
 
-	// Nothing else is read until the first frame has been dealt with.
+	// Holding rx.mu keeps Poll from reading until the first FPDU has been handled.
 	q.rx.mu.Lock()
 	defer q.rx.mu.Unlock()
-	q.rx.sendRTR = reply.RTR == mpa.SendRTR
-	err = q.open(l, t, func() {
+	if reply.RTR == mpa.SendRTR {
+		q.rx.first = firstIsSendRTR
+	}
+	err = q.open(conn, n, func() {
 		if !reply.PeerToPeer {
 			q.holdOutput()
 		}
 	})
-	if err == nil {
-		err = q.consume(first)
-		q.settle(err)
+	if err != nil {
+		return err
 	}
+	err = q.consume(first)
+	q.finishRead(err)
 	return err
 }
 
-// applyClass gives the connection its class or, if it has none, the class of
-// the peer's SYN, which it returns.
+// applyClass sets the connection's traffic class to class. If that has no DSCP, it
+// uses the class of the peer's SYN. It returns the peer's class in either case.
 func (r *request) applyClass(class qos.Class) (peer qos.Class, err error) {
 	raw, err := r.conn.SyscallConn()
 	if err != nil {
 		return 0, err
 	}
 	err = withFD(raw, func(fd uintptr) error {
-		if peer = classOfSYN(fd); class.DSCP() == 0 {
+		peer = classOfSYN(fd)
+		if class.DSCP() == 0 {
 			class = peer
 		}
-		if class.DSCP() == r.class.DSCP() || class.DSCP() == 0 {
+		if class.DSCP() == r.listenerClass.DSCP() || class.DSCP() == 0 {
 			return nil
 		}
 		local, _ := r.Addrs()
@@ -229,11 +244,12 @@ func (r *request) applyClass(class qos.Class) (peer qos.Class, err error) {
 	return peer, err
 }
 
-// readFirstFrame reads an FPDU, or the start of a large one.
-func readFirstFrame(r io.Reader) ([]byte, error) {
-	b := make([]byte, smallFrame)
+// readFirstFPDU reads an FPDU, or the start of a large one.
+func readFirstFPDU(r io.Reader) ([]byte, error) {
+	b := make([]byte, smallFPDU)
 	n, err := io.ReadAtLeast(r, b, mpa.FPDULen(ddp.TaggedLen))
-	if size := min(mpa.FPDULen(mpa.ULPDULen(b)), len(b)); err == nil && n < size {
+	size := min(mpa.FPDULen(mpa.ULPDULen(b)), len(b))
+	if err == nil && n < size {
 		_, err = io.ReadFull(r, b[n:size])
 		n = size
 	}

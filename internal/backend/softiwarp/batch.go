@@ -4,99 +4,115 @@ import (
 	"sync"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
+	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ddp"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mpa"
 )
 
 const (
-	// batchBytes is the size from which a batch takes no more large frames.
+	// batchBytes is the size from which a batch takes no more large FPDUs.
 	batchBytes = 512 << 10
 	// batchPieces is the most pieces in one system call.
 	batchPieces = 128
-	// copyBelow is the size under which copying beats a piece of its own.
+	// copyBelow is the size below which copying a payload is cheaper than passing
+	// it to the system as a separate piece.
 	copyBelow = 1024
 )
 
 // A batch gathers whole FPDUs for one system call. Headers and small payloads
-// are copied together, and large payloads stay where they are.
+// are copied into one buffer, and large payloads stay where they are.
 type batch struct {
-	layout layout
-	pieces [][]byte
-	copied []byte
-	cut    int // copied[:cut] is in pieces
-	size   int // of the FPDUs that have been begun
+	layout   layout
+	pieces   [][]byte
+	copied   []byte
+	gathered int // copied[:gathered] is already in pieces
+	size     int // the total size of the FPDUs that have been begun
 
-	// The FPDU in the making. crc covers what precedes copied[summed:].
+	// These fields describe the FPDU that is being built. Its running CRC covers
+	// everything before copied[crcFrom:].
 	useCRC   bool
 	ulpduLen int
 	crc      uint32
-	summed   int
+	crcFrom  int
 
-	// lease keeps a region open while pieces point into it, if leased.
-	lease  softmem.Lease
-	leased bool
+	// If hasLease is set, pieces point into a region, and lease keeps it registered.
+	lease    softmem.Lease
+	hasLease bool
 }
 
-var batches = sync.Pool{New: func() any { return &batch{pieces: make([][]byte, 0, batchPieces)} }}
+var batchPool = sync.Pool{New: func() any { return &batch{pieces: make([][]byte, 0, batchPieces)} }}
 
-// fits reports whether an FPDU with n bytes of payload may be added. Small ones
-// still may once it is full, to save the end of a message a call of its own.
+// fits reports whether an FPDU with n bytes of payload may be added. Small ones may
+// exceed batchBytes, so that the end of a message needs no system call of its own.
 func (b *batch) fits(n int) bool {
 	limit := batchBytes
 	if n < 8*copyBelow {
 		limit += batchBytes / 4
 	}
-	return b.size+n <= limit && len(b.pieces)+2*maxSegments < batchPieces && b.layout.admits(b.size, n)
+	return b.size+n <= limit && len(b.pieces)+2*maxSegments < batchPieces && b.layout.allows(b.size, n)
 }
 
-// begin starts an FPDU that will have n bytes of payload.
-func (b *batch) begin(h *ddp.Header, n int) {
-	b.ulpduLen, b.crc, b.summed = h.Len()+n, 0, len(b.copied)
+// beginFPDU starts an FPDU that will have n bytes of payload.
+func (b *batch) beginFPDU(h *ddp.Header, n int) {
+	b.ulpduLen = h.Len() + n
+	b.crc = 0
+	b.crcFrom = len(b.copied)
 	b.size += mpa.FPDULen(b.ulpduLen)
 	b.copied = h.Append(mpa.AppendLength(b.copied, b.ulpduLen))
 }
 
-// add adds payload that stays unchanged until the batch is reset.
+// add adds payload, which must stay unchanged until the batch is reset.
 func (b *batch) add(p []byte) {
 	if len(p) < copyBelow {
-		b.copy(p)
+		b.addCopy(p)
 		return
 	}
 	if b.useCRC {
-		b.crc = mpa.Sum(mpa.Sum(b.crc, b.copied[b.summed:]), p)
-		b.summed = len(b.copied)
+		b.crc = mpa.Sum(b.crc, b.copied[b.crcFrom:])
+		b.crc = mpa.Sum(b.crc, p)
+		b.crcFrom = len(b.copied)
 	}
 	b.pieces = append(b.gather(), p)
 }
 
-func (b *batch) copy(p []byte) { b.copied = append(b.copied, p...) }
+// addCopy adds a copy of p as payload.
+func (b *batch) addCopy(p []byte) { b.copied = append(b.copied, p...) }
 
-func (b *batch) end() { b.copied = mpa.AppendTrailer(b.copied, b.ulpduLen, b.useCRC, b.crc, b.summed) }
+// endFPDU adds the padding and the CRC.
+func (b *batch) endFPDU() {
+	b.copied = mpa.AppendTrailer(b.copied, b.ulpduLen, b.useCRC, b.crc, b.crcFrom)
+}
 
-// gather returns everything so far, in order.
+// gather returns everything that has been added, in order.
 func (b *batch) gather() [][]byte {
-	if b.cut < len(b.copied) {
-		b.pieces, b.cut = append(b.pieces, b.copied[b.cut:]), len(b.copied)
+	if b.gathered < len(b.copied) {
+		b.pieces = append(b.pieces, b.copied[b.gathered:])
+		b.gathered = len(b.copied)
 	}
 	return b.pieces
 }
 
-// tail returns a copy of all but the first n bytes.
-func (b *batch) tail(n int) *block {
-	k := borrow(b.size - n)
-	k.b = k.b[:0]
+// copyTail returns a copy of all but the first n bytes.
+func (b *batch) copyTail(n int) *bufpool.Buffer {
+	tail := bufpool.Get(b.size - n)
+	tail.Bytes = tail.Bytes[:0]
 	for _, p := range b.gather() {
 		skip := min(n, len(p))
-		k.b, n = append(k.b, p[skip:]...), n-skip
+		tail.Bytes = append(tail.Bytes, p[skip:]...)
+		n -= skip
 	}
-	return k
+	return tail
 }
 
+// reset empties the batch and releases its lease.
 func (b *batch) reset() {
-	if b.leased {
+	if b.hasLease {
 		b.lease.Release()
-		b.lease, b.leased = softmem.Lease{}, false
+		b.lease, b.hasLease = softmem.Lease{}, false
 	}
 	clear(b.pieces)
-	b.pieces, b.copied, b.cut, b.size = b.pieces[:0], b.copied[:0], 0, 0
+	b.pieces = b.pieces[:0]
+	b.copied = b.copied[:0]
+	b.gathered = 0
+	b.size = 0
 }

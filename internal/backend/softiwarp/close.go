@@ -2,83 +2,113 @@ package softiwarp
 
 import (
 	"errors"
+	"net"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
+	"github.com/rdmaconn/rdmaconn/internal/base/ring"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// fail ends the connection for a cause, unless it has one already.
+// A connection ends in two steps. stop ends sending, and records the cause. Then
+// release, which the next Poll or Close calls, ends receiving and closes the socket.
+
+// Close implements verbs.QP.
+func (q *qp) Close() error {
+	q.fail(net.ErrClosed)
+	q.mu.Lock()
+	q.cause = net.ErrClosed
+	q.completions = ring.Queue[verbs.Completion]{}
+	q.mu.Unlock()
+	q.release()
+	return nil
+}
+
+// fail ends the connection with cause, unless it has already ended.
 func (q *qp) fail(cause error) {
 	q.tx.mu.Lock()
 	defer q.tx.mu.Unlock()
-	if !q.tx.stopped {
-		// TCP may have delivered what a flush waits for, unless that was refused.
-		if e, ok := errors.AsType[*terminateError](cause); !ok || !e.remote {
-			q.retire()
-		}
-		q.stop(cause)
+	if q.tx.stopped() {
+		return
 	}
+	// A flush may still complete, if TCP has delivered what it waits for. It must
+	// not if the peer sent a Terminate, since the peer may have refused that data.
+	if e, ok := errors.AsType[*terminateError](cause); !ok || !e.remote {
+		q.completeFinished()
+	}
+	q.stop(cause)
 }
 
-// stop is fail for a caller that holds tx.mu. What has been framed still goes
-// out, then a Terminate if the peer is to blame, then TCP's FIN.
+// stop ends the connection with cause. What has been framed still goes out, then a
+// Terminate if the peer broke the protocol, then TCP's FIN. The caller holds tx.mu.
 func (q *qp) stop(cause error) {
 	t := &q.tx
-	t.stopped, t.cause = true, cause
-	t.works, t.pieces, t.responses, t.next = ring[work]{}, ring[[]byte]{}, ring[response]{}, 0
-	q.watch.stop()
+	t.state = sendStopped
+	t.cause = cause
+	t.requests = ring.Queue[workRequest]{}
+	t.nextToFrame = 0
+	t.pieces = ring.Queue[[]byte]{}
+	t.responses = ring.Queue[readResponse]{}
+	q.stopTimers()
 
 	if q.sock != nil {
 		if e, ok := errors.AsType[*terminateError](cause); ok && !e.remote {
-			t.farewell, t.used = e.frame(q.terms.useCRC), true
+			t.terminate = e.fpdu(q.negotiated.useCRC)
+			t.hadTraffic = true
 		}
-		q.sayFarewell()
+		q.finishOutput()
 	}
 
 	q.mu.Lock()
-	q.cause, q.recvs, q.sinks = cause, bufferQueue{}, bufferQueue{}
-	abort := q.abort
+	q.cause = cause
+	q.recvs = bufferQueue{}
+	q.sinks = bufferQueue{}
+	cancelHandshake := q.cancelHandshake
 	q.mu.Unlock()
 	q.failed.Store(true)
 	q.wakeWaiter()
-	signal(q.opening)
-	if abort != nil {
-		abort()
+	signal(q.waiter.wakeUnopened)
+	if cancelHandshake != nil {
+		cancelHandshake()
 	}
 }
 
-func (q *qp) sayFarewell() {
+// finishOutput sends the last output and the FIN of a stopped sender, or leaves
+// them to the background writer if the socket is full. The caller holds tx.mu.
+func (q *qp) finishOutput() {
 	t := &q.tx
-	if t.flushing {
+	if t.writerRunning {
 		return
 	}
-	if t.farewell != nil && t.unsent == nil {
-		n, err := q.sock.writeNow([][]byte{t.farewell})
-		if t.farewell = t.farewell[n:]; len(t.farewell) == 0 || err != nil {
-			t.farewell = nil
+	if t.terminate != nil && t.unsent == nil {
+		n, err := q.sock.writeNow([][]byte{t.terminate})
+		t.terminate = t.terminate[n:]
+		if len(t.terminate) == 0 || err != nil {
+			t.terminate = nil
 		}
 	}
-	if t.flushing = t.farewell != nil || t.unsent != nil; t.flushing {
-		go t.flusher()
-	} else {
+	if t.terminate == nil && t.unsent == nil {
 		q.sendFIN()
+		return
 	}
+	t.writerRunning = true
+	go t.writer()
 }
 
-// sendFIN fails only on a dead connection, which needs none.
+// sendFIN ignores errors: they occur only on a dead connection, which needs no FIN.
 func (q *qp) sendFIN() { _ = q.sock.CloseWrite() }
 
-// release gives up the socket of a queue pair that has stopped. Once it returns,
-// no posted buffer is touched.
+// release closes the socket of a queue pair that has stopped, now or after
+// lingering. Once it returns, no posted buffer is touched.
 func (q *qp) release() {
 	q.rx.mu.Lock()
-	q.rx.recv.close()
-	q.rx.sink.close()
-	q.rx.held = nil
-	first := !q.rx.released
+	q.rx.recv.finish()
+	q.rx.sink.finish()
+	q.rx.fpdu.unverified = nil
+	alreadyReleased := q.rx.released
 	q.rx.released = true
 	q.rx.mu.Unlock()
-	if !first || !q.isOpen.Load() {
+	if alreadyReleased || !q.isOpen.Load() {
 		return
 	}
 	q.tx.mu.Lock()
@@ -87,76 +117,82 @@ func (q *qp) release() {
 	e, terminated := errors.AsType[*terminateError](cause)
 	switch {
 	case terminated && !e.remote:
-		go q.linger()
+		go q.linger() // so that the peer gets the Terminate
 	case errors.Is(cause, verbs.ErrPeerLost):
-		// A peer that still hears us learns at once, and TCP stops resending.
+		// A reset stops TCP's retransmissions, and tells the peer at once if it
+		// can still be reached.
 		q.sock.resetOnClose()
 		q.closeSocket()
 	case terminated, errors.Is(cause, verbs.ErrDisconnected):
 		q.closeSocket()
-	case q.allDelivered() && q.discard() <= 0:
+	case q.allDelivered() && q.discardInput() <= 0:
 		q.closeSocket()
 	default:
 		go q.linger()
 	}
 }
 
-// allDelivered reports whether the peer's TCP is known to have all that was
+// allDelivered reports whether the peer's TCP is known to have everything that was
 // framed.
 func (q *qp) allDelivered() bool {
 	t := &q.tx
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.flushing {
+	if t.writerRunning {
 		return false
 	}
-	if !t.used {
+	if !t.hadTraffic {
 		return true
 	}
-	n, err := q.sock.unacknowledged()
+	n, err := q.sock.unacked()
 	return err == nil && n <= finLen
 }
 
 func (q *qp) closeSocket() {
 	q.tx.mu.Lock()
-	q.tx.closed = true
+	q.tx.state = sendClosed
 	q.tx.mu.Unlock()
 	q.sock.Close()
 }
 
-// discard drops some input and returns its size, or -1 at the end of input.
-func (q *qp) discard() int {
-	k := borrow(stageSize)
-	defer k.release()
-	n, err := q.sock.readNow(nil, k.b)
+// discardInput drops some input and returns its size, or -1 at the end of input.
+func (q *qp) discardInput() int {
+	buf := bufpool.Get(bounceBufferSize)
+	defer buf.Release()
+	n, err := q.sock.readNow(nil, buf.Bytes)
 	if err != nil {
 		return -1
 	}
 	return n
 }
 
-// linger discards input until the peer has all our output or has gone, for at
-// most the failure timeout. Input that met a closed socket would draw a reset,
-// which destroys what TCP has yet to deliver.
+// linger discards input until the peer has all the output or has gone, and then
+// closes the socket. It waits for at most the failure timeout. If input reached a
+// closed socket, TCP would send a reset and drop the output that it still holds.
 func (q *qp) linger() {
 	const interval = 50 * time.Millisecond
 	defer q.closeSocket()
-	ended := false
+	inputEnded := false
 	discard := func(uintptr) bool {
-		n := q.discard()
-		ended = n < 0
+		n := q.discardInput()
+		inputEnded = n < 0
 		return n != 0
 	}
 	start := time.Now()
 	tick := time.AfterFunc(interval, q.sock.wake)
 	defer tick.Stop()
 	for {
-		// A Wait that is leaving may swallow a wake, so it has to go first.
-		q.waiting.Lock()
+		// A Wait that is about to return could consume the timer's wake-up, so the
+		// timer is set only after that Wait has released awaitMu.
+		q.awaitMu.Lock()
 		tick.Reset(interval)
 		q.sock.await(discard)
-		q.waiting.Unlock()
-		if age := time.Since(start); ended || age >= q.options.Timeout() || age >= interval && q.allDelivered() {
+		q.awaitMu.Unlock()
+		age := time.Since(start)
+		if inputEnded || age >= q.options.Timeout() {
+			return
+		}
+		if age >= interval && q.allDelivered() {
 			return
 		}
 	}

@@ -1,21 +1,10 @@
 package softiwarp
 
 import (
-	"net/netip"
 	"testing"
-
-	"go.uber.org/goleak"
 
 	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
 )
-
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
-var loopback = netip.MustParseAddr("127.0.0.1")
-
-func setup(client, server Config) conformance.Setup {
-	return conformance.Setup{Client: New(client), Server: New(server), ListenAddr: loopback}
-}
 
 func TestConformance(t *testing.T) {
 	for name, c := range map[string]Config{

@@ -18,8 +18,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
-// terminateWait is how long a dialer that refuses a Reply waits for the peer to
-// hang up.
+// terminateWait is how long an initiator that refuses a Reply waits for the peer
+// to close the connection.
 const terminateWait = 100 * time.Millisecond
 
 // An activeQP is the queue pair of an MPA initiator.
@@ -55,7 +55,7 @@ func (q activeQP) Connect(ctx context.Context, p verbs.Params) (answer verbs.Par
 		if err := verbs.CheckSize("private data", len(p.PrivateData), maxPrivateData); err != nil {
 			return err
 		}
-		return q.during(ctx, func(ctx context.Context) (err error) {
+		return q.runHandshake(ctx, func(ctx context.Context) (err error) {
 			answer, err = q.connect(ctx, p)
 			return err
 		})
@@ -63,78 +63,122 @@ func (q activeQP) Connect(ctx context.Context, p verbs.Params) (answer verbs.Par
 	return answer, err
 }
 
+// connect dials TCP, exchanges the Request and the Reply, and opens q.
 func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, error) {
-	q.awaited = "to TCP's SYN"
-	c, err := q.dial(ctx)
+	q.handshakeStep = "TCP's SYN"
+	c, err := q.dialTCP(ctx)
 	if err != nil {
 		return verbs.Params{}, dialError(err)
 	}
-	q.awaited = "to the MPA Request"
-	request := mpa.Handshake{
-		CRC: !q.provider.config.DisableCRC, Revision: 1, PrivateData: p.PrivateData,
-		IRD: uint16(clampDepth(p.ResponderDepth)), ORD: uint16(clampDepth(p.InitiatorDepth)),
-	}
-	if q.provider.config.MPARevision != 1 {
-		request.Revision, request.Enhanced, request.PeerToPeer, request.RTR = 2, true, true, mpa.AnyRTR
-	}
-	// An empty socket takes this at once.
-	if _, err := c.Write(request.Append(nil)); err != nil {
+	q.handshakeStep = "the MPA Request"
+	req := q.provider.config.newRequest(p)
+	// The socket is empty, so the write does not block.
+	if _, err := c.Write(req.Append(nil)); err != nil {
 		c.Close()
 		return verbs.Params{}, replyError(err)
 	}
-	l, err := q.newLink(c)
+	conn, err := q.prepareConn(c)
 	if err != nil {
 		return verbs.Params{}, err
 	}
 	var reply mpa.Handshake
-	err = interruptible(ctx, l, func() (err error) {
-		reply, err = readHandshake(l, true)
+	err = interruptible(ctx, conn, func() (err error) {
+		reply, err = readHandshake(conn, true)
 		return err
 	})
-	t, fault := agree(request, reply)
+	n, fault := checkReply(req, reply)
 	switch {
 	case errors.Is(err, mpa.ErrMalformed):
-		t.useCRC, fault = request.CRC, badHandshake("no Reply, and perhaps does not speak iWARP: %v", err)
+		n.useCRC = req.CRC
+		fault = badHandshake("no Reply, and perhaps does not speak iWARP: %v", err)
 	case err != nil:
-		l.Close()
+		conn.Close()
 		return verbs.Params{}, replyError(err)
 	case reply.Reject:
-		l.Close()
-		return verbs.Params{}, rejection(request, reply)
+		conn.Close()
+		return verbs.Params{}, rejectError(req, reply)
 	}
 	if fault != nil {
-		// The peer learns of the failure from the close if it misses this.
-		_ = hangUp(l, fault.frame(t.useCRC), terminateWait)
+		// If the Terminate is lost, the peer still sees the connection close.
+		_ = sendAndClose(conn, fault.fpdu(n.useCRC), terminateWait)
 		return verbs.Params{}, fault
 	}
-	return paramsOf(reply), q.open(l, t, func() { q.announce(reply) })
+	err = q.open(conn, n, func() { q.sendReadyToReceive(reply) })
+	return paramsOf(reply), err
 }
 
-// labelled reports whether connections on path carry a flow label of its choice.
-func labelled(path provider.Path) bool {
+// newRequest returns the MPA Request that asks for p.
+func (c Config) newRequest(p verbs.Params) mpa.Handshake {
+	req := mpa.Handshake{
+		CRC:         !c.DisableCRC,
+		Revision:    1,
+		IRD:         uint16(clampDepth(p.ResponderDepth)),
+		ORD:         uint16(clampDepth(p.InitiatorDepth)),
+		PrivateData: p.PrivateData,
+	}
+	if c.MPARevision != 1 {
+		req.Revision = 2
+		req.Enhanced = true
+		req.PeerToPeer = true
+		req.RTR = mpa.AnyRTR
+	}
+	return req
+}
+
+// checkReply checks that reply answers req, and returns the settings that result.
+func checkReply(req, reply mpa.Handshake) (negotiated, *terminateError) {
+	n := negotiated{
+		useCRC:     req.CRC || reply.CRC,
+		ord:        int(req.ORD),
+		ird:        int(req.IRD),
+		ordAssumed: !reply.Enhanced || reply.IRD == mpa.Unnegotiated,
+		maybeSIW:   !reply.PeerToPeer || reply.RTR&mpa.WriteRTR != 0,
+	}
+	switch {
+	case reply.Markers:
+		return n, badHandshake("a demand for MPA markers, which are not supported")
+	case reply.Revision == 0 || reply.Revision > req.Revision:
+		return n, badHandshake("MPA revision %d in answer to %d", reply.Revision, req.Revision)
+	case !reply.Enhanced:
+		return n, nil
+	case reply.PeerToPeer && reply.RTR == 0:
+		return n, violation(rdmap.NoMatchingRTR, "a peer-to-peer Reply that names no ready-to-receive message")
+	case reply.ORD == mpa.Unnegotiated: // the IRD stays as it was requested
+	case reply.ORD > maxReadDepth:
+		return n, violation(rdmap.InsufficientIRD, "a read depth of %d, over the limit of %d", reply.ORD, maxReadDepth)
+	default:
+		n.ird = int(reply.ORD)
+	}
+	n.ord = min(n.ord, int(reply.IRD))
+	return n, nil
+}
+
+// usesFlowLabel reports whether connections on path carry its IPv6 flow label.
+func usesFlowLabel(path provider.Path) bool {
 	return canSetFlowLabel && path.FlowLabel != 0 && path.Remote.Addr().Is6()
 }
 
-// dial opens TCP along the queue pair's path.
-func (q activeQP) dial(ctx context.Context) (*net.TCPConn, error) {
+// dialTCP opens a TCP connection along the queue pair's path.
+func (q activeQP) dialTCP(ctx context.Context) (*net.TCPConn, error) {
 	path := q.path
 	d := net.Dialer{KeepAlive: -1, Control: func(network, _ string, raw syscall.RawConn) error {
 		return withFD(raw, func(fd uintptr) error {
-			if err := q.provider.config.configure(fd, network == "tcp6", q.options.Class); err != nil {
+			if err := q.provider.config.applyToSocket(fd, network == "tcp6", q.options.Class); err != nil {
 				return err
 			}
 			if err := netinfo.Pin(fd, path); err != nil {
 				return err
 			}
 			deferPortChoice(fd)
-			if labelled(path) {
+			if usesFlowLabel(path) {
 				return connectWithLabel(fd, path)
 			}
 			return nil
 		})
 	}}
-	if labelled(path) {
-		// DialTCP binds even to no address, which a connecting socket refuses.
+	if usesFlowLabel(path) {
+		// DialTCP calls bind even without a local address. That would fail here,
+		// because connectWithLabel has already begun to connect the socket.
 		c, err := d.DialContext(ctx, "tcp", path.Remote.String())
 		tcp, _ := c.(*net.TCPConn)
 		return tcp, err
@@ -146,92 +190,51 @@ func (q activeQP) dial(ctx context.Context) (*net.TCPConn, error) {
 	return d.DialTCP(ctx, "tcp", local, path.Remote)
 }
 
+// dialError translates a failure to open the TCP connection.
 func dialError(err error) error {
-	switch cause := bare(err); {
+	switch {
 	case errors.Is(err, errRefused):
 		return &verbs.RejectError{Reason: verbs.RejectNoListener}
-	case errors.Is(err, errAddrNotAvailable) && failedIn(err, "bind"):
+	case errors.Is(err, errAddrNotAvailable) && isFromSyscall(err, "bind"):
 		return fmt.Errorf("%w: this host no longer has its source address", verbs.ErrStalePath)
 	case isReset(err):
 		return replyError(err)
 	case errors.Is(err, errHostUnreachable), errors.Is(err, errNetUnreachable), errors.Is(err, errNetDown),
 		errors.Is(err, errHostDown), errors.Is(err, errTimedOut):
-		return fmt.Errorf("%w: %s", verbs.ErrUnreachable, cause.Error())
-	default:
-		return cause
+		return fmt.Errorf("%w: %s", verbs.ErrUnreachable, stripOp(err).Error())
 	}
+	return stripOp(err)
 }
 
-func failedIn(err error, call string) bool {
+func isFromSyscall(err error, name string) bool {
 	e, ok := errors.AsType[*os.SyscallError](err)
-	return ok && e.Syscall == call
+	return ok && e.Syscall == name
 }
 
-// A hangUpError is a peer's closing the connection in place of a Reply.
-type hangUpError struct{}
+// A noReplyError says that the peer closed the connection without a Reply.
+type noReplyError struct{}
 
-func (hangUpError) Error() string {
+func (noReplyError) Error() string {
 	return verbs.ErrDisconnected.Error() + " without an MPA Reply: it may have stopped listening, " +
 		"speak only MPA revision 1, or not speak iWARP"
 }
 
-func (hangUpError) Unwrap() []error { return []error{verbs.ErrDisconnected, syscall.ECONNREFUSED} }
+func (noReplyError) Unwrap() []error { return []error{verbs.ErrDisconnected, syscall.ECONNREFUSED} }
 
+// replyError translates a failure of the socket before the Reply has arrived.
 func replyError(err error) error {
 	if errors.Is(err, io.EOF) || isReset(err) {
-		return hangUpError{}
+		return noReplyError{}
 	}
 	return socketError(err)
 }
 
-func rejection(request, reply mpa.Handshake) error {
+// rejectError returns the error for a Reply that rejects req.
+func rejectError(req, reply mpa.Handshake) error {
 	err := &verbs.RejectError{Reason: verbs.RejectApplication, Data: reply.PrivateData}
-	if reply.Revision < request.Revision {
-		return fmt.Errorf("%w; the peer speaks MPA revision %d, and may need MPARevision set to that", err, reply.Revision)
+	if reply.Revision < req.Revision {
+		return fmt.Errorf("%w; the peer speaks MPA revision %d, and may need MPARevision set to that",
+			err, reply.Revision)
 	}
 	return err
-}
-
-// agree checks that reply answers request.
-func agree(request, reply mpa.Handshake) (terms, *terminateError) {
-	t := terms{
-		useCRC: request.CRC || reply.CRC, ord: int(request.ORD), ird: int(request.IRD),
-		assumed:  !reply.Enhanced || reply.IRD == mpa.Unnegotiated,
-		maybeSIW: !reply.PeerToPeer || reply.RTR&mpa.WriteRTR != 0,
-	}
-	switch {
-	case reply.Markers:
-		return t, badHandshake("a demand for MPA markers, which are not supported")
-	case reply.Revision == 0 || reply.Revision > request.Revision:
-		return t, badHandshake("MPA revision %d in answer to %d", reply.Revision, request.Revision)
-	case !reply.Enhanced:
-		return t, nil
-	case reply.PeerToPeer && reply.RTR == 0:
-		return t, violation(rdmap.NoMatchingRTR, "a peer-to-peer Reply that names no ready-to-receive message")
-	case reply.ORD == mpa.Unnegotiated:
-	case reply.ORD > maxReadDepth:
-		return t, violation(rdmap.InsufficientIRD, "a read depth of %d, over the limit of %d", reply.ORD, maxReadDepth)
-	default:
-		t.ird = int(reply.ORD)
-	}
-	t.ord = min(t.ord, int(reply.IRD))
-	return t, nil
-}
-
-// announce sends the first FPDU, for which the responder waits. Where no
-// ready-to-receive message was agreed, an empty Write does that job too.
-func (q *qp) announce(reply mpa.Handshake) {
-	t := &q.tx
-	switch {
-	case !reply.PeerToPeer || reply.RTR&mpa.WriteRTR != 0:
-		t.probeDue = true
-		// This is what siw chooses, and a responder of ours does not.
-		q.nudge(firstNudge)
-	case reply.RTR&mpa.SendRTR != 0:
-		t.works.push(work{op: verbs.OpSend})
-	default:
-		t.works.push(work{op: verbs.OpRead, read: true, key: emptySTag})
-		q.expectResponse(nil)
-	}
-	q.pump()
 }

@@ -15,29 +15,39 @@ import (
 
 var errNotOpen = errors.New("the queue pair is not connected")
 
-// A terminateError is a connection's end by a Terminate, sent or received.
+// A terminateError says that a Terminate ended the connection. Either end may have
+// sent it. Variables of this type are called "fault".
 type terminateError struct {
 	cause rdmap.Cause
 	// remote means that the peer sent the Terminate.
 	remote bool
 	// detail says what the peer did wrong.
 	detail string
-	// culprit is the start of the segment to blame, and segmentLen its size.
-	culprit    []byte
-	segmentLen int
+	// segmentStart and segmentLen describe the segment that caused the error.
+	segmentStart []byte
+	segmentLen   int
 }
 
-// violation returns the error for something that the peer sent.
+// violation returns the error for input that breaks the protocol. The text
+// completes the sentence "the peer sent ...".
 func violation(cause rdmap.Cause, format string, args ...any) *terminateError {
 	return &terminateError{cause: cause, detail: fmt.Sprintf(format, args...)}
 }
 
-// refusal returns the error for an access that the protection domain refused.
-// DDP checks the key and bounds of a Write, and RDMAP everything else.
-func refusal(err error, op rdmap.Opcode, key uint32, addr uint64, n int) *terminateError {
-	what, badKey, badBounds := "Read", rdmap.InvalidSTag, rdmap.OutOfBounds
+// badHandshake returns the error for a Reply that cannot be accepted.
+func badHandshake(format string, args ...any) *terminateError {
+	return violation(rdmap.BadHandshake, format, args...)
+}
+
+// accessError returns the error for an access that the protection domain refused.
+// The RFCs give the key and bounds of a Write to DDP to check, and everything else
+// to RDMAP, so the causes differ.
+func accessError(err error, op rdmap.Opcode, key uint32, addr uint64, n int) *terminateError {
+	what := "Read"
+	badKey, badBounds := rdmap.InvalidSTag, rdmap.OutOfBounds
 	if op == rdmap.OpWrite {
-		what, badKey, badBounds = "Write", rdmap.TaggedInvalidSTag, rdmap.TaggedOutOfBounds
+		what = "Write"
+		badKey, badBounds = rdmap.TaggedInvalidSTag, rdmap.TaggedOutOfBounds
 	}
 	cause := rdmap.AccessDenied
 	switch {
@@ -66,15 +76,16 @@ func (e *terminateError) Unwrap() error {
 	return verbs.ErrProtocol
 }
 
-// frame returns the FPDU that tells the peer.
-func (e *terminateError) frame(useCRC bool) []byte {
+// fpdu returns the FPDU of the Terminate that reports e to the peer.
+func (e *terminateError) fpdu(useCRC bool) []byte {
 	h := rdmap.OpTerminate.Header()
 	h.MSN = 1
-	return mpa.AppendFPDU(nil, rdmap.AppendTerminate(h.Append(nil), e.cause, e.culprit, e.segmentLen), useCRC)
+	segment := rdmap.AppendTerminate(h.Append(nil), e.cause, e.segmentStart, e.segmentLen)
+	return mpa.AppendFPDU(nil, segment, useCRC)
 }
 
-// socketError translates the failure of an open TCP connection. It keeps only
-// the text of err, which may be io.EOF or ETIMEDOUT.
+// socketError translates the failure of an open TCP connection. It keeps only the
+// text of err, so that callers cannot mistake it for io.EOF or for a timeout.
 func socketError(err error) error {
 	switch {
 	case errors.Is(err, io.EOF):
@@ -82,11 +93,11 @@ func socketError(err error) error {
 	case isReset(err):
 		return fmt.Errorf("%w: it reset the TCP connection", verbs.ErrDisconnected)
 	}
-	return fmt.Errorf("%w: TCP gave up: %s", verbs.ErrPeerLost, bare(err).Error())
+	return fmt.Errorf("%w: TCP gave up: %s", verbs.ErrPeerLost, stripOp(err).Error())
 }
 
-// bare strips from err the operation and addresses, which callers add.
-func bare(err error) error {
+// stripOp returns err without its operation and addresses, which callers add.
+func stripOp(err error) error {
 	if e, ok := errors.AsType[*os.SyscallError](err); ok {
 		return e.Err
 	}

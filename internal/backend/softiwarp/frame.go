@@ -7,68 +7,70 @@ import (
 )
 
 const (
-	// emptySTag goes with messages that have no bytes. Chelsio's adapters
-	// refuse 0 even then.
+	// emptySTag is the key of messages that have no payload. Chelsio's adapters
+	// refuse key 0 even in those.
 	emptySTag = 1
-	// sinkSTag names the buffer of the oldest Read. It is in no protection
-	// domain, so nothing but that Read's response can reach the buffer.
+	// sinkSTag names the sink of the oldest Read. It is in no protection domain,
+	// so only that Read's response can reach the sink.
 	sinkSTag = 1
 )
 
-// fill frames what is ready to go, and reports whether it stopped only because
-// b is full. Read Responses and the send queue take turns, message by message.
-func (q *qp) fill(b *batch) (full bool, fault *terminateError) {
+// fillBatch frames what is ready to be sent, and reports whether it stopped only
+// because b is full. Read Responses and the send queue take turns, message by
+// message. The caller holds tx.mu.
+func (q *qp) fillBatch(b *batch) (full bool, fault *terminateError) {
 	t := &q.tx
 	for {
-		var w *work
-		if t.next < t.works.n {
-			if w = t.works.at(t.next); w.read && t.reads >= max(q.info.InitiatorDepth, 1) {
-				w = nil
-			}
-		}
+		w := q.nextRequest()
 		switch {
-		case t.responses.n > 0 && (t.responding || w == nil):
-			t.responding = true
-			if done, fault := q.frameResponse(b, t.responses.at(0)); !done {
+		case t.responses.Len() > 0 && (t.responseTurn || w == nil):
+			t.responseTurn = true
+			done, fault := q.frameResponse(b, t.responses.At(0))
+			if !done {
 				return fault == nil, fault
 			}
-			t.responses.pop()
-			t.responding = false
+			t.responses.Pop()
+			t.responseTurn = false
 		case w != nil:
-			if !q.frameWork(b, w) {
+			if !q.frameRequest(b, w) {
 				return true, nil
 			}
 			w.end = t.written + uint64(b.size)
-			t.next++
-			t.responding = t.responses.n > 0
+			t.nextToFrame++
+			t.responseTurn = t.responses.Len() > 0
 		default:
 			if t.probeDue {
-				t.probeDue = !q.frameWork(b, &work{op: verbs.OpWrite, key: emptySTag})
+				framed := q.frameRequest(b, &workRequest{op: verbs.OpWrite, key: emptySTag})
+				t.probeDue = !framed
 			}
 			return t.probeDue, nil
 		}
 	}
 }
 
-// frameWork frames as much of w as fits, and reports whether that was all.
-func (q *qp) frameWork(b *batch, w *work) bool {
+// nextRequest returns the request to frame next. It returns nil if there is none,
+// or if that is a Read and the ORD allows no more in flight.
+func (q *qp) nextRequest() *workRequest {
+	t := &q.tx
+	if t.nextToFrame >= t.requests.Len() {
+		return nil
+	}
+	w := t.requests.At(t.nextToFrame)
+	if w.isRead && t.readsInFlight >= max(q.info.InitiatorDepth, 1) {
+		return nil
+	}
+	return w
+}
+
+// frameRequest frames as much of w as fits in b, and reports whether that was all.
+func (q *qp) frameRequest(b *batch, w *workRequest) bool {
 	t := &q.tx
 	var h ddp.Header
 	switch {
-	case w.read:
-		if !b.fits(rdmap.ReadRequestLen) {
-			return false
-		}
-		t.reads++
-		t.readMSN++
-		h = rdmap.OpReadRequest.Header()
-		h.MSN = t.readMSN
-		b.begin(&h, rdmap.ReadRequestLen)
-		b.copied = rdmap.ReadRequest{SinkSTag: sinkSTag, Len: uint32(w.size), SourceSTag: w.key, SourceOffset: w.addr}.Append(b.copied)
-		b.end()
-		return true
+	case w.isRead:
+		return t.frameReadRequest(b, w)
 	case w.op == verbs.OpFlush:
-		return true
+		return true // it sends nothing, and waits for TCP's ack
 	case w.op == verbs.OpWrite:
 		h = rdmap.OpWrite.Header()
 		h.STag, h.Offset = w.key, w.addr
@@ -78,20 +80,20 @@ func (q *qp) frameWork(b *batch, w *work) bool {
 	}
 	h.Offset += uint64(w.framed)
 	for {
-		n := q.layout.payload(w.size - w.framed)
+		n := q.layout.nextPayload(w.size - w.framed)
 		if !b.fits(n) {
 			return false
 		}
 		w.framed += n
 		h.Last = w.framed == w.size
-		b.begin(&h, n)
+		b.beginFPDU(&h, n)
 		h.Offset += uint64(n)
 		for n > 0 {
 			p := takePiece(&t.pieces, n)
 			b.add(p)
 			n -= len(p)
 		}
-		b.end()
+		b.endFPDU()
 		if h.Last {
 			if !h.Tagged {
 				t.sendMSN++
@@ -101,44 +103,62 @@ func (q *qp) frameWork(b *batch, w *work) bool {
 	}
 }
 
-// frameResponse frames as much of r as fits, and reports whether that was all.
-// The bytes leave the region under a lease, which a batch takes afresh: none is
-// read after a revoke.
-func (q *qp) frameResponse(b *batch, r *response) (done bool, fault *terminateError) {
+// frameReadRequest frames w as a Read Request, and reports whether it fitted in b.
+func (t *sender) frameReadRequest(b *batch, w *workRequest) bool {
+	if !b.fits(rdmap.ReadRequestLen) {
+		return false
+	}
+	t.readsInFlight++
+	t.readMSN++
+	h := rdmap.OpReadRequest.Header()
+	h.MSN = t.readMSN
+	req := rdmap.ReadRequest{SinkSTag: sinkSTag, Len: uint32(w.size), SourceSTag: w.key, SourceOffset: w.addr}
+	b.beginFPDU(&h, rdmap.ReadRequestLen)
+	b.copied = req.Append(b.copied)
+	b.endFPDU()
+	return true
+}
+
+// frameResponse frames as much of r as fits in b, and reports whether that was all.
+// Each batch takes a new lease on the region, so no byte is read after a revoke.
+func (q *qp) frameResponse(b *batch, r *readResponse) (done bool, fault *terminateError) {
 	left := int(r.Len) - r.framed
-	if b.leased || !b.fits(q.layout.payload(left)) {
+	if b.hasLease || !b.fits(q.layout.nextPayload(left)) {
 		return false, nil
 	}
 	var source []byte
 	if left > 0 {
 		lease, err := q.domain.Lease(r.SourceSTag, r.SourceOffset+uint64(r.framed), left, verbs.RemoteRead)
 		if err != nil {
-			return false, refusal(err, rdmap.OpReadRequest, r.SourceSTag, r.SourceOffset, int(r.Len))
+			return false, accessError(err, rdmap.OpReadRequest, r.SourceSTag, r.SourceOffset, int(r.Len))
 		}
-		// The region's owner may change it at any time, and a CRC has to match
-		// the bytes that are sent. With CRCs, then, a copy is what goes out.
-		if source = lease.Buf; q.terms.useCRC || left < 16*copyBelow {
+		source = lease.Buf
+		// The region's owner may change it at any time, and a CRC has to match the
+		// bytes that are sent. With CRCs, the batch therefore sends a copy.
+		if q.negotiated.useCRC || left < 16*copyBelow {
 			defer lease.Release()
 		} else {
-			b.lease, b.leased = lease, true
+			b.lease, b.hasLease = lease, true
 		}
 	}
 	h := rdmap.OpReadResponse.Header()
 	h.STag = r.SinkSTag
 	for {
-		n := q.layout.payload(len(source))
+		n := q.layout.nextPayload(len(source))
 		if !b.fits(n) {
 			return false, nil
 		}
-		h.Offset, h.Last = r.SinkOffset+uint64(r.framed), n == len(source)
-		b.begin(&h, n)
-		if b.leased {
+		h.Offset = r.SinkOffset + uint64(r.framed)
+		h.Last = n == len(source)
+		b.beginFPDU(&h, n)
+		if b.hasLease {
 			b.add(source[:n])
 		} else {
-			b.copy(source[:n])
+			b.addCopy(source[:n])
 		}
-		b.end()
-		source, r.framed = source[n:], r.framed+n
+		b.endFPDU()
+		source = source[n:]
+		r.framed += n
 		if h.Last {
 			return true, nil
 		}

@@ -8,13 +8,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// These calls never wait, so short ones bypass the scheduler. The socket calls
-// also skip the file layer that read and write pass through.
+// The system calls in this file never block, so the short ones bypass Go's
+// scheduler. They are socket calls, which skip the kernel's file layer that read
+// and write pass through.
 
-// longCall is the size from which a copy takes long enough for the scheduler to
+// longCall is the size from which a write takes so long that the scheduler should
 // be told of it.
 const longCall = 128 << 10
 
+// result converts what a raw system call returns.
 func result(n, _ uintptr, errno unix.Errno) (int, error) {
 	if errno != 0 {
 		return 0, errno
@@ -30,7 +32,8 @@ func iovec(b []byte) unix.Iovec {
 
 func readv(fd int, first, rest []byte) (int, error) {
 	if len(first) == 0 {
-		return result(unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&rest[0])), uintptr(len(rest)), 0, 0, 0))
+		return result(unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd),
+			uintptr(unsafe.Pointer(&rest[0])), uintptr(len(rest)), 0, 0, 0))
 	}
 	iov := [...]unix.Iovec{iovec(first), iovec(rest)}
 	msg := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
@@ -40,7 +43,8 @@ func readv(fd int, first, rest []byte) (int, error) {
 func writev(fd int, bufs [][]byte, flags int) (int, error) {
 	flags |= unix.MSG_NOSIGNAL
 	if b := bufs[0]; len(bufs) == 1 && len(b) < longCall {
-		return result(unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), uintptr(flags), 0, 0))
+		return result(unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd),
+			uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), uintptr(flags), 0, 0))
 	}
 	return sendmsg(fd, bufs, uintptr(flags))
 }

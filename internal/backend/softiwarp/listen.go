@@ -1,7 +1,6 @@
 package softiwarp
 
 import (
-	"cmp"
 	"container/list"
 	"context"
 	"errors"
@@ -12,38 +11,45 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/wire/mpa"
 )
 
 const (
-	// maxHalfOpen bounds the TCP connections that a listener has accepted and
-	// has yet to queue as requests. More wait in the system's backlog.
+	// maxHalfOpen bounds the half-open connections: those that a listener has
+	// accepted from TCP and has not yet queued as requests. Any more wait in the
+	// system's backlog.
 	maxHalfOpen = 512
-	// evictAfter is the age from which a silent one gives way to a newcomer.
+	// evictAfter is how long a connection may go without sending a Request before
+	// it can be closed to make room for a new one.
 	evictAfter = 500 * time.Millisecond
+	// firstAcceptBackoff is the first wait after accept has failed.
+	firstAcceptBackoff = 5 * time.Millisecond
 )
 
-// A listener turns TCP connections into requests.
+// A listener accepts TCP connections and reads their MPA Requests. It implements
+// verbs.Listener.
 type listener struct {
-	provider Provider
-	config   verbs.ListenConfig
-	tcp      *net.TCPListener
-	requests chan *request
-	slots    chan struct{} // one for each half-open connection
-	closed   chan struct{}
-	workers  sync.WaitGroup
-	close    func()
+	provider  Provider
+	config    verbs.ListenConfig
+	tcp       *net.TCPListener
+	requests  chan *request
+	slots     chan struct{} // holds one value for each half-open connection
+	closed    chan struct{}
+	workers   sync.WaitGroup
+	closeOnce sync.Once
 
 	mu sync.Mutex
-	// silent has the half-open connections that have sent no acceptable
-	// Request, oldest first.
+	// silent lists the half-open connections that have not sent an acceptable
+	// Request, oldest first. Its values have the type silentConn.
 	silent   list.List
 	stopping bool
 }
 
-type halfOpen struct {
-	conn  *net.TCPConn
-	since time.Time
+type silentConn struct {
+	conn     *net.TCPConn
+	accepted time.Time
 }
 
 // Listen implements verbs.Provider.
@@ -64,7 +70,7 @@ func (p Provider) listen(addr netip.AddrPort, cfg verbs.ListenConfig, halfOpenLi
 	lc := net.ListenConfig{KeepAlive: -1, Control: func(network, _ string, raw syscall.RawConn) error {
 		return withFD(raw, func(fd uintptr) error {
 			saveSYNs(fd)
-			return p.config.configure(fd, network == "tcp6", cfg.Class)
+			return p.config.applyToSocket(fd, network == "tcp6", cfg.Class)
 		})
 	}}
 	lc.SetMultipathTCP(false)
@@ -72,13 +78,19 @@ func (p Provider) listen(addr netip.AddrPort, cfg verbs.ListenConfig, halfOpenLi
 	if err != nil {
 		return nil, verbs.AtStage(verbs.StageBind, bindError(addr, err))
 	}
-	l := &listener{
-		provider: p, config: cfg, tcp: tcp.(*net.TCPListener),
-		requests: make(chan *request, min(cmp.Or(max(cfg.Backlog, 0), verbs.DefaultBacklog), maxQueueDepth)),
-		slots:    make(chan struct{}, halfOpenLimit), closed: make(chan struct{}),
+	backlog := verbs.DefaultBacklog
+	if cfg.Backlog > 0 {
+		backlog = cfg.Backlog
 	}
-	l.close = sync.OnceFunc(l.shutDown)
-	l.workers.Go(l.serve)
+	l := &listener{
+		provider: p,
+		config:   cfg,
+		tcp:      tcp.(*net.TCPListener),
+		requests: make(chan *request, min(backlog, maxQueueDepth)),
+		slots:    make(chan struct{}, halfOpenLimit),
+		closed:   make(chan struct{}),
+	}
+	l.workers.Go(l.acceptLoop)
 	return l, nil
 }
 
@@ -89,31 +101,32 @@ func bindError(addr netip.AddrPort, err error) error {
 	case errors.Is(err, errAddrNotAvailable):
 		return fmt.Errorf("%w: this host has no address %v (%w)", verbs.ErrNoDevice, addr.Addr(), syscall.EADDRNOTAVAIL)
 	}
-	return bare(err)
+	return stripOp(err)
 }
 
-func (l *listener) serve() {
-	var pause time.Duration
+// acceptLoop accepts TCP connections until the listener is closed.
+func (l *listener) acceptLoop() {
+	var delay time.Duration
 	for {
 		c, err := l.tcp.AcceptTCP()
 		if err == nil {
-			pause = 0
-			l.admit(c)
+			delay = 0
+			l.startHandshake(c)
 			continue
 		}
-		// Unless the listener is closed, it has run out of descriptors or memory.
-		l.evict()
-		pause = min(max(2*pause, 5*time.Millisecond), evictAfter)
+		// Either the listener is closed, or descriptors or memory have run out.
+		l.evictOldest()
+		delay = backoff.Next(delay, firstAcceptBackoff, evictAfter)
 		select {
 		case <-l.closed:
 			return
-		case <-time.After(pause):
+		case <-time.After(delay):
 		}
 	}
 }
 
-// admit starts c's handshake once there is room for it.
-func (l *listener) admit(c *net.TCPConn) {
+// startHandshake waits for a free slot, and then starts to read c's Request.
+func (l *listener) startHandshake(c *net.TCPConn) {
 	if !l.takeSlot() {
 		c.Close()
 		return
@@ -124,13 +137,15 @@ func (l *listener) admit(c *net.TCPConn) {
 		c.Close()
 		return
 	}
-	e := l.silent.PushBack(halfOpen{c, time.Now()})
+	entry := l.silent.PushBack(silentConn{conn: c, accepted: time.Now()})
 	l.workers.Go(func() {
-		l.greet(c, e)
+		l.readRequest(c, entry)
 		<-l.slots
 	})
 }
 
+// takeSlot waits for room for another half-open connection. It returns false if
+// the listener is closed first.
 func (l *listener) takeSlot() bool {
 	select {
 	case l.slots <- struct{}{}:
@@ -138,7 +153,7 @@ func (l *listener) takeSlot() bool {
 	default:
 	}
 	for {
-		l.evict()
+		l.evictOldest()
 		select {
 		case l.slots <- struct{}{}:
 			return true
@@ -149,34 +164,54 @@ func (l *listener) takeSlot() bool {
 	}
 }
 
-// evict closes the oldest silent connection, if that has had its chance.
-func (l *listener) evict() {
+// evictOldest closes the oldest silent connection, if it is older than evictAfter.
+func (l *listener) evictOldest() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if e := l.silent.Front(); e != nil && time.Since(e.Value.(halfOpen).since) >= evictAfter {
-		l.silent.Remove(e).(halfOpen).conn.Close()
+	entry := l.silent.Front()
+	if entry == nil {
+		return
+	}
+	oldest := entry.Value.(silentConn)
+	if time.Since(oldest.accepted) >= evictAfter {
+		l.silent.Remove(entry)
+		oldest.conn.Close()
 	}
 }
 
-// greet reads c's Request, and queues it or closes c.
-func (l *listener) greet(c *net.TCPConn, e *list.Element) {
-	r := &request{provider: l.provider, conn: c, class: l.config.Class}
+// readRequest reads c's Request and queues it, or else closes c. entry is c's
+// place in l.silent.
+func (l *listener) readRequest(c *net.TCPConn, entry *list.Element) {
+	r := &request{provider: l.provider, conn: c, listenerClass: l.config.Class}
 	timeout := l.config.Timeout()
 	err := c.SetReadDeadline(time.Now().Add(timeout))
 	if err == nil {
-		r.hello, err = readHandshake(c, false)
+		r.handshake, err = readHandshake(c, false)
 	}
-	if err == nil && (r.hello.Markers || r.hello.Revision < 1 || r.hello.Revision > 2) {
-		err = cmp.Or(hangUp(c, r.refusal(nil), timeout), errors.ErrUnsupported)
+	if err == nil && !isSupported(r.handshake) {
+		_ = sendAndClose(c, r.encodeReject(nil), timeout) // the request is dropped either way
+		err = errors.ErrUnsupported
 	}
 	l.mu.Lock()
-	l.silent.Remove(e)
+	l.silent.Remove(entry)
 	l.mu.Unlock()
-	// Clearing the deadline fails if c was evicted meanwhile.
-	if err != nil || c.SetReadDeadline(time.Time{}) != nil {
+	if err == nil {
+		err = c.SetReadDeadline(time.Time{}) // this fails if c was evicted meanwhile
+	}
+	if err != nil {
 		c.Close()
 		return
 	}
+	l.queue(r, timeout)
+}
+
+// isSupported reports whether this package speaks the kind of MPA that req asks for.
+func isSupported(req mpa.Handshake) bool {
+	return !req.Markers && req.Revision >= 1 && req.Revision <= 2
+}
+
+// queue passes r to Next. If the backlog stays full for timeout, it drops r.
+func (l *listener) queue(r *request, timeout time.Duration) {
 	select {
 	case l.requests <- r:
 		return
@@ -185,9 +220,9 @@ func (l *listener) greet(c *net.TCPConn, e *list.Element) {
 	select {
 	case l.requests <- r:
 	case <-l.closed:
-		_ = r.Reject(nil) // which fails only for its data
+		_ = r.Reject(nil) // Reject fails only for too much private data
 	case <-time.After(timeout):
-		c.Close()
+		r.conn.Close()
 	}
 }
 
@@ -213,24 +248,25 @@ func (l *listener) Addr() netip.AddrPort { return addrOf(l.tcp.Addr()) }
 
 // Close implements verbs.Listener.
 func (l *listener) Close() error {
-	l.close()
+	l.closeOnce.Do(l.shutDown)
 	return nil
 }
 
+// shutDown ends the listener's goroutines, and rejects the requests in its queue.
 func (l *listener) shutDown() {
 	close(l.closed)
 	l.tcp.Close()
 	l.mu.Lock()
 	l.stopping = true
 	for e := l.silent.Front(); e != nil; e = e.Next() {
-		e.Value.(halfOpen).conn.Close()
+		e.Value.(silentConn).conn.Close()
 	}
 	l.mu.Unlock()
 	l.workers.Wait()
 	for {
 		select {
 		case r := <-l.requests:
-			_ = r.Reject(nil) // which fails only for its data
+			_ = r.Reject(nil) // Reject fails only for too much private data
 		default:
 			return
 		}

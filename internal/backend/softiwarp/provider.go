@@ -1,16 +1,7 @@
-// Package softiwarp is iWARP in software: RDMAP, DDP and MPA over the system's
-// TCP, as a verbs.Provider.
-//
-// A queue pair has no goroutine of its own. PostSend writes to the socket, and
-// Poll and Wait read from it. A goroutine exists only while the socket is behind
-// with output, or is being closed with output undelivered.
 package softiwarp
 
 import (
 	"context"
-	"fmt"
-	"math"
-	"runtime"
 	"slices"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/sealed"
@@ -21,63 +12,6 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
-const (
-	maxQueueDepth = 1 << 16
-	maxSegments   = 32
-	maxInline     = 4 << 20
-	maxMessage    = math.MaxInt32
-	// maxReadDepth and maxPrivateData are siw's limits, so that what works here
-	// works there.
-	maxReadDepth   = 128
-	maxPrivateData = 251
-
-	// maxOverhead is the most that an FPDU adds to its payload.
-	maxOverhead = mpa.LengthLen + ddp.UntaggedLen + 3 + mpa.CRCLen
-
-	minFPDU = 128
-	maxFPDU = mpa.LengthLen + mpa.MaxULPDU + 2 + mpa.CRCLen
-)
-
-// Config configures a Provider. Package iwarp documents the exported fields.
-type Config struct {
-	DisableCRC        bool
-	MPARevision       int
-	MaxFPDU           int
-	CongestionControl string
-
-	// portable selects, on any system, the socket and the timers that need
-	// nothing of Linux.
-	portable bool
-}
-
-func (c Config) validate() error {
-	switch {
-	case c.MPARevision < 0 || c.MPARevision > 2:
-		return fmt.Errorf("iwarp: MPARevision is %d, and must be 1 or 2", c.MPARevision)
-	case c.MaxFPDU != 0 && c.MaxFPDU < minFPDU:
-		return fmt.Errorf("iwarp: MaxFPDU is %d, and must be at least %d", c.MaxFPDU, minFPDU)
-	case c.CongestionControl != "" && runtime.GOOS != "linux":
-		return fmt.Errorf("iwarp: CongestionControl cannot be set on %s", runtime.GOOS)
-	}
-	return nil
-}
-
-// inspects reports whether the watchdog can ask TCP about the peer.
-func (c Config) inspects() bool { return canInspect && !c.portable }
-
-// maxPayload returns the most payload in one FPDU, whichever its header.
-func (c Config) maxPayload() int {
-	size := maxFPDU
-	if c.MaxFPDU != 0 {
-		size = min(c.MaxFPDU, size)
-	}
-	n := size&^3 - mpa.FPDULen(ddp.UntaggedLen)
-	if n >= largePayload {
-		return n &^ 63 // so that copies begin on cache lines
-	}
-	return n
-}
-
 // A Provider implements verbs.Provider. It has no state, so two with the same
 // Config are equal.
 type Provider struct {
@@ -87,7 +21,7 @@ type Provider struct {
 
 var _ verbs.Provider = Provider{}
 
-// New returns a Provider. A bad Config fails its every use.
+// New returns a Provider. If c is not valid, each use of the Provider fails.
 func New(c Config) Provider { return Provider{config: c} }
 
 // Network implements provider.Provider.
@@ -104,14 +38,18 @@ func (p Provider) Devices() ([]provider.Device, error) {
 	devices, err := netinfo.Devices()
 	devices = slices.Clone(devices)
 	for i := range devices {
-		devices[i].MTU = p.payloadOf(devices[i].MTU, false)
+		devices[i].MTU = p.payloadPerPacket(devices[i].MTU, false)
 	}
 	return devices, err
 }
 
-// payloadOf returns the payload of a Write that fills an IP packet of mtu bytes.
-func (p Provider) payloadOf(mtu int, ipv6 bool) int {
-	const tcpHeader, ipv4Header, ipv6Header = 32, 20, 40 // with timestamps
+// payloadPerPacket returns the size of the Write that fills an IP packet of mtu bytes.
+func (p Provider) payloadPerPacket(mtu int, ipv6 bool) int {
+	const (
+		tcpHeader  = 32 // with the timestamp option
+		ipv4Header = 20
+		ipv6Header = 40
+	)
 	mtu -= tcpHeader + mpa.FPDULen(ddp.TaggedLen) + ipv4Header
 	if ipv6 {
 		mtu -= ipv6Header - ipv4Header
@@ -123,7 +61,9 @@ func (p Provider) payloadOf(mtu int, ipv6 bool) int {
 func (Provider) Traits() verbs.Traits {
 	return verbs.Traits{
 		Wildcard:       true,
-		MaxConnectData: maxPrivateData, MaxAcceptData: maxPrivateData, MaxRejectData: maxPrivateData,
+		MaxConnectData: maxPrivateData,
+		MaxAcceptData:  maxPrivateData,
+		MaxRejectData:  maxPrivateData,
 	}
 }
 
@@ -143,7 +83,7 @@ func (p Provider) Paths(ctx context.Context, q verbs.Query) ([]provider.Path, er
 	paths, err := netinfo.Paths(p, q)
 	for i := range paths {
 		if mtu := &paths[i].MTU; mtu.Known() {
-			mtu.Value = p.payloadOf(mtu.Value, q.Remote.Addr().Is6())
+			mtu.Value = p.payloadPerPacket(mtu.Value, q.Remote.Addr().Is6())
 		}
 	}
 	return paths, err

@@ -1,29 +1,29 @@
 package softiwarp
 
 import (
-	"slices"
 	"sync"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
-	"github.com/rdmaconn/rdmaconn/internal/wire/ddp"
-	"github.com/rdmaconn/rdmaconn/internal/wire/mpa"
-	"github.com/rdmaconn/rdmaconn/internal/wire/rdmap"
 )
 
+// Input is read into a bounce buffer, parsed there, and copied to where it
+// belongs. A large payload avoids that copy: once its header is known, the rest is
+// read straight into its buffer.
 const (
-	// smallFrame is the size up to which an FPDU is looked at only when whole.
-	// Every Read Request and Terminate is that small.
-	smallFrame = 128
+	// smallFPDU is the size up to which an FPDU is parsed only when all of it has
+	// arrived. Every Read Request and Terminate is that small.
+	smallFPDU = 128
 	// largePayload is the size from which a payload is worth a system call that
-	// puts it straight in its place.
+	// reads it straight into its buffer.
 	largePayload = 16 << 10
-	// lookahead is how much is read where a large payload may come next, and
-	// stageSize how much otherwise.
-	lookahead = 2 << 10
-	stageSize = 64 << 10
-	// manySmall is more small frames than come between the large ones of a stream.
-	manySmall = 8
-	// readsPerTurn bounds one Poll's system calls.
+	// shortRead is how much is read into the bounce buffer when a large payload
+	// may come next. Otherwise the whole buffer is used.
+	shortRead        = 2 << 10
+	bounceBufferSize = 64 << 10
+	// longSmallRun is more small FPDUs than a stream sends between its large ones.
+	longSmallRun = 8
+	// readsPerTurn bounds the system calls of one Poll.
 	readsPerTurn = 32
 )
 
@@ -31,126 +31,145 @@ const (
 type receiver struct {
 	mu sync.Mutex
 
-	// carry[:carried] is input that is too short to act on.
-	carry   [smallFrame]byte
-	carried int
-	// smallRun counts the frames since the last large one, and wide means that
-	// they have been coming thick and fast.
-	smallRun int64
-	wide     bool
+	input inputState
+	fpdu  inboundFPDU
+	// placement is guarded as verbs.DirectPlacer says, and not by mu.
+	placement *verbs.Placement
 
-	// The FPDU in progress, if inFrame.
-	inFrame  bool
-	hdr      ddp.Header
-	op       rdmap.Opcode
-	ulpduLen int
-	left     int // of its payload
-	crc      uint32
-	// fault is what is wrong with its header, should its CRC prove right.
-	fault *terminateError
-	// held is the latest of a Write's payload, if that awaits the CRC.
-	held      *block
-	diversion *verbs.Placement // guarded as verbs.Diverter says, and not by mu
+	// recv and sink are the buffers of the Send and the Read Response in progress.
+	recv, sink       activeBuffer
+	sendMSN, readMSN uint32 // the sequence numbers that were completed last
 
-	recv, sink       landing // the Send and the Read Response in progress
-	sendMSN, readMSN uint32  // the last ones completed
-	// sendRTR means that an empty first Send only says that the peer is ready.
-	sendRTR  bool
-	heard    bool // an FPDU has arrived
-	released bool // the socket has been given up
+	first    firstFPDUState
+	released bool // qp.release has run
 
-	// What the sender has yet to be told.
-	answered int
-	news     bool
+	forSender senderUpdate
 }
 
-// receive reads and acts on input until there is a completion, and reports
-// whether the socket ran dry first.
-func (q *qp) receive() (dry bool) {
-	r := &q.rx
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	stage := borrow(stageSize)
-	defer stage.release()
+// An inputState is what one read of the socket leaves for the next.
+type inputState struct {
+	// leftover[:leftoverLen] is input that is too short to act on.
+	leftover    [smallFPDU]byte
+	leftoverLen int
+	// smallRun counts the FPDUs since the last large one.
+	smallRun int64
+	// longReads means that many small FPDUs are arriving together, so each read
+	// uses the whole bounce buffer.
+	longReads bool
+}
+
+// A firstFPDUState says whether the peer's first FPDU has arrived.
+type firstFPDUState uint8
+
+const (
+	firstAwaited firstFPDUState = iota
+	// firstIsSendRTR is like firstAwaited, but if the FPDU is an empty Send, it is
+	// the ready-to-receive message and uses no posted receive.
+	firstIsSendRTR
+	firstReceived
+)
+
+// A senderUpdate is what the receiver has yet to tell the sender. It is passed on
+// once for each read, so that tx.mu is not taken for each FPDU.
+type senderUpdate struct {
+	due           bool
+	readsAnswered int
+}
+
+// receive reads and handles input until there is a completion. It reports whether
+// it stopped because the socket had no more.
+func (q *qp) receive() (drained bool) {
+	q.rx.mu.Lock()
+	defer q.rx.mu.Unlock()
+	bounce := bufpool.Get(bounceBufferSize)
+	defer bounce.Release()
 	for range readsPerTurn {
 		if q.failed.Load() {
 			break
 		}
-		n, err := q.readOnce(stage.b)
-		q.settle(err)
+		n, err := q.readOnce(bounce.Bytes)
+		q.finishRead(err)
 		if n == 0 {
 			return err == nil
 		}
-		if q.ready.Load() {
+		if q.hasCompletions.Load() {
 			break
 		}
 	}
 	return false
 }
 
-// settle passes on to the sender what some input has brought.
-func (q *qp) settle(err error) {
-	if r := &q.rx; r.news {
-		q.resume(r.answered)
-		r.answered, r.news = 0, false
+// finishRead updates the sender after some input, and fails the queue pair if err
+// is not nil. The caller holds rx.mu.
+func (q *qp) finishRead(err error) {
+	if update := &q.rx.forSender; update.due {
+		q.resumeSending(update.readsAnswered)
+		*update = senderUpdate{}
 	}
 	if err != nil {
 		q.fail(err)
 	}
 }
 
-// readOnce makes one system call, and acts on what it brings.
-func (q *qp) readOnce(stage []byte) (int, error) {
-	r := &q.rx
-	if !r.wide {
-		stage = stage[:lookahead]
+// readOnce makes one system call, handles the input, and returns its size. The
+// caller holds rx.mu.
+func (q *qp) readOnce(bounce []byte) (int, error) {
+	in := &q.rx.input
+	f := &q.rx.fpdu
+	if !in.longReads {
+		bounce = bounce[:shortRead]
 	}
-	kept := copy(stage, r.carry[:r.carried])
+	kept := copy(bounce, in.leftover[:in.leftoverLen])
 	var n, placed int
 	var err error
-	if r.inFrame && r.fault == nil && r.left >= lookahead && !r.wide {
-		n, placed, err = q.readInPlace(stage)
+	if f.partial && f.fault == nil && f.left >= shortRead && !in.longReads {
+		n, placed, err = q.readInPlace(bounce)
 	} else {
-		n, err = q.sock.readNow(nil, stage[kept:])
+		n, err = q.sock.readNow(nil, bounce[kept:])
 	}
-	if _, isFault := err.(*terminateError); isFault { //nolint:errorlint // it is never wrapped
-		return 0, err
-	} else if err != nil {
+	if err != nil {
+		if _, isFault := err.(*terminateError); isFault { //nolint:errorlint // it is never wrapped
+			return 0, err
+		}
 		return 0, socketError(err)
 	}
 	if n == 0 {
 		return 0, nil
 	}
-	staged := kept + n - placed
-	r.wide = r.wide || staged == len(stage) && r.smallRun > manySmall
-	return n, q.consume(stage[:staged])
-}
-
-// readInPlace reads payload straight into its place, and what follows to stage.
-func (q *qp) readInPlace(stage []byte) (n, placed int, err error) {
-	l := q.rx.landing()
-	if l == nil {
-		return q.readWrite(stage)
+	buffered := kept + n - placed
+	if buffered == len(bounce) && in.smallRun > longSmallRun {
+		in.longReads = true
 	}
-	dst := *l.pieces.at(0)
-	n, placed, err = q.readPayload(dst[:min(len(dst), q.rx.left)], stage)
-	l.fill(placed)
+	return n, q.consume(bounce[:buffered])
+}
+
+// readInPlace reads payload straight into its buffer, and what follows into bounce.
+func (q *qp) readInPlace(bounce []byte) (n, placed int, err error) {
+	buf := q.rx.currentBuffer()
+	if buf == nil {
+		return q.readWriteInPlace(bounce)
+	}
+	dst := *buf.pieces.At(0)
+	dst = dst[:min(len(dst), q.rx.fpdu.left)]
+	n, placed, err = q.readPayload(dst, bounce)
+	buf.take(placed)
 	return n, placed, err
 }
 
-// readPayload reads n bytes, of which placed are in dst and the rest in stage.
-func (q *qp) readPayload(dst, stage []byte) (n, placed int, err error) {
-	n, err = q.sock.readNow(dst, stage)
+// readPayload reads n bytes. The first placed of them are payload and go to dst,
+// and the rest go to bounce.
+func (q *qp) readPayload(dst, bounce []byte) (n, placed int, err error) {
+	n, err = q.sock.readNow(dst, bounce)
 	placed = min(n, len(dst))
-	q.advance(dst[:placed])
+	q.countPayload(dst[:placed])
 	return n, placed, err
 }
 
-// consume acts on b, which begins with what was carried over.
+// consume handles b, which begins with the leftover input, and saves what is too
+// short to act on. The caller holds rx.mu.
 func (q *qp) consume(b []byte) error {
-	r := &q.rx
 	for len(b) > 0 {
-		n, fault := q.step(b)
+		n, fault := q.parse(b)
 		if fault != nil {
 			return fault
 		}
@@ -159,122 +178,7 @@ func (q *qp) consume(b []byte) error {
 		}
 		b = b[n:]
 	}
-	r.carried = copy(r.carry[:], b)
+	in := &q.rx.input
+	in.leftoverLen = copy(in.leftover[:], b)
 	return nil
-}
-
-// step acts on the start of b and returns how much it used: zero if it needs more.
-func (q *qp) step(b []byte) (int, *terminateError) {
-	r := &q.rx
-	switch {
-	case !r.inFrame:
-		return q.startFrame(b)
-	case r.left > 0:
-		b = b[:min(len(b), r.left)]
-		if r.fault == nil {
-			if fault := q.place(b); fault != nil {
-				return 0, r.blame(fault, nil)
-			}
-		}
-		q.advance(b)
-		return len(b), nil
-	}
-	n := mpa.TrailerLen(r.ulpduLen)
-	switch {
-	case len(b) < n:
-		return 0, nil
-	case q.terms.useCRC && !mpa.Verify(r.crc, b[:n]):
-		return 0, damaged(r.ulpduLen)
-	case r.fault != nil:
-		return 0, r.fault
-	}
-	r.inFrame = false
-	fault := q.storeHeld()
-	if fault == nil {
-		fault = q.endSegment()
-	}
-	return n, r.blame(fault, nil)
-}
-
-// advance accounts for payload of the FPDU in progress.
-func (q *qp) advance(p []byte) {
-	r := &q.rx
-	if q.terms.useCRC {
-		r.crc = mpa.Sum(r.crc, p)
-	}
-	r.left -= len(p)
-	if r.hdr.Tagged {
-		r.hdr.Offset += uint64(len(p))
-	}
-}
-
-func damaged(ulpduLen int) *terminateError {
-	return violation(rdmap.BadCRC, "a frame of %d bytes that arrived damaged", mpa.FPDULen(ulpduLen))
-}
-
-// startFrame acts on a whole FPDU, or else on the header of a large one.
-func (q *qp) startFrame(b []byte) (int, *terminateError) {
-	r := &q.rx
-	if len(b) < mpa.LengthLen {
-		return 0, nil
-	}
-	r.ulpduLen = mpa.ULPDULen(b)
-	size := mpa.FPDULen(r.ulpduLen)
-	if r.smallRun++; r.ulpduLen >= largePayload {
-		r.smallRun, r.wide = 0, false
-	}
-	if r.ulpduLen < ddp.TaggedLen {
-		return 0, r.runt()
-	}
-	if len(b) < min(size, smallFrame) {
-		return 0, nil
-	}
-	whole := len(b) >= size
-	if whole && q.terms.useCRC && !mpa.Verify(0, b[:size]) {
-		return 0, damaged(r.ulpduLen)
-	}
-	segment := b[mpa.LengthLen:min(len(b), mpa.LengthLen+r.ulpduLen)]
-	if !r.hdr.Parse(segment) {
-		return 0, r.runt()
-	}
-	payload := segment[r.hdr.Len():]
-	r.left = r.ulpduLen - r.hdr.Len()
-	fault := q.beginSegment(payload)
-	if whole {
-		if fault == nil && r.left > 0 {
-			fault = q.place(payload)
-		}
-		if fault == nil {
-			fault = q.endSegment()
-		}
-		return size, r.blame(fault, segment)
-	}
-	n := mpa.LengthLen + r.hdr.Len()
-	r.inFrame, r.fault = true, r.blame(fault, segment)
-	if !q.terms.useCRC {
-		return n, r.fault
-	}
-	r.crc = mpa.Sum(0, b[:n])
-	return n, nil
-}
-
-func (r *receiver) runt() *terminateError {
-	return violation(rdmap.BadLength, "a segment of %d bytes, shorter than its header", r.ulpduLen)
-}
-
-// blame notes in fault, if there is one, the segment in progress. segment is its
-// start, if that is still at hand.
-func (r *receiver) blame(fault *terminateError, segment []byte) *terminateError {
-	if fault == nil {
-		return nil
-	}
-	if segment == nil {
-		h := r.hdr
-		if h.Tagged {
-			h.Offset -= uint64(r.ulpduLen - h.Len() - r.left)
-		}
-		segment = h.Append(nil)
-	}
-	fault.culprit, fault.segmentLen = slices.Clone(segment[:min(len(segment), smallFrame)]), r.ulpduLen
-	return fault
 }

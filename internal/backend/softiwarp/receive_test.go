@@ -13,28 +13,21 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-func damage(frame []byte, at int) []byte {
-	frame[(at+len(frame))%len(frame)] ^= 1
-	return frame
-}
-
-// exposed is the memory of a queue pair under a raw peer's fire.
+// exposed is the memory of a queue pair to which a raw peer sends bad input.
 type exposed struct{ rw, readOnly, writeOnly, local *verbs.Region }
 
 const regionSize = 100_000
 
-var small, large = conformance.Pattern(1, 8), conformance.Pattern(2, 60_000)
-
-// A misdeed is input that must end a connection with a Terminate for cause.
-type misdeed struct {
+// A badInput is input that must end a connection with a Terminate for cause.
+type badInput struct {
 	name  string
 	cause int
 	input func(m exposed) []byte
-	// reading has a Read of eight bytes outstanding.
+	// reading means that a Read of eight bytes is outstanding.
 	reading bool
 }
 
-var misdeeds = []misdeed{
+var badInputs = []badInput{
 	{name: "CRC", cause: 0x2002, input: func(m exposed) []byte { return damage(write(m.rw.RemoteKey, m.rw.Addr, small), -1) }},
 	{name: "CRCOfLargeFrame", cause: 0x2002, input: func(exposed) []byte { return damage(send(1, large), 30_000) }},
 	{name: "CRCOverDamagedKey", cause: 0x2002, input: func(m exposed) []byte { return damage(write(m.rw.RemoteKey, m.rw.Addr, large), 5) }},
@@ -94,22 +87,22 @@ func TestBadInputIsTerminated(t *testing.T) {
 	eachSocket(t, func(t *testing.T, c Config) {
 		c.DisableCRC = true // so that the peer chooses
 		l := listen(t, c, verbs.ListenConfig{})
-		bystander, q := openRaw(t, l, true)
+		otherPeer, q := openRaw(t, l, true)
 		for _, crc := range []bool{true, false} {
-			for _, d := range misdeeds {
+			for _, d := range badInputs {
 				if crc || d.cause != 0x2002 {
-					t.Run(d.name, func(t *testing.T) { testMisdeed(t, l, d, crc) })
+					t.Run(d.name, func(t *testing.T) { testBadInput(t, l, d, crc) })
 				}
 			}
 		}
 		e := conformance.Drive(t, q)
 		e.PostRecv(1, segs(make([]byte, 8))...)
-		bystander.say(send(1, small))
+		otherPeer.transmit(send(1, small))
 		require.EqualValues(t, len(small), e.Received().Len)
 	})
 }
 
-func testMisdeed(t *testing.T, l verbs.Listener, d misdeed, crc bool) {
+func testBadInput(t *testing.T, l verbs.Listener, d badInput, crc bool) {
 	p, q := openRaw(t, l, crc)
 	e := conformance.Drive(t, q)
 	memory := make([]byte, 6*regionSize)
@@ -125,12 +118,12 @@ func testMisdeed(t *testing.T, l verbs.Listener, d misdeed, crc bool) {
 		e.Post(verbs.SendWR{Op: verbs.OpRead, Flags: verbs.Signaled, Segments: segs(m.local.Buf[:8]), RemoteKey: 9})
 		p.segment()
 	}
-	// What follows the misdeed must neither be obeyed nor cost the peer its Terminate.
-	p.say(d.input(m), write(m.rw.RemoteKey, m.rw.Addr, large))
+	// The Write after the bad input must be ignored, and the Terminate must still arrive.
+	p.transmit(d.input(m), write(m.rw.RemoteKey, m.rw.Addr, large))
 	p.expectTerminate(d.cause)
 
 	want := verbs.ErrProtocol
-	if d.cause>>8 == 0x01 || d.cause>>8 == 0x11 && d.cause != 0x1104 {
+	if d.cause>>8 == 0x01 || (d.cause>>8 == 0x11 && d.cause != 0x1104) {
 		want = verbs.ErrAccess
 	}
 	err := e.Failure()
@@ -142,13 +135,13 @@ func testMisdeed(t *testing.T, l verbs.Listener, d misdeed, crc bool) {
 func TestSendWithoutReceiveIsTerminated(t *testing.T) {
 	p, q := openRaw(t, listen(t, Config{}, verbs.ListenConfig{}), true)
 	e := conformance.Drive(t, q)
-	p.say(send(1, small))
+	p.transmit(send(1, small))
 	p.expectTerminate(0x1202)
 	require.EqualError(t, e.Failure(), "protocol error: the peer sent a Send while no receive was posted: "+
 		"no receive posted that fits the message (layer 1, type 2, code 2)")
 }
 
-func TestTerminateQuotesTheCulprit(t *testing.T) {
+func TestTerminateQuotesTheBadSegment(t *testing.T) {
 	l := listen(t, Config{}, verbs.ListenConfig{})
 	for _, c := range []struct {
 		frame               []byte
@@ -160,7 +153,7 @@ func TestTerminateQuotesTheCulprit(t *testing.T) {
 	} {
 		p, q := openRaw(t, l, true)
 		conformance.Drive(t, q)
-		p.say(c.frame)
+		p.transmit(c.frame)
 		require.Equal(t, slices.Concat(be16(c.flags), c.frame[:2+c.quote]), p.expectTerminate(c.cause))
 	}
 }
@@ -172,7 +165,7 @@ func TestPeersTerminateIsReported(t *testing.T) {
 		0x0000: verbs.ErrDisconnected, 0xffff: verbs.ErrProtocol,
 	} {
 		p, q := openRaw(t, l, true)
-		p.say(terminate(cause))
+		p.transmit(terminate(cause))
 		err := conformance.Drive(t, q).Failure()
 		require.ErrorIs(t, err, want)
 		require.ErrorContains(t, err, "the peer terminated the connection")
@@ -189,7 +182,7 @@ func TestEndOfTCPIsNotEOF(t *testing.T) {
 				e := conformance.Drive(t, q)
 				e.PostRecv(1, segs(make([]byte, 8))...)
 				e.PostRecv(2, segs(make([]byte, len(large)))...)
-				p.say(send(1, small), tail)
+				p.transmit(send(1, small), tail)
 				require.EqualValues(t, 1, e.Received().ID)
 				if reset {
 					require.NoError(t, p.SetLinger(0))
@@ -212,7 +205,7 @@ func TestKindsOfSend(t *testing.T) {
 		r = e.Register(make([]byte, 8), verbs.RemoteWrite)
 		buf := make([]byte, 8)
 		e.PostRecv(9, segs(buf[:3], nil, buf[3:])...)
-		p.say(untagged(untaggedMore, op, r.RemoteKey, 0, uint32(i+1), 0, small[:5]),
+		p.transmit(untagged(untaggedMore, op, r.RemoteKey, 0, uint32(i+1), 0, small[:5]),
 			write(r.RemoteKey, r.Addr, small), // tagged and untagged messages may interleave
 			untagged(untaggedLast, op, r.RemoteKey, 0, uint32(i+1), 5, small[5:]))
 		want := verbs.Completion{ID: 9, Op: verbs.OpRecv, Len: 8}
@@ -223,17 +216,17 @@ func TestKindsOfSend(t *testing.T) {
 		require.Equal(t, small, buf)
 		require.Equal(t, small, r.Buf)
 	}
-	p.say(write(r.RemoteKey, r.Addr, small))
+	p.transmit(write(r.RemoteKey, r.Addr, small))
 	p.expectTerminate(0x1100)
 }
 
-func TestFrameOfTheFullSixteenBits(t *testing.T) {
+func TestLargestPossibleFPDU(t *testing.T) {
 	p, q := openRaw(t, listen(t, Config{}, verbs.ListenConfig{}), true)
 	e := conformance.Drive(t, q)
 	want := conformance.Pattern(3, 1<<16-1-18)
 	got := make([]byte, len(want))
 	e.PostRecv(1, segs(got)...)
-	p.say(send(1, want))
+	p.transmit(send(1, want))
 	e.Received()
 	require.Equal(t, want, got)
 }

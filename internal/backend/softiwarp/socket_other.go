@@ -7,7 +7,7 @@ import (
 	"syscall"
 )
 
-// newSocket takes over c.
+// newSocket returns a socket that owns c.
 func newSocket(c *net.TCPConn, raw syscall.RawConn) (socket, error) {
 	return newPortableSocket(c, raw), nil
 }

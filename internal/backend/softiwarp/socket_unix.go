@@ -14,21 +14,21 @@ import (
 )
 
 // A directSocket makes its system calls in the calling goroutine. It is an
-// os.File because a net.Conn allocates an error each time that it is woken.
+// os.File, because a net.Conn would allocate an error each time that it is woken.
 type directSocket struct {
 	*os.File
 	tcpState
 	fd int
-	// flags go with every write.
+	// flags are passed to every write.
 	flags int
 
-	// writeAll's state, kept here to spare it an allocation.
+	// These fields are writeAll's state. They are here so that it does not allocate.
 	pending  [1][]byte
 	err      error
 	tryWrite func(uintptr) bool
 }
 
-// newSocket takes over c, unless it fails.
+// newSocket returns a socket for c's connection, and closes c. If it fails, c stays open.
 func newSocket(c *net.TCPConn, raw syscall.RawConn) (socket, error) {
 	s := new(directSocket)
 	err := withFD(raw, func(fd uintptr) (err error) {
@@ -39,7 +39,8 @@ func newSocket(c *net.TCPConn, raw syscall.RawConn) (socket, error) {
 		return nil, err
 	}
 	s.File = os.NewFile(uintptr(s.fd), "tcp")
-	if s.raw, err = s.SyscallConn(); err != nil {
+	s.raw, err = s.SyscallConn()
+	if err != nil {
 		s.Close()
 		return nil, err
 	}
@@ -49,7 +50,8 @@ func newSocket(c *net.TCPConn, raw syscall.RawConn) (socket, error) {
 
 func (s *directSocket) readNow(first, rest []byte) (int, error) {
 	for {
-		switch n, err := readv(s.fd, first, rest); {
+		n, err := readv(s.fd, first, rest)
+		switch {
 		case err == nil && n == 0:
 			return 0, io.EOF
 		case err == nil:
@@ -64,12 +66,13 @@ func (s *directSocket) readNow(first, rest []byte) (int, error) {
 
 func (s *directSocket) writeNow(bufs [][]byte) (int, error) {
 	for {
-		switch n, err := writev(s.fd, bufs, s.flags); err {
+		n, err := writev(s.fd, bufs, s.flags)
+		switch err {
 		case nil:
 			return n, nil
 		case unix.EAGAIN:
 			return 0, nil
-		case unix.EINTR:
+		case unix.EINTR: // try again
 		default:
 			return 0, err
 		}
@@ -87,10 +90,12 @@ func (s *directSocket) writeAll(b []byte) (int, error) {
 	return n, cmp.Or(err, s.err)
 }
 
+// writePending writes s.pending. It returns false if it has to wait for the socket.
 func (s *directSocket) writePending(uintptr) (done bool) {
 	for len(s.pending[0]) > 0 {
 		var n int
-		if n, s.err = s.writeNow(s.pending[:]); n == 0 {
+		n, s.err = s.writeNow(s.pending[:])
+		if n == 0 {
 			return s.err != nil
 		}
 		s.pending[0] = s.pending[0][n:]
@@ -98,15 +103,16 @@ func (s *directSocket) writePending(uintptr) (done bool) {
 	return true
 }
 
-func (s *directSocket) keepRecords() int {
+func (s *directSocket) enableRecords() int {
 	s.flags = endOfRecord
-	return s.oddSegment()
+	return s.unalignedMSS()
 }
 
-// Setting a deadline fails only once the file is closed, which wakes it too.
+// wake ends await by setting a deadline in the past, which await then clears.
+// Setting a deadline fails only if the file is closed, which ends await too.
 
 func (s *directSocket) await(try func(uintptr) bool) {
-	if s.raw.Read(try) != nil {
+	if err := s.raw.Read(try); err != nil {
 		_ = s.SetReadDeadline(time.Time{})
 	}
 }

@@ -2,6 +2,9 @@
 
 package softiwarp
 
-import "errors"
+import (
+	"errors"
+	"time"
+)
 
-func limitRetransmission(uintptr, schedule) error { return errors.ErrUnsupported }
+func limitRetransmission(uintptr, time.Duration) error { return errors.ErrUnsupported }

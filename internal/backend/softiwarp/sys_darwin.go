@@ -7,18 +7,20 @@ import (
 )
 
 const (
-	canCountUnacknowledged = true
-	// finLen is what our FIN adds to that count.
+	canCountUnacked = true
+	// finLen is what this end's FIN adds to the count of unacknowledged bytes.
 	finLen = 0
-	// TCP has no records here.
+	// endOfRecord is zero because macOS's TCP has no records.
 	endOfRecord = 0
 )
 
-func limitRetransmission(fd uintptr, s schedule) error {
-	return unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_RXT_CONNDROPTIME, int(s.retransmit/time.Second))
+// limitRetransmission makes TCP fail the connection once data has gone
+// unacknowledged for limit.
+func limitRetransmission(fd uintptr, limit time.Duration) error {
+	return unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_RXT_CONNDROPTIME, int(limit/time.Second))
 }
 
-func (s tcpState) unacknowledged() (n int, err error) {
+func (s tcpState) unacked() (n int, err error) {
 	err = withFD(s.raw, func(fd uintptr) (err error) {
 		n, err = unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_NWRITE)
 		return err

@@ -10,14 +10,14 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// What only Linux offers.
+// Only Linux has the features in this file.
 const (
-	canInspect      = false
+	hasTCPInfo      = false
 	canSetFlowLabel = false
 )
 
-func (tcpState) inspect() (time.Duration, bool, error) { return 0, false, errors.ErrUnsupported }
-func (tcpState) oddSegment() int                       { return 0 }
+func (tcpState) tcpInfo() (time.Duration, bool, error) { return 0, false, errors.ErrUnsupported }
+func (tcpState) unalignedMSS() int                     { return 0 }
 func connectWithLabel(uintptr, provider.Path) error    { return errors.ErrUnsupported }
 func setCongestionControl(uintptr, string) error       { return errors.ErrUnsupported }
 func deferPortChoice(uintptr)                          {}

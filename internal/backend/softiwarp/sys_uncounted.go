@@ -5,8 +5,8 @@ package softiwarp
 import "errors"
 
 const (
-	canCountUnacknowledged = false
-	finLen                 = 0
+	canCountUnacked = false
+	finLen          = 0
 )
 
-func (tcpState) unacknowledged() (int, error) { return 0, errors.ErrUnsupported }
+func (tcpState) unacked() (int, error) { return 0, errors.ErrUnsupported }

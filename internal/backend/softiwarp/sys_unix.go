@@ -23,10 +23,12 @@ const (
 	canSetClass = true
 )
 
+// isReset reports whether err means that the peer reset the connection.
 func isReset(err error) bool { return errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE) }
 
 func setClass(fd uintptr, ipv6 bool, class qos.Class) error {
-	// An IPv6 socket uses IP_TOS with an IPv4 peer, if it has that option.
+	// An IPv6 socket needs IP_TOS too, for IPv4 peers. Not every system lets it have
+	// that option, so only the error of IPV6_TCLASS counts there.
 	err := unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_TOS, int(class.TrafficClass()))
 	if ipv6 {
 		err = unix.SetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(class.TrafficClass()))

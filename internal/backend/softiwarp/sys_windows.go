@@ -19,16 +19,19 @@ const (
 	errAddrInUse        = windows.WSAEADDRINUSE
 	errAddrNotAvailable = windows.WSAEADDRNOTAVAIL
 
-	// Windows takes IP_TOS and ignores it: the DSCP is for its QoS policy.
+	// Windows accepts IP_TOS and ignores it. Only its QoS policy sets the DSCP.
 	canSetClass = false
 )
 
+// isReset reports whether err means that the peer reset the connection.
 func isReset(err error) bool {
 	return errors.Is(err, windows.WSAECONNRESET) || errors.Is(err, windows.ERROR_NETNAME_DELETED)
 }
 
 func setClass(uintptr, bool, qos.Class) error { return nil }
 
-func limitRetransmission(fd uintptr, s schedule) error {
-	return windows.SetsockoptInt(windows.Handle(fd), windows.IPPROTO_TCP, windows.TCP_MAXRT, int(s.retransmit/time.Second))
+// limitRetransmission makes TCP fail the connection once data has gone
+// unacknowledged for limit.
+func limitRetransmission(fd uintptr, limit time.Duration) error {
+	return windows.SetsockoptInt(windows.Handle(fd), windows.IPPROTO_TCP, windows.TCP_MAXRT, int(limit/time.Second))
 }

@@ -12,12 +12,12 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// The damage turns the second Write's address into the first's, whose data the
-// owner has been told of, or is about to be.
-func TestDamagedAddressSparesSoundData(t *testing.T) {
-	for _, divert := range []bool{false, true} {
+// The second Write's address is damaged so that it equals the first's. The first
+// Write's data must survive, whether or not the owner has seen its completion.
+func TestDamagedAddressDoesNotOverwriteDeliveredData(t *testing.T) {
+	for _, direct := range []bool{false, true} {
 		for _, size := range []int{100, 3000, 1 << 20} {
-			q, s := openModel(t, verbs.Options{}, terms{useCRC: true}, nil)
+			q, s := openModel(t, verbs.Options{}, negotiated{useCRC: true}, nil)
 			r, err := q.domain.Alloc(2*len(large), verbs.RemoteWrite)
 			require.NoError(t, err)
 			require.NoError(t, q.PostRecv([]verbs.RecvWR{{}}))
@@ -25,34 +25,36 @@ func TestDamagedAddressSparesSoundData(t *testing.T) {
 			copy(second[8:], be64(r.Addr))
 			s.input = slices.Collect(slices.Chunk(slices.Concat(write(r.RemoteKey, r.Addr, large), send(1, nil), second), size))
 
-			for vouched := 0; err == nil; {
-				if divert {
-					q.SetPlacement(&verbs.Placement{Key: r.RemoteKey, Addr: r.Addr + uint64(vouched), Free: len(r.Buf) - vouched})
+			for delivered := 0; err == nil; {
+				if direct {
+					q.SetPlacement(&verbs.Placement{Key: r.RemoteKey, Addr: r.Addr + uint64(delivered), Free: len(r.Buf) - delivered})
 				}
 				var n int
 				n, err = q.Poll(make([]verbs.Completion, 1))
-				vouched += n * len(large)
+				delivered += n * len(large)
 			}
 			require.ErrorContains(t, err, "bad CRC")
-			require.True(t, bytes.Equal(large, r.Buf[:len(large)]), "diverting %t, in reads of %d", divert, size)
+			require.True(t, bytes.Equal(large, r.Buf[:len(large)]), "direct placement %t, in reads of %d", direct, size)
 		}
 	}
 }
 
-// Whatever the Writes, the reads and the diversions, a region that is mended
-// after each Poll ends up as it would have without them.
-func TestDiversionsLoseNothing(t *testing.T) {
-	want, diverted := conformance.Pattern(1, 300_000), 0
+// If the directly placed bytes are copied to the region after each Poll, it ends
+// up as it would have without placements, whatever the Writes and the reads.
+func TestDirectPlacementLosesNothing(t *testing.T) {
+	want := conformance.Pattern(1, 300_000)
+	placedDirectly := 0
 	for seed := range uint64(100) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		upTo := func() int { return 1 + random.IntN([]int{50, 5000, 65_000}[random.IntN(3)]) }
-		q, s := openModel(t, verbs.Options{}, terms{useCRC: seed%2 == 0}, nil)
+		q, s := openModel(t, verbs.Options{}, negotiated{useCRC: seed%2 == 0}, nil)
 		r, err := q.domain.Alloc(len(want), verbs.RemoteWrite)
 		require.NoError(t, err)
 		var frames [][]byte
 		for at := 0; at < len(want); {
 			n := min(upTo(), len(want)-at)
-			frames, at = append(frames, write(r.RemoteKey, r.Addr+uint64(at), want[at:][:n])), at+n
+			frames = append(frames, write(r.RemoteKey, r.Addr+uint64(at), want[at:][:n]))
+			at += n
 		}
 		if seed%5 == 0 {
 			random.Shuffle(len(frames), func(i, j int) { frames[i], frames[j] = frames[j], frames[i] })
@@ -61,7 +63,8 @@ func TestDiversionsLoseNothing(t *testing.T) {
 		for input, fed := slices.Concat(frames...), 0; len(input) > 0 || len(s.input) > 0; {
 			if n := min(upTo(), len(input)); n > 0 {
 				s.feed(input[:n])
-				input, fed = input[n:], fed+n
+				input = input[n:]
+				fed += n
 			}
 			at := min(max(fed-upTo()-upTo(), 0), len(want))
 			d := verbs.Placement{Key: r.RemoteKey, Addr: r.Addr + uint64(at), Free: min(3*upTo(), len(want)-at)}
@@ -69,9 +72,9 @@ func TestDiversionsLoseNothing(t *testing.T) {
 			q.SetPlacement([]*verbs.Placement{nil, &d, &d}[random.IntN(3)])
 			_, err := q.Poll(nil)
 			require.NoError(t, err)
-			diverted += copy(r.Buf[at+d.Start:], d.Buf[d.Start:d.End])
+			placedDirectly += copy(r.Buf[at+d.Start:], d.Buf[d.Start:d.End])
 		}
 		require.True(t, bytes.Equal(want, r.Buf), "seed %d", seed)
 	}
-	require.Greater(t, diverted, len(want))
+	require.Greater(t, placedDirectly, len(want))
 }

@@ -5,20 +5,20 @@ import (
 	"hash/crc32"
 	"io"
 	"net"
-	"net/netip"
 	"slices"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// This file is a peer written from the RFCs, without the codecs under test.
+const crcAndEnhanced = withCRC | enhanced
 
-const patience = 60 * time.Second
+func enhancedWith(kind string, ird, ord int) []byte {
+	return handshake(kind, crcAndEnhanced, 2, be16(ird), be16(ord))
+}
 
 // The flags of a handshake, and of its enhanced words.
 const (
@@ -74,7 +74,8 @@ func terminate(cause int) []byte {
 	return untagged(untaggedLast, opTerminate, 0, 2, 1, 0, slices.Concat(be16(cause), be16(0)))
 }
 
-// A rawPeer is the far end of a TCP connection.
+// A rawPeer is the far end of a TCP connection. It and the encoders in this file are
+// written from the RFCs, without the codecs under test.
 type rawPeer struct {
 	*net.TCPConn
 	t     *testing.T
@@ -85,7 +86,7 @@ func newRawPeer(t *testing.T, c net.Conn, err error) *rawPeer {
 	t.Helper()
 	require.NoError(t, err)
 	t.Cleanup(func() { c.Close() })
-	require.NoError(t, c.SetDeadline(time.Now().Add(patience)))
+	require.NoError(t, c.SetDeadline(time.Now().Add(testTimeout)))
 	return &rawPeer{TCPConn: c.(*net.TCPConn), t: t}
 }
 
@@ -95,7 +96,7 @@ func dialRaw(t *testing.T, l verbs.Listener) *rawPeer {
 	return newRawPeer(t, c, err)
 }
 
-func (p *rawPeer) say(b ...[]byte) {
+func (p *rawPeer) transmit(b ...[]byte) {
 	p.t.Helper()
 	_, err := p.Write(slices.Concat(b...))
 	require.NoError(p.t, err)
@@ -151,91 +152,19 @@ func (p *rawPeer) expectTerminate(cause int) []byte {
 	return s[20:]
 }
 
-func listen(t *testing.T, c Config, cfg verbs.ListenConfig) verbs.Listener {
-	t.Helper()
-	l, err := New(c).Listen(netip.AddrPortFrom(loopback, 0), cfg)
-	require.NoError(t, err)
-	t.Cleanup(func() { l.Close() })
-	return l
-}
-
-var depths = verbs.Params{InitiatorDepth: 2, ResponderDepth: 2}
-
-// acceptOne accepts l's next request, and returns the queue pair undriven.
-func acceptOne(t *testing.T, l verbs.Listener, cfg verbs.QPConfig) (verbs.QP, error) {
-	t.Helper()
-	r, err := l.Next(t.Context())
-	require.NoError(t, err)
-	q, err := r.NewQP(cfg)
-	require.NoError(t, err)
-	t.Cleanup(func() { q.Close() })
-	return q, r.Accept(t.Context(), depths)
-}
-
-// openRaw connects a raw initiator to l.
-func openRaw(t *testing.T, l verbs.Listener, crc bool) (*rawPeer, verbs.QP) {
-	t.Helper()
-	flags := byte(enhanced)
-	if crc {
-		flags |= withCRC
+// message returns the payload of the next tagged message, checking that nothing
+// comes between its segments.
+func (p *rawPeer) message() (op byte, payload []byte) {
+	p.t.Helper()
+	for {
+		s := p.segment()
+		require.LessOrEqual(p.t, len(s), 64768)
+		require.True(p.t, payload == nil || s[1] == op, "messages interleave")
+		require.EqualValues(p.t, len(payload), binary.BigEndian.Uint64(s[6:]))
+		op = s[1]
+		payload = append(payload, s[14:]...)
+		if s[0] == taggedLast {
+			return op, payload
+		}
 	}
-	p := dialRaw(t, l)
-	p.noCRC = !crc
-	p.say(handshake("Req", flags, 2, be16(peerToPeer|2), be16(writeRTR|2)), write(1, 0, nil))
-	cfg := conformance.Config()
-	cfg.FailureTimeout = 3 * patience // a raw peer leaves its socket full for as long as it likes
-	q, err := acceptOne(t, l, cfg)
-	require.NoError(t, err)
-	p.expect(handshake("Rep", flags, 2, be16(peerToPeer|2), be16(writeRTR|2)))
-	return p, q
-}
-
-// dialed is the outcome of a Connect.
-type dialed struct {
-	answer verbs.Params
-	err    error
-}
-
-func newActive(t *testing.T, c Config, addr netip.AddrPort, cfg verbs.QPConfig) verbs.ActiveQP {
-	t.Helper()
-	path, err := New(c).Route(t.Context(), verbs.Query{Remote: addr})
-	require.NoError(t, err)
-	q, err := New(c).NewQP(t.Context(), path, cfg)
-	require.NoError(t, err)
-	t.Cleanup(func() { q.Close() })
-	return q
-}
-
-func startConnect(t *testing.T, q verbs.ActiveQP) <-chan dialed {
-	done := make(chan dialed, 1)
-	go func() {
-		answer, err := q.Connect(t.Context(), depths)
-		done <- dialed{answer, err}
-	}()
-	return done
-}
-
-// dialRawResponder starts a Connect to a raw peer.
-func dialRawResponder(t *testing.T, c Config) (*rawPeer, verbs.QP, <-chan dialed) {
-	t.Helper()
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	defer l.Close()
-	q := newActive(t, c, addrOf(l.Addr()), conformance.Config())
-	done := startConnect(t, q)
-	conn, err := l.Accept()
-	return newRawPeer(t, conn, err), q, done
-}
-
-// eachSocket runs test on both kinds of socket.
-func eachSocket(t *testing.T, test func(*testing.T, Config)) {
-	t.Run("Direct", func(t *testing.T) { test(t, Config{}) })
-	t.Run("Portable", func(t *testing.T) { test(t, Config{portable: true}) })
-}
-
-func segs(b ...[]byte) (s []verbs.Segment) {
-	for _, buf := range b {
-		s = append(s, verbs.Segment{Buf: buf})
-	}
-	return s
 }

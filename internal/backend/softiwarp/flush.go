@@ -1,0 +1,81 @@
+package softiwarp
+
+import (
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// An OpFlush completes when the peer has everything that was posted before it.
+// That is shown by the response to a Read if possible, and otherwise by TCP's ack.
+
+// The first and the longest wait between checks for TCP's ack.
+const (
+	firstAckPoll = 100 * time.Microsecond
+	maxAckPoll   = 10 * time.Millisecond
+)
+
+// An ackPoller checks repeatedly whether TCP has delivered a flush, because the
+// system gives no notice of that.
+type ackPoller struct {
+	timer *time.Timer
+	delay time.Duration
+	armed bool
+}
+
+// ProveWith implements verbs.Prover.
+func (q *qp) ProveWith(sink verbs.Segment, addr uint64, key uint32) {
+	q.tx.mu.Lock()
+	defer q.tx.mu.Unlock()
+	if q.negotiated.maybeSIW {
+		q.tx.proofRead = &verbs.SendWR{Segments: []verbs.Segment{sink}, RemoteAddr: addr, RemoteKey: key}
+	}
+}
+
+// Proves implements verbs.Prover.
+func (q *qp) Proves() bool {
+	q.tx.mu.Lock()
+	defer q.tx.mu.Unlock()
+	return canCountUnacked || q.flushesByRead()
+}
+
+// flushesByRead reports whether the peer is sure to serve the Read of a flush. If
+// not, a flush waits for TCP's ack, which the peer may delay. The caller holds tx.mu.
+func (q *qp) flushesByRead() bool {
+	n := &q.negotiated
+	return n.ord > 0 && !n.ordAssumed && (!n.maybeSIW || q.tx.proofRead != nil)
+}
+
+// pollAcked reports whether the peer's TCP has acknowledged the first n bytes. If
+// it has not, a timer will check again. On a system that does not count
+// unacknowledged bytes, all that is written counts as acknowledged. The caller
+// holds tx.mu.
+func (q *qp) pollAcked(n uint64) bool {
+	t := &q.tx
+	p := &q.acks
+	if t.acked < n {
+		// The background writer may have written more than it has counted. That
+		// only makes acked too low.
+		unacked, _ := q.sock.unacked()
+		t.acked = max(t.acked, t.written-min(uint64(unacked), t.written))
+	}
+	if t.acked >= n {
+		p.delay = 0
+		return true
+	}
+	if p.armed {
+		return false
+	}
+	p.armed = true
+	p.delay = backoff.Next(p.delay, firstAckPoll, maxAckPoll)
+	if p.timer != nil {
+		p.timer.Reset(p.delay)
+		return false
+	}
+	p.timer = q.afterFunc(p.delay, func() {
+		p.armed = false
+		q.completeFinished()
+	})
+	return false
+}

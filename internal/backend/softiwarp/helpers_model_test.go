@@ -1,0 +1,173 @@
+package softiwarp
+
+import (
+	"bytes"
+	"io"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// A modelSocket is a simulation of TCP, for tests of input and of exact times.
+// The peer acknowledges at once, except during an outage.
+type modelSocket struct {
+	socket // nil: the model lacks the methods that only a handshake uses
+
+	mu     sync.Mutex
+	input  [][]byte // one read takes at most one of these
+	ended  bool     // input ends in EOF
+	output []byte
+	writes []time.Time
+	// records are the ends of the writes in output.
+	records      []int
+	unalignedMSS int
+
+	// keepalive is the period of TCP's own probes, or zero.
+	keepalive              time.Duration
+	outageStart, outageEnd time.Time
+	lastAck                time.Time
+	// inFlight counts the unacknowledged bytes, and sent is when they were first sent.
+	inFlight int
+	sent     time.Time
+}
+
+func (s *modelSocket) down(at time.Time) bool {
+	return !at.Before(s.outageStart) && at.Before(s.outageEnd)
+}
+
+// catchUp runs TCP's timers up to now. Retransmissions start at Linux's minimum
+// timeout and back off. Once the keepalive time is up, a probe goes out every second.
+// The caller holds s.mu.
+func (s *modelSocket) catchUp() {
+	now := time.Now()
+	if s.inFlight > 0 {
+		for at, wait := s.sent, 204*time.Millisecond; !at.After(now); at, wait = at.Add(wait), 2*wait {
+			if !s.down(at) {
+				s.lastAck = at
+				s.inFlight = 0
+				break
+			}
+		}
+	}
+	for at := s.lastAck.Add(s.keepalive); s.keepalive > 0 && s.inFlight == 0 && !at.After(now); {
+		if s.down(at) {
+			at = at.Add(time.Second)
+		} else {
+			s.lastAck, at = at, at.Add(s.keepalive)
+		}
+	}
+}
+
+// cut starts an outage that lasts for d.
+func (s *modelSocket) cut(d time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.catchUp()
+	s.outageStart, s.outageEnd = time.Now(), time.Now().Add(d)
+}
+
+func (s *modelSocket) feed(b []byte) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.input = append(s.input, b)
+}
+
+func (s *modelSocket) readNow(first, rest []byte) (int, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case len(s.input) > 0:
+	case s.ended:
+		return 0, io.EOF
+	default:
+		return 0, nil
+	}
+	n := copy(first, s.input[0])
+	n += copy(rest, s.input[0][n:])
+	s.input[0] = s.input[0][n:]
+	if len(s.input[0]) == 0 {
+		s.input = s.input[1:]
+	}
+	return n, nil
+}
+
+func (s *modelSocket) writeNow(bufs [][]byte) (int, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.catchUp()
+	if s.inFlight == 0 {
+		s.sent = time.Now()
+	}
+	b := bytes.Join(bufs, nil)
+	s.output = append(s.output, b...)
+	s.writes = append(s.writes, time.Now())
+	s.inFlight += len(b)
+	s.records = append(s.records, len(s.output))
+	return len(b), nil
+}
+
+// writeTimes returns how long after start each write came.
+func (s *modelSocket) writeTimes(start time.Time) (times []time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, at := range s.writes {
+		times = append(times, at.Sub(start))
+	}
+	return times
+}
+
+func (s *modelSocket) tcpInfo() (time.Duration, bool, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.catchUp()
+	return time.Since(s.lastAck), s.inFlight > 0, nil
+}
+
+func (s *modelSocket) unacked() (int, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.catchUp()
+	return s.inFlight, nil
+}
+
+func (s *modelSocket) await(try func(uintptr) bool) {
+	if !try(0) {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+func (s *modelSocket) enableRecords() int { return s.unalignedMSS }
+func (s *modelSocket) wake()              {}
+func (s *modelSocket) resetOnClose()      {}
+func (s *modelSocket) CloseWrite() error  { return nil }
+func (s *modelSocket) Close() error       { return nil }
+
+// openModel opens a queue pair on a modelSocket, with timers as on Linux.
+func openModel(t *testing.T, o verbs.Options, agreed negotiated, start func(*qp)) (*qp, *modelSocket) {
+	t.Helper()
+	q, err := New(Config{}).newQP(verbs.QPConfig{Options: o, RecvDepth: 8})
+	require.NoError(t, err)
+	l := preparedConn{timeouts: newTimeouts(o, true)}
+	s := &modelSocket{lastAck: time.Now()}
+	l.socket = s
+	if l.timeouts.tcpProbeInterval > 0 {
+		s.keepalive = l.timeouts.keepalive
+	}
+	require.NoError(t, q.open(l, agreed, func() {
+		if start != nil {
+			start(q)
+		}
+	}))
+	t.Cleanup(func() {
+		s.mu.Lock()
+		s.input, s.ended = nil, true
+		s.mu.Unlock()
+		q.fail(verbs.ErrDisconnected)
+		q.Close()
+	})
+	return q, s
+}

@@ -1,0 +1,132 @@
+package softiwarp
+
+import (
+	"fmt"
+	"net"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
+	"github.com/rdmaconn/rdmaconn/qos"
+)
+
+// A preparedConn is a TCP connection that is ready for a queue pair to use.
+type preparedConn struct {
+	socket
+	timeouts timeouts
+	info     verbs.Info
+}
+
+// prepareConn sets c's timers and wraps it in a socket. It closes c if it fails.
+// Each end calls it right after sending its handshake, while the peer is busy
+// with that.
+func (q *qp) prepareConn(c *net.TCPConn) (conn preparedConn, err error) {
+	defer func() {
+		if err != nil {
+			c.Close()
+		}
+	}()
+	raw, err := c.SyscallConn()
+	if err != nil {
+		return conn, err
+	}
+	t := newTimeouts(q.options, q.provider.config.usesTCPInfo())
+	if t.tcpProbeInterval > 0 {
+		err = c.SetKeepAliveConfig(net.KeepAliveConfig{
+			Enable:   true,
+			Idle:     t.keepalive,
+			Interval: t.tcpProbeInterval,
+			Count:    t.tcpProbeCount,
+		})
+		if err != nil {
+			return conn, fmt.Errorf("set TCP's keepalive: %w", stripOp(err))
+		}
+	}
+	conn.timeouts = t
+	conn.info = verbs.Info{
+		Local:         addrOf(c.LocalAddr()),
+		Remote:        addrOf(c.RemoteAddr()),
+		Path:          q.path,
+		Timers:        qos.Timers{Keepalive: t.keepalive},
+		DetectionTime: t.limit,
+		ClassApplied:  canSetClass || q.options.Class.DSCP() == 0,
+		Unapplied:     unappliedSettings(q.options, q.path),
+	}
+	if t.keepalive == 0 {
+		conn.info.Timers.Keepalive = q.options.Timers.Keepalive
+		conn.info.DetectionTime = 0
+	}
+	limitErr := withFD(raw, func(fd uintptr) error { return limitRetransmission(fd, t.retransmit) })
+	if limitErr != nil && !hasTCPInfo {
+		note := fmt.Sprintf("FailureTimeout does not bound TCP's retransmissions: %v.", limitErr)
+		conn.info.Unapplied = append(conn.info.Unapplied, note)
+		conn.info.DetectionTime = 0
+	}
+	if q.provider.config.portable {
+		conn.socket = newPortableSocket(c, raw)
+		return conn, nil
+	}
+	conn.socket, err = newSocket(c, raw)
+	return conn, err
+}
+
+// open starts the queue pair on conn, which it then owns. It calls start under
+// tx.mu, before anything can be posted.
+func (q *qp) open(conn preparedConn, n negotiated, start func()) error {
+	q.tx.mu.Lock()
+	defer q.tx.mu.Unlock()
+	if q.tx.stopped() {
+		conn.Close()
+		return q.tx.cause
+	}
+	q.sock = conn.socket
+	q.negotiated = n
+	q.info = conn.info
+	q.info.InitiatorDepth, q.info.ResponderDepth = n.ord, n.ird
+	q.info.PeerClass = n.peerClass
+	// siw may leave the first FPDUs unread, and sends none until it has read one.
+	q.info.Lingers = !n.maybeSIW
+	q.info.PeerMaySendFirst = !n.maybeSIW
+	if n.useCRC && n.maybeSIW {
+		unalignedMSS := conn.enableRecords()
+		q.layout.adaptToSIW(unalignedMSS)
+	}
+	if !q.flushesByRead() && !canCountUnacked {
+		q.info.DetectionTime = 0 // verbs.OpFlush asks for this when a flush proves nothing
+	}
+	q.watchdog.timeouts = conn.timeouts
+	q.startWatchdog()
+	start()
+	q.isOpen.Store(true)
+	signal(q.waiter.wakeUnopened)
+	return nil
+}
+
+// unappliedSettings returns a sentence for each setting that TCP cannot apply.
+func unappliedSettings(o verbs.Options, path provider.Path) (notes []string) {
+	const (
+		whyCM  = "iWARP's handshake is sent once, over TCP"
+		whyQP  = "TCP does iWARP's acknowledging and resending"
+		whyRNR = "iWARP cannot tell a sender to wait"
+	)
+	labelIgnored := path.FlowLabel != 0 && !usesFlowLabel(path)
+	settings := [...]struct {
+		set       bool
+		name, why string
+	}{
+		{o.Timers.CM.ResolveTimeout != 0, "Timers.CM.ResolveTimeout", "TCP resolves addresses by itself"},
+		{o.Timers.CM.ResponseTimeout != 0, "Timers.CM.ResponseTimeout", whyCM},
+		{o.Timers.CM.Retries != 0, "Timers.CM.Retries", whyCM},
+		{o.Timers.QP.AckTimeout != 0, "Timers.QP.AckTimeout", whyQP},
+		{o.Timers.QP.Retries != 0, "Timers.QP.Retries", whyQP},
+		{o.Timers.QP.RNRDelay != 0, "Timers.QP.RNRDelay", whyRNR},
+		{o.Timers.QP.RNRRetries != 0, "Timers.QP.RNRRetries", whyRNR},
+		{o.Class.DSCP() != 0 && !canSetClass, "Class", "this system does not let a program set the DSCP"},
+		{labelIgnored, "Path.FlowLabel", "TCP carries a chosen one only over IPv6 on Linux"},
+	}
+	for _, s := range settings {
+		if s.set {
+			notes = append(notes, s.name+" is not in force: "+s.why+".")
+		}
+	}
+	return notes
+}

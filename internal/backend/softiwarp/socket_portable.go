@@ -1,0 +1,115 @@
+package softiwarp
+
+import (
+	"net"
+	"sync"
+	"syscall"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
+)
+
+// A portableSocket uses only net.TCPConn, which cannot read or write without
+// waiting. A goroutine therefore reads ahead, and writeNow takes nothing, which
+// leaves all output to the background writer.
+type portableSocket struct {
+	*net.TCPConn
+	tcpState
+
+	arrived   chan struct{} // signaled when readAhead has set data or err
+	consumed  chan struct{} // signaled when readNow has emptied data
+	woken     chan struct{}
+	closed    chan struct{}
+	closeOnce sync.Once
+
+	mu      sync.Mutex
+	reading bool // readAhead has been started
+	data    []byte
+	err     error
+}
+
+func newPortableSocket(c *net.TCPConn, raw syscall.RawConn) *portableSocket {
+	return &portableSocket{
+		TCPConn:  c,
+		tcpState: tcpState{raw},
+		arrived:  make(chan struct{}, 1),
+		consumed: make(chan struct{}, 1),
+		woken:    make(chan struct{}, 1),
+		closed:   make(chan struct{}),
+	}
+}
+
+// readAhead reads one buffer at a time for readNow, until the socket fails or closes.
+func (s *portableSocket) readAhead() {
+	size := shortRead
+	for {
+		buf := bufpool.Get(size)
+		n, err := s.Read(buf.Bytes)
+		s.mu.Lock()
+		s.data, s.err = buf.Bytes[:n], err
+		s.mu.Unlock()
+		signal(s.arrived)
+		if err != nil {
+			return
+		}
+		select {
+		case <-s.consumed:
+		case <-s.closed:
+			return
+		}
+		buf.Release()
+		// Use a large buffer only while more input is likely, so that an idle
+		// connection stays small.
+		if n == size {
+			size = batchBytes
+		} else {
+			size = shortRead
+		}
+	}
+}
+
+func (s *portableSocket) readNow(first, rest []byte) (int, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.reading {
+		s.reading = true
+		go s.readAhead()
+	}
+	if len(s.data) == 0 {
+		return 0, s.err
+	}
+	n := copy(first, s.data)
+	n += copy(rest, s.data[n:])
+	s.data = s.data[n:]
+	if len(s.data) == 0 {
+		s.data = nil
+		signal(s.consumed)
+	}
+	return n, nil
+}
+
+func (s *portableSocket) writeNow([][]byte) (int, error) { return 0, nil }
+
+func (s *portableSocket) writeAll(b []byte) (int, error) { return s.Write(b) }
+
+func (s *portableSocket) enableRecords() int { return s.unalignedMSS() }
+
+func (s *portableSocket) await(try func(uintptr) bool) {
+	for !try(0) {
+		select {
+		case <-s.arrived:
+		case <-s.woken:
+			return
+		case <-s.closed:
+			return
+		}
+	}
+}
+
+func (s *portableSocket) wake() { signal(s.woken) }
+
+func (s *portableSocket) resetOnClose() { _ = s.SetLinger(0) }
+
+func (s *portableSocket) Close() error {
+	s.closeOnce.Do(func() { close(s.closed) })
+	return s.TCPConn.Close()
+}
