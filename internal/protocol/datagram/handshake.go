@@ -22,7 +22,7 @@ func (t *Table) linkOptions() verbs.Options {
 // listener, that keeps the connection from its application.
 func (s *Socket) linkConfig(peerInstance uint32) stream.Config {
 	return stream.Config{
-		Options: s.table.linkOptions(), MaxWindow: s.table.cfg.MaxWindow, Probe: true, NoPardon: true,
+		Options: s.table.linkOptions(), MaxWindow: s.table.cfg.MaxWindow, Probe: true, NoPostCloseWrite: true,
 		Extension: token{port: s.own.port, from: s.own.instance, to: peerInstance}.extension(),
 	}
 }

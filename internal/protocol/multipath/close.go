@@ -155,7 +155,7 @@ func (c *Conn) depart(ending flags) {
 	}
 	c.mu.Unlock()
 	for l, words := range lastWords {
-		l.Offer(words, nil)
+		l.TryWrite(words, nil)
 	}
 	for l := range lastWords {
 		l.Abort()

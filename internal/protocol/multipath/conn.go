@@ -62,7 +62,7 @@ type Conn struct {
 	closed     bool
 	peerClosed bool
 	peerDone   bool // the peer knows of our close, and needs nothing more
-	pardon     stream.Pardon
+	pardon     stream.PostCloseWrite
 	err        error
 }
 
@@ -92,10 +92,10 @@ func (c *Conn) wait(p *path) {
 	c.serve(p)
 }
 
-func (c *Conn) poll(p *path, l *stream.Landing) int {
+func (c *Conn) poll(p *path, l *stream.DirectRead) int {
 	c.polled = p
 	c.mu.Unlock()
-	n := p.link.Await(l)
+	n := p.link.WaitEvent(l)
 	c.mu.Lock()
 	c.polled = nil
 	return n
@@ -116,7 +116,7 @@ func (c *Conn) awaitAnswer(p *path) {
 // wake ends every wait.
 func (c *Conn) wake() {
 	if c.polled != nil {
-		c.polled.link.Nudge()
+		c.polled.link.InterruptWait()
 	}
 	c.changed.Broadcast()
 }

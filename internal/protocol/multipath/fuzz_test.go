@@ -20,15 +20,15 @@ type fed struct {
 	arrived int64
 }
 
-func (f *fed) Arrived() (int64, error)     { return f.arrived, nil }
-func (f *fed) Room() int                   { return pageSize }
-func (f *fed) Offer(head, body []byte) int { return len(head) + len(body) }
-func (f *fed) Observe(func())              {}
-func (f *fed) Diverts() bool               { return false }
-func (f *fed) Await(*stream.Landing) int   { return 0 }
-func (f *fed) Nudge()                      {}
-func (f *fed) Abort()                      {}
-func (f *fed) Info() verbs.Info            { return verbs.Info{} }
+func (f *fed) Received() (int64, error)         { return f.arrived, nil }
+func (f *fed) WriteSpace() int                  { return pageSize }
+func (f *fed) TryWrite(head, body []byte) int   { return len(head) + len(body) }
+func (f *fed) SetObserver(func())               {}
+func (f *fed) PlacesDirectly() bool             { return false }
+func (f *fed) WaitEvent(*stream.DirectRead) int { return 0 }
+func (f *fed) InterruptWait()                   {}
+func (f *fed) Abort()                           {}
+func (f *fed) Info() verbs.Info                 { return verbs.Info{} }
 
 // FuzzFrames feeds two paths by turns, with reads in between. What is read has to
 // be the start of the stream, each byte as some frame gave it.

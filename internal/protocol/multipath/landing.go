@@ -5,7 +5,7 @@ import "github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 // A landing lends a Read's buffer to a path whose back end can put data straight
 // into it, as it does for a connection over one path.
 type landing struct {
-	stream.Landing
+	stream.DirectRead
 	on *path // which is not to be read meanwhile
 	// next is the offset that the buffer is for, and left what remains of a frame
 	// that is at that offset.
@@ -33,14 +33,14 @@ func (c *Conn) awaitData(p *path) {
 		c.wait(p)
 		return
 	}
-	if l.Fits == nil {
-		l.Fits = l.fits
+	if l.BodyLen == nil {
+		l.BodyLen = l.fits
 	}
 	l.on, l.next, l.left = p, in.read, p.left
 	if l.Head, l.Body, in.dst = nil, in.dst, nil; p.left == 0 {
 		l.Head = p.head[:]
 	}
-	n := c.poll(p, &l.Landing)
+	n := c.poll(p, &l.DirectRead)
 	l.on, l.Body, in.dst = nil, nil, l.Body
 	l.head, l.data = n > 0 && l.Head != nil, int64(n)
 	c.receive(p)

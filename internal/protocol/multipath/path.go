@@ -11,13 +11,13 @@ import (
 // A link is a stream, as package stream defines these methods.
 type link interface {
 	io.Reader
-	Arrived() (int64, error)
-	Room() int
-	Offer(head, body []byte) int
-	Observe(func())
-	Diverts() bool
-	Await(*stream.Landing) int
-	Nudge()
+	Received() (int64, error)
+	WriteSpace() int
+	TryWrite(head, body []byte) int
+	SetObserver(func())
+	PlacesDirectly() bool
+	WaitEvent(*stream.DirectRead) int
+	InterruptWait()
 	Abort()
 	Info() verbs.Info
 }
@@ -96,7 +96,7 @@ func (c *Conn) attach(s *slot, l link, joining int64, unsent []byte) {
 		c.lose(s.path, errReplaced)
 	}
 	p := &path{
-		link: l, slot: s, diverts: l.Diverts(), pending: unsent, worked: now,
+		link: l, slot: s, diverts: l.PlacesDirectly(), pending: unsent, worked: now,
 		arrived: joining, consumed: joining, written: joining, acked: joining,
 	}
 	if s.info.Remote.IsValid() {
@@ -114,7 +114,7 @@ func (c *Conn) attach(s *slot, l link, joining int64, unsent []byte) {
 		c.probe(p)
 	}
 	c.review()
-	l.Observe(func() {
+	l.SetObserver(func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.serve(p)

@@ -155,7 +155,7 @@ func (c *Conn) receive(p *path) {
 	if p.gone() || c.err != nil || p == c.in.landing.on {
 		return
 	}
-	arrived, ended := p.link.Arrived()
+	arrived, ended := p.link.Received()
 	var now time.Time
 	if arrived > p.arrived {
 		now = time.Now()

@@ -15,7 +15,7 @@ func (c *Conn) place(size int64, now time.Time) (*path, int64) {
 	if p == nil || len(p.pending) > 0 {
 		return nil, 0
 	}
-	room := int64(p.link.Room())
+	room := int64(p.link.WriteSpace())
 	if room == 0 {
 		return nil, 0
 	}
@@ -56,7 +56,7 @@ func (c *Conn) share(size int64, now time.Time) *path {
 			p.meter.forget()
 		}
 		at := p.meter.delivery(p.inFlight() + min(size, p.meter.frame(minRun)))
-		if at < soonest && (p == fastest || at <= horizon) && p.link.Room() > 0 {
+		if at < soonest && (p == fastest || at <= horizon) && p.link.WriteSpace() > 0 {
 			best, soonest = p, at
 		}
 	}

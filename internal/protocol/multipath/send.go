@@ -66,7 +66,7 @@ func (c *Conn) WriteBuffers(bufs [][]byte) (total int64, err error) {
 func (c *Conn) write(b []byte) (sent int, err error) {
 	for out := &c.out; ; {
 		if err := stream.WriteError(&c.writer, c.shutdown, c.peerClosed, c.err); err != nil && sent == 0 {
-			return c.pardon.Apply(len(b), err)
+			return c.pardon.Result(len(b), err)
 		} else if err != nil || len(b) == 0 {
 			return sent, err
 		}
@@ -143,7 +143,7 @@ func (c *Conn) finishSending() {
 func (c *Conn) sendPending(p *path) {
 	rest := p.pending
 	c.mu.Unlock()
-	n := p.link.Offer(rest, nil)
+	n := p.link.TryWrite(rest, nil)
 	c.mu.Lock()
 	if p.pending = rest[n:]; n == len(rest) {
 		p.pending = nil
@@ -203,7 +203,7 @@ func (c *Conn) sendFrame(p *path, offset int64, data []byte, keep bool, now time
 
 	c.mu.Unlock()
 	var rest []byte
-	if n := p.link.Offer(head, body); n < len(head)+len(body) {
+	if n := p.link.TryWrite(head, body); n < len(head)+len(body) {
 		rest = append(append(rest, head[min(n, len(head)):]...), body[max(n-len(head), 0):]...)
 	}
 	// Copying afterwards keeps it out of the round trip.

@@ -14,7 +14,7 @@ import (
 )
 
 // A nullQP stands for an adapter that takes no time: it passes on the stream's
-// words and announcements, and leaves moving the data to nobody.
+// words and announcements, and does not move the data.
 type nullQP struct {
 	domain softmem.Domain
 	peer   *nullQP
@@ -36,8 +36,11 @@ func (r *completionRing) push(c verbs.Completion) {
 }
 
 func (r *completionRing) pop(cs []verbs.Completion) (n int) {
-	for tail := r.tail.Load(); r.head != tail && n < len(cs); r.head, n = r.head+1, n+1 {
+	tail := r.tail.Load()
+	for r.head != tail && n < len(cs) {
 		cs[n] = r.entries[r.head%256]
+		r.head++
+		n++
 	}
 	return n
 }
@@ -82,7 +85,8 @@ func (q *nullQP) wakeIfParked() {
 
 func (q *nullQP) Poll(cs []verbs.Completion) (int, error) {
 	n := q.receives.pop(cs)
-	if n += q.sends.pop(cs[n:]); n == 0 && q.closed.Load() {
+	n += q.sends.pop(cs[n:])
+	if n == 0 && q.closed.Load() {
 		return 0, net.ErrClosed
 	}
 	return n, nil
@@ -92,7 +96,8 @@ func (q *nullQP) Wait(cs []verbs.Completion) (int, error) {
 	n, err := q.Poll(cs)
 	if n == 0 && err == nil {
 		q.parked.Store(true)
-		if n, err = q.Poll(cs); n == 0 && err == nil {
+		n, err = q.Poll(cs)
+		if n == 0 && err == nil {
 			<-q.wake
 		}
 		q.parked.Store(false)
@@ -117,7 +122,7 @@ func (q *nullQP) Close() error {
 // stream whose window has grown.
 func nullExchange(tb testing.TB, size int) func() {
 	a, b := newNullPair()
-	client, server := join(tb, a, b, extensionVersion, Config{})
+	client, server := openPair(tb, a, b, extensionVersion, Config{})
 	warm := make([]byte, 8<<20)
 	go client.Write(warm) //nolint:errcheck // the reader would hang
 	_, err := io.CopyN(io.Discard, server, int64(len(warm)))

@@ -6,22 +6,23 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// A budget counts the memory that streams hold beyond their base.
+// A budget counts the memory that the streams of this process hold beyond their
+// base windows and base bounce buffers.
 type budget struct {
 	used    atomic.Int64
-	holders atomic.Int64 // streams that hold some, or would like to
+	holders atomic.Int64 // streams that hold some of it, or would like to
 }
 
-// Memory that a device pins is limited apart from the rest.
+// Memory that a device pins has its own budget, because the system limits it.
 var pinnedBudget, heapBudget budget
 
 // An account is one stream's use of a budget.
 type account struct {
 	budget  *budget
-	limit   int64
+	limit   int64 // for the whole budget
 	domain  verbs.Domain
-	holding bool
-	regions int64 // that the stream may grow: a window, and perhaps a stage
+	holding bool  // the stream is counted in budget.holders
+	regions int64 // how many the stream may grow: a window, and perhaps a bounce buffer
 }
 
 func newAccount(qp verbs.QP) account {
@@ -30,13 +31,14 @@ func newAccount(qp verbs.QP) account {
 		a.regions = 1
 	}
 	if limit := qp.Caps().MemoryLimit; limit > 0 {
-		// Half is left for new connections.
-		a.budget, a.limit = &pinnedBudget, min(limit/2, processBudget)
+		a.budget = &pinnedBudget
+		a.limit = min(limit/2, processBudget) // half is left for new connections
 	}
 	return a
 }
 
-// share returns the size of region that is this stream's due.
+// share counts the stream among the budget's holders, and returns its fair share
+// as the size of one region.
 func (a *account) share() int {
 	if !a.holding {
 		a.holding = true
@@ -45,7 +47,7 @@ func (a *account) share() int {
 	return int(a.limit / a.regions / a.budget.holders.Load())
 }
 
-// leave stops counting the stream among those that share the budget.
+// leave stops counting the stream among the budget's holders.
 func (a *account) leave() {
 	if a.holding {
 		a.holding = false
@@ -53,9 +55,11 @@ func (a *account) leave() {
 	}
 }
 
-// alloc returns nil if the memory cannot be had: a stream works without it.
+// alloc returns n bytes of registered memory, or nil if the budget or the device
+// refuses. That is not an error, because a stream works with its base memory.
 func (a *account) alloc(n int, access verbs.Access) *verbs.Region {
-	if a.budget.used.Add(int64(n)) <= a.limit {
+	used := a.budget.used.Add(int64(n))
+	if used <= a.limit {
 		if r, err := a.domain.Alloc(n, access); err == nil {
 			return r
 		}

@@ -1,143 +1,129 @@
 package stream
 
-import (
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
+import "github.com/rdmaconn/rdmaconn/internal/verbs"
+
+// This file sends everything that is not data: buffer announcements, credits,
+// control messages and proofs of delivery.
+
+// Credits are sent by themselves once the peer has used half of them, and are
+// piggybacked on a data message once it has used a quarter.
+const (
+	creditDueDivisor       = 2
+	creditPiggybackDivisor = 4
 )
 
-// A flushState tracks the request that proves delivery for Close.
-type flushState struct {
-	wanted, posted, delivered bool
-	// local means that it is enough for the last message to have left.
-	local bool
-	at    mark
-}
-
-func (f *flushState) complete(m mark) {
-	if f.posted && m == f.at {
-		f.delivered = true
+// flushControlMayUnlock reposts receives, and sends whatever the peer is owed. It
+// is only the test for work, so that the hot paths pay little when there is none.
+func (c *Conn) flushControlMayUnlock() {
+	if c.in.queue.low() || c.owesControl() {
+		c.sendControlMayUnlock()
 	}
 }
 
-// update sends whatever the peer is owed. It unlocks the stream meanwhile.
-func (c *Conn) update() {
-	if c.receives.low() || c.owes() {
-		c.settle()
+func (c *Conn) sendControlMayUnlock() {
+	if c.in.queue.low() && c.err == nil {
+		_ = c.in.queue.repost(c.qp) // polling reports the queue pair's errors
 	}
-}
-
-func (c *Conn) settle() {
-	if c.receives.low() && c.err == nil {
-		// An error here is the queue pair's, and polling reports it.
-		_ = c.receives.repost(c.qp)
-	}
-	// Whoever is posting comes back here afterwards.
-	for !c.posting && c.err == nil && c.owes() {
-		if c.addOwed(false); len(c.sends.batch) == 0 {
-			return // the send queue is full, and a completion is on its way
+	// A goroutine that is posting flushes again afterwards, so the work is left to it.
+	for !c.out.posting() && c.err == nil && c.owesControl() {
+		c.addControl(false)
+		if len(c.out.queue.batch) == 0 {
+			return // the send queue is full, and its next completion flushes again
 		}
-		c.post(nil)
+		c.postMayUnlock(nil)
 	}
 }
 
-func (c *Conn) owes() bool {
-	return c.controls != 0 || c.flush.wanted || c.owesBuffer() || c.owesCredit(2)
+func (c *Conn) owesControl() bool {
+	return c.out.controls != 0 || c.out.proof.state == proofWanted || c.owesBuffer() || c.owesCredit(creditDueDivisor)
 }
 
-// listening reports whether the peer has any use for buffers and credits.
-func (c *Conn) listening() bool { return !c.peerDone && !c.closed }
+// expectsData reports whether the peer has any use for buffers and credits.
+func (c *Conn) expectsData() bool { return c.closing.peer == endOpen && c.closing.local != endClosed }
 
+// owesBuffer reports whether a chunk of the window should be announced.
 func (c *Conn) owesBuffer() bool {
-	return c.window.canAnnounce() && c.announcing && !c.reclaiming && c.listening()
+	return c.in.window.canAnnounce() && c.in.announce == announceActive && c.expectsData()
 }
 
-// owesCredit reports whether the peer has used 1/n of its credits.
-func (c *Conn) owesCredit(n uint16) bool {
-	return (c.receives.limit()-c.granted)*n >= c.receives.credits() && c.listening()
+// owesCredit reports whether the peer has used 1/divisor of its credits.
+func (c *Conn) owesCredit(divisor uint16) bool {
+	return (c.in.queue.creditLimit()-c.in.granted)*divisor >= c.in.queue.credits() && c.expectsData()
 }
 
-// addOwed adds control messages to the batch. If the batch is going anyway,
-// credits ride along before they are due.
-func (c *Conn) addOwed(riding bool) {
-	q := &c.sends
+// addControl adds to the batch as much of what the peer is owed as fits. With
+// piggyback, the batch is being sent anyway, so credits go before they are due.
+func (c *Conn) addControl(piggyback bool) {
+	q := &c.out.queue
 	for c.owesBuffer() && q.freeSlots() >= 2 {
-		cell := q.cell(slotLen)
-		c.window.announce().put(cell.Buf, c.peer.byteOrder())
-		q.add(verbs.OpWrite, cell, remoteBuffer{addr: c.peer.table.addr + uint64(c.peerSlot)*slotLen, key: c.peer.table.key})
-		c.peerSlot = (c.peerSlot + 1) % c.peer.table.len
-		if c.peer.Extended() {
-			q.addWord(c.grant() | creditAnnounces)
-		} else {
-			q.addWord(c.grant())
-		}
-		c.watchIdle()
+		c.addAnnouncement()
 	}
-	if (c.owesCredit(2) || riding && c.owesCredit(4)) && q.freeSlots() > 0 {
-		q.addWord(c.grant())
+	creditWanted := c.owesCredit(creditDueDivisor) || (piggyback && c.owesCredit(creditPiggybackDivisor))
+	if creditWanted && q.freeSlots() > 0 {
+		q.addWord(c.grantCredit())
 	}
-	if c.controls != 0 {
-		for _, ctl := range controlOrder {
-			if q.freeSlots() > 0 && c.controls.take(ctl) {
-				q.addWord(opControl | word(ctl))
-			}
-		}
+	if c.out.controls != 0 {
+		c.addControlMessages()
 	}
-	if c.flush.wanted && q.freeSlots() > 0 {
-		if !c.flush.local || len(q.batch) == 0 {
-			q.add(verbs.OpFlush, verbs.Segment{}, remoteBuffer{})
-		}
-		q.signal()
-		c.flush = flushState{posted: true, at: q.posted}
-		if c.shutdown && !c.end.posted {
-			c.end = c.flush
+	if c.out.proof.state == proofWanted && q.freeSlots() > 0 {
+		c.addProof()
+	}
+}
+
+// addAnnouncement adds a Write of the next chunk's address into the peer's table,
+// and the credit message that makes the peer look there.
+func (c *Conn) addAnnouncement() {
+	q, table := &c.out.queue, c.peer.table
+	entry := q.controlBuf(slotLen)
+	c.in.window.announce().put(entry.Buf, c.peer.byteOrder())
+	slot := remoteBuffer{addr: table.addr + uint64(c.in.peerSlot)*slotLen, key: table.key}
+	q.add(verbs.OpWrite, entry, slot)
+	c.in.peerSlot = (c.in.peerSlot + 1) % table.len
+
+	credit := c.grantCredit()
+	if c.peer.Extended() {
+		credit |= creditAnnounces
+	}
+	q.addWord(credit)
+	c.scheduleIdleCheck()
+}
+
+func (c *Conn) addControlMessages() {
+	q := &c.out.queue
+	for _, ctl := range controlOrder {
+		if q.freeSlots() > 0 && c.out.controls.has(ctl) {
+			c.out.controls.remove(ctl)
+			q.addWord(opControl | word(ctl))
 		}
 	}
 }
 
-// grant returns a credit message for all the receives that there are.
-func (c *Conn) grant() word {
-	_ = c.receives.repost(c.qp) // as in update
-	c.granted = c.receives.limit()
-	return opCredit | word(c.granted)
-}
-
-// post posts the batch, after copying the parts in staged to the start of its
-// first request. It unlocks the stream meanwhile, so that a long write does not
-// hold up the reader.
-func (c *Conn) post(staged [][]byte) {
-	batch := c.sends.seal()
-	c.posting = true
-	c.driver.Unlock()
-	if len(staged) > 0 {
-		dst := batch[0].Segments[0].Buf
-		for _, part := range staged {
-			dst = dst[copy(dst, part):]
-		}
+func (c *Conn) addProof() {
+	q := &c.out.queue
+	// For a local proof, the completion of the batch's last request is enough.
+	if !c.out.proof.localOnly || len(q.batch) == 0 {
+		q.add(verbs.OpFlush, verbs.Segment{}, remoteBuffer{})
 	}
-	err := c.qp.PostSend(batch)
-	c.driver.Lock()
-	c.posting = false
-	c.sends.reset()
-	if err != nil {
-		c.broken = true
-	}
-	if c.err != nil {
-		c.release()
-	}
-	if c.blocked {
-		c.blocked = false
-		c.driver.Notify()
+	q.signal()
+	c.out.proof = proof{state: proofPosted, pos: q.posted}
+	if c.closing.doneWriting() && c.closing.shutdownProof.state == proofNone {
+		c.closing.shutdownProof = c.out.proof
 	}
 }
 
-// awaitPost waits for another goroutine's post to end.
-func (c *Conn) awaitPost() {
-	c.blocked = true
-	c.driver.Sleep()
+// grantCredit reposts all receives, and returns a credit message for them.
+func (c *Conn) grantCredit() word {
+	_ = c.in.queue.repost(c.qp) // polling reports the queue pair's errors
+	c.in.granted = c.in.queue.creditLimit()
+	return opCredit | word(c.in.granted)
 }
 
-func (c *Conn) sendDone(m mark) {
-	c.sends.done = m
-	c.flush.complete(m)
-	c.end.complete(m)
-	c.stage.reap(&c.sends)
-}
+// controlOrder is the order in which pending control messages are sent.
+var controlOrder = [...]control{controlCommit, controlYield, controlReclaim, controlShutdown, controlDisconnect}
+
+// A controlSet has a bit for each control message that waits to be sent.
+type controlSet uint32
+
+func (s *controlSet) add(c control)      { *s |= 1 << c }
+func (s *controlSet) remove(c control)   { *s &^= 1 << c }
+func (s *controlSet) has(c control) bool { return *s&(1<<c) != 0 }

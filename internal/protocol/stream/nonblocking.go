@@ -5,139 +5,152 @@ import (
 	"io"
 )
 
-// The methods in this file are for an owner that serves several streams at once,
-// and so must never be stuck in one. It uses no other way to read or write.
+// This file is the stream's second API. It is for package multipath, which serves
+// several streams at once and so must never block in one of them. It is used as a
+// non-blocking socket is used with epoll:
+//
+//   - To read, ask Received how much has arrived, and Read no more than that.
+//   - To write, call TryWrite and never Write. WriteSpace says what would fit.
+//   - To learn of events, register a callback with SetObserver. An event is a
+//     message that has arrived, room to write that has come free, or a failure.
+//   - To learn of them sooner, poll one stream in WaitEvent, which InterruptWait
+//     ends. With a DirectRead, WaitEvent can also save the copy from the window.
 
-// An owner is the state behind Observe, Await and Nudge.
-type owner struct {
-	observer func()
-	awaiting bool
-	nudged   bool
-	hasty    bool // a write is to return rather than wait for room
+// eventState is the part of a Conn that reports events.
+type eventState struct {
+	observer    func()
+	waiting     bool // a WaitEvent is in progress
+	interrupted bool // InterruptWait has ended that WaitEvent, or will end the next
 }
 
 var errNoRoom = errors.New("no room")
 
-// Observe has f called after anything has arrived, room has come free or the
-// stream has failed, except while a call of Await is there to be told. The stream
-// is not polled until f returns.
-func (c *Conn) Observe(f func()) {
+// SetObserver has f called after each event, unless a WaitEvent is in progress
+// and reports the event by returning. f is called without the lock. The stream is
+// not polled until f returns.
+func (c *Conn) SetObserver(f func()) {
 	c.driver.Lock()
 	defer c.driver.Unlock()
-	c.owner.observer = f
+	c.events.observer = f
 	c.driver.SetLazyPolling(false)
 }
 
-func (c *Conn) tellOwner() {
-	if f := c.owner.observer; f != nil && !c.owner.awaiting {
+func (c *Conn) notifyObserverMayUnlock() {
+	if f := c.events.observer; f != nil && !c.events.waiting {
 		c.driver.Unlock()
 		f()
 		c.driver.Lock()
 	}
 }
 
-// A Landing is where an owner would like the next bytes: first Head, which may
-// be empty, and then Body.
-type Landing struct {
+// A DirectRead asks WaitEvent to read the next bytes by direct placement: first
+// into Head, which may be empty, and then into Body.
+type DirectRead struct {
 	Head, Body []byte
-	// Fits says how many of the bytes that follow head belong in Body. It is called
-	// with the stream locked.
-	Fits func(head []byte) int
+	// BodyLen returns how many of the bytes that follow head belong in Body. It is
+	// called with the stream locked.
+	BodyLen func(head []byte) int
 }
 
-// Diverts reports whether Await has any use for a Landing.
-func (c *Conn) Diverts() bool { return c.diverter != nil }
+// PlacesDirectly reports whether WaitEvent has any use for a DirectRead.
+func (c *Conn) PlacesDirectly() bool { return c.in.placer != nil }
 
-// Await polls until there may be something to observe, or until Nudge. Its calls
-// must not overlap.
+// WaitEvent polls until there may have been an event, or until InterruptWait. Its
+// calls must not overlap.
 //
-// If l is not nil, Await may scribble on l.Body, and nothing else may read the
-// stream meanwhile. A result above zero means that it has read all of l.Head and
-// that much of l.Body, which spares those bytes the way through the window.
-func (c *Conn) Await(l *Landing) (n int) {
+// If r is not nil, WaitEvent may overwrite any of r.Body, and nothing else may read
+// the stream meanwhile. A result above zero means that it has read all of r.Head
+// and that many bytes of r.Body, which did not have to pass through the window.
+func (c *Conn) WaitEvent(r *DirectRead) (n int) {
 	c.driver.Lock()
 	defer c.driver.Unlock()
-	if !c.owner.nudged && c.err == nil {
-		if c.owner.awaiting = true; l == nil || c.window.unread > 0 {
+	if !c.events.interrupted && c.err == nil {
+		c.events.waiting = true
+		if r == nil || c.in.window.unread > 0 {
 			c.driver.Wait()
-		} else if c.driver.Enter(&c.reader) == nil {
-			n = c.land(l)
-			c.leaveReader()
+		} else if err := c.driver.Enter(&c.in.turn); err == nil {
+			n = c.waitDirectRead(r)
+			c.finishReading()
 		}
 	}
-	c.owner.awaiting, c.owner.nudged = false, false
+	c.events.waiting = false
+	c.events.interrupted = false
 	return n
 }
 
-func (c *Conn) land(l *Landing) int {
-	skip := len(l.Head)
-	vacant := c.divert(skip, l.Body)
-	if vacant == nil {
+// waitDirectRead is like waitInto, for a DirectRead. It drops the lock.
+func (c *Conn) waitDirectRead(r *DirectRead) int {
+	headLen := len(r.Head)
+	unfilled := c.waitWithPlacement(headLen, r.Body)
+	if unfilled == nil {
 		return 0
 	}
-	n := max(min(c.window.unread-skip, c.diversion.End), 0)
+	n := max(min(c.in.window.unread-headLen, c.in.placement.End), 0)
 	if n > 0 {
-		n = min(n, l.Fits(vacant[:skip]))
+		n = min(n, r.BodyLen(unfilled[:headLen]))
 	}
-	if c.mend(vacant[skip:], l.Body, n); n > 0 {
-		copy(l.Head, vacant)
-		c.window.consume(skip + n)
+	c.finishPlacement(unfilled[headLen:], r.Body, n)
+	if n > 0 {
+		copy(r.Head, unfilled)
+		c.in.window.consume(headLen + n)
 	}
 	return n
 }
 
-// Nudge ends the Await in progress, or else the next.
-func (c *Conn) Nudge() {
+// InterruptWait ends the WaitEvent in progress, or the next one if there is none.
+func (c *Conn) InterruptWait() {
 	c.driver.Lock()
 	defer c.driver.Unlock()
-	if c.owner.awaiting && !c.owner.nudged {
+	if c.events.waiting && !c.events.interrupted {
 		c.driver.Wake()
 	}
-	c.owner.nudged = true
+	c.events.interrupted = true
 }
 
-// Arrived returns how many bytes have arrived in all, which Read gives without
-// waiting, and why no more will, if that is so.
-func (c *Conn) Arrived() (int64, error) {
+// Received returns how many bytes have arrived since the stream began. Read gives
+// those without waiting. If no more will arrive, the error says why.
+func (c *Conn) Received() (int64, error) {
 	c.driver.Lock()
 	defer c.driver.Unlock()
-	if c.peerDone {
+	if c.closing.peerDoneWriting() {
 		return c.stats.BytesReceived, io.EOF
 	}
 	return c.stats.BytesReceived, c.err
 }
 
-// Room estimates how many bytes Offer would take. It is zero only if something
-// has to be observed first.
-func (c *Conn) Room() (n int) {
+// WriteSpace estimates how many bytes TryWrite would take. It is zero only if
+// nothing can be written before the next event.
+func (c *Conn) WriteSpace() (n int) {
 	c.driver.Lock()
 	defer c.driver.Unlock()
-	if c.sent == c.limit || c.sends.freeSlots() <= maxParts+controlSlots {
+	out := &c.out
+	if out.outOfCredit() || out.queue.freeSlots() <= maxParts+controlSlots {
 		return 0
 	}
-	for _, t := range c.targets {
-		n += int(min(t.len, MaxWindow/2))
+	for _, target := range out.targets {
+		n += int(min(target.len, MaxWindow/2))
 	}
-	// A full stage grows only when a write finds it so.
-	return min(n, max(c.sends.freeBytes(), 1))
+	// A full bounce buffer counts as one byte, because it grows only when a write
+	// finds it full.
+	return min(n, max(out.queue.freeBytes(), 1))
 }
 
-// Offer writes as much of head and body as there is room for now. A failure is
-// left for Arrived to report.
-func (c *Conn) Offer(head, body []byte) int {
+// TryWrite writes as much of head and then body as there is room for now, and
+// returns the number of bytes. It leaves a failure for Received to report.
+func (c *Conn) TryWrite(head, body []byte) int {
 	c.driver.Lock()
 	defer c.driver.Unlock()
-	if c.driver.Enter(&c.writer) != nil {
+	if err := c.driver.Enter(&c.out.turn); err != nil {
 		return 0
 	}
-	defer c.leave(&c.writer)
-	parts := append(c.parts[:0], head)
+	defer c.leaveTurn(&c.out.turn)
+	parts := append(c.out.parts[:0], head)
 	if len(body) > 0 {
 		parts = append(parts, body)
 	}
-	c.owner.hasty = true
-	n, _ := c.send(parts, len(head)+len(body), nil)
-	c.owner.hasty = false
+	c.out.nonblocking = true
+	n, _ := c.sendMayUnlock(parts, len(head)+len(body), nil)
+	c.out.nonblocking = false
 	clear(parts)
 	return n
 }

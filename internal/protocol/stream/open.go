@@ -5,10 +5,8 @@ import (
 	"context"
 	"fmt"
 	"math/bits"
-	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
-	"github.com/rdmaconn/rdmaconn/internal/verbs/progress"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
@@ -17,24 +15,27 @@ type Config struct {
 	verbs.Options
 	// MaxWindow bounds the receive window. Zero means DefaultMaxWindow.
 	MaxWindow int
-	// Probe, Racing and Extension go into this end's Hello. An acceptor takes
-	// Probe from the request, and ignores Racing.
+	// Probe, Racing and Extension go into this end's Hello. Accept takes Probe
+	// from the request, and ignores Racing.
 	Probe, Racing bool
 	Extension     Extension
-	// NoPardon fails every write after the peer's close, even a first short one.
-	NoPardon bool
+	// NoPostCloseWrite makes every write fail once the peer has closed, even the one
+	// short write that a PostCloseWrite would discard.
+	NoPostCloseWrite bool
 }
 
 func (cfg *Config) qpConfig() verbs.QPConfig {
 	return verbs.QPConfig{
-		Options:   cfg.Options,
-		SendDepth: queueDepth, RecvDepth: queueDepth,
-		MaxSegments: 1, MaxInline: inlineWish,
+		Options:     cfg.Options,
+		SendDepth:   queueDepth,
+		RecvDepth:   queueDepth,
+		MaxSegments: 1,
+		MaxInline:   wantedInline,
 	}
 }
 
-// params allows one RDMA Read each way, which is how iWARP proves delivery.
-func params(h *Hello) verbs.Params {
+// connectParams allows one RDMA Read each way, which is how iWARP proves delivery.
+func connectParams(h *Hello) verbs.Params {
 	return verbs.Params{PrivateData: h.marshal(), InitiatorDepth: 1, ResponderDepth: 1}
 }
 
@@ -50,22 +51,28 @@ func Dial(ctx context.Context, p verbs.Provider, path provider.Path, cfg Config)
 		c.Abort()
 		return nil, err
 	}
-	hello.version, hello.Probe, hello.Racing = extensionVersion, cfg.Probe, cfg.Racing
-	reply, err := qp.Connect(ctx, params(&hello))
+	hello.version = extensionVersion
+	hello.Probe = cfg.Probe
+	hello.Racing = cfg.Racing
+	reply, err := qp.Connect(ctx, connectParams(&hello))
 	if err == nil {
 		c.peer, err = ParseHello(reply.PrivateData)
 	}
 	if err != nil {
 		c.Abort()
-		return nil, verbs.AtStage(verbs.StageConnect, explain(err))
+		return nil, verbs.AtStage(verbs.StageConnect, withRefusalReason(err))
 	}
-	// An iWARP acceptor may not speak before it has been spoken to.
-	c.announcing = !c.peer.Extended() || !qp.Info().PeerMaySendFirst
+	// On iWARP the accepting end may not be allowed to send until it has received
+	// something. An announcement is that first message.
+	if !c.peer.Extended() || !qp.Info().PeerMaySendFirst {
+		c.in.announce = announceActive
+	}
 	c.start()
 	return c, nil
 }
 
-// Accept answers req, whose private data is peer. It ends req either way.
+// Accept opens a stream for req, whose parsed private data is peer. It uses up
+// req whether it succeeds or fails.
 func Accept(ctx context.Context, req verbs.Request, peer Hello, cfg Config) (*Conn, error) {
 	qp, err := req.NewQP(cfg.qpConfig())
 	if err != nil {
@@ -79,8 +86,9 @@ func Accept(ctx context.Context, req verbs.Request, peer Hello, cfg Config) (*Co
 		c.Abort()
 		return nil, err
 	}
-	hello.version, hello.Probe = peer.version, peer.Probe
-	if err := req.Accept(ctx, params(&hello)); err != nil {
+	hello.version = peer.version
+	hello.Probe = peer.Probe
+	if err := req.Accept(ctx, connectParams(&hello)); err != nil {
 		c.Abort()
 		return nil, verbs.AtStage(verbs.StageAccept, err)
 	}
@@ -90,56 +98,65 @@ func Accept(ctx context.Context, req verbs.Request, peer Hello, cfg Config) (*Co
 }
 
 func newConn(qp verbs.QP, cfg *Config) *Conn {
-	c := &Conn{qp: qp, timeout: cfg.Timeout(), account: newAccount(qp), pardon: Pardon{spent: cfg.NoPardon}}
-	c.diverter, _ = qp.(verbs.DirectPlacer)
+	c := &Conn{qp: qp, timeout: cfg.Timeout(), account: newAccount(qp)}
+	c.closing.postCloseWrite.used = cfg.NoPostCloseWrite
+	c.in.placer, _ = qp.(verbs.DirectPlacer)
 	c.driver.Init(qp, (*handler)(c))
 	return c
 }
 
-// prepare gives c its memory and posts its receives.
+// prepare gives c its memory, posts its receives, and returns this end's Hello.
+// It runs without the lock, because no other goroutine has c yet.
 func (c *Conn) prepare(cfg *Config) (Hello, error) {
 	caps := c.qp.Caps()
 	if depth := min(caps.SendDepth, caps.RecvDepth); depth < minQueueDepth {
 		return Hello{}, verbs.AtStage(verbs.StageQP,
 			fmt.Errorf("the device's queues hold %d requests, and a stream needs %d", depth, minQueueDepth))
 	}
-	err := cfg.Trace.Run(verbs.StageMemory, func() error { return c.allocate(caps, cmp.Or(cfg.MaxWindow, DefaultMaxWindow)) })
+	err := cfg.Trace.Run(verbs.StageMemory, func() error {
+		return c.allocate(caps, cmp.Or(cfg.MaxWindow, DefaultMaxWindow))
+	})
 	if err != nil {
 		return Hello{}, err
 	}
-	if err := c.receives.repost(c.qp); err != nil {
+	if err := c.in.queue.repost(c.qp); err != nil {
 		return Hello{}, verbs.AtStage(verbs.StageQP, err)
 	}
-	c.granted = c.receives.limit()
-	table := c.window.base.region
+	c.in.granted = c.in.queue.creditLimit()
+	table := c.in.window.base.region
 	return Hello{
-		dscp:      cfg.Class.DSCP(),
-		Extension: cfg.Extension,
-		credits:   c.granted,
-		table:     remoteBuffer{addr: table.Addr, key: table.RemoteKey, len: tableSlots},
-		first:     c.window.announce(),
+		dscp:        cfg.Class.DSCP(),
+		Extension:   cfg.Extension,
+		credits:     c.in.granted,
+		table:       remoteBuffer{addr: table.Addr, key: table.RemoteKey, len: tableSlots},
+		firstBuffer: c.in.window.announce(),
 	}, nil
 }
 
-// allocate registers all that the stream cannot do without, so that it carries
-// on when the process later runs out of lockable memory.
+// allocate registers all the memory that the stream cannot do without, so that it
+// carries on when the process later runs out of lockable memory.
 func (c *Conn) allocate(caps verbs.Caps, maxWindow int) error {
-	depth := 1 << (bits.Len(uint(min(caps.SendDepth, queueDepth))) - 1)
-	c.sends = sendQueue{depth: depth, maxInline: caps.MaxInline, immediate: caps.Immediate}
-	c.receives.depth = min(caps.RecvDepth, queueDepth)
-	if c.direct = sendsDirectly(caps); caps.Offloaded {
-		c.maxAtOnce = caps.MaxInline
+	in, out := &c.in, &c.out
+	sendDepth := 1 << (bits.Len(uint(min(caps.SendDepth, queueDepth))) - 1) // rounded down to a power of two
+	out.queue = sendQueue{depth: sendDepth, maxInline: caps.MaxInline, immediate: caps.Immediate}
+	in.queue.depth = min(caps.RecvDepth, queueDepth)
+	out.direct = sendsDirectly(caps)
+	if caps.Offloaded {
+		out.maxLockedWrite = caps.MaxInline
 	}
 
-	stageLen, cellsLen, wordsLen := baseStage, depth*slotLen, c.receives.depth*wordLen
+	bounceLen := baseBounce
+	controlLen := sendDepth * slotLen
+	if out.direct {
+		bounceLen = 0
+		// Everything is sent inline, so a control buffer is free again after one batch.
+		controlLen = maxControlBatch * slotLen
+	}
+	wordsLen := in.queue.depth * wordLen
 	if caps.Immediate {
 		wordsLen = 0
 	}
-	if c.direct {
-		// Everything is inline, so a cell is free again after one batch.
-		stageLen, cellsLen = 0, maxControlBatch*slotLen
-	}
-	local, err := c.register(caps, maxWindow, stageLen+cellsLen+wordsLen)
+	local, err := c.registerBase(caps, maxWindow, bounceLen+controlLen+wordsLen)
 	if err != nil {
 		return err
 	}
@@ -148,25 +165,28 @@ func (c *Conn) allocate(caps verbs.Caps, maxWindow int) error {
 		local.Buf = local.Buf[n:]
 		return seg
 	}
-	c.stage = stage{account: &c.account, max: maxWindow, base: cut(stageLen)}
-	c.sends.cells, c.receives.words = cut(cellsLen), cut(wordsLen)
-	c.stage.shrink(&c.sends)
-	if c.direct {
-		c.sends.byteLimit = max(maxWindow, absorb)
+	out.bounce = bounceBuffer{account: &c.account, maxSize: maxWindow, base: cut(bounceLen)}
+	out.queue.controlBufs = cut(controlLen)
+	in.queue.words = cut(wordsLen)
+	out.bounce.shrink(&out.queue)
+	if out.direct {
+		out.queue.byteLimit = max(maxWindow, guaranteedBuffer)
 	}
 	return nil
 }
 
-// register makes the base window, and returns n more bytes for this end's own use.
-// They share the window's registration, since a second would cost as much again.
-// The peer can then reach them, but they hold only what it sends or is sent.
-func (c *Conn) register(caps verbs.Caps, maxWindow, n int) (verbs.Segment, error) {
-	access, size := verbs.RemoteWrite, baseWindow
+// registerBase makes the base window, and returns extra more bytes for this end's
+// own use. They share the window's registration, because a second registration
+// would cost as much again. The peer can therefore reach them, but they hold only
+// what it sends or is being sent.
+func (c *Conn) registerBase(caps verbs.Caps, maxWindow, extra int) (verbs.Segment, error) {
+	access := verbs.RemoteWrite
 	if caps.Quirks.EarlyCompletion {
-		access |= verbs.RemoteRead // for an iWARP peer's proofs
+		access |= verbs.RemoteRead // an iWARP peer proves delivery by reading the table
 	}
+	size := baseWindow
 	if !caps.Unregistered {
-		size += n
+		size += extra
 	}
 	region, err := c.account.domain.Alloc(size, access)
 	if err != nil {
@@ -174,61 +194,33 @@ func (c *Conn) register(caps verbs.Caps, maxWindow, n int) (verbs.Segment, error
 	}
 	window := *region
 	window.Buf = region.Buf[:baseWindow]
-	if c.window.init(&c.account, &window, maxWindow); caps.Unregistered {
-		return verbs.Segment{Buf: make([]byte, n)}, nil
+	c.in.window.init(&c.account, &window, maxWindow)
+	if caps.Unregistered {
+		return verbs.Segment{Buf: make([]byte, extra)}, nil
 	}
-	return region.Segment(baseWindow, n), nil
+	return region.Segment(baseWindow, extra), nil
 }
 
-func sendsDirectly(caps verbs.Caps) bool { return caps.Unregistered && caps.MaxInline >= baseStage }
+// sendsDirectly reports whether a back end needs no bounce buffer.
+func sendsDirectly(caps verbs.Caps) bool { return caps.Unregistered && caps.MaxInline >= baseBounce }
 
-// start begins the stream, once the handshake has given it its peer.
+// start begins the stream, once the handshake has set c.peer. It takes the lock.
 func (c *Conn) start() {
 	c.driver.Lock()
 	defer c.driver.Unlock()
+	in, out := &c.in, &c.out
 	if !c.peer.Extended() {
-		c.spare = min(spareCredits, c.peer.credits/2)
+		out.spareCredits = min(spareCredits, c.peer.credits/2)
 	} else if prover, ok := c.qp.(verbs.Prover); ok && c.qp.Caps().Quirks.EarlyCompletion {
-		prover.ProveWith(c.window.base.region.Segment(sinkAt, 1), c.peer.table.addr, c.peer.table.key)
+		prover.ProveWith(in.window.base.region.Segment(proofByteOffset, 1), c.peer.table.addr, c.peer.table.key)
 	}
-	c.limit = c.peer.credits - c.spare
-	c.targets = append(make([]remoteBuffer, 0, tableSlots), c.peer.first)
-	c.window.slots = int(min(c.peer.table.len, tableSlots))
-	// The handshake's buffers stand for slot 0 of each table.
-	c.slot, c.peerSlot = 1, 1%c.peer.table.len
-	c.update()
+	out.creditLimit = c.peer.credits - out.spareCredits
+	out.targets = append(make([]remoteBuffer, 0, tableSlots), c.peer.firstBuffer)
+	in.window.peerSlots = int(min(c.peer.table.len, tableSlots))
+	// The buffers in the handshake count as slot 0 of each table.
+	out.nextSlot = 1
+	in.peerSlot = 1 % c.peer.table.len
+	c.flushControlMayUnlock()
 	c.driver.SetLazyPolling(true)
 	c.driver.Start()
-}
-
-// Commit tells the peer that this racing attempt is the one to keep.
-func (c *Conn) Commit() error {
-	c.driver.Lock()
-	defer c.driver.Unlock()
-	if c.peer.Extended() {
-		c.controls.add(controlCommit)
-		c.update()
-	}
-	return c.err
-}
-
-// AwaitCommit waits until the peer commits a racing attempt, for at most the
-// failure timeout.
-func (c *Conn) AwaitCommit(ctx context.Context) error {
-	defer context.AfterFunc(ctx, c.Abort)()
-	c.driver.Lock()
-	defer c.driver.Unlock()
-	var limit progress.Deadline
-	limit.Set(&c.driver, time.Now().Add(c.timeout))
-	defer limit.Set(&c.driver, time.Time{})
-	for !c.committed {
-		switch {
-		case c.err != nil:
-			return fmt.Errorf("the dialer dropped this attempt: %w", c.err)
-		case c.peerDone || limit.Expired():
-			return fmt.Errorf("%w: the dialer did not confirm this attempt", verbs.ErrPeerLost)
-		}
-		c.driver.Wait()
-	}
-	return nil
 }

@@ -10,45 +10,50 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// Ping times a proof of delivery, which the peer's application never sees.
+// Ping measures the round trip by timing a proof of delivery, which the peer's
+// application never sees.
 func (c *Conn) Ping(ctx context.Context) (time.Duration, error) {
 	if prover, ok := c.qp.(verbs.Prover); ok && !prover.Proves() {
 		return 0, fmt.Errorf("%w: this iWARP peer answers nothing that is safe to send it", errors.ErrUnsupported)
 	}
-	defer context.AfterFunc(ctx, func() {
+	stop := context.AfterFunc(ctx, func() {
 		c.driver.Lock()
 		defer c.driver.Unlock()
 		c.driver.Wake()
-	})()
+	})
+	defer stop()
 	c.driver.Lock()
 	defer c.driver.Unlock()
 
-	var start time.Time
-	var answer mark
-	for q := &c.sends; ; {
+	q := &c.out.queue
+	var sentAt time.Time
+	var pos queuePos
+	for {
+		sent := !sentAt.IsZero()
 		switch {
-		case c.closed:
+		case c.closing.closed():
 			return 0, net.ErrClosed
 		case c.err != nil:
 			return 0, c.err
-		case !start.IsZero() && q.reached(answer):
-			return time.Since(start), nil
+		case sent && q.reached(pos):
+			return time.Since(sentAt), nil
 		case ctx.Err() != nil:
 			return 0, ctx.Err()
-		case !start.IsZero() || q.freeSlots() <= controlSlots+1:
+		case sent || q.freeSlots() <= controlSlots+1:
 			c.driver.Wait()
-		case c.posting:
+		case c.out.posting():
 			c.awaitPost()
 		default:
 			if c.qp.Caps().Quirks.EarlyCompletion {
-				// A flush may only wait for TCP, which then needs something to acknowledge.
+				// Here a flush may only wait for TCP's ack, so TCP needs something to send.
 				q.add(verbs.OpWrite, verbs.Segment{}, remoteBuffer{})
 			}
 			q.add(verbs.OpFlush, verbs.Segment{}, remoteBuffer{})
 			q.signal()
-			start, answer = time.Now(), q.posted
-			c.post(nil)
-			c.update()
+			sentAt = time.Now()
+			pos = q.posted
+			c.postMayUnlock(nil)
+			c.flushControlMayUnlock()
 		}
 	}
 }

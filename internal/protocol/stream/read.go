@@ -5,118 +5,125 @@ import "io"
 // Read is as for net.Conn.
 func (c *Conn) Read(p []byte) (n int, err error) {
 	c.driver.Lock()
-	if err = c.driver.Enter(&c.reader); err == nil {
-		n, err = c.read(p)
-		c.leaveReader()
+	err = c.driver.Enter(&c.in.turn)
+	if err == nil {
+		n, err = c.readMayUnlock(p)
+		c.finishReading()
 	}
 	c.driver.Unlock()
 	return n, err
 }
 
-func (c *Conn) read(p []byte) (n int, err error) {
+// readMayUnlock waits for data, and then copies as much as has arrived into p.
+func (c *Conn) readMayUnlock(p []byte) (n int, err error) {
+	in := &c.in
 	if len(p) == 0 {
-		if c.closed {
-			return 0, c.reader.Err()
+		if c.closing.closed() {
+			return 0, in.turn.Err()
 		}
 		return 0, nil
 	}
-	c.hungry = true
+	in.readerBlocked = true
 	n, err = c.awaitData(p)
-	if c.hungry = false; err != nil {
+	in.readerBlocked = false
+	if err != nil {
 		return 0, err
 	}
-	for n < len(p) && c.window.unread > 0 && !c.closed {
-		data := c.window.peek()
+	for n < len(p) && in.window.unread > 0 && !c.closing.closed() {
+		data := in.window.peek()
 		data = data[:min(len(data), len(p)-n)]
-		if len(data) <= lockedCopy {
+		if len(data) <= maxLockedCopy {
 			copy(p[n:], data)
 		} else {
-			c.lend()
+			c.unlockKeepingWindow()
 			copy(p[n:], data)
-			c.takeBack()
+			c.relockAfterWindowUse()
 		}
-		c.window.consume(len(data))
+		in.window.consume(len(data))
 		n += len(data)
 	}
 	return n, nil
 }
 
 // CopyTo writes the stream to w, straight from the memory where it arrives,
-// until the peer ends it. An error of w's comes back as writeErr.
+// until the peer ends it. An error from w is returned as writeErr.
 func (c *Conn) CopyTo(w io.Writer) (total int64, readErr, writeErr error) {
 	c.driver.Lock()
 	defer c.driver.Unlock()
-	if err := c.driver.Enter(&c.reader); err != nil {
+	if err := c.driver.Enter(&c.in.turn); err != nil {
 		return 0, err, nil
 	}
-	defer c.leaveReader()
+	defer c.finishReading()
 	for {
-		if _, err := c.awaitData(nil); err == io.EOF {
-			return total, nil, nil
-		} else if err != nil {
-			return total, err, nil
+		if _, err := c.awaitData(nil); err != nil {
+			return total, unlessEOF(err), nil
 		}
-		data := c.window.peek()
-		n, err := c.writeLent(w, data)
+		data := c.in.window.peek()
+		n, err := c.writeFromWindowMayUnlock(w, data)
 		if n < 0 || n > len(data) {
 			n = 0
 		}
 		if err == nil && n < len(data) {
 			err = io.ErrShortWrite
 		}
-		c.window.consume(n)
-		if total += int64(n); err != nil {
+		c.in.window.consume(n)
+		total += int64(n)
+		if err != nil {
 			return total, nil, err
 		}
 		if c.err != nil {
-			c.release()
+			c.releaseMemory()
 		}
-		c.update()
+		c.flushControlMayUnlock()
 	}
 }
 
-func (c *Conn) writeLent(w io.Writer, data []byte) (int, error) {
-	c.lend()
-	defer c.takeBack() // w may panic
+func (c *Conn) writeFromWindowMayUnlock(w io.Writer, data []byte) (int, error) {
+	c.unlockKeepingWindow()
+	defer c.relockAfterWindowUse() // deferred because w may panic
 	return w.Write(data)
 }
 
-// lend unlocks the stream, and keeps the window's memory where it is.
-func (c *Conn) lend() {
-	c.lent = true
+// unlockKeepingWindow drops the lock, and keeps the window's memory from being
+// spilled or freed until relockAfterWindowUse.
+func (c *Conn) unlockKeepingWindow() {
+	c.in.windowInUse = true
 	c.driver.Unlock()
 }
 
-func (c *Conn) takeBack() {
+func (c *Conn) relockAfterWindowUse() {
 	c.driver.Lock()
-	c.lent = false
+	c.in.windowInUse = false
 }
 
-// leaveReader ends a turn at reading, and offers the peer the room that it made.
-func (c *Conn) leaveReader() {
-	c.neglected, c.absorbing = false, false
-	c.leave(&c.reader)
-	// If the window is still full, or the peer is done, no completion will come
-	// to set these alarms.
-	c.watchNeglect()
-	c.watchIdle()
-	c.update()
+// finishReading ends a turn at reading, and announces to the peer the room that
+// reading has made. It may drop the lock.
+func (c *Conn) finishReading() {
+	c.spill.state = spillOff
+	c.leaveTurn(&c.in.turn)
+	// If the window is still full, or the peer has stopped writing, no completion
+	// will come to start these timers.
+	c.spillIfNeeded()
+	c.scheduleIdleCheck()
+	c.flushControlMayUnlock()
 }
 
-// awaitData waits for something to read. It may read some of it into p.
+// awaitData waits until there is something to read. It returns the number of bytes
+// that direct placement has already read into p. It may drop the lock.
 func (c *Conn) awaitData(p []byte) (int, error) {
 	for {
-		switch err := c.reader.Err(); {
+		switch err := c.in.turn.Err(); {
 		case err != nil:
 			return 0, err
-		case c.window.unread > 0:
+		case c.in.window.unread > 0:
 			return 0, nil
-		case c.peerDone:
+		case c.closing.peerDoneWriting():
 			return 0, io.EOF
 		case c.err != nil:
 			return 0, c.err
 		}
-		if n := c.waitInto(p); n > 0 {
+		n := c.waitInto(p)
+		if n > 0 {
 			return n, nil
 		}
 	}

@@ -11,15 +11,15 @@ import (
 // ErrBacklog is why a listener refuses a stream while too many wait for Accept.
 var ErrBacklog = errors.New("the listener's backlog is full")
 
-// ErrJoin is why a listener refuses a further path of a connection.
+// ErrJoin is why a listener refuses to add a path to a multipath connection.
 var ErrJoin = errors.New("it knows no connection that this path may join")
 
-// refusalTag begins the private data of a rejection by a listener of ours. The
-// version of our extensions and a code follow it.
+// refusalTag begins the private data with which an rdmaconn listener rejects a
+// request. The version of the extensions and a reason code follow it.
 const refusalTag = "RDMC"
 
-// refusals lists the reasons by their codes.
-var refusals = [...]error{
+// refusalReasons is indexed by reason code. Code 0 gives no reason.
+var refusalReasons = [...]error{
 	1: verbs.ErrProtocol,
 	2: ErrBacklog,
 	3: verbs.ErrNoMemory,
@@ -30,8 +30,8 @@ var refusals = [...]error{
 // Refusal returns the private data that tells a dialer why it was rejected.
 func Refusal(why error) []byte {
 	data := append([]byte(refusalTag), extensionVersion, 0)
-	for code, err := range refusals {
-		if err != nil && errors.Is(why, err) {
+	for code, reason := range refusalReasons {
+		if reason != nil && errors.Is(why, reason) {
 			data[len(data)-1] = byte(code)
 		}
 	}
@@ -45,16 +45,17 @@ func Refused(err error) (why error) {
 	if !ok {
 		return nil
 	}
-	rest, ours := strings.CutPrefix(string(reject.Data), refusalTag)
-	if !ours || len(rest) < 2 || int(rest[1]) >= len(refusals) {
+	rest, tagged := strings.CutPrefix(string(reject.Data), refusalTag)
+	if !tagged || len(rest) < 2 || int(rest[1]) >= len(refusalReasons) {
 		return nil
 	}
-	return refusals[rest[1]]
+	return refusalReasons[rest[1]]
 }
 
-// explain adds the listener's reason to a rejection that carries one. Only a
-// full backlog stays matchable: the peer's shortages are not this host's.
-func explain(err error) error {
+// withRefusalReason adds the listener's reason to a rejection that carries one.
+// Only ErrBacklog is wrapped for errors.Is. The others are added as text, so that
+// a shortage at the peer is not mistaken for a shortage on this host.
+func withRefusalReason(err error) error {
 	why := Refused(err)
 	switch why {
 	case nil:

@@ -1,53 +1,64 @@
 package stream
 
-import (
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
-)
+import "github.com/rdmaconn/rdmaconn/internal/verbs"
 
-// A mark is a position in the send queue.
-type mark struct{ requests, bytes int64 }
+// A queuePos is a position in the send queue: the number of requests, and of bytes
+// of stream data, that come before it.
+type queuePos struct{ requests, bytes int64 }
 
-// id packs the low bits of m into a work request's ID, so that one completion
-// accounts for all the unsignalled work before it.
-func (m mark) id() uint64 { return uint64(uint16(m.requests))<<32 | uint64(uint32(m.bytes)) }
+// id packs the low bits of p into a work request's ID. Most requests are
+// unsignalled, which means that they produce no completion. With this ID, one
+// completion accounts for all the requests before it.
+func (p queuePos) id() uint64 { return uint64(uint16(p.requests))<<32 | uint64(uint32(p.bytes)) }
 
-// advance returns the first mark from m on that has the given ID.
-func (m mark) advance(id uint64) mark {
-	return mark{m.requests + int64(uint16(id>>32)-uint16(m.requests)), m.bytes + int64(uint32(id)-uint32(m.bytes))}
+// advance returns the first position from p on that has the given ID.
+func (p queuePos) advance(id uint64) queuePos {
+	return queuePos{
+		requests: p.requests + int64(uint16(id>>32)-uint16(p.requests)),
+		bytes:    p.bytes + int64(uint32(id)-uint32(p.bytes)),
+	}
 }
 
-func (m mark) sub(o mark) mark { return mark{m.requests - o.requests, m.bytes - o.bytes} }
+func (p queuePos) sub(o queuePos) queuePos {
+	return queuePos{p.requests - o.requests, p.bytes - o.bytes}
+}
 
 // A sendQueue builds batches of work requests and tracks what is in flight.
 type sendQueue struct {
 	depth     int // a power of two
 	maxInline int
-	immediate bool
-	// byteLimit bounds the data in flight.
-	byteLimit int
+	immediate bool // a Write can carry a word as immediate data
+	byteLimit int  // bounds the data in flight
 
-	posted, signaled, done mark
+	posted   queuePos // the end of the last request that was added
+	signaled queuePos // the end of the last request that asks for a completion
+	done     queuePos // the end of the last request that has completed
 
-	// cells hold words and table slots on their way out, one for each request
-	// that can be in flight, since a device need not support inline data.
-	cells verbs.Segment
+	// controlBufs holds words and table entries while they are sent, because a
+	// device need not support inline data. It has slotLen bytes for each request
+	// that can be in flight.
+	controlBufs verbs.Segment
 
 	batch    []verbs.SendWR
-	segments []verbs.Segment
+	segments []verbs.Segment // the memory behind the Segments of the batch
 }
 
 func (q *sendQueue) freeSlots() int { return q.depth - int(q.posted.sub(q.done).requests) }
 func (q *sendQueue) freeBytes() int { return q.byteLimit - int(q.posted.sub(q.done).bytes) }
 
-// reached reports whether all work up to m is done.
-func (q *sendQueue) reached(m mark) bool { return q.done.requests >= m.requests }
+// reached reports whether all requests up to pos have completed.
+func (q *sendQueue) reached(pos queuePos) bool { return q.done.requests >= pos.requests }
 
+// add appends a request to the batch.
 func (q *sendQueue) add(op verbs.Op, seg verbs.Segment, to remoteBuffer) {
 	q.posted.requests++
-	// A literal would be built on the stack and copied, which stalls the processor.
+	// The fields are set in place. A full literal would be built on the stack and
+	// copied, which stalls the processor.
 	q.batch = append(q.batch, verbs.SendWR{})
 	wr := &q.batch[len(q.batch)-1]
-	wr.Op, wr.RemoteAddr, wr.RemoteKey = op, to.addr, to.key
+	wr.Op = op
+	wr.RemoteAddr = to.addr
+	wr.RemoteKey = to.key
 	if len(seg.Buf) == 0 {
 		return
 	}
@@ -59,55 +70,60 @@ func (q *sendQueue) add(op verbs.Op, seg verbs.Segment, to remoteBuffer) {
 	}
 }
 
-// cell returns n bytes for the next request to send.
-func (q *sendQueue) cell(n int) verbs.Segment {
-	off := int(q.posted.requests) & (len(q.cells.Buf)/slotLen - 1) * slotLen
-	return verbs.Segment{Buf: q.cells.Buf[off : off+n], Key: q.cells.Key}
+// controlBuf returns n bytes, at most slotLen, for the next request to send from.
+func (q *sendQueue) controlBuf(n int) verbs.Segment {
+	index := int(q.posted.requests) & (len(q.controlBufs.Buf)/slotLen - 1)
+	offset := index * slotLen
+	return verbs.Segment{Buf: q.controlBufs.Buf[offset : offset+n], Key: q.controlBufs.Key}
 }
 
-// addData writes stream data into the peer's buffer.
+// addData appends a Write of stream data into the peer's buffer.
 func (q *sendQueue) addData(seg verbs.Segment, to remoteBuffer) {
 	q.posted.bytes += int64(len(seg.Buf))
 	q.add(verbs.OpWrite, seg, to)
 	q.batch[len(q.batch)-1].Flags |= verbs.Divisible
 }
 
-// addWord ends a message: in the immediate data of its last Write where the
-// wire has that, and otherwise in a Send of its own.
+// addWord ends a message with w. Where the wire has immediate data, w travels
+// with the last Write. Otherwise it takes a Send of its own.
 func (q *sendQueue) addWord(w word) {
 	if !q.immediate {
-		cell := q.cell(wordLen)
-		ourOrder.PutUint32(cell.Buf, uint32(w))
-		q.add(verbs.OpSend, cell, remoteBuffer{})
+		seg := q.controlBuf(wordLen)
+		localByteOrder.PutUint32(seg.Buf, uint32(w))
+		q.add(verbs.OpSend, seg, remoteBuffer{})
 		return
 	}
 	if len(q.batch) == 0 || q.batch[len(q.batch)-1].Op != verbs.OpWrite {
 		q.add(verbs.OpWrite, verbs.Segment{}, remoteBuffer{})
 	}
 	last := &q.batch[len(q.batch)-1]
-	last.Op, last.Imm = verbs.OpWriteImm, uint32(w)
+	last.Op = verbs.OpWriteImm
+	last.Imm = uint32(w)
 }
 
 // signal asks for a completion of the batch so far.
 func (q *sendQueue) signal() {
 	last := &q.batch[len(q.batch)-1]
 	last.Flags |= verbs.Signaled
-	last.ID, q.signaled = q.posted.id(), q.posted
+	last.ID = q.posted.id()
+	q.signaled = q.posted
 }
 
-// seal returns the batch. It asks for completions as seldom as it can while
-// making sure that a full queue always has one on the way.
+// seal returns the batch, ready to post. It asks for a completion once in each
+// quarter of the queue. That is seldom, yet a full queue always has one coming.
 func (q *sendQueue) seal() []verbs.SendWR {
-	if since := q.posted.sub(q.signaled); int(since.requests) >= q.depth/4 || int(since.bytes) >= q.byteLimit/4 {
+	unsignaled := q.posted.sub(q.signaled)
+	if int(unsignaled.requests) >= q.depth/4 || int(unsignaled.bytes) >= q.byteLimit/4 {
 		q.signal()
 	}
 	return q.batch
 }
 
-// reset starts a new batch, and lets go of the caller's memory.
+// reset starts a new batch, and drops the references to the caller's memory.
 func (q *sendQueue) reset() {
 	for i := range q.segments {
 		q.segments[i].Buf = nil
 	}
-	q.batch, q.segments = q.batch[:0], q.segments[:0]
+	q.batch = q.batch[:0]
+	q.segments = q.segments[:0]
 }

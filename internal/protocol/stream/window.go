@@ -9,73 +9,82 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// A ring is a region cut into equal chunks, which are announced in turn.
-type ring struct {
+// A chunkRing is a region cut into equal chunks, which are announced in turn.
+type chunkRing struct {
 	region    *verbs.Region
-	start     int // of the first chunk in the region
+	start     int // the offset of the first chunk in the region
 	chunkSize int
 	chunks    int
 	next      int // the chunk to announce next
-	out       int // chunks announced and not yet read
+	announced int // how many chunks have been announced and not yet read
 }
 
-func (r *ring) size() int { return r.chunkSize * r.chunks }
+func (r *chunkRing) size() int { return r.chunkSize * r.chunks }
 
 // A chunk is a buffer that has been announced to the peer.
 type chunk struct {
-	ring         *ring
-	offset       int // of buf in the ring's region
-	buf          []byte
-	filled, read int
+	ring   *chunkRing
+	offset int // of buf in the ring's region
+	buf    []byte
+	filled int // how much of buf the peer has written
+	read   int // how much of that has been read
 }
 
 // A window is a stream's receive memory. It does no I/O.
+//
+// It changes size by moving to another ring. Chunks of the old ring stay in use
+// until they have been read, so chunks can belong to several rings at once.
 type window struct {
-	account *account
-	max     int
-	slots   int // how many unfilled chunks the peer can remember
+	account   *account
+	maxSize   int // zero once the window has been released
+	peerSlots int // how many unfilled chunks the peer can remember
 
-	base    ring
-	current *ring   // supplies the chunks that are announced from now on
-	chunks  []chunk // oldest first
-	filling int     // the first of chunks that is not full
+	base    chunkRing  // the memory that the stream always has
+	current *chunkRing // supplies the chunks that are announced from now on
+	chunks  []chunk    // oldest first
+	filling int        // the index of the first chunk that is not full
 
-	// spill holds the oldest unread bytes, when they had to make room.
-	spill  bytes.Buffer
-	unread int // in spill and chunks
+	// spilled holds the oldest unread bytes, if they were moved to make room.
+	spilled bytes.Buffer
+	unread  int // bytes in spilled and chunks
 
-	// turned counts the bytes read since turnStart, up to a whole window.
-	turned    int
-	turnStart time.Time
+	// A round is the reading of one window's worth of bytes. Its duration decides
+	// whether the window grows.
+	roundBytes int
+	roundStart time.Time
 }
 
-// init lays the base ring over what follows the table and the sink in region.
+// init makes the base ring from the part of region that follows the table and the
+// byte for proofs.
 func (w *window) init(a *account, region *verbs.Region, maxSize int) {
-	const start = sinkAt + slotLen
-	w.account, w.max, w.slots = a, maxSize, 1
-	w.base = ring{region: region, start: start, chunkSize: (len(region.Buf) - start) / 2, chunks: 2}
+	const start = proofByteOffset + slotLen
+	w.account = a
+	w.maxSize = maxSize
+	w.peerSlots = 1
+	w.base = chunkRing{region: region, start: start, chunkSize: (len(region.Buf) - start) / 2, chunks: 2}
 	w.current = &w.base
-	w.turnStart = time.Now()
+	w.roundStart = time.Now()
 }
 
 func (w *window) grown() bool { return w.current != &w.base }
 
+// canAnnounce reports whether a chunk is free, and the peer has a slot for it.
 func (w *window) canAnnounce() bool {
-	return w.current.out < w.current.chunks && len(w.chunks)-w.filling < w.slots
+	return w.current.announced < w.current.chunks && len(w.chunks)-w.filling < w.peerSlots
 }
 
-// announce hands out the next chunk.
+// announce takes the next free chunk, and returns it as the peer will name it.
 func (w *window) announce() remoteBuffer {
 	r := w.current
-	off := r.start + r.next*r.chunkSize
+	offset := r.start + r.next*r.chunkSize
 	r.next = (r.next + 1) % r.chunks
-	r.out++
-	w.chunks = append(w.chunks, chunk{ring: r, offset: off, buf: r.region.Buf[off : off+r.chunkSize]})
-	return remoteBuffer{addr: r.region.Addr + uint64(off), key: r.region.RemoteKey, len: uint32(r.chunkSize)}
+	r.announced++
+	w.chunks = append(w.chunks, chunk{ring: r, offset: offset, buf: r.region.Buf[offset : offset+r.chunkSize]})
+	return remoteBuffer{addr: r.region.Addr + uint64(offset), key: r.region.RemoteKey, len: uint32(r.chunkSize)}
 }
 
-// arrive records that the peer has written n more bytes.
-func (w *window) arrive(n int) error {
+// markFilled records that the peer has written n more bytes.
+func (w *window) markFilled(n int) error {
 	if w.filling == len(w.chunks) || n > len(w.chunks[w.filling].buf)-w.chunks[w.filling].filled {
 		return fmt.Errorf("%w: the peer claims %d bytes that do not fit the buffer it was given", verbs.ErrProtocol, n)
 	}
@@ -90,8 +99,8 @@ func (w *window) arrive(n int) error {
 
 // peek returns the oldest unread bytes that are contiguous. There must be some.
 func (w *window) peek() []byte {
-	if w.spill.Len() > 0 {
-		return w.spill.Bytes()
+	if w.spilled.Len() > 0 {
+		return w.spilled.Bytes()
 	}
 	c := &w.chunks[0]
 	return c.buf[c.read:c.filled]
@@ -100,39 +109,45 @@ func (w *window) peek() []byte {
 // consume drops the first n bytes that peek returned.
 func (w *window) consume(n int) {
 	w.unread -= n
-	if w.spill.Len() == 0 {
+	if w.spilled.Len() == 0 {
 		w.advance(n)
-	} else if w.spill.Next(n); w.spill.Len() == 0 {
-		w.spill = bytes.Buffer{}
+	} else {
+		w.spilled.Next(n)
+		if w.spilled.Len() == 0 {
+			w.spilled = bytes.Buffer{} // frees its memory
+		}
 	}
-	if w.turned += n; w.turned >= w.current.size() {
+	w.roundBytes += n
+	if w.roundBytes >= w.current.size() {
 		w.resize()
 	}
 }
 
-// advance moves past n bytes of the oldest chunk.
+// advance moves past n bytes of the oldest chunk, and frees the chunk at its end.
 func (w *window) advance(n int) {
 	c := &w.chunks[0]
-	if c.read += n; c.read == len(c.buf) {
-		w.giveBack(c.ring)
+	c.read += n
+	if c.read == len(c.buf) {
+		w.returnChunk(c.ring)
 		w.chunks = slices.Delete(w.chunks, 0, 1)
 		w.filling--
 	}
 }
 
-func (w *window) giveBack(r *ring) {
-	r.out--
+// returnChunk records that one of r's chunks is no longer in use.
+func (w *window) returnChunk(r *chunkRing) {
+	r.announced--
 	w.freeIfUnused(r)
 }
 
-func (w *window) freeIfUnused(r *ring) {
-	if r.out == 0 && r != w.current && r != &w.base {
+func (w *window) freeIfUnused(r *chunkRing) {
+	if r.announced == 0 && r != w.current && r != &w.base {
 		w.account.free(r.region)
 	}
 }
 
-// use makes r the current ring. The old one goes once its chunks are read.
-func (w *window) use(r *ring) {
+// use makes r the current ring. The old ring is freed once its chunks are read.
+func (w *window) use(r *chunkRing) {
 	old := w.current
 	if old != r {
 		w.current = r
@@ -140,44 +155,48 @@ func (w *window) use(r *ring) {
 	}
 }
 
-// resize runs each time a window's worth has been read. It grows a window that
-// turns over quickly, and shrinks one that is over its share of the budget.
+// resize ends a round. It grows a window that was read quickly, and shrinks one
+// that is well over its share of the budget.
 func (w *window) resize() {
 	now := time.Now()
-	busy := now.Sub(w.turnStart) < growPeriod
-	w.turned, w.turnStart = 0, now
-	if w.max == 0 || !busy && !w.grown() {
+	busy := now.Sub(w.roundStart) < growPeriod
+	w.roundBytes = 0
+	w.roundStart = now
+	if w.maxSize == 0 || (!busy && !w.grown()) {
 		return
 	}
-	size, share := len(w.current.region.Buf), w.account.share()
+	size := len(w.current.region.Buf)
+	share := w.account.share()
 	want := size
 	switch {
 	case size > 2*share:
-		want = size / growth
-	case busy && min(size*growth, w.max) <= share:
-		want = min(size*growth, w.max)
-	case busy && size*2 <= min(share, w.max):
+		want = size / growthFactor
+	case busy && min(size*growthFactor, w.maxSize) <= share:
+		want = min(size*growthFactor, w.maxSize)
+	case busy && size*2 <= min(share, w.maxSize):
 		want = size * 2
 	}
-	switch {
-	case want == size:
-	case want <= baseWindow:
+	if want == size {
+		return
+	}
+	if want <= baseWindow {
 		w.use(&w.base)
-	default:
-		if region := w.account.alloc(want, verbs.RemoteWrite); region != nil {
-			n := max(min(w.slots, windowChunks, want/minChunk), 2)
-			w.use(&ring{region: region, chunkSize: want / n, chunks: n})
-		}
+		return
+	}
+	if region := w.account.alloc(want, verbs.RemoteWrite); region != nil {
+		n := max(min(w.peerSlots, windowChunks, want/minChunk), 2)
+		w.use(&chunkRing{region: region, chunkSize: want / n, chunks: n})
 	}
 }
 
-// cramped reports whether the window is full, though less than absorb is unread.
-func (w *window) cramped() bool {
-	return w.filling == len(w.chunks) && w.unread < absorb && w.current.out == w.current.chunks
+// needsSpill reports whether the window is full, although less than
+// guaranteedBuffer is unread.
+func (w *window) needsSpill() bool {
+	return w.filling == len(w.chunks) && w.unread < guaranteedBuffer && w.current.announced == w.current.chunks
 }
 
-// spillFull moves the full chunks to ordinary memory.
-func (w *window) spillFull() {
+// spillFullChunks moves the data of the full chunks to the heap.
+func (w *window) spillFullChunks() {
 	for w.filling > 0 {
 		w.spillOldest()
 	}
@@ -185,15 +204,17 @@ func (w *window) spillFull() {
 
 func (w *window) spillOldest() {
 	c := &w.chunks[0]
-	w.spill.Write(c.buf[c.read:c.filled])
+	w.spilled.Write(c.buf[c.read:c.filled])
 	w.advance(c.filled - c.read)
 }
 
-// retract forgets the space that the peer has not filled, and now never will.
-func (w *window) retract() {
+// dropUnfilled takes back the announced space that the peer has not filled. The
+// caller must know that the peer will never write there.
+func (w *window) dropUnfilled() {
 	for len(w.chunks) > w.filling {
 		last := &w.chunks[len(w.chunks)-1]
 		if last.filled > last.read {
+			// The chunk has unread data, so it is shortened to be full.
 			last.buf = last.buf[:last.filled]
 			w.filling++
 			return
@@ -201,22 +222,22 @@ func (w *window) retract() {
 		r := last.ring
 		w.chunks = slices.Delete(w.chunks, len(w.chunks)-1, len(w.chunks))
 		r.next = (r.next + r.chunks - 1) % r.chunks
-		w.giveBack(r)
+		w.returnChunk(r)
 	}
 }
 
-// release frees all registered memory, having saved the unread bytes if keep
-// is set.
-func (w *window) release(keep bool) {
-	w.max = 0
-	w.retract()
+// release frees all registered memory. With keepUnread, it first spills the unread
+// bytes, so that they can still be read.
+func (w *window) release(keepUnread bool) {
+	w.maxSize = 0
+	w.dropUnfilled()
 	w.use(&w.base)
 	for len(w.chunks) > 0 {
-		if c := &w.chunks[0]; !keep {
-			c.read = c.filled
+		if !keepUnread {
+			w.chunks[0].read = w.chunks[0].filled
 		}
 		w.spillOldest()
 	}
-	_ = w.base.region.Close() // the stream has its error already
+	_ = w.base.region.Close() // the stream has already failed
 	w.base.region = nil
 }

@@ -1,12 +1,13 @@
 package stream
 
 import (
+	"encoding/binary"
 	"encoding/hex"
-	"errors"
+	"os"
 	"slices"
 	"sync"
-	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -14,85 +15,60 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// Version 1 of the extended handshake, as docs/wire.md lays it out. Later
-// releases must go on reading it.
-const helloV1 = "01040060" + "01490700" + "0000400000001000" + "aabbccdd" + "00000008" +
-	"0000400000001080" + "aabbccdd" + "00001fc0" + "000102030405060708090a0b0c0d0e0f"
-
-func TestHelloVersion1(t *testing.T) {
-	wire, err := hex.DecodeString(helloV1)
-	require.NoError(t, err)
-	want := Hello{
-		Racing: true, version: 1, dscp: 18, credits: 96,
-		Extension: Extension{Kind: 7, Token: [16]byte{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}},
-		table:     remoteBuffer{addr: 0x400000001000, key: 0xaabbccdd, len: 8},
-		first:     remoteBuffer{addr: 0x400000001080, key: 0xaabbccdd, len: 8128},
-	}
-	got, err := ParseHello(wire)
-	require.NoError(t, err)
-	require.Equal(t, want, got)
-	require.Equal(t, wire, want.marshal())
-
-	probe := Hello{Probe: true, version: 1}
-	require.Equal(t, []byte{0x80, 0x04}, probe.marshal()[:2])
-
-	wire[4] = 9
-	got, err = ParseHello(wire)
-	require.NoError(t, err)
-	require.Equal(t, want, got, "a later version is spoken to in ours")
-
-	wire[1] = 0x02
-	got, err = ParseHello(wire)
-	require.NoError(t, err)
-	require.Equal(t, Hello{credits: 96, table: want.table, first: want.first}, got, "without the flag, the spare bytes mean nothing")
-}
-
-func FuzzParseHello(f *testing.F) {
-	wire, _ := hex.DecodeString(helloV1)
-	f.Add(wire)
-	f.Add(wire[:39])
-	f.Add(make([]byte, 56))
-	f.Fuzz(func(t *testing.T, b []byte) {
-		h, err := ParseHello(b)
-		if err != nil {
-			require.ErrorIs(t, err, verbs.ErrProtocol)
-			require.ErrorIs(t, explain(&verbs.RejectError{Data: b}), syscall.ECONNREFUSED)
-			return
+func TestStockPeer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c, peer := openWithRawPeer(t, models["infiniband"], plainHello)
+		require.NoError(t, c.SetWriteDeadline(time.Now().Add(time.Second)))
+		for range 8 {
+			_, err := c.Write([]byte{0})
+			require.NoError(t, err)
 		}
-		again, err := ParseHello(h.marshal())
+		_, err := c.Write([]byte{0})
+		require.Equal(t, os.ErrDeadlineExceeded, err, "half of 16 credits stay spare")
+		require.Len(t, peer.receivedWords(), 8)
+
+		// What rsockets may send and we need not understand.
+		peer.sendWords(opLocal, opIOMap|3, opControl|1, opControl|word(controlReclaim), opData, opCredit|24)
+		require.NoError(t, c.SetWriteDeadline(time.Time{}))
+		_, err = c.Write([]byte{0})
 		require.NoError(t, err)
-		again.bigEndian = h.bigEndian
-		require.Equal(t, h, again)
+		require.NoError(t, c.Commit())
+		c.Abort()
+		for _, w := range peer.receivedWords() {
+			require.Contains(t, []word{opData | 1, opCredit | 97, opControl | word(controlDisconnect)}, w)
+		}
 	})
 }
 
-func TestRefusal(t *testing.T) {
-	refuse := func(why error) error {
-		return explain(&verbs.RejectError{Reason: verbs.RejectApplication, Data: append(Refusal(why), 0, 0)})
-	}
-	require.True(t, verbs.Retryable(refuse(ErrBacklog)))
-	err := refuse(&verbs.MemoryLimitError{})
-	require.ErrorContains(t, err, "the listener reports: out of lockable memory")
-	require.NotErrorIs(t, err, verbs.ErrNoMemory)
-	require.False(t, verbs.Retryable(err))
-	require.IsType(t, &verbs.RejectError{}, refuse(errors.New("other")))
+func TestBigEndianPeer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var table remoteBuffer
+		c, peer := openWithRawPeer(t, models["iwarp"], func(qp *modelQP) Hello {
+			h := plainHello(qp)
+			h.bigEndian = true
+			table = h.table
+			return h
+		})
+		peer.write(peer.stream.firstBuffer, []byte("abc"))
+		require.NoError(t, peer.qp.PostSend([]verbs.SendWR{{
+			Op: verbs.OpSend, Flags: verbs.Inline, Segments: []verbs.Segment{{Buf: []byte{0, 0, 0, 3}}},
+		}}))
+		got := make([]byte, 8)
+		n, err := c.Read(got)
+		require.NoError(t, err)
+		require.Equal(t, "abc", string(got[:n]))
+
+		peer.receivedWords()
+		slot, err := peer.qp.domain.Lease(table.key, table.addr+slotLen, slotLen, verbs.RemoteWrite)
+		require.NoError(t, err)
+		defer slot.Release()
+		second := peer.stream.firstBuffer
+		second.addr += uint64(second.len)
+		require.Equal(t, second, parseRemoteBuffer(slot.Buf, binary.BigEndian))
+	})
 }
 
-func TestRefusalsVersion1(t *testing.T) {
-	for wire, why := range map[string]error{
-		"RDMC\x01\x00": nil,
-		"RDMC\x01\x01": verbs.ErrProtocol,
-		"RDMC\x01\x02": ErrBacklog,
-		"RDMC\x01\x03": verbs.ErrNoMemory,
-		"RDMC\x01\x04": verbs.ErrNoQueuePairs,
-		"RDMC\x01\x05": ErrJoin,
-	} {
-		require.Equal(t, wire, string(Refusal(why)))
-		require.Equal(t, why, Refused(&verbs.RejectError{Data: []byte(wire)}))
-	}
-}
-
-// What a stream sends on iWARP, where words and table slots are bytes of ours.
+// What a stream sends on iWARP, where words and table slots are bytes that this package encodes.
 func TestMessagesVersion1(t *testing.T) {
 	onModel(t, models["iwarp"], 1, func(t *testing.T, a, b *modelQP) {
 		var (
@@ -117,7 +93,7 @@ func TestMessagesVersion1(t *testing.T) {
 			since, words = words, nil
 			return since
 		}
-		client, server := join(t, &spyQP{modelQP: a, posting: spy}, &spyQP{modelQP: b, posting: spy}, 1, Config{})
+		client, server := openPair(t, &spyQP{modelQP: a, posting: spy}, &spyQP{modelQP: b, posting: spy}, 1, Config{})
 		require.Equal(t, "b81f0000", hex.EncodeToString(slot[12:]), "a slot ends with a length of 8120")
 		require.NoError(t, client.Commit())
 		transfer(t, client, server, 0x102)

@@ -2,188 +2,220 @@ package stream
 
 import (
 	"slices"
-	"sync"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// Write is as for net.Conn. It returns once the data is on its way.
+// scratchLen is the size of a buffer for joining small writes, or for copying from
+// a reader.
+const scratchLen = 64 << 10
+
+// Write is as for net.Conn. It returns once the data has been posted.
 func (c *Conn) Write(p []byte) (n int, err error) {
+	out := &c.out
 	c.driver.Lock()
-	if len(p) <= c.maxAtOnce && c.sendAtOnce(p) {
-		n = len(p)
-	} else if err = c.driver.Enter(&c.writer); err == nil {
-		c.parts[0] = p
-		n, err = c.send(c.parts[:1], len(p), nil)
-		c.parts[0] = nil
-		c.leave(&c.writer)
+	if len(p) <= out.maxLockedWrite && c.trySendInline(p) {
+		c.driver.Unlock()
+		return len(p), nil
+	}
+	err = c.driver.Enter(&out.turn)
+	if err == nil {
+		out.parts[0] = p
+		n, err = c.sendMayUnlock(out.parts[:1], len(p), nil)
+		out.parts[0] = nil
+		c.leaveTurn(&out.turn)
 	}
 	c.driver.Unlock()
 	return n, err
 }
 
-// sendAtOnce sends a short p if nothing is in its way, and reports whether it did.
-// An adapter takes it in less time than unlocking the stream would.
-func (c *Conn) sendAtOnce(p []byte) bool {
-	q := &c.sends
-	if len(p) == 0 || c.writer.Taken() || c.posting || c.broken || c.writable() != nil ||
-		len(c.targets) == 0 || c.sent == c.limit || uint32(len(p)) > c.targets[0].len ||
-		q.freeSlots() <= 1+controlSlots || q.freeBytes() < len(p) {
+// trySendInline is the fast path for a short write. It sends p if that needs no
+// wait, and reports whether it did. It keeps the lock, because an adapter takes
+// the request in less time than unlocking would cost.
+func (c *Conn) trySendInline(p []byte) bool {
+	out := &c.out
+	q := &out.queue
+	if len(p) == 0 || out.turn.Taken() || out.posting() || out.postFailed || c.writeError() != nil {
 		return false
 	}
-	q.addData(verbs.Segment{Buf: p}, c.targets[0])
+	if len(out.targets) == 0 || out.outOfCredit() || uint32(len(p)) > out.targets[0].len {
+		return false
+	}
+	if q.freeSlots() <= 1+controlSlots || q.freeBytes() < len(p) {
+		return false
+	}
+	q.addData(verbs.Segment{Buf: p}, out.targets[0])
 	c.endMessage(len(p), false)
-	c.broken = c.qp.PostSend(q.seal()) != nil
+	err := c.qp.PostSend(q.seal())
+	out.postFailed = err != nil
 	q.reset()
 	return true
 }
 
-// A scratch is a buffer for joining small writes, or for copying from a reader.
-type scratch [64 << 10]byte
-
-var scratches = sync.Pool{New: func() any { return new(scratch) }}
-
-// WriteBuffers writes bufs as one Write of their concatenation would, and
-// leaves them as they are.
+// WriteBuffers writes bufs as one Write of their concatenation would. It does not
+// modify bufs.
 func (c *Conn) WriteBuffers(bufs [][]byte) (total int64, err error) {
-	s := scratches.Get().(*scratch)
-	defer scratches.Put(s)
+	scratch := bufpool.Get(scratchLen)
+	defer scratch.Release()
 	c.driver.Lock()
 	defer c.driver.Unlock()
-	if err := c.driver.Enter(&c.writer); err != nil {
+	out := &c.out
+	if err := c.driver.Enter(&out.turn); err != nil {
 		return 0, err
 	}
-	defer c.leave(&c.writer)
-	defer clear(c.parts[:])
+	defer c.leaveTurn(&out.turn)
+	defer clear(out.parts[:])
 	for {
 		var parts [][]byte
-		parts, bufs = gather(c.parts[:0], bufs, s[:0])
+		parts, bufs = gather(out.parts[:0], bufs, scratch.Bytes[:0])
 		size := 0
 		for _, part := range parts {
 			size += len(part)
 		}
-		n, err := c.send(parts, size, nil)
-		if total += int64(n); err != nil || len(bufs) == 0 {
+		n, err := c.sendMayUnlock(parts, size, nil)
+		total += int64(n)
+		if err != nil || len(bufs) == 0 {
 			return total, err
 		}
 	}
 }
 
-// gather moves buffers from the front of bufs to parts while there is room,
-// joining each run of small ones in spare.
-func gather(parts, bufs [][]byte, spare []byte) (gathered, rest [][]byte) {
+// gather moves buffers from the front of bufs to parts, up to the capacity of
+// parts. It joins each run of small buffers into one, in the capacity of scratch.
+func gather(parts, bufs [][]byte, scratch []byte) (gathered, rest [][]byte) {
 	for len(bufs) > 0 && len(parts) < cap(parts) {
-		joined := spare
-		for len(bufs) > 0 && len(bufs[0]) <= min(lockedCopy, cap(joined)-len(joined)) {
-			joined, bufs = append(joined, bufs[0]...), bufs[1:]
+		joined := scratch
+		for len(bufs) > 0 && len(bufs[0]) <= min(maxLockedCopy, cap(joined)-len(joined)) {
+			joined = append(joined, bufs[0]...)
+			bufs = bufs[1:]
 		}
-		if spare = joined[len(joined):]; len(joined) > 0 {
+		scratch = joined[len(joined):]
+		if len(joined) > 0 {
 			parts = append(parts, joined)
 		} else if len(bufs) > 0 {
-			parts, bufs = append(parts, bufs[0]), bufs[1:]
+			parts = append(parts, bufs[0])
+			bufs = bufs[1:]
 		}
 	}
 	return parts, bufs
 }
 
-// send sends the size bytes in parts, which it uses up. They lie in region, if
-// that is not nil, and then stay there until the send queue has reached them.
-func (c *Conn) send(parts [][]byte, size int, region *verbs.Region) (sent int, err error) {
-	if err := c.writable(); err != nil {
-		return c.pardon.Apply(size, err)
+// sendMayUnlock sends the size bytes in parts, and modifies the elements of parts
+// as it goes. If region is not nil, the bytes lie in it and are sent without a
+// copy, so they must not change until their requests have completed.
+func (c *Conn) sendMayUnlock(parts [][]byte, size int, region *verbs.Region) (sent int, err error) {
+	if err := c.writeError(); err != nil {
+		return c.closing.postCloseWrite.Result(size, err)
 	}
 	for sent < size {
 		n, err := c.awaitRoom(len(parts))
 		if err != nil {
 			if sent == 0 {
-				return c.pardon.Apply(size, err)
+				return c.closing.postCloseWrite.Result(size, err)
 			}
 			return sent, err
 		}
-		n = c.sendMessage(parts, min(n, size-sent), region)
+		n = c.sendMessageMayUnlock(parts, min(n, size-sent), region)
 		sent += n
 		for len(parts) > 1 && n >= len(parts[0]) {
-			n, parts = n-len(parts[0]), parts[1:]
+			n -= len(parts[0])
+			parts = parts[1:]
 		}
 		parts[0] = parts[0][n:]
-		c.update()
+		c.flushControlMayUnlock()
 	}
 	return sent, nil
 }
 
-func (c *Conn) writable() error { return WriteError(&c.writer, c.shutdown, c.peerClosed, c.err) }
+// writeError returns why the stream accepts no write now, or nil if it does.
+func (c *Conn) writeError() error {
+	return WriteError(&c.out.turn, c.closing.local != endOpen, c.closing.peer == endClosed, c.err)
+}
 
-// awaitRoom waits until a message of so many parts can be sent, and returns the
-// most bytes that it may have.
+// awaitRoom waits until a message with the given number of parts can be sent, and
+// returns the most bytes that it may have. It may drop the lock.
 func (c *Conn) awaitRoom(parts int) (int, error) {
+	out := &c.out
+	q := &out.queue
 	for {
-		if err := c.writable(); err != nil {
+		if err := c.writeError(); err != nil {
 			return 0, err
 		}
-		q := &c.sends
 		switch {
-		case c.posting:
+		case out.posting():
 			c.awaitPost()
 			continue
-		case c.broken:
-		case len(c.targets) == 0 || c.sent == c.limit:
+		case out.postFailed:
+			// Polling is about to fail the stream.
+		case len(out.targets) == 0 || out.outOfCredit():
 			c.stats.WriteStalls++
 		case q.freeSlots() <= parts+controlSlots:
+			// The send queue is full until a completion comes.
 		case q.freeBytes() > 0:
-			return int(min(int64(q.freeBytes()), int64(c.targets[0].len))), nil
-		case !c.direct:
-			grew := c.stage.grow(q)
-			if c.watchIdle(); grew {
+			return int(min(int64(q.freeBytes()), int64(out.targets[0].len))), nil
+		case !out.direct:
+			grew := out.bounce.grow(q)
+			c.scheduleIdleCheck()
+			if grew {
 				continue
 			}
 		}
-		if c.owner.hasty {
+		if out.nonblocking {
 			return 0, errNoRoom
 		}
 		c.driver.Wait()
 	}
 }
 
-// sendMessage sends at most n bytes from the front of parts as one data message.
-func (c *Conn) sendMessage(parts [][]byte, n int, region *verbs.Region) int {
-	q, target := &c.sends, &c.targets[0]
-	var staged [][]byte
+// sendMessageMayUnlock sends at most n bytes from the front of parts as one data
+// message, and returns how many it sent.
+func (c *Conn) sendMessageMayUnlock(parts [][]byte, n int, region *verbs.Region) int {
+	out := &c.out
+	q := &out.queue
+	target := out.targets[0]
+	var toCopy [][]byte
 	switch {
-	case region != nil:
-		q.addData(verbs.Segment{Buf: parts[0][:n], Key: region.LocalKey}, *target)
-	case c.direct || n <= q.maxInline && len(parts) == 1:
+	case region != nil: // the data is already in registered memory
+		q.addData(verbs.Segment{Buf: parts[0][:n], Key: region.LocalKey}, target)
+	case out.direct || (n <= q.maxInline && len(parts) == 1): // the data goes inline
 		n = min(n, q.maxInline)
-		to := *target
-		for i, left := 0, n; left > 0; i++ {
+		left := n
+		for i := 0; left > 0; i++ {
 			part := parts[i][:min(left, len(parts[i]))]
-			q.addData(verbs.Segment{Buf: part}, to)
-			to.addr += uint64(len(part))
+			q.addData(verbs.Segment{Buf: part}, target)
+			target.addr += uint64(len(part))
 			left -= len(part)
 		}
-	default:
-		room := c.stage.room(q)
-		n = min(n, len(room.Buf), maxStaged)
-		room.Buf, staged = room.Buf[:n], parts
-		q.addData(room, *target)
+	default: // the data goes through the bounce buffer
+		seg := out.bounce.next(q)
+		n = min(n, len(seg.Buf), maxBounceCopy)
+		seg.Buf = seg.Buf[:n]
+		q.addData(seg, target)
+		toCopy = parts
 	}
 	c.endMessage(n, region != nil)
-	c.post(staged)
+	c.postMayUnlock(toCopy)
 	return n
 }
 
-// endMessage ends a data message of n bytes, and lets credits ride along.
+// endMessage adds the word that ends a data message of n bytes, charges the message
+// to the peer's buffer and credits, and piggybacks credits for the peer.
 func (c *Conn) endMessage(n int, signaled bool) {
-	if c.sends.addWord(opData | word(n)); signaled {
-		c.sends.signal()
+	out := &c.out
+	out.queue.addWord(opData | word(n))
+	if signaled {
+		out.queue.signal()
 	}
-	target := &c.targets[0]
+	target := &out.targets[0]
 	target.addr += uint64(n)
-	if target.len -= uint32(n); target.len == 0 {
-		c.targets = slices.Delete(c.targets, 0, 1)
+	target.len -= uint32(n)
+	if target.len == 0 {
+		out.targets = slices.Delete(out.targets, 0, 1)
 	}
-	c.sent++
+	out.messages++
 	c.stats.BytesSent += int64(n)
-	if c.owesCredit(4) {
-		c.addOwed(true)
+	if c.owesCredit(creditPiggybackDivisor) {
+		c.addControl(true)
 	}
 }

@@ -13,8 +13,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// divertingPair returns the ends of a stream on a back end that diverts.
-func divertingPair(t *testing.T) (client, server *Conn) {
+// placingPair returns the ends of a stream on a back end with direct placement.
+func placingPair(t *testing.T) (client, server *Conn) {
 	p := softiwarp.New(softiwarp.Config{})
 	l, err := p.Listen(netip.MustParseAddrPort("127.0.0.1:0"), verbs.ListenConfig{Backlog: 1})
 	require.NoError(t, err)
@@ -39,9 +39,9 @@ func divertingPair(t *testing.T) (client, server *Conn) {
 }
 
 // A peer that writes to a buffer and then yields it, without claiming the bytes,
-// leaves a blocked reader with a diversion of memory that is gone.
+// leaves a blocked reader with a placement for memory that has been freed.
 func TestYieldBehindAnUnclaimedWrite(t *testing.T) {
-	client, server := divertingPair(t)
+	client, server := placingPair(t)
 	is := func(state func() bool) func() bool {
 		return func() bool {
 			server.driver.Lock()
@@ -56,25 +56,25 @@ func TestYieldBehindAnUnclaimedWrite(t *testing.T) {
 		return err
 	})
 	var written int64
-	for !is(func() bool { return len(server.window.current.region.Buf) >= 256<<10 })() {
+	for !is(func() bool { return len(server.in.window.current.region.Buf) >= 256<<10 })() {
 		n, err := client.Write(make([]byte, 1<<20))
 		require.NoError(t, err)
 		written += int64(n)
 	}
 
-	// The client's last act before it is held is to learn of its buffers.
+	// The Ping makes the client learn of its buffers before the test holds its lock.
 	_, err := client.Ping(t.Context())
 	require.NoError(t, err)
 	client.driver.Lock()
-	require.Eventually(t, is(func() bool { return server.reclaiming }), time.Minute, time.Millisecond)
-	if len(client.targets) > 0 {
-		client.sends.addData(verbs.Segment{Buf: []byte("x")}, client.targets[0])
+	require.Eventually(t, is(func() bool { return server.in.announce == announceReclaiming }), time.Minute, time.Millisecond)
+	if len(client.out.targets) > 0 {
+		client.out.queue.addData(verbs.Segment{Buf: []byte("x")}, client.out.targets[0])
 	}
-	client.sends.addWord(opControl | word(controlYield))
-	err = client.qp.PostSend(client.sends.seal())
-	client.sends.reset()
+	client.out.queue.addWord(opControl | word(controlYield))
+	err = client.qp.PostSend(client.out.queue.seal())
+	client.out.queue.reset()
 	require.NoError(t, err)
-	require.Eventually(t, is(func() bool { return !server.reclaiming }), time.Minute, time.Millisecond)
+	require.Eventually(t, is(func() bool { return server.in.announce != announceReclaiming }), time.Minute, time.Millisecond)
 	client.driver.Unlock()
 
 	client.Abort()

@@ -1,7 +1,6 @@
 package stream
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -28,7 +27,7 @@ var models = map[string]verbs.Caps{
 		Features: verbs.Features{Offloaded: true},
 		Quirks:   verbs.Quirks{EarlyCompletion: true},
 	},
-	"meagre": {
+	"minimal": {
 		Limits: verbs.Limits{SendDepth: 40, RecvDepth: 32},
 		Quirks: verbs.Quirks{EarlyCompletion: true},
 	},
@@ -39,7 +38,7 @@ var models = map[string]verbs.Caps{
 	},
 }
 
-// A modelQP is as unforgiving as the contract allows: it reads posted memory as
+// A modelQP is as strict as the contract allows: it reads posted memory as
 // late as it can, and fails on any overrun or unregistered byte.
 type modelQP struct {
 	caps   verbs.Caps
@@ -63,7 +62,7 @@ type modelWire struct {
 	changed sync.Cond
 	rng     *rand.Rand
 	cut     bool
-	fault   error // the first breach of the contract
+	fault   error // the first violation of the contract
 }
 
 func newModelPair(tb testing.TB, caps verbs.Caps, seed uint64) (a, b *modelQP) {
@@ -84,7 +83,7 @@ func (q *modelQP) Caps() verbs.Caps     { return q.caps }
 func (q *modelQP) Domain() verbs.Domain { return q.domain }
 func (q *modelQP) Info() verbs.Info     { return verbs.Info{InitiatorDepth: 1} }
 
-func (q *modelQP) breach(format string, args ...any) {
+func (q *modelQP) violate(format string, args ...any) {
 	err := fmt.Errorf(format, args...)
 	q.wire.fault = errors.Join(q.wire.fault, err)
 	q.end(err)
@@ -103,8 +102,9 @@ func (q *modelQP) end(err error) {
 func (q *modelQP) PostSend(wrs []verbs.SendWR) error {
 	q.wire.Lock()
 	defer q.wire.Unlock()
-	if q.slots += len(wrs); q.slots > q.caps.SendDepth && q.err == nil {
-		q.breach("%d sends posted", q.slots)
+	q.slots += len(wrs)
+	if q.slots > q.caps.SendDepth && q.err == nil {
+		q.violate("%d sends posted", q.slots)
 	}
 	if q.err != nil {
 		return q.err
@@ -113,7 +113,7 @@ func (q *modelQP) PostSend(wrs []verbs.SendWR) error {
 		wr.Segments = slices.Clone(wr.Segments)
 		if wr.Flags&verbs.Inline != 0 {
 			if verbs.Len(wr.Segments) > q.caps.MaxInline {
-				q.breach("too much inline data")
+				q.violate("too much inline data")
 			}
 			wr.Segments[0].Buf = slices.Clone(wr.Segments[0].Buf)
 		}
@@ -135,14 +135,14 @@ func (q *modelQP) carryOne() {
 	if len(wr.Segments) > 0 {
 		data = wr.Segments[0].Buf
 		if wr.Flags&verbs.Inline == 0 && !q.domain.holds(wr.Segments[0]) {
-			q.breach("sending from unregistered memory")
+			q.violate("sending from unregistered memory")
 			return
 		}
 	}
 	if wr.Op != verbs.OpSend && len(data) > 0 {
 		lease, err := q.peer.domain.Lease(wr.RemoteKey, wr.RemoteAddr, len(data), verbs.RemoteWrite)
 		if err != nil {
-			q.breach("write: %w", err)
+			q.violate("write: %w", err)
 			return
 		}
 		copy(lease.Buf, data)
@@ -150,7 +150,7 @@ func (q *modelQP) carryOne() {
 	}
 	if wr.Op == verbs.OpSend || wr.Op == verbs.OpWriteImm {
 		if len(q.peer.receives) == 0 {
-			q.breach("no receive is posted")
+			q.violate("no receive is posted")
 			return
 		}
 		recv := q.peer.receives[0]
@@ -162,9 +162,11 @@ func (q *modelQP) carryOne() {
 		}
 		q.peer.completions = append(q.peer.completions, done)
 	}
-	if q.unsignaled++; wr.Flags&verbs.Signaled != 0 {
+	q.unsignaled++
+	if wr.Flags&verbs.Signaled != 0 {
 		q.completions = append(q.completions, verbs.Completion{ID: wr.ID, Op: wr.Op})
-		q.frees, q.unsignaled = append(q.frees, q.unsignaled), 0
+		q.frees = append(q.frees, q.unsignaled)
+		q.unsignaled = 0
 	}
 	q.wire.changed.Broadcast()
 }
@@ -176,7 +178,7 @@ func (q *modelQP) PostRecv(wrs []verbs.RecvWR) error {
 		q.receives = append(q.receives, verbs.RecvWR{ID: wr.ID, Segments: slices.Clone(wr.Segments)})
 	}
 	if len(q.receives) > q.caps.RecvDepth {
-		q.breach("%d receives posted", len(q.receives))
+		q.violate("%d receives posted", len(q.receives))
 	}
 	return nil
 }
@@ -200,7 +202,8 @@ func (q *modelQP) Wait(cs []verbs.Completion) (int, error) {
 	q.completions = q.completions[n:]
 	for _, c := range cs[:n] {
 		if !c.Op.IsRecv() {
-			q.slots, q.frees = q.slots-q.frees[0], q.frees[1:]
+			q.slots -= q.frees[0]
+			q.frees = q.frees[1:]
 		}
 	}
 	return n, nil
@@ -220,7 +223,7 @@ func (q *modelQP) Close() error {
 	return nil
 }
 
-func (w *modelWire) sever() {
+func (w *modelWire) cutLink() {
 	w.Lock()
 	defer w.Unlock()
 	w.cut = true
@@ -273,81 +276,3 @@ func (d *countingDomain) registered() (n int) {
 	}
 	return n
 }
-
-// join opens a stream over two queue pairs, with the given version of our
-// extensions.
-func join(tb testing.TB, a, b verbs.QP, version uint8, cfg Config) (client, server *Conn) {
-	client, server = newConn(a, &cfg), newConn(b, &cfg)
-	for c, peer := range map[*Conn]*Conn{client: server, server: client} {
-		hello, err := c.prepare(&cfg)
-		require.NoError(tb, err)
-		hello.version = version
-		peer.peer, err = ParseHello(hello.marshal())
-		require.NoError(tb, err)
-		tb.Cleanup(c.Abort)
-	}
-	client.announcing = true
-	client.start()
-	server.start()
-	return client, server
-}
-
-// A rawPeer lets a test speak to a stream word by word.
-type rawPeer struct {
-	qp     *modelQP
-	stream Hello // what the stream said of itself
-}
-
-// meetRaw opens a stream whose peer is the test, which introduces itself as hello.
-func meetRaw(tb testing.TB, caps verbs.Caps, hello func(*modelQP) Hello) (*Conn, *rawPeer) {
-	a, b := newModelPair(tb, caps, 1)
-	c, cfg := newConn(a, new(Config)), Config{}
-	own, err := c.prepare(&cfg)
-	require.NoError(tb, err)
-	for range caps.RecvDepth {
-		require.NoError(tb, b.PostRecv([]verbs.RecvWR{{Segments: []verbs.Segment{{Buf: make([]byte, wordLen)}}}}))
-	}
-	c.peer = hello(b)
-	c.start()
-	tb.Cleanup(c.Abort)
-	return c, &rawPeer{qp: b, stream: own}
-}
-
-// stockHello is a librdmacm peer's, with a table of two slots.
-func stockHello(qp *modelQP) Hello {
-	r, _ := qp.domain.Alloc(1<<20, verbs.RemoteWrite)
-	return Hello{
-		credits: 16,
-		table:   remoteBuffer{addr: r.Addr, key: r.RemoteKey, len: 2},
-		first:   remoteBuffer{addr: r.Addr + 64, key: r.RemoteKey, len: 1 << 19},
-	}
-}
-
-func (p *rawPeer) say(words ...word) {
-	for _, w := range words {
-		wr := verbs.SendWR{Op: verbs.OpWriteImm, Imm: uint32(w)}
-		if !p.qp.caps.Immediate {
-			wr = verbs.SendWR{Op: verbs.OpSend, Flags: verbs.Inline, Segments: []verbs.Segment{{Buf: ourOrder.AppendUint32(nil, uint32(w))}}}
-		}
-		_ = p.qp.PostSend([]verbs.SendWR{wr}) // the stream may have had enough
-	}
-}
-
-func (p *rawPeer) write(to remoteBuffer, data []byte) {
-	_ = p.qp.PostSend([]verbs.SendWR{{
-		Op: verbs.OpWrite, Flags: verbs.Inline, Segments: []verbs.Segment{{Buf: data}}, RemoteAddr: to.addr, RemoteKey: to.key,
-	}})
-}
-
-// heard returns the words that have come, once the stream has had time to send them.
-func (p *rawPeer) heard() (words []word) {
-	time.Sleep(100 * time.Millisecond)
-	cs := make([]verbs.Completion, 256)
-	n, _ := p.qp.Poll(cs)
-	for _, c := range cs[:n] {
-		words = append(words, word(c.Imm))
-	}
-	return words
-}
-
-var background = context.Background()

@@ -1,0 +1,98 @@
+package stream
+
+import (
+	"io"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// Once both ends have shut down, rsockets closes without sending anything more.
+func TestCloseAfterAStockPeerLeftInGoodOrder(t *testing.T) {
+	for name, c := range map[string]struct {
+		crossing, lost bool
+	}{"in turn": {}, "crossing": {crossing: true}, "answer lost": {lost: true}} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				s, peer := openWithRawPeer(t, models["infiniband"], plainHello)
+				peer.sendWords(opControl | word(controlShutdown))
+				if !c.crossing {
+					_, err := io.ReadAll(s)
+					require.NoError(t, err)
+				}
+				if c.lost {
+					peer.qp.wire.cutLink()
+				}
+				_, err := s.Write([]byte("answer"))
+				require.NoError(t, err)
+				require.NoError(t, s.CloseWrite())
+				time.Sleep(time.Second)
+				require.NoError(t, peer.qp.Close())
+				time.Sleep(time.Second)
+				if err := s.Close(); c.lost {
+					require.ErrorIs(t, err, verbs.ErrPeerLost)
+				} else {
+					require.NoError(t, err)
+				}
+			})
+		})
+	}
+}
+
+func TestCloseFailsIfAStockPeerDiesMeanwhile(t *testing.T) {
+	for _, hidden := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			caps := models["iwarp"]
+			caps.Quirks.HidesLastAck = hidden
+			s, peer := openWithRawPeer(t, caps, plainHello)
+			peer.qp.wire.cutLink()
+			_, err := s.Write([]byte("never arrives"))
+			require.NoError(t, err)
+			time.AfterFunc(time.Second, func() {
+				peer.qp.wire.Lock()
+				defer peer.qp.wire.Unlock()
+				peer.qp.peer.end(verbs.ErrDisconnected)
+			})
+			// Close assumes delivery only on a back end that cannot see the last ack.
+			if err := s.Close(); hidden {
+				require.NoError(t, err)
+			} else {
+				require.ErrorIs(t, err, verbs.ErrPeerLost)
+			}
+		})
+	}
+}
+
+func TestCloseIsBounded(t *testing.T) {
+	onModels(t, func(t *testing.T, a, b *modelQP) {
+		client, _ := openPair(t, a, b, extensionVersion, Config{Options: verbs.Options{FailureTimeout: 3 * time.Second}})
+		a.wire.cutLink()
+		_, err := client.Write([]byte("lost"))
+		require.NoError(t, err)
+		start := time.Now()
+		require.ErrorIs(t, client.Close(), verbs.ErrPeerLost)
+		require.Equal(t, 3*time.Second, time.Since(start))
+	})
+}
+
+// Close must neither wait for the writer that CopyTo is calling, nor free what
+// that writer is looking at.
+func TestCloseDuringCopyTo(t *testing.T) {
+	onModels(t, func(t *testing.T, a, b *modelQP) {
+		client, server := openPair(t, a, b, extensionVersion, Config{})
+		_, err := client.Write([]byte("held"))
+		require.NoError(t, err)
+		r, w := io.Pipe()
+		go server.CopyTo(w) //nolint:errcheck // it ends with the stream
+		time.Sleep(time.Second)
+		require.NoError(t, server.Close())
+		got := make([]byte, 4)
+		_, err = io.ReadFull(r, got)
+		require.NoError(t, err)
+		require.Equal(t, "held", string(got))
+	})
+}

@@ -1,0 +1,105 @@
+package stream
+
+import (
+	"io"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// copyBuffers is the number of buffers that copyThroughRegion uses in turn, so
+// that it can fill one while the device sends from the others.
+const copyBuffers = 4
+
+// CopyFrom sends what r gives until io.EOF. An error from r is returned as
+// readErr. Once a copy has been long enough to repay the cost of registering
+// memory, r reads straight into memory that the device sends from.
+func (c *Conn) CopyFrom(r io.Reader) (total int64, readErr, writeErr error) {
+	scratch := bufpool.Get(scratchLen)
+	defer scratch.Release()
+	mayRegister := !c.out.direct
+	for {
+		if mayRegister && total >= guaranteedBuffer {
+			mayRegister = false
+			if region := c.allocCopyRegion(); region != nil {
+				n, readErr, writeErr := c.copyThroughRegion(region, r)
+				return total + n, readErr, writeErr
+			}
+		}
+		n, err := r.Read(scratch.Bytes)
+		if n > 0 {
+			n, writeErr = c.Write(scratch.Bytes[:n])
+			total += int64(n)
+		}
+		if err != nil || writeErr != nil {
+			return total, unlessEOF(err), writeErr
+		}
+	}
+}
+
+func unlessEOF(err error) error {
+	if err == io.EOF {
+		return nil
+	}
+	return err
+}
+
+// allocCopyRegion returns registered memory for copyThroughRegion, or nil. It takes
+// the lock.
+func (c *Conn) allocCopyRegion() *verbs.Region {
+	c.driver.Lock()
+	defer c.driver.Unlock()
+	if c.err != nil {
+		return nil
+	}
+	return c.account.alloc(copyBuffers*maxBounceCopy, 0)
+}
+
+// copyThroughRegion copies from r through region, and then frees region. It is
+// called without the lock, and other writes may come between its reads.
+func (c *Conn) copyThroughRegion(region *verbs.Region, r io.Reader) (total int64, readErr, writeErr error) {
+	defer func() {
+		c.driver.Lock()
+		defer c.driver.Unlock()
+		c.out.bounce.retire(region, c.out.queue.signaled, &c.out.queue)
+	}()
+	// Buffer i is in use until the send queue has reached busyUntil[i].
+	var busyUntil [copyBuffers]queuePos
+	i := 0
+	for {
+		buf := region.Buf[i*maxBounceCopy:][:maxBounceCopy]
+		n, err := r.Read(buf)
+		if n > 0 {
+			next := (i + 1) % copyBuffers
+			n, writeErr = c.writeRegistered(region, buf[:n], &busyUntil[i], busyUntil[next])
+			total += int64(n)
+			i = next
+		}
+		if err != nil || writeErr != nil {
+			return total, unlessEOF(err), writeErr
+		}
+	}
+}
+
+// writeRegistered sends p, which lies in region, and sets *busyUntil to the
+// position at which p may be reused. It returns when the send queue has reached
+// waitFor. It takes the lock.
+func (c *Conn) writeRegistered(region *verbs.Region, p []byte, busyUntil *queuePos, waitFor queuePos) (int, error) {
+	c.driver.Lock()
+	defer c.driver.Unlock()
+	out := &c.out
+	if err := c.driver.Enter(&out.turn); err != nil {
+		return 0, err
+	}
+	defer c.leaveTurn(&out.turn)
+	out.parts[0] = p
+	n, err := c.sendMayUnlock(out.parts[:1], len(p), region)
+	*busyUntil = out.queue.signaled
+	for err == nil && !out.queue.reached(waitFor) {
+		err = c.writeError()
+		if err == nil {
+			c.driver.Wait()
+		}
+	}
+	return n, err
+}

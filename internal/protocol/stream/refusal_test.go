@@ -1,0 +1,36 @@
+package stream
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+func TestRefusal(t *testing.T) {
+	refuse := func(why error) error {
+		return withRefusalReason(&verbs.RejectError{Reason: verbs.RejectApplication, Data: append(Refusal(why), 0, 0)})
+	}
+	require.True(t, verbs.Retryable(refuse(ErrBacklog)))
+	err := refuse(&verbs.MemoryLimitError{})
+	require.ErrorContains(t, err, "the listener reports: out of lockable memory")
+	require.NotErrorIs(t, err, verbs.ErrNoMemory)
+	require.False(t, verbs.Retryable(err))
+	require.IsType(t, &verbs.RejectError{}, refuse(errors.New("other")))
+}
+
+func TestRefusalsVersion1(t *testing.T) {
+	for wire, why := range map[string]error{
+		"RDMC\x01\x00": nil,
+		"RDMC\x01\x01": verbs.ErrProtocol,
+		"RDMC\x01\x02": ErrBacklog,
+		"RDMC\x01\x03": verbs.ErrNoMemory,
+		"RDMC\x01\x04": verbs.ErrNoQueuePairs,
+		"RDMC\x01\x05": ErrJoin,
+	} {
+		require.Equal(t, wire, string(Refusal(why)))
+		require.Equal(t, why, Refused(&verbs.RejectError{Data: []byte(wire)}))
+	}
+}
