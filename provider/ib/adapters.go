@@ -13,7 +13,13 @@ var adapters, subnets = newAdapters()
 func newAdapters() (*rdmacore.Provider, *fabric) {
 	f := new(fabric)
 	p := rdmacore.New(rdmacore.InfiniBand, f)
-	f.system = system{devices: p.Devices, kernelPath: p.KernelPath, watchLinks: netinfo.Watch, open: openUmad, stat: umad.Stat}
+	f.system = system{
+		devices:    p.Devices,
+		kernelPath: p.KernelPath,
+		watchLinks: netinfo.Watch,
+		open:       openUmad,
+		stat:       umad.Stat,
+	}
 	return p, f
 }
 
@@ -25,7 +31,8 @@ func newAdapters() (*rdmacore.Provider, *fabric) {
 // /dev/infiniband/umad*. Without that it lists the kernel's one path, with a note.
 func Adapters() provider.Provider { return adapters }
 
-// CloseIdle ends the sessions with subnet administrators that nothing is using
-// or watching, and with them their trap subscriptions and goroutines. They
-// otherwise end after five idle minutes, and begin again when they are needed.
+// CloseIdle closes the sessions with subnet administrators that nothing is using
+// or watching. That ends their goroutines and their subscriptions to traps, the
+// subnet's notices of change. A session otherwise closes after five idle minutes.
+// It is opened again when it is needed.
 func CloseIdle() { subnets.closeUnused() }

@@ -8,7 +8,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// Linux gives a port's traps to one process, which should not be a mere listener.
+// Linux delivers a port's traps to only one process, so a process that only listens
+// must not subscribe to them.
 func TestWatchingTheHostSubscribesToNothing(t *testing.T) {
 	p, f := newAdapters()
 	stop, err := verbs.WatchHost(p, func(verbs.Change) {})

@@ -1,5 +1,19 @@
 // Package ib provides InfiniBand, through the ports of this host's adapters.
 //
-// Peers are named by the IP addresses of their IPoIB interfaces. InfiniBand has
-// no software back end; package simfabric simulates a subnet for tests.
+// A peer is named by the IP address of its IPoIB (IP over InfiniBand) interface.
+// The paths to it come from the subnet administrator (SA), the service that knows
+// the subnet's routes. InfiniBand has no software back end; package simfabric
+// simulates a subnet for tests.
 package ib
+
+// Files: adapters.go is the public API, fabric.go lists and checks paths, and
+// session.go keeps one SA client for each local port.
+//
+// Locks: sessions.mu guards the sessions, and is held while one is opened or closed.
+// sessions.notifyMu guards the watchers, and is held while they are called. Closing a
+// session may wait for such a call, so mu is never taken with notifyMu held.
+// fabric.statMu is held while a local port's state is read.
+//
+// Goroutines: maintenanceLoop runs while there is a session or a watcher. Each
+// session's SA client has goroutines of its own, and each query for the kernel's
+// path has one.

@@ -11,16 +11,18 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/umad"
+	"github.com/rdmaconn/rdmaconn/internal/base/cache"
 	"github.com/rdmaconn/rdmaconn/internal/topology/sa"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// statLifetime is how long a local port is assumed to keep its LIDs.
+// statLifetime is how long a local port is assumed to keep its LIDs, which are its
+// addresses within the subnet.
 const statLifetime = time.Second
 
-// A system is what a fabric needs of the host.
+// A system holds the calls that a fabric makes to the host. Tests replace them.
 type system struct {
 	devices    func() ([]provider.Device, error)
 	kernelPath func(context.Context, provider.Path, qos.Class) (provider.Path, error)
@@ -41,23 +43,22 @@ func openUmad(device string, port int) (sa.Transport, error) {
 type fabric struct {
 	system
 	sessions
-	fallbacks singleflight.Group
+	// kernelQueries lets concurrent callers share a query for the kernel's path.
+	kernelQueries singleflight.Group
 
+	// statMu makes concurrent checks wait for one reading of a port's state.
 	statMu sync.Mutex
-	stats  map[port]portStat
+	stats  cache.Cache[port, umad.PortInfo]
 }
 
+// A port is one port of a local device.
 type port struct {
 	device string
 	number int
 }
 
-type portStat struct {
-	umad.PortInfo
-	at time.Time
-}
-
-// Paths asks the subnet administrator (SA) of route's port.
+// Paths asks the subnet administrator (SA) of route's port for the paths to route's
+// destination. If the SA cannot be asked, it returns the kernel's path.
 func (f *fabric) Paths(ctx context.Context, route provider.Path, class qos.Class) ([]provider.Path, error) {
 	s, err := f.acquire(route)
 	if err != nil {
@@ -69,17 +70,20 @@ func (f *fabric) Paths(ctx context.Context, route provider.Path, class qos.Class
 		Source: ib.SourceGID, Destination: ib.DestinationGID, PartitionKey: ib.PartitionKey,
 		ServiceID: sa.ServiceID(route.Remote.Port()), QoSClass: class.QoSClass(),
 	})
-	// The kernel would only put the same question to the same SA.
+	// In these cases the kernel could do no better, since it asks the same SA.
 	if err == nil || ctx.Err() != nil || errors.Is(err, verbs.ErrUnreachable) || errors.Is(err, sa.ErrUnavailable) {
 		return paths, err
 	}
 	return f.fallBack(ctx, route, class, err)
 }
 
-// fallBack returns the kernel's path, with a note of why there is no other.
-// Concurrent callers share one query.
-func (f *fabric) fallBack(ctx context.Context, route provider.Path, class qos.Class, why error) ([]provider.Path, error) {
-	shared := f.fallbacks.DoChan(fmt.Sprint(route.Interface, " ", route.Local, route.Remote, class), func() (any, error) {
+// fallBack returns the one path that the kernel would use, with a note of why the
+// SA's list is missing. Concurrent callers share one query.
+func (f *fabric) fallBack(
+	ctx context.Context, route provider.Path, class qos.Class, why error,
+) ([]provider.Path, error) {
+	key := fmt.Sprint(route.Interface, " ", route.Local, route.Remote, class)
+	shared := f.kernelQueries.DoChan(key, func() (any, error) {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), qos.DefaultFailureTimeout)
 		defer cancel()
 		return f.kernelPath(ctx, route, class)
@@ -91,15 +95,18 @@ func (f *fabric) fallBack(ctx context.Context, route provider.Path, class qos.Cl
 		if result.Err != nil {
 			return nil, result.Err
 		}
+		// The result is shared, so each caller gets its own copy.
 		p := result.Val.(provider.Path)
-		p.InfiniBand, p.Components = new(*p.InfiniBand), slices.Clone(p.Components)
-		p.Notes = append(slices.Clip(p.Notes), fmt.Sprintf("this is the kernel's one path, and its switches are unknown: %v", why))
+		p.InfiniBand = new(*p.InfiniBand)
+		p.Components = slices.Clone(p.Components)
+		note := fmt.Sprintf("this is the kernel's one path, and its switches are unknown: %v", why)
+		p.Notes = append(slices.Clip(p.Notes), note)
 		return []provider.Path{p}, nil
 	}
 }
 
-// Check goes by the local port's state and by what its session has learned. It
-// sends nothing.
+// Check returns an error if p is known to be stale, judging by the local port's state
+// and by what its session has learned. It sends nothing.
 func (f *fabric) Check(_ context.Context, p provider.Path) error {
 	at := port{p.Device, p.Port}
 	if err := f.checkLocal(at, p.InfiniBand.SourceLID); err != nil {
@@ -111,25 +118,25 @@ func (f *fabric) Check(_ context.Context, p provider.Path) error {
 	return nil
 }
 
+// checkLocal returns an error if a local port is down or no longer has lid. Only a
+// good result is taken from the cache.
 func (f *fabric) checkLocal(at port, lid uint16) error {
 	f.statMu.Lock()
 	defer f.statMu.Unlock()
-	if s := f.stats[at]; s.Active && s.Owns(lid) && time.Since(s.at) < statLifetime {
+	if info, ok := f.stats.Get(at, statLifetime); ok && info.Active && info.Owns(lid) {
 		return nil
 	}
 	info, err := f.stat(at.device, at.number)
 	if err != nil {
-		return nil // without libibumad, nothing is known against the path
+		return nil // without libibumad, there is no evidence that the path is stale
 	}
-	if f.stats == nil {
-		f.stats = map[port]portStat{}
-	}
-	f.stats[at] = portStat{info, time.Now()}
+	f.stats.Put(at, info)
 	switch {
 	case !info.Active:
 		return fmt.Errorf("%w: port %d of %s is down", verbs.ErrStalePath, at.number, at.device)
 	case !info.Owns(lid):
-		return fmt.Errorf("%w: port %d of %s no longer has LID %d; list the paths again", verbs.ErrStalePath, at.number, at.device, lid)
+		return fmt.Errorf("%w: port %d of %s no longer has LID %d; list the paths again",
+			verbs.ErrStalePath, at.number, at.device, lid)
 	}
 	return nil
 }

@@ -35,15 +35,15 @@ var (
 	}
 )
 
-// A host is simulated, with a cable to one other.
+// A host is a simulated host that is cabled directly to one peer.
 type host struct {
 	*fabric
-	sa            *responder.Responder
-	queue         atomic.Pointer[sa.Queue]
-	linkChanged   atomic.Value
-	lid           atomic.Uint32
-	silent        atomic.Bool
-	opens, kernel atomic.Int32
+	sa                   *responder.Responder
+	queue                atomic.Pointer[sa.Queue]
+	linkChanged          atomic.Value
+	lid                  atomic.Uint32
+	silent               atomic.Bool
+	opens, kernelQueries atomic.Int32
 }
 
 func (*host) Ports() []responder.Port {
@@ -74,7 +74,7 @@ func (h *host) list(t *testing.T) []provider.Path {
 	return paths
 }
 
-// simulate fails if a goroutine outlasts closeUnused.
+// simulate runs test in virtual time. It fails if a goroutine outlives closeUnused.
 func simulate(t *testing.T, test func(*testing.T, *host)) {
 	synctest.Test(t, func(t *testing.T) {
 		h := new(host)
@@ -85,7 +85,7 @@ func simulate(t *testing.T, test func(*testing.T, *host)) {
 				return []provider.Device{{Name: "mlx5_0", Port: 1, Interface: "ib0", Up: true}, {Name: "mlx5_0", Port: 2}}, nil
 			},
 			kernelPath: func(_ context.Context, p provider.Path, _ qos.Class) (provider.Path, error) {
-				h.kernel.Add(1)
+				h.kernelQueries.Add(1)
 				time.Sleep(time.Millisecond)
 				p.InfiniBand = &provider.InfiniBandPath{SourceLID: 4, DestinationLID: 8}
 				return p, nil
@@ -143,7 +143,7 @@ func TestWithoutUmadTheKernelsPathSaysSo(t *testing.T) {
 		require.Len(t, paths, 1)
 		require.Len(t, paths[0].Notes, 1)
 		assert.Contains(t, paths[0].Notes[0], "the kernel's one path, and its switches are unknown: no access to management datagrams: ")
-		assert.EqualValues(t, 1, h.kernel.Load())
+		assert.EqualValues(t, 1, h.kernelQueries.Load())
 		assert.NoError(t, h.Check(t.Context(), paths[0]))
 	})
 }
@@ -157,7 +157,7 @@ func TestKernelIsNotAskedWhatTheSAHasSettled(t *testing.T) {
 		h.silent.Store(true)
 		_, err = h.Paths(t.Context(), route, 0)
 		require.True(t, verbs.Retryable(err))
-		assert.Zero(t, h.kernel.Load())
+		assert.Zero(t, h.kernelQueries.Load())
 	})
 }
 
@@ -172,7 +172,7 @@ func TestKeptPathIsCheckedWithoutAQuery(t *testing.T) {
 		h.sa.Trap(samad.Notice{Trap: samad.TrapPortDown, GID: there})
 		assert.True(t, stale())
 
-		// The trap of its return may have come while our own link was down.
+		// The trap that announced the peer's return may be missed while the local link is down.
 		flap := h.linkChanged.Load().(func(verbs.Change))
 		flap(verbs.Change{Kind: verbs.LinkChanged, Interface: "eth0"})
 		assert.True(t, stale())
@@ -194,7 +194,7 @@ func TestIdleSessionCloses(t *testing.T) {
 		h.list(t)
 		time.Sleep(idleTimeout - time.Second)
 		assert.True(t, h.subscribed())
-		time.Sleep(tendInterval + time.Second)
+		time.Sleep(maintenanceInterval + time.Second)
 		assert.False(t, h.subscribed())
 		assert.Len(t, h.list(t), 4)
 	})
@@ -212,7 +212,7 @@ func TestWatchKeepsEveryWorkingPortSubscribed(t *testing.T) {
 
 		// The device goes and comes back.
 		require.NoError(t, h.queue.Load().Close())
-		time.Sleep(2 * tendInterval)
+		time.Sleep(2 * maintenanceInterval)
 		assert.EqualValues(t, 2, h.opens.Load())
 
 		changes.Store(0)

@@ -10,45 +10,46 @@ import (
 )
 
 const (
-	// idleTimeout is how long a session outlives its last use.
+	// idleTimeout is how long a session stays open after its last use.
 	idleTimeout = 5 * time.Minute
-	// tendInterval is how often idle sessions are closed, and missing ones opened.
-	tendInterval = 30 * time.Second
+	// maintenanceInterval is how often idle sessions are closed, and missing ones opened.
+	maintenanceInterval = 30 * time.Second
 )
 
 // A session is an SA client on one local port.
 type session struct {
 	*sa.Client
-	// sessions.mu guards the rest. interfaces are those known to be on the port.
-	interfaces map[string]bool
-	users      int
-	used       time.Time
+
+	// sessions.mu guards the fields below.
+	interfaces map[string]bool // the network interfaces known to be on the port
+	users      int             // calls of acquire without a release
+	lastUsed   time.Time
 }
 
-// sessions are open on the ports whose paths have lately been listed or dialed,
-// and on all ports while anyone watches. A goroutine tends them while there are
-// any, or any watchers.
+// sessions holds a session for each port whose paths were recently listed or dialed,
+// and for every port while there is a watcher.
 type sessions struct {
 	mu     sync.Mutex
 	byPort map[port]*session
-	// kick wakes the goroutine, and is nil while there is none.
-	kick chan struct{}
-	// watching is len(watchers).
+	// wake wakes maintenanceLoop. It is nil while that is not running.
+	wake chan struct{}
+	// watching is len(watchers), for code that holds mu and so cannot read the map.
 	watching int
 
-	// notifyMu is held while watchers are called.
+	// notifyMu guards watchers, and is held while they are called.
 	notifyMu sync.Mutex
 	watchers map[*func(verbs.Change)]struct{}
 
-	// flapped holds the interfaces whose link has changed; "" stands for all.
-	flapped sync.Map
+	// changedLinks holds the names of the interfaces whose link has changed since the
+	// last maintenance. The name "" stands for all of them.
+	changedLinks sync.Map
 }
 
 // acquire returns the session of route's port, which stays open until release.
 func (f *fabric) acquire(route provider.Path) (*session, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	s, err := f.session(port{route.Device, route.Port}, route.Interface)
+	s, err := f.openSessionLocked(port{route.Device, route.Port}, route.Interface)
 	if err == nil {
 		s.users++
 	}
@@ -59,25 +60,26 @@ func (f *fabric) release(s *session) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	s.users--
-	s.used = time.Now()
+	s.lastUsed = time.Now()
 }
 
-// touch returns a port's session, if it has one, and puts off its closing.
+// touch returns a port's session, if it has one, and restarts its idle timeout.
 func (f *fabric) touch(at port) *session {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	s := f.byPort[at]
 	if s != nil {
-		s.used = time.Now()
+		s.lastUsed = time.Now()
 	}
 	return s
 }
 
-// session returns a working session for a port. The caller holds mu.
-func (f *fabric) session(at port, iface string) (*session, error) {
+// openSessionLocked returns the session of a port, and opens one if there is none or
+// it has failed. The caller holds f.mu.
+func (f *fabric) openSessionLocked(at port, iface string) (*session, error) {
 	s := f.byPort[at]
 	if s != nil && s.Err() != nil {
-		f.retire(at)
+		f.closeSessionLocked(at)
 		s = nil
 	}
 	if s == nil {
@@ -91,25 +93,26 @@ func (f *fabric) session(at port, iface string) (*session, error) {
 			f.byPort = map[port]*session{}
 		}
 		f.byPort[at] = s
-		f.wake()
+		f.requestMaintenanceLocked()
 	}
 	s.interfaces[iface] = true
 	return s, nil
 }
 
-// retire closes a session. The caller holds mu throughout, since a new session on
-// the port would get no Reports until the old one has gone.
-func (f *fabric) retire(at port) {
+// closeSessionLocked closes a port's session. The caller holds f.mu throughout,
+// because a new session on the port would get no traps until the old one has closed.
+func (f *fabric) closeSessionLocked(at port) {
 	_ = f.byPort[at].Close()
 	delete(f.byPort, at)
 }
 
-// closeIdle closes the sessions that nobody watches and that have not been used
-// for a while. The caller holds mu.
-func (f *fabric) closeIdle(idle time.Duration) {
+// closeIdleLocked closes the sessions that have failed and, if there is no watcher,
+// those that have been unused for idle or longer. The caller holds f.mu.
+func (f *fabric) closeIdleLocked(idle time.Duration) {
 	for at, s := range f.byPort {
-		if s.Err() != nil || f.watching == 0 && s.users == 0 && time.Since(s.used) >= idle {
-			f.retire(at)
+		unused := f.watching == 0 && s.users == 0 && time.Since(s.lastUsed) >= idle
+		if s.Err() != nil || unused {
+			f.closeSessionLocked(at)
 		}
 	}
 }
@@ -118,31 +121,46 @@ func (f *fabric) closeIdle(idle time.Duration) {
 func (f *fabric) closeUnused() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.closeIdle(0)
-	if f.kick != nil {
-		signal(f.kick)
+	f.closeIdleLocked(0)
+	if f.wake != nil {
+		signal(f.wake)
 	}
 }
 
-// Watch passes on the changes in every port's subnet. A port without access to
-// umad has none to pass on.
+// Watch calls notify for each change in the subnet of any port. It reports nothing
+// for a port whose umad device cannot be opened.
 func (f *fabric) Watch(notify func(verbs.Change)) (stop func(), err error) {
-	change := func(edit func(), by int) {
-		f.notifyMu.Lock()
-		if f.watchers == nil {
-			f.watchers = map[*func(verbs.Change)]struct{}{}
-		}
-		edit()
-		f.notifyMu.Unlock()
+	f.addWatcher(&notify)
+	return sync.OnceFunc(func() { f.removeWatcher(&notify) }), nil
+}
 
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		if f.watching += by; f.watching == max(by, 0) { // the first came, or the last went
-			f.wake()
-		}
+func (f *fabric) addWatcher(notify *func(verbs.Change)) {
+	f.notifyMu.Lock()
+	if f.watchers == nil {
+		f.watchers = map[*func(verbs.Change)]struct{}{}
 	}
-	change(func() { f.watchers[&notify] = struct{}{} }, 1)
-	return sync.OnceFunc(func() { change(func() { delete(f.watchers, &notify) }, -1) }), nil
+	f.watchers[notify] = struct{}{}
+	f.notifyMu.Unlock()
+
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.watching++
+	if f.watching == 1 {
+		f.requestMaintenanceLocked() // to open a session on every port
+	}
+}
+
+func (f *fabric) removeWatcher(notify *func(verbs.Change)) {
+	f.notifyMu.Lock()
+	delete(f.watchers, notify)
+	f.notifyMu.Unlock()
+
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.watching--
+	if f.watching == 0 {
+		f.requestMaintenanceLocked() // to close the idle sessions
+	}
 }
 
 func (f *fabric) notify(change verbs.Change) {
@@ -153,69 +171,72 @@ func (f *fabric) notify(change verbs.Change) {
 	}
 }
 
-// wake has the sessions tended soon. The caller holds mu.
-func (f *fabric) wake() {
-	if f.kick == nil {
-		f.kick = make(chan struct{}, 1)
-		go f.keep(f.kick)
+// requestMaintenanceLocked wakes maintenanceLoop, and starts it if need be. The caller
+// holds f.mu.
+func (f *fabric) requestMaintenanceLocked() {
+	if f.wake == nil {
+		f.wake = make(chan struct{}, 1)
+		go f.maintenanceLoop(f.wake)
 	}
-	signal(f.kick)
+	signal(f.wake)
 }
 
-func signal(kick chan<- struct{}) {
+func signal(wake chan<- struct{}) {
 	select {
-	case kick <- struct{}{}:
+	case wake <- struct{}{}:
 	default:
 	}
 }
 
-// keep tends the sessions until there is no more need.
-func (f *fabric) keep(kick chan struct{}) {
+// maintenanceLoop calls maintain when it is woken, when a link comes up, and every
+// maintenanceInterval. It returns once there are no sessions and no watchers.
+func (f *fabric) maintenanceLoop(wake chan struct{}) {
 	stop, err := f.watchLinks(func(c verbs.Change) {
 		if (c.Kind == verbs.LinkChanged || c.Kind == verbs.DeviceChanged) && !c.Down {
-			f.flapped.Store(c.Interface, true)
-			signal(kick)
+			f.changedLinks.Store(c.Interface, true)
+			signal(wake)
 		}
 	})
-	if err == nil { // otherwise the sessions' own timeouts must do
+	if err == nil { // without link events, the sessions rely on their own timeouts
 		defer stop()
 	}
-	tick := time.NewTicker(tendInterval)
+	tick := time.NewTicker(maintenanceInterval)
 	defer tick.Stop()
 	for {
 		select {
-		case <-kick:
+		case <-wake:
 		case <-tick.C:
 		}
-		if !f.tend() {
+		if !f.maintain() {
 			return
 		}
 	}
 }
 
-// tend opens, resets and closes sessions, and reports whether to go on.
-func (f *fabric) tend() bool {
+// maintain opens, resets and closes sessions. It reports whether maintenanceLoop is
+// still needed.
+func (f *fabric) maintain() bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	// A port that has been down has missed traps.
-	for iface := range f.flapped.Range {
-		f.flapped.Delete(iface)
+	for iface := range f.changedLinks.Range {
+		f.changedLinks.Delete(iface)
 		for _, s := range f.byPort {
 			if s.interfaces[iface.(string)] || iface == "" {
 				s.Reset()
 			}
 		}
 	}
-	f.closeIdle(idleTimeout)
+	f.closeIdleLocked(idleTimeout)
 	if f.watching > 0 {
 		devices, _ := f.devices()
 		for _, d := range devices {
 			if d.Up {
-				_, _ = f.session(port{d.Name, d.Port}, d.Interface) // Paths reports why not
+				_, _ = f.openSessionLocked(port{d.Name, d.Port}, d.Interface) // Paths reports the error
 			}
 		}
 	} else if len(f.byPort) == 0 {
-		f.kick = nil
+		f.wake = nil
 	}
-	return f.kick != nil
+	return f.wake != nil
 }

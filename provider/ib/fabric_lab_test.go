@@ -46,7 +46,7 @@ func enumerate(t *testing.T, c *pathsel.Config) []provider.Path {
 	return paths
 }
 
-// switches returns the names of p's switches, either way, that begin with prefix.
+// switches returns the names of p's switches, in either direction, that begin with prefix.
 func switches(p provider.Path, prefix string) (names []string) {
 	for _, hop := range slices.Concat(p.InfiniBand.Forward, p.InfiniBand.Return) {
 		if strings.HasPrefix(hop.Name, prefix) {
@@ -123,7 +123,7 @@ func TestLabWatch(t *testing.T) {
 		defer cancel()
 		next, stop := iter.Pull(c.Watch(ctx, "ib", h2))
 		defer stop()
-		// await returns the first update with so many paths, and so many of them wide.
+		// await returns the first update with the given number of paths, of which wide have 100 Gb/s.
 		await := func(paths, wide int) pathsel.Update {
 			t.Helper()
 			for {
