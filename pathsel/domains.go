@@ -11,13 +11,16 @@ import (
 // sides is the number of values of qos.Side.
 const sides = 3
 
-// slots has a bit for each side of each kind in a set of domains.
+// slots is a set of slots. A slot is one kind of failure domain on one side of a
+// path, such as the remote port.
 type slots uint64
 
+// slot returns the bit for a side and for an index into domains.kinds.
 func slot(kind int, side qos.Side) slots { return 1 << (kind*sides + int(side%sides)) }
 
-// domains are some kinds of failure domain, with what a list of paths has of
-// them. Components are numbered, so that their names are read only once.
+// domains holds some kinds of failure domain, and the components of those kinds on
+// each of a list of paths. Components are numbered, so that their names are read
+// only once.
 type domains struct {
 	kinds []qos.Domains
 	// ids[start[i]:start[i+1]] are the components of path i, each once.
@@ -25,20 +28,22 @@ type domains struct {
 	start []int
 	// count is the number of different components.
 	count int
-	// known is what each path's components account for, and wanted what they
-	// must before the path can be called disjoint from another.
-	known  []slots
-	wanted slots
+	// known[i] holds the slots in which path i's components are known.
+	known []slots
+	// required holds the slots that must be known before a path can count as disjoint
+	// from another.
+	required slots
 }
 
-// newDomains wants ports and devices at both ends of a path, and another kind at
-// each end where any of the paths has been labelled with it.
+// newDomains indexes the paths' components of the kinds in set. Ports and devices must
+// be known at both ends of a path. Any other kind must be known at each end where some
+// path is labelled with it, or in the fabric if no path is.
 func newDomains(set qos.Domains, paths []provider.Path) *domains {
 	d := &domains{kinds: set.Kinds(), start: make([]int, len(paths)+1), known: make([]slots, len(paths))}
 	if len(d.kinds) == 0 || len(paths) == 0 {
 		return d
 	}
-	d.number(paths)
+	d.numberComponents(paths)
 	var labelled slots
 	for _, known := range d.known {
 		labelled |= known
@@ -46,11 +51,11 @@ func newDomains(set qos.Domains, paths []provider.Path) *domains {
 	for k, kind := range d.kinds {
 		ends, fabric := slot(k, qos.Local)|slot(k, qos.Remote), slot(k, qos.Fabric)
 		if perHost(kind) {
-			d.wanted |= ends
+			d.required |= ends
 			continue
 		}
-		d.wanted |= cmp.Or(labelled&ends, fabric)
-		// A fabric that reports its switches reports those at the ends too.
+		d.required |= cmp.Or(labelled&ends, fabric)
+		// A fabric that reports its switches includes those at both ends.
 		for i, known := range d.known {
 			if known&fabric != 0 {
 				d.known[i] |= ends
@@ -60,16 +65,21 @@ func newDomains(set qos.Domains, paths []provider.Path) *domains {
 	return d
 }
 
+// perHost reports whether components of a kind are named separately by each host.
 func perHost(kind qos.Domains) bool { return kind == qos.Port || kind == qos.Device }
 
-// number fills in ids, start, count and known.
-func (d *domains) number(paths []provider.Path) {
-	names, hosted := make([]map[string]int32, len(d.kinds)*sides), make([]bool, len(d.kinds))
+// numberComponents fills in ids, start, count and known.
+func (d *domains) numberComponents(paths []provider.Path) {
+	names := make([]map[string]int32, len(d.kinds)*sides) // for each slot, the id of each name
 	for i := range names {
-		names[i], hosted[i/sides] = make(map[string]int32), perHost(d.kinds[i/sides])
+		names[i] = make(map[string]int32)
+	}
+	isPerHost := make([]bool, len(d.kinds))
+	for k, kind := range d.kinds {
+		isPerHost[k] = perHost(kind)
 	}
 	d.ids = make([]int32, 0, len(paths)*min(len(paths[0].Components), 16))
-	var lastUser []int
+	var lastUser []int // for each id, the last path that had it
 	for i := range paths {
 		for j := range paths[i].Components {
 			c := &paths[i].Components[j]
@@ -77,22 +87,24 @@ func (d *domains) number(paths []provider.Path) {
 			if k < 0 {
 				continue
 			}
-			// A gateway accounts for nothing: it is one switch of an unknown number.
-			if hosted[k] || c.Side == qos.Fabric || c.Source == qos.Configured {
+			// A gateway does not make its slot known: it is one of an unknown number of switches.
+			if isPerHost[k] || c.Side == qos.Fabric || c.Source == qos.Configured {
 				d.known[i] |= slot(k, c.Side)
 			}
 			side := qos.Fabric
-			if hosted[k] {
+			if isPerHost[k] {
 				side = c.Side % sides
 			}
 			byName := names[k*sides+int(side)]
 			id, seen := byName[c.Name]
 			if !seen {
 				id = int32(len(lastUser))
-				byName[c.Name], lastUser = id, append(lastUser, -1)
+				byName[c.Name] = id
+				lastUser = append(lastUser, -1)
 			}
 			if lastUser[id] != i {
-				lastUser[id], d.ids = i, append(d.ids, id)
+				lastUser[id] = i
+				d.ids = append(d.ids, id)
 			}
 		}
 		d.start[i+1] = len(d.ids)
@@ -100,13 +112,15 @@ func (d *domains) number(paths []provider.Path) {
 	d.count = len(lastUser)
 }
 
-// of returns the numbers of c's components.
-func (d *domains) of(c *candidate) []int32 { return d.ids[d.start[c.order]:d.start[c.order+1]] }
+// componentsOf returns the ids of c's components.
+func (d *domains) componentsOf(c *candidate) []int32 {
+	return d.ids[d.start[c.order]:d.start[c.order+1]]
+}
 
-// unknown returns what is wanted and not known of c.
-func (d *domains) unknown(c *candidate) slots { return d.wanted &^ d.known[c.order] }
+// unknown returns the required slots that are not known for c.
+func (d *domains) unknown(c *candidate) slots { return d.required &^ d.known[c.order] }
 
-// shared returns those of cs that are of d's kinds and that p depends on too.
+// shared returns the components in cs that are of d's kinds and that p also depends on.
 func (d *domains) shared(cs []qos.Component, p *provider.Path) []qos.Component {
 	var both []qos.Component
 	for _, c := range cs {
@@ -135,7 +149,7 @@ func Shared(paths ...provider.Path) []qos.Component {
 	return common
 }
 
-// oneListener reports whether two paths may lead to the same listener.
-func oneListener(a, b *provider.Path) bool {
+// maybeSameListener reports whether two paths may lead to the same listener.
+func maybeSameListener(a, b *provider.Path) bool {
 	return a.Listener == b.Listener || a.Listener == 0 || b.Listener == 0
 }

@@ -20,7 +20,7 @@ type NoPathError struct {
 	// Shared are the components, of the kinds to survive, that all the otherwise
 	// acceptable paths depend on.
 	Shared []qos.Component
-	// Reason says why the paths do not fit together, if that was tried.
+	// Reason says why no combination of paths would do, if any was tried.
 	Reason string
 }
 
@@ -67,8 +67,9 @@ func (e *NoPathError) Error() string {
 	return b.String()
 }
 
-// Unwrap says what a dial would have said if no path is reachable: a refusal if
-// there was one, or else the first path's error. Otherwise it returns nil.
+// Unwrap returns nil if any path may be reachable. Otherwise it returns the error that
+// a dial would have had: the peer's refusal if there was one, or else the first
+// path's error.
 func (e *NoPathError) Unwrap() error {
 	var why error
 	for i := range e.Verdicts {
@@ -91,8 +92,8 @@ func join[T fmt.Stringer](items []T, between string) string {
 	return strings.Join(texts, between)
 }
 
-// Explain returns what each path misses by itself, in the order given. A path
-// that misses nothing may still lack a partner with which to meet Survive.
+// Explain returns the requirements that each path misses by itself, in the order
+// given. A path that misses none may still lack the second path that Survive needs.
 func Explain(paths []provider.Path, need qos.Requirements) []Verdict {
 	return newSelection(paths, need).verdicts()
 }
@@ -112,7 +113,7 @@ func (s *selection) misses(c *candidate) []Miss {
 		misses = append(misses, Miss{name, fmt.Sprintf(format, args...)})
 	}
 	if c.missed&reachability != 0 {
-		// Its figures would only distract.
+		// The figures of an unreachable path do not matter.
 		add("Reachable", "%v", whyUnreachable(p))
 		return misses
 	}
@@ -138,10 +139,11 @@ func (s *selection) misses(c *candidate) []Miss {
 		add("MinMTU", "the MTU is unknown")
 	}
 	if c.missed&class != 0 {
-		add("Class", "the path was found for QoS class %d, not %d; set Config.Class", p.InfiniBand.QoSClass, need.Class.QoSClass())
+		add("Class", "the path was found for QoS class %d, not %d; set Config.Class",
+			p.InfiniBand.QoSClass, need.Class.QoSClass())
 	}
 	if c.missed&survive != 0 {
-		add("Survive", "its %s unknown; a label can say", s.apart.describe(s.apart.unknown(c)))
+		add("Survive", "its %s unknown; a label can say", s.disjoint.describe(s.disjoint.unknown(c)))
 	}
 	return misses
 }
@@ -167,41 +169,58 @@ func (d *domains) describe(which slots) string {
 	return strings.Join(names, " and ") + " are"
 }
 
-func (s *selection) refusal() *NoPathError {
+// noPathError explains why choose found nothing.
+func (s *selection) noPathError() *NoPathError {
 	e := &NoPathError{Need: s.need, Verdicts: s.verdicts()}
 	var reasons []string
-	if fit := s.fit(0); len(fit) > 0 {
-		e.Shared = fit[0].path.Components
-		for _, c := range fit {
-			e.Shared = s.apart.shared(e.Shared, c.path)
-		}
-		reasons = append(reasons, noPair(len(fit), e.Shared))
-		for i, c := range fit {
-			why := reasons[0]
-			if len(fit) > 1 && len(e.Shared) == 0 {
-				other := fit[0]
-				if i == 0 {
-					other = fit[1]
-				}
-				why = s.clash(c.path, other.path)
-			}
-			e.Verdicts[c.order].Misses = []Miss{{"Survive", why}}
-		}
+	if fit := s.acceptable(0); len(fit) > 0 {
+		reasons = append(reasons, s.explainNoPair(e, fit))
 	}
-	narrow := slices.ContainsFunc(s.ranked, func(c *candidate) bool { return c.missed == minBandwidth })
-	switch {
-	case s.gaveUp:
-		reasons = append(reasons, fmt.Sprintf("the search for paths that add up stopped at its limit, having found %v", s.widest))
-	case narrow && s.widest > 0 && s.mustSurvive():
-		reasons = append(reasons, fmt.Sprintf("disjoint paths add up to %v after a failure", s.widest))
-	case narrow && s.widest > 0:
-		reasons = append(reasons, fmt.Sprintf("paths with ports of their own add up to %v", s.widest))
+	if reason := s.noSumReason(); reason != "" {
+		reasons = append(reasons, reason)
 	}
 	e.Reason = strings.Join(reasons, "; ")
 	return e
 }
 
-func noPair(fit int, shared []qos.Component) string {
+// explainNoPair returns why no two of the acceptable paths meet Survive. It also fills
+// in e.Shared and the verdicts of those paths.
+func (s *selection) explainNoPair(e *NoPathError, fit []*candidate) string {
+	e.Shared = fit[0].path.Components
+	for _, c := range fit {
+		e.Shared = s.disjoint.shared(e.Shared, c.path)
+	}
+	reason := noPairReason(len(fit), e.Shared)
+	for i, c := range fit {
+		why := reason
+		if len(fit) > 1 && len(e.Shared) == 0 {
+			other := fit[0]
+			if i == 0 {
+				other = fit[1]
+			}
+			why = s.conflictReason(c.path, other.path)
+		}
+		e.Verdicts[c.order].Misses = []Miss{{"Survive", why}}
+	}
+	return reason
+}
+
+// noSumReason returns why no set of paths adds up to MinBandwidth, or "" if that is
+// not the problem.
+func (s *selection) noSumReason() string {
+	onlyTooNarrow := slices.ContainsFunc(s.ranked, func(c *candidate) bool { return c.missed == minBandwidth })
+	switch {
+	case s.hitStepLimit:
+		return fmt.Sprintf("the search for paths that add up stopped at its limit, having found %v", s.bestSum)
+	case !onlyTooNarrow || s.bestSum <= 0:
+		return ""
+	case s.mustSurvive():
+		return fmt.Sprintf("disjoint paths add up to %v after a failure", s.bestSum)
+	}
+	return fmt.Sprintf("paths with ports of their own add up to %v", s.bestSum)
+}
+
+func noPairReason(fit int, shared []qos.Component) string {
 	switch {
 	case fit == 1:
 		return "only one path is acceptable, and it depends on " + join(shared, ", ")
@@ -211,9 +230,9 @@ func noPair(fit int, shared []qos.Component) string {
 	return fmt.Sprintf("no two of the %d acceptable paths are disjoint", fit)
 }
 
-// clash says why p has no partner, by the example of the best other path.
-func (s *selection) clash(p, other *provider.Path) string {
-	if shared := s.apart.shared(p.Components, other); len(shared) > 0 {
+// conflictReason says why p and other cannot be used as a pair.
+func (s *selection) conflictReason(p, other *provider.Path) string {
+	if shared := s.disjoint.shared(p.Components, other); len(shared) > 0 {
 		return fmt.Sprintf("it shares %s with %v", join(shared, ", "), other)
 	}
 	return fmt.Sprintf("it leads to another listener than %v", other)

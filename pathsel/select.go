@@ -14,13 +14,13 @@ const (
 	// maxPaths bounds the paths to choose among. It is four times what one pair
 	// of InfiniBand ports can have.
 	maxPaths = 1 << 16
-	// maxSet is the most paths in one choice.
-	maxSet = 8
+	// maxChosen is the most paths in one choice.
+	maxChosen = 8
 )
 
-// Rank returns the paths that meet need's limits by themselves, the best first.
-// Those known to be reachable come first; then need.Prefer.Best decides, then
-// the other figures, then the order given. Survive plays no part.
+// Rank returns the paths that each meet need's limits, the best first. Those known to
+// be reachable come first. Ties are decided by need.Prefer.Best, then by the other
+// figures, then by the order given. Rank ignores Survive.
 func Rank(paths []provider.Path, need qos.Requirements) []provider.Path {
 	var fit []provider.Path
 	for _, c := range rank(paths, need) {
@@ -36,12 +36,12 @@ func Rank(paths []provider.Path, need qos.Requirements) []provider.Path {
 //   - the best path that meets need's limits; or
 //   - with Survive, the best pair that is known to share nothing of those kinds; or
 //   - with Prefer.Survive, the pair that shares the least of those kinds; or
-//   - if MinBandwidth takes more than that, the fewest paths that add up to it
-//     and share no port, not counting the widest if one may fail.
+//   - if none of those has MinBandwidth, the fewest paths that add up to it
+//     and share no port. With Survive, the sum leaves out the fastest of them.
 //
 // Prefer.Stripe adds further paths that share no port, up to 8 in all.
 //
-// The paths remember need, so that [Use] applies its class, service rate and
+// Each path's Need is set to need, so that [Use] applies its class, service rate and
 // redundancy. If nothing fits, the error is a [*NoPathError].
 func Select(paths []provider.Path, need qos.Requirements) ([]provider.Path, error) {
 	if err := need.Validate(); err != nil {
@@ -53,10 +53,10 @@ func Select(paths []provider.Path, need qos.Requirements) ([]provider.Path, erro
 	s := newSelection(paths, need)
 	set := s.choose()
 	if set == nil {
-		return nil, s.refusal()
+		return nil, s.noPathError()
 	}
 	if need.Prefer.Stripe {
-		set = s.widen(set)
+		set = s.addStripes(set)
 	}
 	chosen := make([]provider.Path, len(set))
 	for i, c := range set {
@@ -79,10 +79,10 @@ const (
 	survive
 )
 
-// A candidate is a path with what the selection has worked out about it.
+// A candidate is a path with its score and the limits that it misses.
 type candidate struct {
 	path *provider.Path
-	// order is the path's place among those given.
+	// order is the path's index among those given.
 	order  int
 	missed limit
 	// score is compared element by element. Lower is better.
@@ -101,7 +101,7 @@ func missedBy(p *provider.Path, need *qos.Requirements) (missed limit) {
 	miss(maxLatency, need.MaxLatency > 0 && (!p.Latency.Known() || p.Latency.Value > need.MaxLatency))
 	miss(minBandwidth, need.MinBandwidth > 0 && (!p.Bandwidth.Known() || p.Bandwidth.Value < need.MinBandwidth))
 	miss(minMTU, need.MinMTU > 0 && (!p.MTU.Known() || p.MTU.Value < need.MinMTU))
-	// The service level of such a path was fixed when it was found.
+	// An InfiniBand path's service level was fixed by the class that it was listed for.
 	miss(class, need.Class != qos.DefaultClass && p.InfiniBand != nil && p.InfiniBand.QoSClass != need.Class.QoSClass())
 	return missed
 }
@@ -128,7 +128,7 @@ func scoreOf(p *provider.Path, best qos.Goal) [4]int64 {
 	latency := orWorst(p.Latency.Known(), int64(p.Latency.Value))
 	bandwidth := orWorst(p.Bandwidth.Known(), -int64(p.Bandwidth.Value))
 	mtu := orWorst(p.MTU.Known(), -int64(p.MTU.Value))
-	// MTU settles no tie: that of a software back end says little about it.
+	// MTU never breaks a tie, because a software back end's MTU says little about its speed.
 	switch best {
 	case qos.Latency:
 		return [4]int64{reached, latency, bandwidth}
@@ -138,6 +138,7 @@ func scoreOf(p *provider.Path, best qos.Goal) [4]int64 {
 	return [4]int64{reached, bandwidth, latency}
 }
 
+// rank returns a candidate for every path, acceptable or not, the best first.
 func rank(paths []provider.Path, need qos.Requirements) []*candidate {
 	all := make([]candidate, len(paths))
 	ranked := make([]*candidate, len(paths))
@@ -163,36 +164,37 @@ type selection struct {
 	paths  []provider.Path
 	need   qos.Requirements
 	ranked []*candidate
-	// apart are the kinds that paths must not share.
-	apart *domains
-	// widest is the most bandwidth that the search for a set came across.
-	widest qos.Rate
-	// gaveUp means that this search ran out of steps.
-	gaveUp bool
+	// disjoint holds the kinds of failure domain that the chosen paths must not share.
+	disjoint *domains
+	// bestSum is the highest total bandwidth that combineBandwidth found.
+	bestSum qos.Rate
+	// hitStepLimit means that combineBandwidth stopped after maxSteps.
+	hitStepLimit bool
 }
 
 func newSelection(paths []provider.Path, need qos.Requirements) *selection {
-	s := &selection{paths: paths, need: need, ranked: rank(paths, need), apart: newDomains(need.Survive, paths)}
+	s := &selection{paths: paths, need: need, ranked: rank(paths, need), disjoint: newDomains(need.Survive, paths)}
 	for _, c := range s.ranked {
-		if s.apart.unknown(c) != 0 {
+		if s.disjoint.unknown(c) != 0 {
 			c.missed |= survive
 		}
 	}
 	return s
 }
 
-func (s *selection) mustSurvive() bool { return len(s.apart.kinds) > 0 }
+func (s *selection) mustSurvive() bool { return len(s.disjoint.kinds) > 0 }
 
-// fit returns the candidates that miss nothing but what is excused, by rank.
-func (s *selection) fit(excused limit) []*candidate {
-	return slices.DeleteFunc(slices.Clone(s.ranked), func(c *candidate) bool { return c.missed&^excused != 0 })
+// acceptable returns the candidates that miss no limit but the ignored ones, by rank.
+func (s *selection) acceptable(ignored limit) []*candidate {
+	return slices.DeleteFunc(slices.Clone(s.ranked), func(c *candidate) bool { return c.missed&^ignored != 0 })
 }
 
+// choose applies the rules that Select lists. It returns nil if nothing fits.
 func (s *selection) choose() []*candidate {
-	fit := s.fit(0)
+	fit := s.acceptable(0)
 	preferred := newDomains(s.need.Prefer.Survive, s.paths)
 	if s.mustSurvive() || len(preferred.kinds) > 0 {
-		if pair := bestPair(fit, s.apart, preferred); pair != nil {
+		if pair := bestPair(fit, s.disjoint, preferred); pair != nil {
 			return pair
 		}
 	}
@@ -200,7 +202,7 @@ func (s *selection) choose() []*candidate {
 		return fit[:1]
 	}
 	if s.need.MinBandwidth > 0 {
-		return s.addUp()
+		return s.combineBandwidth()
 	}
 	return nil
 }

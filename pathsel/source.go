@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"net/netip"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/base/cache"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -23,35 +25,43 @@ import (
 // no look-up, query or probe. Several paths make one connection over all of
 // them. Paths from [Select] bring the requirements that they were chosen for.
 //
-// Dialing a path that has stopped existing gives conn.ErrStalePath. Dialing
-// another address than the paths were listed for, or lead to, is an error.
-func Use(paths ...provider.Path) conn.PathSource { return &fixed{slices.Clone(paths)} }
+// Dialing a path that no longer exists gives conn.ErrStalePath. The address dialed
+// must be the one that the paths were listed for, or one that they lead to.
+func Use(paths ...provider.Path) conn.PathSource { return &fixedSource{slices.Clone(paths)} }
 
-type fixed struct{ paths []provider.Path }
+type fixedSource struct{ paths []provider.Path }
 
-func (f *fixed) Plan(_ context.Context, req conn.PathRequest) (conn.PathPlan, error) {
+func (f *fixedSource) Plan(_ context.Context, req conn.PathRequest) (conn.PathPlan, error) {
 	if len(f.paths) == 0 {
 		return conn.PathPlan{}, errors.New("pathsel: Use was given no path")
 	}
-	literal, _ := netip.ParseAddrPort(req.Address) // a name matches only a Target
-	if !slices.ContainsFunc(f.paths, func(p provider.Path) bool { return p.Target == "" || p.Target == req.Address || p.Remote == literal }) {
-		return conn.PathPlan{}, fmt.Errorf("pathsel: the paths given to Use lead to %q, not to %q", f.paths[0].Target, req.Address)
+	literal, _ := netip.ParseAddrPort(req.Address) // a host name can match only a Target
+	leadsThere := func(p provider.Path) bool {
+		return p.Target == "" || p.Target == req.Address || p.Remote == literal
+	}
+	if !slices.ContainsFunc(f.paths, leadsThere) {
+		return conn.PathPlan{}, fmt.Errorf("pathsel: the paths given to Use lead to %q, not to %q",
+			f.paths[0].Target, req.Address)
 	}
 	need := f.paths[0].Need
 	if need.Survive.And() != "" && len(f.paths) == 1 {
-		// The caller has taken one path of the pair, as for an endpoint on each.
+		// The caller took one path of a pair, for example to open an endpoint on each.
 		need.Survive = ""
 	}
-	return plan(slices.Clone(f.paths), need), nil
+	return newPlan(slices.Clone(f.paths), need), nil
 }
 
-// plan says how to use a choice of paths.
-func plan(chosen []provider.Path, need qos.Requirements) conn.PathPlan {
-	narrow := func(p provider.Path) bool { return p.Bandwidth.Value < need.MinBandwidth }
+// newPlan says how a connection uses the chosen paths.
+func newPlan(chosen []provider.Path, need qos.Requirements) conn.PathPlan {
+	tooNarrow := func(p provider.Path) bool { return p.Bandwidth.Value < need.MinBandwidth }
 	several := len(chosen) > 1
 	return conn.PathPlan{
-		Paths: chosen, Together: several, Stripe: several && (need.Prefer.Stripe || slices.ContainsFunc(chosen, narrow)),
-		Survive: need.Survive.And(), Class: need.Class, ServiceRate: need.ServiceRate,
+		Paths:       chosen,
+		Together:    several,
+		Stripe:      several && (need.Prefer.Stripe || slices.ContainsFunc(chosen, tooNarrow)),
+		Survive:     need.Survive.And(),
+		Class:       need.Class,
+		ServiceRate: need.ServiceRate,
 	}
 }
 
@@ -60,30 +70,37 @@ func Require(need qos.Requirements) conn.PathSource { return new(Config).Require
 
 // Require returns a value for conn.Dialer.Paths that lists the paths to each
 // peer dialed and takes what [Select] chooses, or fails with a [*NoPathError].
-// If that is one path, the next best that meet need stand in should it not
-// connect. With MinBandwidth, bandwidths that are unknown are measured.
+// If that is one path and it does not connect, the next best paths that meet need
+// are tried. With MinBandwidth, unknown bandwidths are measured.
 //
-// Dials to one peer share a listing for 5 s, so the value is worth keeping.
+// Dials to one peer share a listing for 5 s, so keep the value and reuse it.
 func (c *Config) Require(need qos.Requirements) conn.PathSource {
-	return &required{config: *c, need: need, peers: make(map[peerKey]*peer)}
+	r := &requireSource{config: *c, need: need}
+	r.peers.Limit = maxPeers
+	return r
 }
 
 const (
-	// listingLife is how long dials share a listing.
-	listingLife = 5 * time.Second
-	// maxPeers bounds the listings that one Require keeps.
+	// listingLifetime is how long dials share a listing.
+	listingLifetime = 5 * time.Second
+	// maxPeers bounds the peers that one Require remembers.
 	maxPeers = 1024
+	// peerLifetime keeps a peer until it is evicted. Its survey knows the listener's
+	// other addresses, which are needed when the dialed one stops working.
+	peerLifetime = time.Duration(math.MaxInt64)
 )
 
-type required struct {
+type requireSource struct {
 	config Config
 	need   qos.Requirements
 
+	// mu makes looking for a peer and adding it one step.
 	mu    sync.Mutex
-	peers map[peerKey]*peer
+	peers cache.Cache[peerKey, *peer]
 }
 
-// A peerKey is all of a request that a listing depends on, but the providers.
+// A peerKey holds everything that a listing depends on, except the providers: a slice
+// cannot be part of a key.
 type peerKey struct {
 	network, address string
 	source           netip.Addr
@@ -92,46 +109,58 @@ type peerKey struct {
 	timeout          time.Duration
 }
 
-// A peer holds the last choice for one address.
+// A peer holds the result of the last listing for one address.
 type peer struct {
 	providers []provider.Provider
-	// runs counts the listings that have ended.
-	runs atomic.Uint64
+	// finished counts the listings that ran to their end.
+	finished atomic.Uint64
 
-	// turn guards the rest. Unlike a mutex, it can be waited for with a context.
-	turn   *semaphore.Weighted
-	survey *survey
-	at     time.Time
-	plan   conn.PathPlan
-	err    error
+	// listing is a lock that guards the fields below. Unlike a mutex, it can be waited
+	// for with a context.
+	listing  *semaphore.Weighted
+	survey   *survey
+	listedAt time.Time
+	plan     conn.PathPlan
+	err      error
 }
 
-func (r *required) Plan(ctx context.Context, req conn.PathRequest) (conn.PathPlan, error) {
+// isFreshLocked reports whether the last listing succeeded and is recent. The caller
+// holds p.listing.
+func (p *peer) isFreshLocked() bool {
+	return p.finished.Load() > 0 && p.err == nil && time.Since(p.listedAt) < listingLifetime
+}
+
+func (r *requireSource) Plan(ctx context.Context, req conn.PathRequest) (conn.PathPlan, error) {
 	p, err := r.peer(req)
 	if err != nil {
 		return conn.PathPlan{}, err
 	}
-	before := p.runs.Load()
-	if err := p.turn.Acquire(ctx, 1); err != nil {
+	before := p.finished.Load()
+	if err := p.listing.Acquire(ctx, 1); err != nil {
 		return conn.PathPlan{}, err
 	}
-	defer p.turn.Release(1)
-	// A failure is shared only with the dials that were waiting for it.
-	waitedFor := p.runs.Load() != before
-	if recent := before > 0 && p.err == nil && !req.Redial && time.Since(p.at) < listingLife; !recent && !waitedFor {
+	defer p.listing.Release(1)
+
+	// A dial that waited for a listing takes its result, even a failure. Later dials
+	// reuse only a success, and a redial does not reuse that.
+	waited := p.finished.Load() != before
+	reuse := waited || (!req.Redial && p.isFreshLocked())
+	if !reuse {
 		plan, err := r.choose(ctx, p.survey)
 		if ctx.Err() != nil {
-			return conn.PathPlan{}, ctx.Err()
+			return conn.PathPlan{}, ctx.Err() // the next waiter lists with its own context
 		}
-		p.plan, p.err, p.at = plan, err, time.Now()
-		p.runs.Add(1)
+		p.plan, p.err = plan, err
+		p.listedAt = time.Now()
+		p.finished.Add(1)
 	}
 	plan := p.plan
 	plan.Paths = slices.Clone(plan.Paths)
 	return plan, p.err
 }
 
-func (r *required) choose(ctx context.Context, s *survey) (conn.PathPlan, error) {
+// choose lists the paths and makes a plan from those that Select chooses.
+func (r *requireSource) choose(ctx context.Context, s *survey) (conn.PathPlan, error) {
 	paths, err := s.run(ctx)
 	if err != nil {
 		return conn.PathPlan{}, err
@@ -142,10 +171,11 @@ func (r *required) choose(ctx context.Context, s *survey) (conn.PathPlan, error)
 	if err != nil {
 		return conn.PathPlan{}, err
 	}
-	p := plan(chosen, need)
+	p := newPlan(chosen, need)
 	if !p.Together {
+		// One path is enough, so the next best are listed as fallbacks.
 		ranked := Rank(paths, need)
-		p.Paths = slices.Clone(ranked[:min(len(ranked), maxSet)])
+		p.Paths = slices.Clone(ranked[:min(len(ranked), maxChosen)])
 		for i := range p.Paths {
 			p.Paths[i].Need = need
 		}
@@ -153,9 +183,11 @@ func (r *required) choose(ctx context.Context, s *survey) (conn.PathPlan, error)
 	return p, nil
 }
 
-func (r *required) peer(req conn.PathRequest) (*peer, error) {
+// configFor returns r's Config with its unset fields filled in from req.
+func (r *requireSource) configFor(req conn.PathRequest) Config {
 	c := r.config
-	c.Source, c.Resolver = cmp.Or(c.Source, req.Source), cmp.Or(c.Resolver, req.Resolver)
+	c.Source = cmp.Or(c.Source, req.Source)
+	c.Resolver = cmp.Or(c.Resolver, req.Resolver)
 	c.Class = cmp.Or(r.need.Class, c.Class, req.Class)
 	if c.Timeout == 0 && req.FailureTimeout > 0 {
 		c.Timeout = max(min(defaultTimeout, req.FailureTimeout/4), minTimeout)
@@ -166,23 +198,27 @@ func (r *required) peer(req conn.PathRequest) (*peer, error) {
 	if len(c.Providers) == 0 {
 		c.Providers = req.Providers
 	}
+	return c
+}
+
+// peer returns the peer that req dials, and adds it if it is new.
+func (r *requireSource) peer(req conn.PathRequest) (*peer, error) {
+	c := r.configFor(req)
 	key := peerKey{req.Network, req.Address, c.Source, c.Resolver, c.Class, c.Timeout}
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if p := r.peers[key]; p != nil && slices.Equal(p.providers, c.Providers) {
+	if p, ok := r.peers.Get(key, peerLifetime); ok && slices.Equal(p.providers, c.Providers) {
 		return p, nil
 	}
 	s, err := c.newSurvey(req.Network, req.Address)
-	if err = cmp.Or(err, r.need.Validate()); err != nil {
+	if err != nil {
 		return nil, err
 	}
-	for other := range r.peers {
-		if len(r.peers) < maxPeers {
-			break
-		}
-		delete(r.peers, other)
+	if err := r.need.Validate(); err != nil {
+		return nil, err
 	}
-	r.peers[key] = &peer{providers: c.Providers, turn: semaphore.NewWeighted(1), survey: s}
-	return r.peers[key], nil
+	p := &peer{providers: c.Providers, listing: semaphore.NewWeighted(1), survey: s}
+	r.peers.Put(key, p)
+	return p, nil
 }

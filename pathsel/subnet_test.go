@@ -1,7 +1,6 @@
 package pathsel_test
 
 import (
-	"fmt"
 	"io"
 	"testing"
 	"time"
@@ -16,23 +15,6 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
-
-// subnet is a fat tree with two spines, and a leaf for each port of each host.
-func subnet(ports int) func() *simfabric.Fabric {
-	return func() *simfabric.Fabric {
-		f := simfabric.FatTree(simfabric.Config{
-			Kind: simfabric.InfiniBand, LMC: 2, Faults: simfabric.Faults{Delay: hop},
-			ServiceLevels: map[uint16]uint8{qos.Bulk.QoSClass(): 11},
-		}, 4, 2)
-		for i, name := range []string{"a", "b"} {
-			d := f.Host(name).AddDevice()
-			for port := range ports {
-				d.AddPort(f.Switch(fmt.Sprint("leaf", 1+2*i+port)))
-			}
-		}
-		return f
-	}
-}
 
 func TestSubnetFromAddressToStream(t *testing.T) {
 	inWorld(t, subnet(1), conn.ListenConfig{}, func(t *testing.T, w *world) {
@@ -52,18 +34,19 @@ func TestSubnetFromAddressToStream(t *testing.T) {
 				}
 				return pass
 			})
-			// Only the routes that were listed are left to take.
+			// Cut every route but those that were listed.
 			for _, spine := range []*simfabric.Switch{w.Switch("spine1"), w.Switch("spine2")} {
 				for leaf, route := range map[string][]provider.Hop{"leaf1": ib.Forward, "leaf3": ib.Return} {
 					up := spine.LinkTo(w.Switch(leaf)).To(spine)
-					if up.Mend(); route[1].Name != spine.String() {
+					up.Mend()
+					if route[1].Name != spine.String() {
 						up.Cut()
 					}
 				}
 			}
 			d := w.dialer(pathsel.Use(p))
 			d.Class = qos.Bulk
-			info := converse(t, d, "ib", w.address)
+			info := dialAndEcho(t, d, "ib", w.address)
 			time.Sleep(time.Second)
 			w.Filter(nil)
 			from, to := int(ib.SourceLID), int(ib.DestinationLID)
@@ -81,7 +64,7 @@ func TestSubnetRequireAvoidsANarrowLink(t *testing.T) {
 			w.Switch("leaf3").LinkTo(w.Switch(narrow)).SetRate(25 * qos.Gbps)
 			w.Switch("leaf3").LinkTo(w.Switch(wide)).SetRate(100 * qos.Gbps)
 			time.Sleep(2 * time.Minute)
-			ib := w.converse(pathsel.Require(qos.Requirements{MinBandwidth: 50 * qos.Gbps, Class: qos.Bulk})).Path.InfiniBand
+			ib := w.dialAndEcho(pathsel.Require(qos.Requirements{MinBandwidth: 50 * qos.Gbps, Class: qos.Bulk})).Path.InfiniBand
 			assert.Equal(t, []string{wide, wide}, []string{ib.Forward[1].Name, ib.Return[1].Name})
 			assert.EqualValues(t, 11, ib.ServiceLevel)
 		}
@@ -110,39 +93,5 @@ func TestSubnetSurvivesASwitchWithTwoPorts(t *testing.T) {
 			require.NoError(t, c.Close(), name)
 		}
 		time.Sleep(time.Minute) // for the server's ends to finish
-	})
-}
-
-func TestKeptPathGoesStale(t *testing.T) {
-	for name, c := range map[string]struct {
-		build  func() *simfabric.Fabric
-		change func(*world)
-	}{
-		"the peer's LID":  {subnet(1), func(w *world) { w.b.Port(0).ChangeLID() }},
-		"our LID":         {subnet(1), func(w *world) { w.a.Port(0).ChangeLID() }},
-		"the route":       {subnet(1), (*world).Reroute},
-		"the peer's link": {subnet(1), func(w *world) { w.b.Port(0).Link().Down() }},
-		"our address":     {rails(2), func(w *world) { w.a.Port(0).RemoveAddr(w.a.Port(0).Addr()) }},
-		"our device":      {rails(2), func(w *world) { w.a.Port(0).Device().Remove() }},
-	} {
-		t.Run(name, func(t *testing.T) {
-			inWorld(t, c.build, conn.ListenConfig{}, func(t *testing.T, w *world) {
-				d := w.dialer(pathsel.Use(w.list()[0]))
-				converse(t, d, "rdma", w.address)
-				c.change(w)
-				_, err := d.Dial("rdma", w.address)
-				require.ErrorIs(t, err, conn.ErrStalePath)
-			})
-		})
-	}
-}
-
-func TestRequireOutlivesAStaleListing(t *testing.T) {
-	inWorld(t, subnet(1), conn.ListenConfig{}, func(t *testing.T, w *world) {
-		source := pathsel.Require(qos.Requirements{})
-		w.converse(source)
-		w.b.Port(0).ChangeLID()
-		time.Sleep(time.Second)
-		assert.GreaterOrEqual(t, w.converse(source).Path.InfiniBand.DestinationLID, w.b.Port(0).LID())
 	})
 }

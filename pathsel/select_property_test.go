@@ -16,7 +16,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// A model restates the documented rules of Select, and tries everything.
+// A model restates the documented rules of Select, and searches by brute force.
 type model struct {
 	paths []provider.Path
 	need  qos.Requirements
@@ -25,9 +25,9 @@ type model struct {
 func (m model) meets(p provider.Path, bandwidthToo bool) bool {
 	n := m.need
 	return (!p.Reachable.Known() || p.Reachable.Value) &&
-		(n.MaxLatency == 0 || p.Latency.Known() && p.Latency.Value <= n.MaxLatency) &&
-		(n.MinMTU == 0 || p.MTU.Known() && p.MTU.Value >= n.MinMTU) &&
-		(n.MinBandwidth == 0 || !bandwidthToo || p.Bandwidth.Known() && p.Bandwidth.Value >= n.MinBandwidth)
+		(n.MaxLatency == 0 || (p.Latency.Known() && p.Latency.Value <= n.MaxLatency)) &&
+		(n.MinMTU == 0 || (p.MTU.Known() && p.MTU.Value >= n.MinMTU)) &&
+		(n.MinBandwidth == 0 || !bandwidthToo || (p.Bandwidth.Known() && p.Bandwidth.Value >= n.MinBandwidth))
 }
 
 func (m model) compare(a, b provider.Path) int {
@@ -46,7 +46,7 @@ func (m model) compare(a, b provider.Path) int {
 	return cmp.Or(reached, bandwidth, latency)
 }
 
-// overlap counts what two paths share of kinds, or are not known not to share.
+// overlap counts the components of kinds that two paths share. An unknown one counts as shared.
 func overlap(a, b *provider.Path, kinds []qos.Domains) (count int) {
 	on := func(p *provider.Path, kind qos.Domains, side qos.Side) (names []string) {
 		for _, c := range p.Components {
@@ -126,7 +126,7 @@ func (m model) addsUp(set []provider.Path) bool {
 // fewest returns the size of the smallest set that adds up, or zero.
 func (m model) fewest() (size int) {
 	for mask := uint(1); mask < 1<<len(m.paths) && m.need.MinBandwidth > 0; mask++ {
-		if n := bits.OnesCount(mask); n < 2 || size > 0 && n >= size {
+		if n := bits.OnesCount(mask); n < 2 || (size > 0 && n >= size) {
 			continue
 		}
 		var set []provider.Path
@@ -168,7 +168,8 @@ func randomModel(r *rand.Rand, n int) model {
 			MTU:       qos.Figure[int]{Value: 1 + r.IntN(4), Source: source()},
 			Listener:  []uint64{0, 1, 1, 1, 1, 1, 1, 2}[r.IntN(8)],
 		}
-		if p.Reachable.Source = source(); p.Reachable.Known() {
+		p.Reachable.Source = source()
+		if p.Reachable.Known() {
 			p.Reachable.Value = !sometimes()
 		}
 		add := func(side qos.Side, kind qos.Domains, count int) {
