@@ -21,7 +21,7 @@ const (
 	StageMemory  Stage = "register memory"
 	StageConnect Stage = "connect" // the dialer's handshake
 	StageAccept  Stage = "accept"  // the listener's handshake
-	StageBind    Stage = "bind"    // taking the port
+	StageBind    Stage = "bind"    // binding the local port
 )
 
 // A StageError says at which stage a failure happened.
@@ -36,8 +36,9 @@ func (e *StageError) Error() string { return string(e.Stage) + ": " + e.Err.Erro
 // Unwrap returns Err.
 func (e *StageError) Unwrap() error { return e.Err }
 
-// Reasons for a rejection, numbered as InfiniBand's connection manager does.
-// iWARP reports a closed TCP port and an MPA rejection as the first and last.
+// Reasons for a rejection, numbered as InfiniBand's connection manager numbers them.
+// On iWARP, a closed TCP port gives RejectNoListener, and a refused handshake gives
+// RejectApplication.
 const (
 	RejectNoListener  = 8  // nothing listens on the port
 	RejectStale       = 10 // the peer remembers an earlier connection
@@ -46,10 +47,9 @@ const (
 
 // A RejectError is a peer's refusal to connect. It matches syscall.ECONNREFUSED.
 type RejectError struct {
-	// Reason is the number that InfiniBand's connection manager gives it, such as
-	// [RejectNoListener].
+	// Reason says why the peer refused, such as [RejectNoListener].
 	Reason int
-	// Data is the rejection's private data.
+	// Data is the private data that the peer sent with the rejection.
 	Data []byte
 }
 
@@ -67,14 +67,16 @@ func (e *RejectError) Error() string {
 	return fmt.Sprintf("connection refused: %s (reason %d)", why, e.Reason)
 }
 
-// Is matches ECONNREFUSED, and conn.ErrNoListener or conn.ErrRejected by the reason.
+// Is matches ECONNREFUSED. Depending on Reason, it also matches conn.ErrNoListener or
+// conn.ErrRejected.
 func (e *RejectError) Is(target error) bool {
 	return target == syscall.ECONNREFUSED ||
-		target == errkind.ErrNoListener && e.Reason == RejectNoListener ||
-		target == errkind.ErrRejected && e.Reason == RejectApplication
+		(target == errkind.ErrNoListener && e.Reason == RejectNoListener) ||
+		(target == errkind.ErrRejected && e.Reason == RejectApplication)
 }
 
-// A MemoryLimitError is a registration that the limit on locked memory forbids.
+// A MemoryLimitError says that memory could not be registered with a device. Registering
+// locks memory into RAM, and the process would have gone over its limit on that.
 type MemoryLimitError struct {
 	// Limit, Used and Need are in bytes.
 	Limit, Used, Need int64
@@ -83,7 +85,8 @@ type MemoryLimitError struct {
 // Error gives the figures and the remedy.
 func (e *MemoryLimitError) Error() string {
 	return fmt.Sprintf("%v: the limit is %d KiB, %d KiB are in use and %d KiB more are needed; "+
-		"raise it with ulimit -l, or grant CAP_IPC_LOCK", errkind.ErrNoMemory, e.Limit>>10, e.Used>>10, (e.Need+1023)>>10)
+		"raise it with ulimit -l, or grant CAP_IPC_LOCK",
+		errkind.ErrNoMemory, e.Limit>>10, e.Used>>10, (e.Need+1023)>>10)
 }
 
 // Unwrap returns conn.ErrNoMemory.

@@ -28,24 +28,26 @@ type Path struct {
 
 	// MTU is the largest payload of one packet, in bytes.
 	MTU qos.Figure[int]
-	// Bandwidth is that of the narrowest known link, in either direction.
+	// Bandwidth is the rate of the slowest known link, in either direction.
 	Bandwidth qos.Figure[qos.Rate]
 	// Latency is the round-trip time of a small message.
 	Latency qos.Figure[time.Duration]
 	// Reachable says whether the peer answers on this path.
 	Reachable qos.Figure[bool]
-	// Err says why not, if it does not.
+	// Err says why the path is unreachable, if it is.
 	Err error
-	// Components are the things known to take the path down when they fail.
+	// Components are the ports, devices, switches and labelled things that the path
+	// is known to depend on.
 	Components []qos.Component
-	// Notes say, for people, what could not be learned about the path and why.
+	// Notes explain to a person what could not be learned about the path, and why.
 	Notes []string
-	// Target is the address that paths were listed for, if this is one of them.
+	// Target is the address that was given to package pathsel, if the path was listed
+	// there.
 	Target string
-	// Listener tells apart the listeners that answered probes, so that paths to
-	// different ones are not combined. It is zero if none answered.
+	// Listener identifies the listener that answered a probe on the path, so that paths
+	// to different listeners are not combined. It is zero if none answered.
 	Listener uint64
-	// Need holds the requirements that the path was selected for, if it was.
+	// Need holds the requirements that pathsel.Select chose the path for, if it did.
 	Need qos.Requirements
 
 	// Ethernet holds the details of a RoCE or iWARP path, and is otherwise nil.
@@ -80,7 +82,7 @@ func (p Path) String() string {
 	return b.String()
 }
 
-// EthernetPath holds what is particular to a path over IP and Ethernet.
+// EthernetPath holds the details of a path over IP and Ethernet.
 type EthernetPath struct {
 	// Gateway is the next hop, or the zero Addr if the peer is on the link.
 	Gateway netip.Addr
@@ -88,31 +90,35 @@ type EthernetPath struct {
 	VLAN int
 	// Ports are the physical interfaces beneath the path's interface.
 	Ports []string
-	// FlowLabels means that the path's FlowLabel reaches the wire.
+	// FlowLabels reports whether the path's packets can carry its FlowLabel.
 	FlowLabels bool
 }
 
-// InfiniBandPath holds a subnet administrator's PathRecord, and the routes that
-// go with it.
+// InfiniBandPath holds the details of a path through an InfiniBand subnet. Most are
+// from a PathRecord, the description of a path that is given by the subnet
+// administrator, the service that knows the subnet's routes.
 type InfiniBandPath struct {
-	// SourceGID and DestinationGID name the two ports. GIDs have the form of
-	// IPv6 addresses.
+	// SourceGID and DestinationGID are the global identifiers of the two ports. They
+	// have the form of IPv6 addresses.
 	SourceGID, DestinationGID netip.Addr
-	// SourceLID picks the return route and DestinationLID the forward route.
+	// SourceLID and DestinationLID are local identifiers, the addresses by which the
+	// subnet's switches forward. A port may have several. DestinationLID picks the
+	// forward route, and SourceLID the return route.
 	SourceLID, DestinationLID uint16
-	// PartitionKey is the P_Key.
+	// PartitionKey (P_Key) names the partition, which is InfiniBand's form of a VLAN.
 	PartitionKey uint16
-	// ServiceLevel is what the subnet's policy chose for QoSClass.
+	// ServiceLevel decides how switches queue the path's packets. The subnet's policy
+	// chose it for QoSClass, the class that the path was listed for.
 	ServiceLevel uint8
 	QoSClass     uint16
 	// TrafficClass and HopLimit go into the global route header, if any.
 	TrafficClass, HopLimit uint8
 	// MTU is in bytes.
 	MTU int
-	// Rate is that of the forward route alone.
+	// Rate is the bandwidth of the forward route alone.
 	Rate qos.Rate
-	// PacketLifetime is the exponent, for [qos.Timeout], of the longest time
-	// that a packet may spend in the fabric. It says nothing about latency.
+	// PacketLifetime is the longest time that a packet may spend in the fabric, as an
+	// exponent for [qos.Timeout]. It says nothing about latency.
 	PacketLifetime uint8
 	// Forward and Return list the switches on the way to the peer and back.
 	// They are nil when the routes are unknown.
@@ -121,11 +127,11 @@ type InfiniBandPath struct {
 
 // A Hop is one switch on an InfiniBand route.
 type Hop struct {
-	// GUID and Name are the switch's node GUID and description.
+	// GUID and Name are the switch's unique identifier and its description.
 	GUID uint64
 	Name string
 	// In and Out are the ports by which a packet enters and leaves.
 	In, Out int
-	// Rate is that of the link by which it leaves, or zero if unknown.
+	// Rate is the speed of the link by which a packet leaves, or zero if unknown.
 	Rate qos.Rate
 }

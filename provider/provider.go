@@ -1,8 +1,12 @@
-// Package provider describes an interconnect as programs see it: its devices,
-// and the paths that lead through them to a peer.
+// Package provider describes an interconnect as programs see it: its devices, and
+// the paths that lead through them to a peer. An interconnect is a kind of RDMA
+// network: InfiniBand, RoCE (RDMA over UDP) or iWARP (RDMA over TCP).
 //
-// The packages below this one return the providers. Most programs need none of
-// them, since package conn uses the system's unless it is given others.
+// Packages ib, roce, iwarp and simfabric return the providers. Most programs need
+// none of them, since package conn uses the system's unless it is given others.
+//
+// This package holds only types, including the errors that all providers share. It
+// has no locks or goroutines.
 package provider
 
 import (
@@ -12,12 +16,12 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// A Provider is one way of reaching one interconnect. Only this module
-// implements it. Providers are comparable and safe for concurrent use.
+// A Provider is one interconnect together with one back end, such as RoCE in software.
+// Only this module implements it. Providers are comparable and safe for concurrent use.
 type Provider interface {
 	// Network returns "ib", "roce" or "iwarp".
 	Network() string
-	// Backend returns what speaks the protocol.
+	// Backend says what implements the protocol.
 	Backend() Backend
 	// Devices lists the ports that the provider can use now. If there are
 	// none, the error says what is missing.
@@ -26,12 +30,12 @@ type Provider interface {
 	sealed.Interface
 }
 
-// A Backend is what speaks a provider's protocol.
+// A Backend says what implements a provider's protocol.
 type Backend string
 
 // The back ends.
 const (
-	Adapter   Backend = "adapter"   // an RDMA device of the kernel's, through rdma-core
+	Adapter   Backend = "adapter"   // an RDMA device in the kernel, used through rdma-core
 	Software  Backend = "software"  // this library, over ordinary sockets
 	Simulated Backend = "simulated" // this library, over an in-process fabric
 )

@@ -6,9 +6,10 @@ import (
 	"strings"
 )
 
-// A Class tells the network how to treat a connection's packets. It pairs a
-// DSCP, for IP networks, with an InfiniBand QoS class, from which the subnet
-// administrator picks a service level. The zero Class leaves both to the system.
+// A Class tells the network how to treat a connection's packets. It holds one value
+// for each kind of network. On IP networks that is a DSCP, the priority mark in the IP
+// header. On InfiniBand it is a QoS class, which the subnet maps to a service level.
+// The zero Class leaves both to the system.
 type Class uint32
 
 const (
@@ -66,21 +67,22 @@ func (c Class) String() string {
 
 // ParseClass reads what [Class.String] prints, or a DSCP by itself.
 func ParseClass(s string) (Class, error) {
-	squeeze := strings.NewReplacer("-", "", "_", "", " ", "").Replace
+	withoutSeparators := strings.NewReplacer("-", "", "_", "", " ", "").Replace
 	text := strings.ToLower(strings.TrimSpace(s))
 	for _, c := range []Class{DefaultClass, LowLatency, Bulk, Background} {
-		if squeeze(text) == squeeze(c.String()) {
+		if withoutSeparators(text) == withoutSeparators(c.String()) {
 			return c, nil
 		}
 	}
-	first, second, paired := strings.Cut(text, "/")
+	dscpText, qosClassText, paired := strings.Cut(text, "/")
 	if !paired {
-		second = "0"
+		qosClassText = "0"
 	}
-	dscp, err1 := strconv.Atoi(strings.TrimSpace(first))
-	qosClass, err2 := strconv.Atoi(strings.TrimSpace(second))
-	if err1 != nil || err2 != nil {
-		return 0, fmt.Errorf("qos: unknown class %.64q: want default, low-latency, bulk, background, DSCP or DSCP/QOSCLASS", s)
+	dscp, dscpErr := strconv.Atoi(strings.TrimSpace(dscpText))
+	qosClass, qosClassErr := strconv.Atoi(strings.TrimSpace(qosClassText))
+	if dscpErr != nil || qosClassErr != nil {
+		return 0, fmt.Errorf("qos: unknown class %.64q: "+
+			"want default, low-latency, bulk, background, DSCP or DSCP/QOSCLASS", s)
 	}
 	return NewClass(dscp, qosClass)
 }

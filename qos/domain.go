@@ -7,8 +7,9 @@ import (
 	"unicode"
 )
 
-// Domains is a set of kinds of failure domain, written as names with commas
-// between them. A name other than those below is the kind of an operator's
+// Domains is a set of kinds of failure domain, written as names with commas between
+// them. A failure domain is something whose failure takes down every path that depends
+// on it. Besides [Port], [Device] and [Switch], a name may be the kind of an operator's
 // [Label], such as "rack" or "power":
 //
 //	qos.Port.And(qos.Switch, "rack")
@@ -25,6 +26,8 @@ const (
 	maxKinds    = 16
 	maxKindName = 63
 	noDomains   = "none"
+	// kindChars are the characters that a kind's name may have.
+	kindChars = "abcdefghijklmnopqrstuvwxyz0123456789-_./"
 )
 
 // And returns the union of d and others.
@@ -55,17 +58,17 @@ func (d Domains) Kinds() []Domains {
 // Has reports whether every member of kinds is in d.
 func (d Domains) Has(kinds Domains) bool { return d.And(kinds) == d.And() }
 
-// Validate reports a set of more than 16 kinds, or a name that is not up to 63
-// letters, digits and "-_./".
+// Validate returns an error if d has more than 16 kinds. Each name must be at most 63
+// characters, of letters, digits and "-_./".
 func (d Domains) Validate() error {
 	kinds := d.Kinds()
 	if len(kinds) > maxKinds {
 		return fmt.Errorf("qos: %d kinds of failure domain are over the limit of %d", len(kinds), maxKinds)
 	}
 	for _, kind := range kinds {
-		if len(kind) > maxKindName || strings.Trim(string(kind), "abcdefghijklmnopqrstuvwxyz0123456789-_./") != "" {
-			return fmt.Errorf("qos: bad kind of failure domain %.64q: want port, device, switch, or up to %d letters, digits and -_./",
-				kind, maxKindName)
+		if len(kind) > maxKindName || strings.Trim(string(kind), kindChars) != "" {
+			return fmt.Errorf("qos: bad kind of failure domain %.64q: "+
+				"want port, device, switch, or up to %d letters, digits and -_./", kind, maxKindName)
 		}
 	}
 	return nil
@@ -92,15 +95,16 @@ type Component struct {
 	Kind Domains
 	// Side says where on the path the component is.
 	Side Side
-	// Name tells a port or a device from the others on its side, and any other
-	// component from all others of its kind.
+	// Name identifies the component. The name of a port or a device is unique on its
+	// side, and any other name is unique among all components of its kind.
 	Name string
 	// Source says how the dependency is known.
 	Source Source
 }
 
-// Identity returns a value that is equal for two components just if they are the
-// same thing. Both hosts may have a port "eth0", but there is one rack "r1".
+// Identity returns a value that is equal for two components if and only if they are the
+// same thing. The side matters only for ports and devices: both hosts may have a port
+// "eth0", but there is only one rack "r1".
 func (c Component) Identity() Component {
 	if c.Kind != Port && c.Kind != Device {
 		c.Side = Fabric
@@ -122,9 +126,9 @@ type Side uint8
 
 // The parts of a path.
 const (
-	Local Side = iota
-	Fabric
-	Remote
+	Local  Side = iota // this host
+	Fabric             // the network between the hosts
+	Remote             // the peer
 )
 
 // String returns "local", "fabric" or "remote".
@@ -135,27 +139,3 @@ func (s Side) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
 
 // UnmarshalText implements [encoding.TextUnmarshaler].
 func (s *Side) UnmarshalText(text []byte) error { return unmarshal(s, text, byName("side", Remote)) }
-
-func nameOf[T ~uint8](value T, names ...string) string {
-	if int(value) < len(names) {
-		return names[value]
-	}
-	return fmt.Sprint(uint8(value))
-}
-
-// byName returns a parser for the names of the values from zero to last.
-func byName[T interface {
-	~uint8
-	fmt.Stringer
-}](what string, last T) func(string) (T, error) {
-	return func(s string) (T, error) {
-		var names []string
-		for value := range last + 1 {
-			if strings.EqualFold(strings.TrimSpace(s), value.String()) {
-				return value, nil
-			}
-			names = append(names, value.String())
-		}
-		return 0, fmt.Errorf("qos: unknown %s %.64q: want one of %s", what, s, strings.Join(names, ", "))
-	}
-}

@@ -16,13 +16,13 @@ const (
 	Measured                 // a probe measured it
 )
 
-// A Figure is a property of a path, with its source.
+// A Figure is a property of a path, such as its bandwidth, and where the value came from.
 type Figure[T bool | int | Rate | time.Duration] struct {
 	Value  T
 	Source Source
 }
 
-// Known reports whether Value means anything.
+// Known reports whether the figure has a source. If not, Value is meaningless.
 func (f Figure[T]) Known() bool { return f.Source != Unknown }
 
 // String returns text such as "25Gbps (reported)", or "unknown".

@@ -10,9 +10,10 @@ import (
 
 // A Label is an operator's statement that some addresses depend on something
 // that the library cannot see, such as a rack, a power feed or an Ethernet
-// switch. One with neither Prefix nor Interface covers all of this host.
+// switch. A label with neither Prefix nor Interface covers all of this host.
 type Label struct {
-	// Kind is a single kind of failure domain, and Name the one that is meant.
+	// Kind is a single kind of failure domain, such as "rack". Name says which one,
+	// such as "r1".
 	Kind Domains
 	Name string
 	// Prefix, if valid, limits the label to addresses within it, whether they
@@ -24,8 +25,8 @@ type Label struct {
 
 const maxLabelName = 255
 
-// Component returns the component that the label adds to an end of a path, and
-// whether it covers that end. For a peer's end, iface is ignored.
+// Component returns the component that the label adds to one end of a path. It reports
+// false if the label does not cover that end. For the peer's end, iface is ignored.
 func (l Label) Component(side Side, addr netip.Addr, iface string) (Component, bool) {
 	covers := !l.Prefix.IsValid() || l.Prefix.Contains(addr.WithZone("").Unmap())
 	if side == Local {
@@ -39,21 +40,22 @@ func (l Label) Component(side Side, addr netip.Addr, iface string) (Component, b
 	return Component{Kind: l.Kind.And(), Side: side, Name: l.Name, Source: Configured}, true
 }
 
-// Validate reports a label without exactly one kind, with both a prefix and an
-// interface, or whose name is not 1 to 255 bytes of printable text without "@".
+// Validate returns an error unless the label has exactly one kind, and at most one of
+// Prefix and Interface. Its name must be 1 to 255 bytes of printable text without "@".
 func (l Label) Validate() error {
 	if err := l.Kind.Validate(); err != nil {
 		return err
 	}
-	plain := func(s string) bool {
+	validText := func(s string) bool {
 		return len(s) <= maxLabelName && utf8.ValidString(s) &&
 			!strings.ContainsFunc(s, func(r rune) bool { return r == '@' || !unicode.IsPrint(r) })
 	}
 	switch {
 	case len(l.Kind.Kinds()) != 1:
 		return fmt.Errorf("qos: label %.64q needs exactly one kind", l.String())
-	case l.Name == "" || !plain(l.Name) || !plain(l.Interface):
-		return fmt.Errorf("qos: label %.64q needs a name of 1 to %d bytes of printable text without @", l.String(), maxLabelName)
+	case l.Name == "" || !validText(l.Name) || !validText(l.Interface):
+		return fmt.Errorf("qos: label %.64q needs a name of 1 to %d bytes of printable text without @",
+			l.String(), maxLabelName)
 	case l.Prefix.IsValid() && l.Interface != "":
 		return fmt.Errorf("qos: label %.64q has both a prefix and an interface", l.String())
 	}
@@ -74,10 +76,10 @@ func (l Label) String() string {
 
 // ParseLabel reads what [Label.String] prints. An address may stand for a prefix.
 func ParseLabel(s string) (Label, error) {
-	kind, rest, paired := strings.Cut(s, "=")
-	name, where, limited := strings.Cut(rest, "@")
+	kind, rest, hasName := strings.Cut(s, "=")
+	name, where, hasWhere := strings.Cut(rest, "@")
 	where = strings.TrimSpace(where)
-	if !paired || limited && where == "" {
+	if !hasName || (hasWhere && where == "") {
 		return Label{}, fmt.Errorf("qos: bad label %.64q: want KIND=NAME, KIND=NAME@INTERFACE or KIND=NAME@PREFIX", s)
 	}
 	l := Label{Kind: Domains(kind).And(), Name: strings.TrimSpace(name)}
@@ -88,7 +90,8 @@ func ParseLabel(s string) (Label, error) {
 		l.Prefix = netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen())
 	case prefixErr == nil:
 		l.Prefix = prefix.Masked()
-	case strings.ContainsAny(where, "/:") || limited && strings.Trim(where, "0123456789.") == "":
+	case strings.ContainsAny(where, "/:"), hasWhere && strings.Trim(where, "0123456789.") == "":
+		// This looks like a mistyped address, and not like the name of an interface.
 		return Label{}, fmt.Errorf("qos: bad address or prefix %.64q in a label", where)
 	default:
 		l.Interface = where

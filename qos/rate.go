@@ -12,7 +12,7 @@ import (
 // A Rate is a bandwidth in bits per second.
 type Rate int64
 
-// Common rates, in powers of 1000.
+// Common rates, in powers of 1000. All are in bits per second, including Bps.
 const (
 	Bps  Rate = 1
 	Kbps      = 1000 * Bps
@@ -24,7 +24,7 @@ const (
 // BytesPerSecond returns the rate in bytes per second.
 func (r Rate) BytesPerSecond() float64 { return float64(r) / 8 }
 
-// String returns the exact rate in the largest unit that it fills, as in
+// String returns the exact rate in the largest unit that is not above it, as in
 // "2.5Gbps".
 func (r Rate) String() string {
 	digits, sign := strconv.FormatInt(int64(r), 10), ""
@@ -37,9 +37,10 @@ func (r Rate) String() string {
 	return sign + digits[:point] + strings.TrimRight("."+digits[point:], ".0") + units[power]
 }
 
-// maxValueText bounds the text of one number with its unit.
-const maxValueText = 64
+// rateHint is the error text for a rate that is not understood at all.
+const rateHint = "want a number and a unit, such as 25Gbps, 25 Gb/s or 1 GB/s"
 
+// rateSyntax matches a number, a prefix such as "G" or "Gi", and a unit.
 var rateSyntax = sync.OnceValue(func() *regexp.Regexp {
 	return regexp.MustCompile(`^(\d+\.?\d*|\.\d+)\s*([kKmMgGtT]i?)?\s*([A-Za-z/ ]*)$`)
 })
@@ -49,38 +50,30 @@ var rateSyntax = sync.OnceValue(func() *regexp.Regexp {
 // zero needs a unit.
 func ParseRate(s string) (Rate, error) {
 	fail := func(why string) (Rate, error) { return 0, fmt.Errorf("qos: bad rate %.64q: %s", s, why) }
-	const hint = "want a number and a unit, such as 25Gbps, 25 Gb/s or 1 GB/s"
 	text := strings.TrimSpace(s)
 	if len(text) > maxValueText {
 		return fail("it is too long")
 	}
 	m := rateSyntax().FindStringSubmatch(text)
 	if m == nil {
-		return fail(hint)
+		return fail(rateHint)
 	}
-	value, _ := new(big.Rat).SetString(m[1])
-	prefix, unit := m[2], strings.ReplaceAll(m[3], " ", "")
+	value, _ := new(big.Rat).SetString(m[1]) // rateSyntax admits only valid numbers
+	prefix := m[2]
+	unit := strings.ReplaceAll(m[3], " ", "")
 
 	scale := int64(1)
 	switch lower := strings.ToLower(unit); {
 	case unit == "" && prefix == "" && value.Sign() != 0:
-		return fail(hint)
+		return fail(rateHint)
 	case unit == "Bps", unit == "B/s", unit == "B/sec", isPerSecond(lower, "byte"):
 		scale = 8
 	case unit == "B", unit == "BPS", unit == "B/S":
 		return fail("write b/s for bits or B/s for bytes")
-	case unit != "" && lower != "bps" && lower != "be" && !isPerSecond(lower, "b") && !isPerSecond(lower, "bit"):
-		return fail(hint)
+	case unit != "" && !isBitsPerSecond(lower):
+		return fail(rateHint)
 	}
-	if prefix != "" {
-		step := int64(1000)
-		if len(prefix) == 2 {
-			step = 1024
-		}
-		for range 1 + strings.Index("kmgt", strings.ToLower(prefix[:1])) {
-			scale *= step
-		}
-	}
+	scale *= prefixScale(prefix)
 	value.Mul(value, new(big.Rat).SetInt64(scale))
 	bits := new(big.Int).Quo(value.Num(), value.Denom())
 	switch {
@@ -90,6 +83,29 @@ func ParseRate(s string) (Rate, error) {
 		return fail("it is under one bit per second")
 	}
 	return Rate(bits.Int64()), nil
+}
+
+// prefixScale returns the factor for a prefix that rateSyntax has matched: a power of
+// 1000 for one such as "G", of 1024 for one such as "Gi", and 1 for none.
+func prefixScale(prefix string) int64 {
+	if prefix == "" {
+		return 1
+	}
+	base := int64(1000)
+	if len(prefix) == 2 {
+		base = 1024
+	}
+	scale := base
+	for range strings.Index("kmgt", strings.ToLower(prefix[:1])) {
+		scale *= base
+	}
+	return scale
+}
+
+// isBitsPerSecond reports whether a unit in lower case means bits per second. "be" is
+// from Ethernet's names, such as "25GbE".
+func isBitsPerSecond(unit string) bool {
+	return unit == "bps" || unit == "be" || isPerSecond(unit, "b") || isPerSecond(unit, "bit")
 }
 
 // isPerSecond reports whether unit is thing or its plural, with or without "/s".
@@ -103,12 +119,3 @@ func (r Rate) MarshalText() ([]byte, error) { return []byte(r.String()), nil }
 
 // UnmarshalText implements [encoding.TextUnmarshaler].
 func (r *Rate) UnmarshalText(text []byte) error { return unmarshal(r, text, ParseRate) }
-
-// unmarshal leaves *into alone if the text is bad.
-func unmarshal[T any](into *T, text []byte, parse func(string) (T, error)) error {
-	parsed, err := parse(string(text))
-	if err == nil {
-		*into = parsed
-	}
-	return err
-}

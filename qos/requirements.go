@@ -7,17 +7,18 @@ import (
 )
 
 // Requirements say what a connection needs of its paths. A zero field asks for
-// nothing. A limit is met only by a figure that is known.
+// nothing. A path whose figure is unknown does not meet a limit on that figure.
 type Requirements struct {
 	// MaxLatency limits the round trip of a small message, on every path used.
 	MaxLatency time.Duration
-	// MinBandwidth must be there in both directions, also after a failure that is
-	// to be survived. If no one path has it, several are used at once.
+	// MinBandwidth must be available in both directions, even after one of the failures
+	// in Survive. If no single path has it, several are used at once.
 	MinBandwidth Rate
-	// MinMTU is the least payload of one packet, in bytes.
+	// MinMTU is the payload, in bytes, that one packet must be able to carry.
 	MinMTU int
-	// Survive lists the kinds of single failure to outlive. It takes at least two
-	// paths that are known to share nothing of those kinds, at either end.
+	// Survive lists the kinds of component whose failure, one at a time, the connection
+	// must survive. That takes at least two paths that are known to share no component
+	// of those kinds, at either end.
 	Survive Domains
 
 	// ServiceRate caps what the connection writes and, separately, what it reads.
@@ -33,10 +34,10 @@ type Requirements struct {
 type Preferences struct {
 	// Best is the figure by which paths are ranked.
 	Best Goal
-	// Survive asks for a second path, if there is one, that shares as little of
-	// these kinds with the first as can be.
+	// Survive asks for a second path, if there is one, that shares as few components
+	// of these kinds as possible with the first.
 	Survive Domains
-	// Stripe asks to send on every acceptable path that has ports of its own.
+	// Stripe asks to send on every acceptable path that shares no port with another.
 	Stripe bool
 }
 
@@ -49,7 +50,7 @@ const (
 	// otherwise Bandwidth.
 	Automatic Goal = iota
 	Latency        // the shortest round trip
-	Bandwidth      // the widest path
+	Bandwidth      // the highest bandwidth
 	MTU            // the largest packets
 )
 
@@ -62,7 +63,7 @@ func (g Goal) MarshalText() ([]byte, error) { return []byte(g.String()), nil }
 // UnmarshalText implements [encoding.TextUnmarshaler].
 func (g *Goal) UnmarshalText(text []byte) error { return unmarshal(g, text, byName("goal", MTU)) }
 
-// Validate reports what is wrong with r on any network.
+// Validate returns an error if r is invalid whatever the network, as with a negative limit.
 func (r Requirements) Validate() error {
 	errs := []error{r.Survive.Validate(), r.Prefer.Survive.Validate()}
 	check := func(bad bool, format string, args ...any) {

@@ -12,17 +12,21 @@ import (
 
 // A term is one requirement in the text form.
 type term struct {
-	// name is what is printed, and aliases are understood too.
+	// name is printed and parsed. aliases are only parsed.
 	name    string
 	aliases []string
-	// compare is the comparison that may stand in for "=": "<", ">" or none.
+	// compare is the comparison that may be written instead of "=": "<", ">" or none.
 	compare string
 	parse   func(r *Requirements, value string) error
 	// format returns "" for a field that asks for nothing.
 	format func(Requirements) string
 }
 
-func field[T comparable](name, aliases, compare string, at func(*Requirements) *T, parse func(string) (T, error)) term {
+// newTerm returns the term for the field that at points to. aliases has spaces between
+// its names.
+func newTerm[T comparable](
+	name, aliases, compare string, at func(*Requirements) *T, parse func(string) (T, error),
+) term {
 	return term{
 		name: name, aliases: strings.Fields(aliases), compare: compare,
 		parse: func(r *Requirements, value string) error { return unmarshal(at(r), []byte(value), parse) },
@@ -39,15 +43,15 @@ func field[T comparable](name, aliases, compare string, at func(*Requirements) *
 func terms() []term {
 	type R = Requirements
 	return []term{
-		field("max-latency", "latency rtt", "<", func(r *R) *time.Duration { return &r.MaxLatency }, ParseLatency),
-		field("min-bandwidth", "bandwidth bw", ">", func(r *R) *Rate { return &r.MinBandwidth }, ParseRate),
-		field("min-mtu", "mtu", ">", func(r *R) *int { return &r.MinMTU }, parseMTU),
-		field("survive", "", "", func(r *R) *Domains { return &r.Survive }, ParseDomains),
-		field("service-rate", "rate", "<", func(r *R) *Rate { return &r.ServiceRate }, ParseRate),
-		field("class", "", "", func(r *R) *Class { return &r.Class }, ParseClass),
-		field("prefer", "", "", func(r *R) *Goal { return &r.Prefer.Best }, byName("goal", MTU)),
-		field("prefer-survive", "", "", func(r *R) *Domains { return &r.Prefer.Survive }, ParseDomains),
-		field("stripe", "", "", func(r *R) *bool { return &r.Prefer.Stripe }, parseSwitch),
+		newTerm("max-latency", "latency rtt", "<", func(r *R) *time.Duration { return &r.MaxLatency }, ParseLatency),
+		newTerm("min-bandwidth", "bandwidth bw", ">", func(r *R) *Rate { return &r.MinBandwidth }, ParseRate),
+		newTerm("min-mtu", "mtu", ">", func(r *R) *int { return &r.MinMTU }, parseMTU),
+		newTerm("survive", "", "", func(r *R) *Domains { return &r.Survive }, ParseDomains),
+		newTerm("service-rate", "rate", "<", func(r *R) *Rate { return &r.ServiceRate }, ParseRate),
+		newTerm("class", "", "", func(r *R) *Class { return &r.Class }, ParseClass),
+		newTerm("prefer", "", "", func(r *R) *Goal { return &r.Prefer.Best }, byName("goal", MTU)),
+		newTerm("prefer-survive", "", "", func(r *R) *Domains { return &r.Prefer.Survive }, ParseDomains),
+		newTerm("stripe", "", "", func(r *R) *bool { return &r.Prefer.Stripe }, parseBool),
 	}
 }
 
@@ -69,6 +73,8 @@ func (r Requirements) String() string {
 
 const maxRequirementsText = 4096
 
+// termSyntax matches the name and the operator that begin a term. Its value runs up to
+// the next match.
 var termSyntax = sync.OnceValue(func() *regexp.Regexp {
 	return regexp.MustCompile(`(?:^|[\s,;])([A-Za-z][A-Za-z_-]*)\s*(<=|>=|[≤≥<>=:])`)
 })
@@ -89,11 +95,13 @@ var termSyntax = sync.OnceValue(func() *regexp.Regexp {
 // Names may be in any case, and without their hyphens.
 func ParseRequirements(s string) (Requirements, error) {
 	if len(s) > maxRequirementsText {
-		return Requirements{}, fmt.Errorf("qos: requirements of %d bytes are over the limit of %d", len(s), maxRequirementsText)
+		return Requirements{}, fmt.Errorf("qos: requirements of %d bytes are over the limit of %d",
+			len(s), maxRequirementsText)
 	}
 	const separators = " \t\r\n,;"
 	var r Requirements
-	if s = strings.Trim(s, separators); s == "" || strings.EqualFold(s, "none") {
+	s = strings.Trim(s, separators)
+	if s == "" || strings.EqualFold(s, "none") {
 		return r, nil
 	}
 	found := termSyntax().FindAllStringSubmatchIndex(s, -1)
@@ -106,8 +114,10 @@ func ParseRequirements(s string) (Requirements, error) {
 		if i+1 < len(found) {
 			end = found[i+1][0]
 		}
-		op, value := s[at[4]:at[5]], strings.Trim(s[at[1]:end], separators)
-		t, err := findTerm(s[at[2]:at[3]], op)
+		name := s[at[2]:at[3]]
+		op := s[at[4]:at[5]]
+		value := strings.Trim(s[at[1]:end], separators)
+		t, err := findTerm(name, op)
 		switch {
 		case err != nil:
 		case value == "":
@@ -125,14 +135,15 @@ func ParseRequirements(s string) (Requirements, error) {
 	return r, nil
 }
 
+// findTerm returns the term with a name or alias, and checks that it can take op.
 func findTerm(name, op string) (term, error) {
-	squeeze := strings.NewReplacer("-", "", "_", "").Replace
-	want := squeeze(strings.ToLower(name))
+	withoutSeparators := strings.NewReplacer("-", "", "_", "").Replace
+	want := withoutSeparators(strings.ToLower(name))
 	compare := strings.NewReplacer("≤", "<", "≥", ">", "=", "", ":", "").Replace(op)
 	var names []string
 	for _, t := range terms() {
 		names = append(names, t.name)
-		if want != squeeze(t.name) && !slices.Contains(t.aliases, want) {
+		if want != withoutSeparators(t.name) && !slices.Contains(t.aliases, want) {
 			continue
 		}
 		if compare != "" && compare != t.compare {
@@ -143,18 +154,21 @@ func findTerm(name, op string) (term, error) {
 	return term{}, fmt.Errorf("qos: unknown requirement %.64q: want one of %s", name, strings.Join(names, ", "))
 }
 
-// ParseLatency reads a duration that is not negative, as [time.ParseDuration]
-// does, and also with spaces or spelled out: "20us", "20 µs", "1.5 msec".
+// ParseLatency reads a duration that is not negative. It accepts what
+// [time.ParseDuration] does, and also a space before the unit or a longer name for it:
+// "20us", "20 µs", "1.5 msec".
 func ParseLatency(s string) (time.Duration, error) {
 	spelling := strings.NewReplacer(
 		"nanoseconds", "ns", "nanosecond", "ns", "microseconds", "us", "microsecond", "us",
 		"milliseconds", "ms", "millisecond", "ms", "seconds", "s", "second", "s", "secs", "s", "sec", "s")
 	if len(s) <= maxValueText {
 		text := strings.ToLower(strings.TrimSpace(s))
-		if number, unit, spaced := strings.Cut(text, " "); spaced && !strings.ContainsAny(unit, "0123456789") {
+		number, unit, spaced := strings.Cut(text, " ")
+		if spaced && !strings.ContainsAny(unit, "0123456789") {
 			text = number + strings.TrimSpace(unit)
 		}
-		if d, err := time.ParseDuration(spelling.Replace(text)); err == nil && d >= 0 {
+		d, err := time.ParseDuration(spelling.Replace(text))
+		if err == nil && d >= 0 {
 			return d, nil
 		}
 	}
@@ -177,7 +191,7 @@ func parseMTU(s string) (int, error) {
 	return 0, fmt.Errorf("qos: bad MTU %.64q: want a number of bytes under 1 MiB, such as 4096 or 4k", s)
 }
 
-func parseSwitch(s string) (bool, error) {
+func parseBool(s string) (bool, error) {
 	switch strings.ToLower(s) {
 	case "true", "yes", "on", "1":
 		return true, nil

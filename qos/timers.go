@@ -9,41 +9,43 @@ import (
 // DefaultFailureTimeout is the failure timeout of a connection that sets none.
 const DefaultFailureTimeout = 10 * time.Second
 
-// Timers are the individual timers behind a failure timeout. A zero field is
-// derived from the failure timeout; a negative count means none.
+// Timers are the individual timers behind a failure timeout. Most programs set only the
+// failure timeout, from which every zero field is derived. A negative number of retries
+// means none.
 type Timers struct {
-	// CM governs opening and closing a connection.
+	// CM, for the connection manager, governs opening and closing a connection.
 	CM CMTimers
-	// QP governs data on an open connection.
+	// QP, for the queue pair, governs data on an open connection.
 	QP QPTimers
-	// Keepalive is how long a peer may be silent before it is probed. A
-	// negative value turns probes off, and with them the bound on noticing a
-	// dead peer while idle.
+	// Keepalive is how long a peer may be silent before it is probed. A negative value
+	// turns probes off, so an idle connection may never notice a dead peer.
 	Keepalive time.Duration
 }
 
-// CMTimers are the connection manager's timers. They have no effect on how
-// soon an open connection notices a failure.
+// CMTimers are the timers of the connection manager (CM), which performs the handshakes.
+// They have no effect on how soon an open connection notices a failure.
 type CMTimers struct {
 	// ResolveTimeout bounds one attempt to resolve an address or a route.
 	ResolveTimeout time.Duration
 	// ResponseTimeout is the wait for an answer to one handshake message.
 	ResponseTimeout time.Duration
-	// Retries is how often a handshake message is sent again: at most 15.
+	// Retries is how many times a handshake message is retransmitted: at most 15.
 	Retries int
 }
 
-// QPTimers are the timers of an InfiniBand or RoCE queue pair.
+// QPTimers are the timers of an InfiniBand or RoCE queue pair (QP), which is RDMA's
+// counterpart of a socket.
 type QPTimers struct {
 	// AckTimeout is the wait for an acknowledgement. It is rounded up to
 	// 4.096 µs × 2^t.
 	AckTimeout time.Duration
-	// Retries is how often unacknowledged data is sent again: at most 7.
+	// Retries is how many times unacknowledged data is retransmitted: at most 7.
 	Retries int
-	// RNRDelay is how long a sender is told to wait when no receive is posted.
-	// It is rounded up to one of 32 values from 10 µs to 655.36 ms.
+	// RNRDelay is how long a sender is told to wait when the receiver is not ready (RNR),
+	// because it has no buffer for the message. It is rounded up to one of 32 values from
+	// 10 µs to 655.36 ms.
 	RNRDelay time.Duration
-	// RNRRetries is how often a sender tries again after such a wait: at most
+	// RNRRetries is how many times a sender retries after such a wait: at most
 	// 7, which means for ever.
 	RNRRetries int
 }
@@ -61,8 +63,8 @@ const (
 // exponent t. Exponents above 31 count as 31.
 func Timeout(t uint8) time.Duration { return timeoutUnit << min(t, maxExponent) }
 
-// Exponent returns the least t from 1 to 31 whose [Timeout] is at least d, or
-// 31. It avoids 0, which turns an ACK timeout off.
+// Exponent returns the smallest t from 1 to 31 whose [Timeout] is at least d, or 31 if
+// there is none. It never returns 0, which would turn an ACK timeout off.
 func Exponent(d time.Duration) uint8 {
 	t := uint8(1)
 	for t < maxExponent && Timeout(t) < d {
@@ -72,14 +74,16 @@ func Exponent(d time.Duration) uint8 {
 }
 
 // AckExponent returns the exponent of the ACK timeout that suits a path with
-// the given packet lifetime exponent: a packet's life there and back.
+// the given packet lifetime exponent. That timeout is two lifetimes, for the
+// packet and for its acknowledgement.
 func AckExponent(packetLifetime uint8) uint8 { return min(packetLifetime, maxExponent-1) + 1 }
 
 // RNRDelay returns the receiver-not-ready delay that a five-bit code stands for.
 func RNRDelay(code uint8) time.Duration {
 	const step = 10 * time.Microsecond
-	switch code %= rnrCodes; {
-	case code == 0:
+	code %= rnrCodes
+	switch {
+	case code == 0: // the longest delay
 		return step << (rnrCodes / 2)
 	case code == 1:
 		return step
@@ -101,18 +105,18 @@ func RNRCode(d time.Duration) uint8 {
 	return 0
 }
 
-// GiveUp returns how long a queue pair tries before it fails: the first try and
-// every retry.
+// GiveUp returns how long a queue pair waits for an acknowledgement before it fails,
+// counting the first try and every retry.
 func (t QPTimers) GiveUp() time.Duration {
 	return t.AckTimeout * time.Duration(max(t.Retries, 0)+1)
 }
 
-// GiveUp returns how long a handshake message is sent before the attempt fails.
+// GiveUp returns how long a handshake message is retried before the attempt fails.
 func (t CMTimers) GiveUp() time.Duration {
 	return t.ResponseTimeout * time.Duration(max(t.Retries, 0)+1)
 }
 
-// Validate reports the timers that no connection can have.
+// Validate returns an error for each timer that is out of range.
 func (t Timers) Validate() error {
 	var errs []error
 	duration := func(name string, d, limit time.Duration) {
@@ -135,20 +139,20 @@ func (t Timers) Validate() error {
 	return errors.Join(errs...)
 }
 
-// Derive returns t with its zero fields filled in, so that a dead peer is
-// noticed within failureTimeout and an outage of a quarter of it is survived,
-// and with its durations rounded to values that the wire can carry.
+// Derive returns t with its zero fields filled in. It chooses them so that a dead peer is
+// noticed within failureTimeout, and an outage of a quarter of that is survived. It also
+// rounds the durations to values that the wire can carry.
 func (t Timers) Derive(failureTimeout time.Duration) Timers {
-	fill(&t.Keepalive, failureTimeout/4)
-	fill(&t.CM.ResolveTimeout, min(failureTimeout/5, 2*time.Second))
-	fill(&t.CM.Retries, maxCMRetries)
-	fill(&t.CM.ResponseTimeout, timeoutWithin(failureTimeout, t.CM.Retries))
+	setDefault(&t.Keepalive, failureTimeout/4)
+	setDefault(&t.CM.ResolveTimeout, min(failureTimeout/5, 2*time.Second))
+	setDefault(&t.CM.Retries, maxCMRetries)
+	setDefault(&t.CM.ResponseTimeout, timeoutWithin(failureTimeout, t.CM.Retries))
 	// Linux's rxe takes seven retries to mean for ever.
-	fill(&t.QP.Retries, maxQPRetries-1)
-	fill(&t.QP.AckTimeout, timeoutWithin(t.Patience(failureTimeout), t.QP.Retries))
-	// A receiver that is not ready is slow, not dead: keep asking, and soon.
-	fill(&t.QP.RNRDelay, min(failureTimeout/1000, time.Millisecond))
-	fill(&t.QP.RNRRetries, maxQPRetries)
+	setDefault(&t.QP.Retries, maxQPRetries-1)
+	setDefault(&t.QP.AckTimeout, timeoutWithin(t.Patience(failureTimeout), t.QP.Retries))
+	// A receiver that is not ready is slow and not dead, so retry soon and without limit.
+	setDefault(&t.QP.RNRDelay, min(failureTimeout/1000, time.Millisecond))
+	setDefault(&t.QP.RNRRetries, maxQPRetries)
 
 	t.CM.ResponseTimeout = Timeout(Exponent(t.CM.ResponseTimeout))
 	t.QP.AckTimeout = Timeout(Exponent(t.QP.AckTimeout))
@@ -156,11 +160,11 @@ func (t Timers) Derive(failureTimeout time.Duration) Timers {
 	return t
 }
 
-// Patience returns how long data or a probe may go unanswered before the peer
-// counts as dead: what the keepalive interval leaves of failureTimeout, and at
-// least half of it.
+// Patience returns how long data or a probe may go unanswered before the peer counts as
+// dead. That is failureTimeout less the keepalive interval, but at least half of
+// failureTimeout.
 func (t Timers) Patience(failureTimeout time.Duration) time.Duration {
-	fill(&t.Keepalive, failureTimeout/4)
+	setDefault(&t.Keepalive, failureTimeout/4)
 	return max(failureTimeout-max(t.Keepalive, 0), failureTimeout/2)
 }
 
@@ -175,7 +179,8 @@ func timeoutWithin(total time.Duration, retries int) time.Duration {
 	return Timeout(t)
 }
 
-func fill[T int | time.Duration](field *T, value T) {
+// setDefault sets a field that is zero.
+func setDefault[T int | time.Duration](field *T, value T) {
 	if *field == 0 {
 		*field = value
 	}

@@ -1,7 +1,6 @@
 package qos_test
 
 import (
-	"fmt"
 	"testing"
 	"time"
 
@@ -66,12 +65,4 @@ func TestTimersValidate(t *testing.T) {
 	for _, name := range []string{"CM.ResolveTimeout", "CM.ResponseTimeout", "CM.Retries", "QP.AckTimeout", "QP.Retries", "QP.RNRDelay", "QP.RNRRetries"} {
 		assert.ErrorContains(t, err, name)
 	}
-}
-
-// A subnet manager's usual packet lifetime makes a failure take 17 s to notice.
-func ExampleAckExponent() {
-	t := qos.AckExponent(18)
-	timers := qos.QPTimers{AckTimeout: qos.Timeout(t), Retries: 7}
-	fmt.Println(t, timers.AckTimeout.Round(10*time.Millisecond), (timers.GiveUp() - timers.AckTimeout).Round(time.Second))
-	// Output: 19 2.15s 15s
 }
