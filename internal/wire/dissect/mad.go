@@ -22,7 +22,8 @@ type MAD struct {
 // LayerType returns LayerTypeMAD.
 func (*MAD) LayerType() gopacket.LayerType { return LayerTypeMAD }
 
-// A span locates a field: a byte, a bit from that byte's top, and a width.
+// A span locates a field: the offset of its first byte, its first bit counted from the top
+// of that byte, and its width in bits.
 type span struct {
 	name             string
 	offset, bit, len int
@@ -55,7 +56,9 @@ func ipHeader(at, n int) []span {
 }
 
 func serviceID(at int) []span {
-	return []span{{".serviceid.prefix", at, 0, 40}, {".serviceid.protocol", at + 5, 0, 8}, {".serviceid.dport", at + 6, 0, 16}}
+	return []span{
+		{".serviceid.prefix", at, 0, 40}, {".serviceid.protocol", at + 5, 0, 8}, {".serviceid.dport", at + 6, 0, 16},
+	}
 }
 
 func withIDs(rest ...span) []span {
@@ -74,7 +77,8 @@ var messages = map[uint16]struct {
 		{".pppmtu", 50, 0, 4}, {".rdcexist", 50, 4, 1}, {".rnrretrcount", 50, 5, 3},
 		{".maxcmretr", 51, 0, 4}, {".srq", 51, 4, 1}, {".ext_transport", 51, 5, 3},
 	}, serviceID(8), path(".prim_", 52), path(".alt_", 96), ipHeader(140, 92))},
-	0x11: {"MRA", "cm.mra", withIDs(span{".msgmraed", 8, 0, 2}, span{".timeout", 9, 0, 5}, span{".private", 10, 0, 1776})},
+	0x11: {"MRA", "cm.mra", withIDs(span{".msgmraed", 8, 0, 2}, span{".timeout", 9, 0, 5},
+		span{".private", 10, 0, 1776})},
 	0x12: {"REJ", "cm.rej", withIDs(span{".msgrej", 8, 0, 2}, span{".rejinfolen", 9, 0, 7}, span{".reason", 10, 0, 16},
 		span{".ari", 12, 0, 576}, span{".private", 84, 0, 1184})},
 	0x13: {"REP", "cm.rep", []span{
@@ -103,11 +107,13 @@ func decodeMAD(b []byte, p gopacket.PacketBuilder) error {
 			n := (s.bit + s.len + 7) / 8
 			v := new(big.Int).SetBytes(from[s.offset : s.offset+n])
 			v.Rsh(v, uint(8*n-s.bit-s.len))
-			m.Fields[prefix+s.name] = v.Mod(v, new(big.Int).Lsh(big.NewInt(1), uint(s.len))).Text(16)
+			v.Mod(v, new(big.Int).Lsh(big.NewInt(1), uint(s.len))) // keeps the low s.len bits
+			m.Fields[prefix+s.name] = v.Text(16)
 		}
 	}
 	extract("mad.", b, header)
-	if msg, ok := messages[be.Uint16(b[16:])]; ok && b[1] == 7 {
+	const classCM = 7
+	if msg, ok := messages[be.Uint16(b[16:])]; ok && b[1] == classCM {
 		m.Kind = msg.kind
 		extract(msg.prefix, b[24:], msg.spans)
 	}

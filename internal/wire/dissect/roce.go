@@ -1,6 +1,9 @@
 // Package dissect has gopacket layers for RoCEv2, InfiniBand links and the
 // connection manager's datagrams, for tests. It shares no code with the codecs
 // that it checks: they walk fields in order, and it looks them up by offset.
+//
+// roce.go has the packet headers, mad.go the datagrams, and capture.go reads and writes
+// pcap files. The package has no locks or goroutines.
 package dissect
 
 import (
@@ -9,13 +12,9 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"io"
-	"net"
-	"net/netip"
 
 	"github.com/google/gopacket"
 	"github.com/google/gopacket/layers"
-	"github.com/google/gopacket/pcapgo"
 )
 
 // The layer types.
@@ -43,14 +42,6 @@ var (
 	be       = binary.BigEndian
 	errShort = errors.New("packet too short")
 )
-
-// decodeERF skips the record header in which captures hold InfiniBand's packets.
-func decodeERF(b []byte, p gopacket.PacketBuilder) error {
-	if len(b) < 16 || b[8] != erfInfiniBand || int(be.Uint16(b[10:])) != len(b) || int(be.Uint16(b[14:])) != len(b)-16 {
-		return errors.New("not an ERF record of one InfiniBand packet")
-	}
-	return decodeLRH(b[16:], p)
-}
 
 // An LRH is the local route header of a packet on an InfiniBand link.
 type LRH struct {
@@ -99,7 +90,8 @@ func decodeBTH(b []byte, p gopacket.PacketBuilder) error {
 		Opcode: b[0], PKey: be.Uint16(b[2:]), DestQP: be.Uint32(b[4:]) & 0xffffff, PSN: be.Uint32(b[8:]) & 0xffffff,
 		ICRC: binary.LittleEndian.Uint32(b[len(b)-4:]),
 	}
-	start, end := 12, len(b)-4-int(b[1]>>4&3)
+	pad := int(b[1] >> 4 & 3)
+	start, end := 12, len(b)-4-pad
 	datagram := h.Opcode == udSend || h.Opcode == udSendImm
 	if datagram {
 		start += 8
@@ -121,6 +113,7 @@ func decodeBTH(b []byte, p gopacket.PacketBuilder) error {
 // ICRC computes the invariant CRC that a decoded packet should have.
 func ICRC(p gopacket.Packet) uint32 {
 	covered := bytes.Repeat([]byte{0xff}, 8) // for the LRH, present or not
+	// add covers b, with ones in the bytes that may change on the way.
 	add := func(b []byte, variant ...int) {
 		at := len(covered)
 		covered = append(covered, b...)
@@ -145,51 +138,4 @@ func ICRC(p gopacket.Packet) uint32 {
 	}
 	add(transport[:len(transport)-4], 4)
 	return crc32.ChecksumIEEE(covered)
-}
-
-// ReadCapture decodes every packet of a pcap file.
-func ReadCapture(r io.Reader) ([]gopacket.Packet, error) {
-	file, err := pcapgo.NewReader(r)
-	if err != nil {
-		return nil, err
-	}
-	var first gopacket.Decoder = file.LinkType()
-	if file.LinkType() == linkERF {
-		first = gopacket.DecodeFunc(decodeERF)
-	}
-	var packets []gopacket.Packet
-	for {
-		data, info, err := file.ReadPacketData()
-		if err == io.EOF {
-			return packets, nil
-		} else if err != nil {
-			return nil, err
-		}
-		p := gopacket.NewPacket(data, first, gopacket.NoCopy)
-		if failure := p.ErrorLayer(); failure != nil {
-			return nil, fmt.Errorf("packet %d: %w", len(packets)+1, failure.Error())
-		}
-		p.Metadata().CaptureInfo = info
-		packets = append(packets, p)
-	}
-}
-
-// WriteMADs writes a pcap file in which each datagram goes from src to dst, two
-// IPv4 addresses, as RoCEv2 with an ICRC of zero.
-func WriteMADs(w io.Writer, src, dst netip.Addr, mads [][]byte) error {
-	file := pcapgo.NewWriter(w)
-	err := file.WriteFileHeader(1<<16, layers.LinkTypeEthernet)
-	for _, mad := range mads {
-		mac := net.HardwareAddr{2, 0, 0, 0, 0, 1}
-		headers := []byte{udSend, 0, 0xff, 0xff, 0, 0, 0, 1, 0, 0, 0, 0, 0x80, 1, 0, 0, 0, 0, 0, 1}
-		buf := gopacket.NewSerializeBuffer()
-		err = errors.Join(err, gopacket.SerializeLayers(buf, gopacket.SerializeOptions{FixLengths: true},
-			&layers.Ethernet{SrcMAC: mac, DstMAC: mac, EthernetType: layers.EthernetTypeIPv4},
-			&layers.IPv4{Version: 4, TTL: 64, Protocol: layers.IPProtocolUDP, SrcIP: src.AsSlice(), DstIP: dst.AsSlice()},
-			&layers.UDP{SrcPort: 0xc000, DstPort: rocePort},
-			gopacket.Payload(headers), gopacket.Payload(mad), gopacket.Payload{0, 0, 0, 0}))
-		n := len(buf.Bytes())
-		err = errors.Join(err, file.WritePacket(gopacket.CaptureInfo{CaptureLength: n, Length: n}, buf.Bytes()))
-	}
-	return err
 }

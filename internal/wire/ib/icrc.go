@@ -17,29 +17,32 @@ const (
 	protocolUDP  = 17
 	dontFragment = 0x4000
 	ipv4IDOffset = 4
-	variantByte  = 4 // of the BTH: switches may change it
-	ones         = 1<<64 - 1
+	variantByte  = 4         // the byte of the BTH that switches may change
+	maskedLRH    = 1<<64 - 1 // the ICRC covers eight bytes of ones in place of an LRH
 )
 
 // An Envelope holds the IP and UDP headers of a RoCEv2 flow, in the form that
 // the ICRC covers. IPv4 packets are taken to have Don't Fragment and no options.
 //
-// Its methods need a packet of at least BTHLen+ICRCLen bytes, which they change
-// while they run. It is not safe for concurrent use.
+// Its methods need a packet of at least BTHLen+ICRCLen bytes. They change one byte of
+// it while they run, and restore it. An Envelope is not safe for concurrent use.
 type Envelope struct {
+	// buf[:n] holds the headers, with ones in the fields that may change on the way.
 	buf [LRHLen + IPv6Len + UDPLen]byte
 	n   int
 
 	source netip.AddrPort
 	dest   netip.Addr
 
-	// The CRCs of the headers of packets of headLen bytes, for those of the first
-	// IPv4 IDs that have a bit in known. Bulk data repeats them for ever.
-	heads   [64]uint32
-	known   uint64
-	headLen int
+	// headerCRCs caches the CRC of the headers for packets of cachedLen bytes, by IPv4
+	// ID. cachedIDs has a bit for each valid entry. A bulk transfer uses the same length
+	// and the same few IDs again and again.
+	headerCRCs [64]uint32
+	cachedIDs  uint64
+	cachedLen  int
 
-	// What undoes the CRC's passage over a packet of inverseLen bytes.
+	// inverse caches the polynomial by which Solve multiplies to undo the CRC's shift
+	// over inverseLen bytes.
 	inverse    uint32
 	inverseLen int
 }
@@ -49,40 +52,48 @@ func (e *Envelope) Reset(source netip.AddrPort, dest netip.Addr) {
 	if source == e.source && dest == e.dest {
 		return
 	}
-	e.source, e.dest, e.known = source, dest, 0
-	b := be.AppendUint64(e.buf[:0], ones)
+	e.source, e.dest = source, dest
+	e.cachedIDs = 0
+	b := be.AppendUint64(e.buf[:0], maskedLRH)
 	if dest.Is4() {
 		from, to := source.Addr().As16(), dest.As4()
 		b = append(b, 0x45, 0xff, 0, 0, 0, 0, dontFragment>>8, 0, 0xff, protocolUDP, 0xff, 0xff)
-		b = append(append(b, from[12:]...), to[:]...)
+		b = append(b, from[12:]...)
+		b = append(b, to[:]...)
 	} else {
 		from, to := source.Addr().As16(), dest.As16()
 		b = append(b, 0x6f, 0xff, 0xff, 0xff, 0, 0, protocolUDP, 0xff)
-		b = append(append(b, from[:]...), to[:]...)
+		b = append(b, from[:]...)
+		b = append(b, to[:]...)
 	}
-	b = be.AppendUint16(be.AppendUint16(b, source.Port()), UDPPort)
-	e.n = len(append(b, 0, 0, 0xff, 0xff))
+	b = be.AppendUint16(b, source.Port())
+	b = be.AppendUint16(b, UDPPort)
+	b = append(b, 0, 0, 0xff, 0xff) // the UDP length, which headerCRC sets, and checksum
+	e.n = len(b)
 }
 
 func (e *Envelope) is4() bool { return e.n == LRHLen+IPv4Len+UDPLen }
 
+// sum returns the ICRC of a packet with the given IPv4 ID.
 func (e *Envelope) sum(packet []byte, id uint16) uint32 {
-	if int(id) >= len(e.heads) {
-		return finish(e.head(len(packet), id), packet)
+	if int(id) >= len(e.headerCRCs) {
+		return finish(e.headerCRC(len(packet), id), packet)
 	}
-	if len(packet) != e.headLen {
-		e.headLen, e.known = len(packet), 0
+	if len(packet) != e.cachedLen {
+		e.cachedLen = len(packet)
+		e.cachedIDs = 0
 	}
-	if e.known&(1<<id) == 0 {
-		e.heads[id] = e.head(len(packet), id)
-		e.known |= 1 << id
+	if e.cachedIDs&(1<<id) == 0 {
+		e.headerCRCs[id] = e.headerCRC(len(packet), id)
+		e.cachedIDs |= 1 << id
 	}
-	return finish(e.heads[id], packet)
+	return finish(e.headerCRCs[id], packet)
 }
 
-// head returns the CRC of the headers before a packet of n bytes.
-func (e *Envelope) head(n int, id uint16) uint32 {
-	ip, length := e.buf[LRHLen:], uint16(UDPLen+n)
+// headerCRC returns the CRC of the headers before a packet of n bytes.
+func (e *Envelope) headerCRC(n int, id uint16) uint32 {
+	ip := e.buf[LRHLen:]
+	length := uint16(UDPLen + n)
 	if e.is4() {
 		be.PutUint16(ip[2:], IPv4Len+length)
 		be.PutUint16(ip[ipv4IDOffset:], id)
@@ -93,7 +104,7 @@ func (e *Envelope) head(n int, id uint16) uint32 {
 	return crc32.ChecksumIEEE(e.buf[:e.n])
 }
 
-// finish continues crc over a packet, short of its ICRC.
+// finish continues crc over a packet, up to its ICRC.
 func finish(crc uint32, packet []byte) uint32 {
 	saved := packet[variantByte]
 	packet[variantByte] = 0xff
@@ -114,29 +125,35 @@ func (e *Envelope) Verify(packet []byte, id uint16) bool {
 	return binary.LittleEndian.Uint32(trailer(packet)) == e.sum(packet, id)
 }
 
-// Solve is Verify for a receiver that cannot see the IPv4 ID: it returns the ID
-// for which the ICRC is right, if there is one. That leaves 16 of the CRC's 32
-// bits to catch damage, and all of them on IPv6. A right guess saves time.
+// Solve is Verify for a receiver that cannot see the IPv4 ID, as on a UDP socket. It
+// returns the ID for which the ICRC is right, if there is one. Finding the ID uses 16 of
+// the CRC's 32 bits, which leaves 16 to detect corruption. IPv6 has no ID, so it keeps
+// all 32. A right guess saves time.
 func (e *Envelope) Solve(packet []byte, guess uint16) (id uint16, ok bool) {
 	diff := binary.LittleEndian.Uint32(trailer(packet)) ^ e.sum(packet, guess)
 	if diff == 0 || !e.is4() {
 		return guess, diff == 0
 	}
-	// A CRC is linear: diff is the error in the ID, multiplied by x once for
-	// each bit from there on. Dividing must leave nothing outside the ID.
-	if n := IPv4Len - ipv4IDOffset + UDPLen + len(packet) - ICRCLen; n != e.inverseLen {
-		e.inverse, e.inverseLen = inversePower(8*n), n
+	// A CRC is linear. If only the ID is wrong, diff is the error in the ID, multiplied
+	// by x once for each bit from the ID to the end. Dividing by that power of x gives
+	// the error back. Any bit outside the ID's 16 means that the packet is corrupt.
+	n := IPv4Len - ipv4IDOffset + UDPLen + len(packet) - ICRCLen
+	if n != e.inverseLen {
+		e.inverse = inversePower(8 * n)
+		e.inverseLen = n
 	}
 	diff = multiply(diff, e.inverse)
-	return guess ^ uint16(diff<<8|diff>>8&0xff), diff>>16 == 0
+	idError := uint16(diff<<8 | diff>>8&0xff) // the ID is big-endian, and the CRC little-endian
+	return guess ^ idError, diff>>16 == 0
 }
 
-// Polynomials modulo the CRC's have the coefficient of x^0 in the top bit.
+// These are 1 and 1/x, modulo the CRC's polynomial. The coefficient of x^0 is the top bit.
 const (
 	polyOne      = 1 << 31
 	polyInverseX = crc32.IEEE<<1&(1<<32-1) | 1
 )
 
+// multiply returns a × b modulo the CRC's polynomial.
 func multiply(a, b uint32) (product uint32) {
 	for ; a != 0; a <<= 1 {
 		product ^= b & -(a >> 31)
@@ -169,7 +186,7 @@ func VerifyLocal(packet []byte, grh *GRH) bool {
 }
 
 func sumLocal(packet []byte, grh *GRH) uint32 {
-	b := be.AppendUint64(make([]byte, 0, LRHLen+GRHLen), ones)
+	b := be.AppendUint64(make([]byte, 0, LRHLen+GRHLen), maskedLRH)
 	if grh != nil {
 		masked := *grh
 		masked.TrafficClass, masked.FlowLabel, masked.HopLimit = 0xff, MaxFlowLabel, 0xff

@@ -33,7 +33,7 @@ const (
 	CNP                Opcode = 0x81
 )
 
-// A Trait is a fact about an opcode.
+// A Trait is a bit that describes a property of an opcode.
 type Trait uint16
 
 // The traits: the headers that a packet has, its place in its message, and the
@@ -92,7 +92,8 @@ func (op Opcode) Is(t Trait) bool { return traits[op]&t != 0 }
 
 // HeaderLen returns the length of the BTH and the extended headers of op.
 func (op Opcode) HeaderLen() int {
-	n, t := BTHLen, traits[op]
+	t := traits[op]
+	n := BTHLen
 	if t&HasDETH != 0 {
 		n += dethLen
 	}
@@ -108,8 +109,8 @@ func (op Opcode) HeaderLen() int {
 // A Syndrome is the first byte of an AETH: a kind, and five bits of detail.
 type Syndrome uint8
 
-// The kinds of syndrome. An ACK's detail is a credit code, and an RNR NAK's is
-// the code of a delay.
+// The kinds of syndrome. An ACK's detail is a credit code. The detail of an RNR NAK,
+// for "receiver not ready", is the code of the delay before a retry.
 const (
 	ACK    Syndrome = 0x00
 	RNRNAK Syndrome = 0x20
@@ -133,8 +134,8 @@ func (s Syndrome) Kind() Syndrome { return s &^ detailMask }
 // Detail returns the low five bits.
 func (s Syndrome) Detail() uint8 { return uint8(s & detailMask) }
 
-// Credits returns the count that an ACK's code stands for, and false if it
-// gives none.
+// Credits returns the number of receive buffers that an ACK advertises. It reports false
+// for ACKUnlimited, which carries no count.
 func (s Syndrome) Credits() (int, bool) {
 	switch code := int(s.Detail()); {
 	case code == detailMask:
@@ -146,7 +147,7 @@ func (s Syndrome) Credits() (int, bool) {
 	}
 }
 
-// CreditACK returns the ACK with the largest count that is at most n.
+// CreditACK returns the ACK with the largest credit count that is at most n.
 func CreditACK(n int) Syndrome {
 	s := ACK
 	for ; s+1 < ACKUnlimited; s++ {

@@ -1,8 +1,9 @@
-// Package ib encodes and decodes InfiniBand's transport headers, which RoCE
-// shares, its routing headers, and the invariant CRC.
+// Package ib encodes and decodes InfiniBand's transport headers, which RoCE shares
+// (packet.go, opcode.go), its routing headers (routing.go), and the invariant CRC, or
+// ICRC, which covers the fields that do not change on the way (icrc.go).
 //
-// A packet here runs from the base transport header (BTH) to the end of the
-// ICRC, as in the payload of a RoCEv2 datagram.
+// A packet here runs from the base transport header (BTH) to the end of the ICRC, as
+// in the payload of a RoCEv2 datagram. The package has no locks or goroutines.
 package ib
 
 import (
@@ -34,7 +35,7 @@ const (
 	// ManagementQPN and ManagementQKey address a port's connection manager.
 	ManagementQPN  = 1
 	ManagementQKey = 0x80010000
-	// Mask24 covers a queue pair number or a sequence number.
+	// Mask24 masks a queue pair number or a sequence number, which have 24 bits.
 	Mask24 = 1<<24 - 1
 )
 
@@ -47,24 +48,24 @@ var (
 // A Packet is a decoded packet. Fields of headers that its opcode lacks are
 // ignored by Append and zeroed by Parse.
 type Packet struct {
-	// The BTH.
+	// The base transport header (BTH).
 	Opcode     Opcode
 	Solicited  bool
 	Migrated   bool
-	FECN, BECN bool
+	FECN, BECN bool // forward and backward congestion notification
 	AckRequest bool
-	PKey       uint16
+	PKey       uint16 // partition key
 	DestQP     uint32
-	PSN        uint32
+	PSN        uint32 // packet sequence number
 
-	// The DETH.
+	// The datagram extended transport header (DETH).
 	QKey, SourceQP uint32
 
-	// The RETH.
+	// The RDMA extended transport header (RETH), which names remote memory.
 	Addr        uint64
 	Key, Length uint32
 
-	// The AETH.
+	// The ACK extended transport header (AETH). MSN is the message sequence number.
 	Syndrome Syndrome
 	MSN      uint32
 
@@ -87,7 +88,7 @@ const (
 
 var be = binary.BigEndian
 
-// Parse decodes b, to which p.Payload then refers. It does not check the ICRC.
+// Parse decodes b. p.Payload is then a part of b. It does not check the ICRC.
 func (p *Packet) Parse(b []byte) error {
 	if len(b) < BTHLen+ICRCLen {
 		return ErrTruncated
@@ -97,11 +98,13 @@ func (p *Packet) Parse(b []byte) error {
 	if t == 0 || b[1]&versionMask != 0 {
 		return ErrMalformed
 	}
-	start, end := op.HeaderLen(), len(b)-ICRCLen-int(b[1]>>padShift&3)
+	pad := int(b[1] >> padShift & 3)
+	start := op.HeaderLen()
+	end := len(b) - ICRCLen - pad
 	if end < start {
 		return ErrTruncated
 	}
-	if len(b)%4 != 0 || end-start > MaxMTU || end > start && t&HasPayload == 0 {
+	if len(b)%4 != 0 || end-start > MaxMTU || (end > start && t&HasPayload == 0) {
 		return ErrMalformed
 	}
 	*p = Packet{
@@ -118,15 +121,19 @@ func (p *Packet) Parse(b []byte) error {
 	}
 	b = b[BTHLen:]
 	if t&HasDETH != 0 {
-		p.QKey, p.SourceQP = be.Uint32(b), be.Uint32(b[4:])&Mask24
+		p.QKey = be.Uint32(b)
+		p.SourceQP = be.Uint32(b[4:]) & Mask24
 		b = b[dethLen:]
 	}
 	if t&HasRETH != 0 {
-		p.Addr, p.Key, p.Length = be.Uint64(b), be.Uint32(b[8:]), be.Uint32(b[12:])
+		p.Addr = be.Uint64(b)
+		p.Key = be.Uint32(b[8:])
+		p.Length = be.Uint32(b[12:])
 		b = b[rethLen:]
 	}
 	if t&HasAETH != 0 {
-		p.Syndrome, p.MSN = Syndrome(b[0]), be.Uint32(b)&Mask24
+		p.Syndrome = Syndrome(b[0])
+		p.MSN = be.Uint32(b) & Mask24
 	}
 	if t&(HasImm|HasInvalidate) != 0 {
 		p.Imm = be.Uint32(b)
@@ -139,16 +146,20 @@ func (p *Packet) Len() int { return p.Opcode.HeaderLen() + (len(p.Payload)+3)&^3
 
 // Append appends the packet to b, with its padding and an ICRC of zero.
 func (p *Packet) Append(b []byte) []byte {
-	t, pad := traits[p.Opcode], -len(p.Payload)&3
+	t := traits[p.Opcode]
+	pad := -len(p.Payload) & 3
 	b = append(b, byte(p.Opcode), bit(p.Solicited, bitSolicited)|bit(p.Migrated, bitMigrated)|byte(pad<<padShift))
 	b = be.AppendUint16(b, p.PKey)
 	b = appendTagged(b, bit(p.FECN, bitFECN)|bit(p.BECN, bitBECN), p.DestQP)
 	b = appendTagged(b, bit(p.AckRequest, bitAck), p.PSN)
 	if t&HasDETH != 0 {
-		b = appendTagged(be.AppendUint32(b, p.QKey), 0, p.SourceQP)
+		b = be.AppendUint32(b, p.QKey)
+		b = appendTagged(b, 0, p.SourceQP)
 	}
 	if t&HasRETH != 0 {
-		b = be.AppendUint32(be.AppendUint32(be.AppendUint64(b, p.Addr), p.Key), p.Length)
+		b = be.AppendUint64(b, p.Addr)
+		b = be.AppendUint32(b, p.Key)
+		b = be.AppendUint32(b, p.Length)
 	}
 	if t&HasAETH != 0 {
 		b = appendTagged(b, byte(p.Syndrome), p.MSN)
@@ -157,7 +168,8 @@ func (p *Packet) Append(b []byte) []byte {
 		b = be.AppendUint32(b, p.Imm)
 	}
 	var zeros [3 + ICRCLen]byte
-	return append(append(b, p.Payload...), zeros[:pad+ICRCLen]...)
+	b = append(b, p.Payload...)
+	return append(b, zeros[:pad+ICRCLen]...)
 }
 
 // appendTagged appends a byte and a 24-bit number.

@@ -1,54 +1,13 @@
 package ib_test
 
 import (
-	"bytes"
-	"encoding/hex"
 	"net/netip"
-	"os"
-	"path/filepath"
-	"strings"
 	"testing"
 
-	"github.com/google/gopacket/layers"
 	"github.com/stretchr/testify/require"
-	"pgregory.net/rapid"
 
-	"github.com/rdmaconn/rdmaconn/internal/wire/dissect"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
-
-// A captured packet is one that Linux's rxe sent.
-type captured struct {
-	bytes  []byte
-	source netip.AddrPort
-	dest   netip.Addr
-	id     uint16
-	bth    *dissect.BTH
-}
-
-func captures(t testing.TB) (all []captured) {
-	names, err := filepath.Glob("../mad/testdata/*.pcap")
-	require.NoError(t, err)
-	require.NotEmpty(t, names)
-	for _, name := range names {
-		file, err := os.ReadFile(name)
-		require.NoError(t, err)
-		packets, err := dissect.ReadCapture(bytes.NewReader(file))
-		require.NoError(t, err)
-		for _, p := range packets {
-			udp, flow := p.TransportLayer().(*layers.UDP), p.NetworkLayer().NetworkFlow()
-			from, _ := netip.AddrFromSlice(flow.Src().Raw())
-			c := captured{bytes: udp.Payload, source: netip.AddrPortFrom(from, uint16(udp.SrcPort))}
-			c.dest, _ = netip.AddrFromSlice(flow.Dst().Raw())
-			c.bth = p.Layer(dissect.LayerTypeBTH).(*dissect.BTH)
-			if ip, ok := p.NetworkLayer().(*layers.IPv4); ok {
-				c.id = ip.Id
-			}
-			all = append(all, c)
-		}
-	}
-	return all
-}
 
 func TestLinuxPackets(t *testing.T) {
 	var e ib.Envelope
@@ -76,12 +35,6 @@ func TestLinuxPackets(t *testing.T) {
 	} {
 		require.True(t, seen[op], "the captures have no opcode %#x", op)
 	}
-}
-
-func unhex(t testing.TB, s string) []byte {
-	b, err := hex.DecodeString(strings.ReplaceAll(s, " ", ""))
-	require.NoError(t, err)
-	return b
 }
 
 func TestExtendedHeaders(t *testing.T) {
@@ -159,80 +112,6 @@ var (
 	source4, dest4 = netip.MustParseAddrPort("192.0.2.1:49152"), netip.MustParseAddr("192.0.2.2")
 	source6, dest6 = netip.MustParseAddrPort("[2001:db8::1]:49152"), netip.MustParseAddr("2001:db8::2")
 )
-
-// An envelope in use, with all that it remembers, agrees with a new one.
-func TestSolveFindsTheID(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		var used ib.Envelope
-		ids := rapid.OneOf(rapid.Uint16Range(0, 3), rapid.Uint16())
-		for range 20 {
-			size := rapid.OneOf(rapid.IntRange(0, 1), rapid.IntRange(0, ib.MaxMTU)).Draw(t, "size")
-			packet := (&ib.Packet{Opcode: ib.SendOnly, Payload: make([]byte, size)}).Append(nil)
-			source := netip.AddrPortFrom(source4.Addr(), rapid.Uint16Range(1, 2).Draw(t, "port"))
-			id := ids.Draw(t, "id")
-
-			var fresh ib.Envelope
-			fresh.Reset(source, dest4)
-			fresh.Seal(packet, id)
-			used.Reset(source, dest4)
-			got, ok := used.Solve(packet, ids.Draw(t, "guess"))
-			require.True(t, ok)
-			require.Equal(t, id, got)
-			require.False(t, used.Verify(packet, id+1))
-		}
-	})
-}
-
-// With the IPv4 ID unknown, about one flipped bit in 65,536 may pass. With it
-// known, and on IPv6, none does.
-func TestDamageIsCaught(t *testing.T) {
-	for source, dest := range map[netip.AddrPort]netip.Addr{source4: dest4, source6: dest6} {
-		var e ib.Envelope
-		e.Reset(source, dest)
-		packet := (&ib.Packet{Opcode: ib.WriteOnly, Payload: make([]byte, 1024)}).Append(nil)
-		e.Seal(packet, 7)
-		passed := 0
-		for bit := range 8 * len(packet) {
-			packet[bit/8] ^= 1 << (bit % 8)
-			variant := bit/8 == 4
-			require.Equal(t, variant, e.Verify(packet, 7), "bit %d", bit)
-			if _, ok := e.Solve(packet, 0); ok && !variant {
-				passed++
-			}
-			packet[bit/8] ^= 1 << (bit % 8)
-		}
-		if dest.Is6() {
-			require.Zero(t, passed)
-		}
-		require.LessOrEqual(t, passed, 1)
-
-		e.Reset(netip.AddrPortFrom(source.Addr(), source.Port()+1), dest)
-		require.False(t, e.Verify(packet, 7), "a translated port")
-	}
-}
-
-func TestLocalICRCSkipsWhatRoutersChange(t *testing.T) {
-	packet, grh := (&ib.Packet{Opcode: ib.SendOnly}).Append(nil), ib.GRH{Source: source6.Addr(), Dest: dest6}
-	ib.SealLocal(packet, &grh)
-	grh.HopLimit, grh.TrafficClass, grh.FlowLabel = 1, 2, 3
-	require.True(t, ib.VerifyLocal(packet, &grh))
-	require.False(t, ib.VerifyLocal(packet, nil))
-	grh.Dest = grh.Source
-	require.False(t, ib.VerifyLocal(packet, &grh))
-}
-
-func TestCredits(t *testing.T) {
-	for code, want := range map[ib.Syndrome]int{0: 0, 1: 1, 4: 4, 5: 6, 6: 8, 15: 192, 16: 256, 30: 32768} {
-		got, ok := code.Credits()
-		require.True(t, ok)
-		require.Equal(t, want, got)
-		require.Equal(t, code, ib.CreditACK(want))
-	}
-	require.Equal(t, ib.Syndrome(15), ib.CreditACK(255))
-	require.Equal(t, ib.Syndrome(30), ib.CreditACK(1<<30))
-	_, ok := ib.ACKUnlimited.Credits()
-	require.False(t, ok)
-}
 
 func TestFitMTU(t *testing.T) {
 	for n, want := range map[int]int{-1: 0, 255: 0, 256: 256, 1404: 1024, 4095: 2048, 65440: 4096} {

@@ -17,7 +17,7 @@ const (
 	grhNextBTH = 0x1b
 )
 
-// MaxFlowLabel covers a flow label's 20 bits.
+// MaxFlowLabel is the largest flow label, which has 20 bits.
 const MaxFlowLabel = 1<<20 - 1
 
 // An LRH is the local route header, by which a subnet's switches forward.
@@ -36,8 +36,10 @@ func (h LRH) Append(b []byte) []byte {
 	if h.Global {
 		next = nextGRH
 	}
-	b = be.AppendUint16(append(b, h.VirtualLane<<4, h.ServiceLevel<<4|next), h.DestLID)
-	return be.AppendUint16(be.AppendUint16(b, uint16(h.Length/4)&lengthMask), h.SourceLID)
+	b = append(b, h.VirtualLane<<4, h.ServiceLevel<<4|next)
+	b = be.AppendUint16(b, h.DestLID)
+	b = be.AppendUint16(b, uint16(h.Length/4)&lengthMask)
+	return be.AppendUint16(b, h.SourceLID)
 }
 
 // ParseLRH decodes the header at the start of b.
@@ -49,8 +51,12 @@ func ParseLRH(b []byte) (LRH, error) {
 		return LRH{}, ErrMalformed
 	}
 	return LRH{
-		VirtualLane: b[0] >> 4, ServiceLevel: b[1] >> 4, Global: b[1]&3 == nextGRH,
-		DestLID: be.Uint16(b[2:]), Length: int(be.Uint16(b[4:])&lengthMask) * 4, SourceLID: be.Uint16(b[6:]),
+		VirtualLane:  b[0] >> 4,
+		ServiceLevel: b[1] >> 4,
+		Global:       b[1]&3 == nextGRH,
+		DestLID:      be.Uint16(b[2:]),
+		Length:       int(be.Uint16(b[4:])&lengthMask) * 4,
+		SourceLID:    be.Uint16(b[6:]),
 	}, nil
 }
 
@@ -66,9 +72,11 @@ type GRH struct {
 // Append appends the header to b.
 func (h GRH) Append(b []byte) []byte {
 	b = be.AppendUint32(b, grhVersion<<28|uint32(h.TrafficClass)<<20|h.FlowLabel&MaxFlowLabel)
-	b = append(be.AppendUint16(b, uint16(h.Length)), grhNextBTH, h.HopLimit)
+	b = be.AppendUint16(b, uint16(h.Length))
+	b = append(b, grhNextBTH, h.HopLimit)
 	source, dest := h.Source.As16(), h.Dest.As16()
-	return append(append(b, source[:]...), dest[:]...)
+	b = append(b, source[:]...)
+	return append(b, dest[:]...)
 }
 
 // ParseGRH decodes the header at the start of b.
@@ -81,14 +89,19 @@ func ParseGRH(b []byte) (GRH, error) {
 		return GRH{}, ErrMalformed
 	}
 	return GRH{
-		TrafficClass: uint8(word >> 20), FlowLabel: word & MaxFlowLabel,
-		Length: int(be.Uint16(b[4:])), HopLimit: b[7],
-		Source: netip.AddrFrom16([16]byte(b[8:])), Dest: netip.AddrFrom16([16]byte(b[24:])),
+		TrafficClass: uint8(word >> 20),
+		FlowLabel:    word & MaxFlowLabel,
+		Length:       int(be.Uint16(b[4:])),
+		HopLimit:     b[7],
+		Source:       netip.AddrFrom16([16]byte(b[8:])),
+		Dest:         netip.AddrFrom16([16]byte(b[24:])),
 	}, nil
 }
 
-// SourcePort returns the UDP source port by which RoCEv2 shows a flow label to
-// switches, as Linux derives it.
+// SourcePort returns the UDP source port for a flow label, as Linux derives it. RoCEv2
+// puts the label there because switches hash the port to choose a route.
 func SourcePort(flowLabel uint32) uint16 {
-	return 0xc000 | uint16(flowLabel&0x3fff^flowLabel&MaxFlowLabel>>14)
+	low := flowLabel & 0x3fff
+	high := (flowLabel & MaxFlowLabel) >> 14
+	return 0xc000 | uint16(low^high)
 }

@@ -20,11 +20,11 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
 )
 
-// goldenFile has what tshark 4.0 shows for the captures, a datagram to a line.
+// goldenFile has what tshark 4.0 shows for the captures, one datagram on each line.
 // "go test -tags lab -run Tshark -update" rewrites it.
 const goldenFile = "testdata/tshark.golden"
 
-// ours names the capture of what the codec emits. The others are Linux's.
+// ours names the capture of this package's output. The other captures are from Linux.
 const ours = "ours.pcap"
 
 func captures(t testing.TB) map[string][]byte {
@@ -43,7 +43,7 @@ func captures(t testing.TB) map[string][]byte {
 	return all
 }
 
-// samples encodes each kind of message n times, with noise in every field.
+// samples encodes each kind of message n times, with random data in every field.
 func samples(t testing.TB, n int) [][]byte {
 	t.Helper()
 	noise := rand.NewChaCha8([32]byte{})
@@ -172,7 +172,7 @@ func TestCapturedICRCsVerify(t *testing.T) {
 	}
 }
 
-// tshark does not look inside SIDR, but the packets that follow it bear it out.
+// tshark does not decode SIDR, so the packets that follow it are used to check it.
 func TestCapturedSIDRNamesTheQueuePairThatIsThenUsed(t *testing.T) {
 	packets := read(t, captures(t)["roce-udaddy.pcap"])
 	decode := func(i int) mad.Message {

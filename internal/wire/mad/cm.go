@@ -30,7 +30,7 @@ type Message interface {
 }
 
 // Encode returns the datagram that carries m in the transaction tid. Fields are
-// cut to their width on the wire.
+// truncated to their width on the wire.
 func Encode(tid uint64, m Message) []byte {
 	b := make([]byte, Size)
 	Header{
@@ -90,7 +90,7 @@ func (*SIDRRep) attribute() uint16 { return AttrSIDRRep }
 // TransportRC is the transport service type of a reliable connection.
 const TransportRC = 0
 
-// A REQ asks for a connection.
+// A REQ (request) asks for a connection.
 type REQ struct {
 	LocalID   uint32
 	Service   ServiceID
@@ -108,7 +108,7 @@ type REQ struct {
 	MaxRetries                   uint8
 	Transport, ExtendedTransport uint8
 	FlowControl, SRQ             bool
-	// PSN is the first that the sender expects to receive.
+	// PSN is the first packet sequence number that the sender expects to receive.
 	PSN uint32
 	// Retries and RNRRetries are for the receiver's queue pair.
 	Retries, RNRRetries uint8
@@ -148,10 +148,10 @@ func (m *REQ) layout(c *cursor) {
 	c.bytes(m.Data[:])
 }
 
-// PermissiveLID stands in a Path for a LID that the sender does not know.
+// PermissiveLID is used in a Path in place of a LID that the sender does not know.
 const PermissiveLID = 0xffff
 
-// A Path is the way that a REQ's connection is to take.
+// A Path describes the route that a REQ's connection is to use.
 type Path struct {
 	LocalLID, RemoteLID uint16
 	// On RoCE the GIDs are IP addresses; IPv4 ones are unmapped here.
@@ -180,7 +180,7 @@ func (p *Path) layout(c *cursor) {
 	c.skip(3)
 }
 
-// IDs are the communication IDs by which the two ends know a connection. One
+// IDs are the communication IDs by which the two ends identify a connection. An ID
 // that is not known yet is zero.
 type IDs struct{ LocalID, RemoteID uint32 }
 
@@ -199,7 +199,7 @@ const (
 	AboutOther
 )
 
-// An MRA asks for more time to answer.
+// An MRA (message receipt acknowledgement) asks for more time to answer.
 type MRA struct {
 	IDs
 	About          Subject
@@ -227,12 +227,12 @@ const (
 	RejectApplication = 28
 )
 
-// A REJ refuses or abandons a connection.
+// A REJ (reject) refuses or abandons a connection.
 type REJ struct {
 	IDs
 	About  Subject
 	Reason uint16
-	// InfoLen is how many bytes of Info count. A peer may claim too many.
+	// InfoLen is the length of the data in Info. A peer may send more than len(Info).
 	InfoLen uint8
 	Info    [72]byte
 	Data    [148]byte
@@ -249,7 +249,7 @@ func (m *REJ) layout(c *cursor) {
 	c.bytes(m.Data[:])
 }
 
-// A REP accepts a connection. Its fields mean what they do in a REQ.
+// A REP (reply) accepts a connection. Its fields mean what they do in a REQ.
 type REP struct {
 	IDs
 	QKey, QPN, EECN, PSN               uint32
@@ -285,7 +285,7 @@ func (m *REP) layout(c *cursor) {
 	c.bytes(m.Data[:])
 }
 
-// An RTU answers a REP: the connection is ready to use.
+// An RTU (ready to use) answers a REP, and completes the handshake.
 type RTU struct {
 	IDs
 	Data [224]byte
@@ -296,7 +296,7 @@ func (m *RTU) layout(c *cursor) {
 	c.bytes(m.Data[:])
 }
 
-// A DREQ ends a connection.
+// A DREQ (disconnect request) ends a connection.
 type DREQ struct {
 	IDs
 	RemoteQPN uint32
@@ -310,7 +310,7 @@ func (m *DREQ) layout(c *cursor) {
 	c.bytes(m.Data[:])
 }
 
-// A DREP answers a DREQ.
+// A DREP (disconnect reply) answers a DREQ.
 type DREP struct {
 	IDs
 	Data [224]byte
@@ -321,7 +321,8 @@ func (m *DREP) layout(c *cursor) {
 	c.bytes(m.Data[:])
 }
 
-// A SIDRReq asks for the datagram queue pair behind a service ID.
+// A SIDRReq (service ID resolution request) asks which datagram queue pair serves a
+// service ID.
 type SIDRReq struct {
 	RequestID uint32
 	PKey      uint16

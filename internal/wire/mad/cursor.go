@@ -12,14 +12,15 @@ type cursor struct {
 
 func (c *cursor) skip(bits int) { c.bit += bits }
 
-// field moves a big-endian number of the given width in bits.
+// field reads or writes a big-endian number of the given width in bits.
 func field[T ~uint8 | ~uint16 | ~uint32 | ~uint64](c *cursor, v *T, width int) {
 	var got uint64
 	for width > 0 {
 		free := 8 - c.bit%8
 		n := min(free, width)
 		width -= n
-		mask, shift := byte(1<<n-1), free-n
+		mask := byte(1<<n - 1)
+		shift := free - n
 		if c.write {
 			c.buf[c.bit/8] |= byte(uint64(*v)>>width) & mask << shift
 		} else {
@@ -52,7 +53,7 @@ func (c *cursor) bytes(v []byte) {
 	c.bit += 8 * len(v)
 }
 
-// gid moves a GID. The zero Addr is all zeros, and IPv4 is mapped on the wire.
+// gid reads or writes a GID. The zero Addr is all zeros, and IPv4 is mapped on the wire.
 func (c *cursor) gid(v *netip.Addr) {
 	raw := v.As16()
 	c.bytes(raw[:])

@@ -6,8 +6,8 @@ import (
 	"net/netip"
 )
 
-// A ServiceID names a service of a port. Those that have an IP address are made
-// of a port space and a port number.
+// A ServiceID names a service on an InfiniBand port. For a service that has an IP
+// address, it consists of a port space and a port number.
 type ServiceID uint64
 
 // A PortSpace is a set of 65,536 port numbers.

@@ -1,5 +1,7 @@
-// Package mad encodes and decodes InfiniBand management datagrams: the header
-// that all classes share, and the messages of the connection manager.
+// Package mad encodes and decodes InfiniBand management datagrams (MADs): the header
+// that all classes share (mad.go), the messages of the connection manager (cm.go, with
+// cursor.go), and the way that those carry IP addresses and ports (ipcm.go). It has no
+// locks or goroutines.
 package mad
 
 import (
@@ -8,7 +10,7 @@ import (
 	"fmt"
 )
 
-// What is common to all management datagrams.
+// Constants common to all management datagrams.
 const (
 	Size        = 256
 	HeaderSize  = 24
@@ -20,8 +22,8 @@ const (
 
 // The management classes in use.
 const (
-	ClassSA = 0x03
-	ClassCM = 0x07
+	ClassSA = 0x03 // the subnet administrator
+	ClassCM = 0x07 // the connection manager
 )
 
 // The methods that all classes share.
@@ -42,7 +44,7 @@ var ErrMalformed = errors.New("malformed management datagram")
 type Header struct {
 	BaseVersion, Class, ClassVersion, Method uint8
 	Status, ClassSpecific                    uint16
-	// TID is the transaction ID, which an answer copies from its request.
+	// TID is the transaction ID, which a response copies from its request.
 	TID       uint64
 	Attribute uint16
 	Modifier  uint32

@@ -35,7 +35,8 @@ func (n node) leaves() (words []string) {
 		words = append(words, child.leaves()...)
 	}
 	name := strings.TrimPrefix(n.Name, "infiniband.")
-	if len(n.Children) > 0 || strings.Contains(name, "reserved") || !strings.HasPrefix(name, "cm.") && !strings.HasPrefix(name, "mad.") {
+	management := strings.HasPrefix(name, "cm.") || strings.HasPrefix(name, "mad.")
+	if len(n.Children) > 0 || strings.Contains(name, "reserved") || !management {
 		return words
 	}
 	value := n.Show

@@ -116,7 +116,7 @@ func RateOf(limit qos.Rate) Rate {
 	return Rate(slices.Index(megabits, best))
 }
 
-// Speed returns the speed, or 0 if the code has no meaning.
+// Speed returns the speed, or 0 if the code is unknown.
 func (r Rate) Speed() qos.Rate {
 	if int(r) >= len(megabits) {
 		return 0

@@ -1,15 +1,16 @@
 package samad
 
 // RMPP is the header of the reliable multi-packet protocol, which carries the
-// answers that may not fit in one MAD.
+// responses that may not fit in one MAD.
 type RMPP struct {
 	Type   RMPPType
 	Flags  RMPPFlags
 	Status uint8
-	// Segment counts from 1. An ACK has the last that arrived in order.
+	// Segment counts from 1. In an ACK, it is the last segment that arrived in order.
 	Segment uint32
-	// Extent is the payload length of the whole transfer in the first segment,
-	// that of the segment in the last, and the window's last segment in an ACK.
+	// Extent is the payload length of the whole transfer in the first segment, and the
+	// segment's own payload length in the last. In an ACK, it is the number of the last
+	// segment that may be sent.
 	Extent uint32
 }
 
@@ -47,7 +48,8 @@ func (m Message) Segments() int { return max(1, (len(m.Data)+DataLen-1)/DataLen)
 
 // Segment returns packet n of m, from 1 to m.Segments().
 func (m Message) Segment(n int) Message {
-	s, count := m, m.Segments()
+	count := m.Segments()
+	s := m
 	s.Data = m.Data[(n-1)*DataLen : min(n*DataLen, len(m.Data))]
 	s.RMPP = RMPP{Type: RMPPData, Flags: Active, Segment: uint32(n)}
 	if n == 1 {
@@ -61,16 +63,17 @@ func (m Message) Segment(n int) Message {
 	return s
 }
 
-// Payload returns a segment's data without the padding that follows the last.
+// Payload returns a segment's data, without the padding at the end of the last segment.
 func (m Message) Payload() []byte {
-	if n := int64(m.RMPP.Extent) - saHeaderLen; m.RMPP.Flags&Last != 0 && n >= 0 && n < int64(len(m.Data)) {
+	n := int64(m.RMPP.Extent) - saHeaderLen
+	if m.RMPP.Flags&Last != 0 && n >= 0 && n < int64(len(m.Data)) {
 		return m.Data[:n]
 	}
 	return m.Data
 }
 
-// Ack returns the packet that tells m's sender that all up to segment has
-// arrived, and that it may send up to windowLast.
+// Ack returns the packet that acknowledges m's segments up to segment, and lets the
+// sender continue up to windowLast.
 func (m Message) Ack(segment, windowLast uint32) Message {
 	return m.control(RMPP{Type: RMPPAck, Flags: Active, Segment: segment, Extent: windowLast})
 }
@@ -80,6 +83,7 @@ func (m Message) Stop() Message {
 	return m.control(RMPP{Type: RMPPStop, Flags: Active, Status: rmppNoRoom})
 }
 
+// control returns a packet with header h and no data, to send back to m's sender.
 func (m Message) control(h RMPP) Message {
 	m.Method ^= responseBit
 	m.RMPP, m.Data = h, nil

@@ -1,5 +1,9 @@
-// Package samad encodes and decodes the management datagrams (MADs) of
-// InfiniBand's subnet administrator (SA), and the records that they carry.
+// Package samad encodes and decodes the management datagrams (MADs) of InfiniBand's
+// subnet administrator (SA), the service that answers queries about a subnet.
+//
+// samad.go has the messages, and rmpp.go splits long ones into segments. The records
+// that they carry are in path.go, topology.go and trap.go. The package has no locks or
+// goroutines.
 package samad
 
 import (
@@ -10,7 +14,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
 )
 
-// ClassVersion is the version of the SA's class that this package speaks.
+// ClassVersion is the version of the SA's class that this package implements.
 const ClassVersion = 2
 
 // Sizes in bytes.
@@ -23,10 +27,10 @@ const (
 
 var be = binary.BigEndian
 
-// A Method is what a message asks for or answers.
+// A Method is the operation that a message requests or responds to.
 type Method uint8
 
-// The methods of requests. [Method.Response] gives those of their answers.
+// The methods of requests. [Method.Response] gives those of their responses.
 const (
 	Get      Method = mad.MethodGet
 	Set      Method = mad.MethodSet
@@ -44,7 +48,7 @@ func (m Method) Response() Method {
 	return m | responseBit
 }
 
-// IsResponse reports whether m is the method of an answer.
+// IsResponse reports whether m is the method of a response.
 func (m Method) IsResponse() bool { return m&responseBit != 0 }
 
 // An Attribute is a kind of record.
@@ -117,10 +121,10 @@ func (s Status) Error() string {
 // Busy reports whether the same request may succeed later.
 func (s Status) Busy() bool { return s&StatusBusy != 0 || s == StatusNoResources }
 
-// A Mask says which fields of a request's record the answers must match.
+// A Mask says which fields of a request's record the returned records must match.
 type Mask uint64
 
-// A Message is an SA MAD, or a whole answer that took several.
+// A Message is an SA MAD, or a response that was reassembled from several.
 type Message struct {
 	Method    Method
 	Status    Status
@@ -170,7 +174,10 @@ func (m Message) Marshal() []byte {
 	}
 	h.Put(b)
 	if m.RMPP != (RMPP{}) {
-		b[24], b[25], b[26], b[27] = rmppVersion, byte(m.RMPP.Type), noResponseTime<<3|byte(m.RMPP.Flags), m.RMPP.Status
+		b[24] = rmppVersion
+		b[25] = byte(m.RMPP.Type)
+		b[26] = noResponseTime<<3 | byte(m.RMPP.Flags)
+		b[27] = m.RMPP.Status
 		be.PutUint32(b[28:], m.RMPP.Segment)
 		be.PutUint32(b[32:], m.RMPP.Extent)
 	}
@@ -213,7 +220,7 @@ func Decode[R Decodable[R]](data []byte) (R, error) {
 // DecodeTable returns the whole records in data, which lie stride bytes apart.
 func DecodeTable[R Decodable[R]](data []byte, stride int) ([]R, error) {
 	var r R
-	if stride == 0 { // as an empty table has
+	if stride == 0 { // an empty table has no stride
 		return nil, nil
 	}
 	if stride < r.size() {

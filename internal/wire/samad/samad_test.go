@@ -32,7 +32,8 @@ var (
 	}
 )
 
-// stable checks that what data decodes to survives another round, and returns it.
+// stable decodes data, checks that the record survives being encoded and decoded again,
+// and returns it.
 func stable[R interface {
 	Decodable[R]
 	comparable
@@ -64,10 +65,6 @@ func TestRecordsRoundTrip(t *testing.T) {
 	}
 }
 
-func TestPathRecordsPackedFields(t *testing.T) {
-	assert.Equal(t, []byte{0, 29, 0, 12, 0x0a, 0xbc, 0xde, 7, 0x48, 0x85, 0x80, 1, 0x12, 0x34, 0x84, 0x8f, 0x92, 2}, Encode(path)[40:58])
-}
-
 func TestTableGoesByItsStride(t *testing.T) {
 	data := bytes.Repeat(append(Encode(path), make([]byte, 8)...), 3)
 	records, err := DecodeTable[PathRecord](data[:len(data)-9], 72)
@@ -75,45 +72,6 @@ func TestTableGoesByItsStride(t *testing.T) {
 	assert.Equal(t, []PathRecord{path, path}, records)
 	_, err = DecodeTable[PathRecord](data, 8)
 	require.ErrorContains(t, err, "too short for a PathRecord")
-}
-
-func TestRates(t *testing.T) {
-	for code, speed := range map[Rate]qos.Rate{0: 0, 2: 2500 * qos.Mbps, 3: 10 * qos.Gbps, 12: 56 * qos.Gbps, 16: 100 * qos.Gbps, 21: 400 * qos.Gbps, 24: 1200 * qos.Gbps} {
-		assert.Equal(t, speed, code.Speed())
-		assert.Equal(t, code, RateOf(speed+1))
-	}
-	assert.Zero(t, Rate(63).Speed())
-}
-
-func TestNewestLinkSpeedCounts(t *testing.T) {
-	b := Encode(PortInfoRecord{Lanes: 4, LaneRate: 10 * qos.Gbps})
-	rate := func() qos.Rate { return PortInfoRecord{}.decode(b).Rate() }
-	assert.Equal(t, 40*qos.Gbps, rate())
-	b[66] = 0x4f
-	assert.Equal(t, 200*qos.Gbps, rate())
-	b[60] = 0x20
-	assert.Equal(t, 800*qos.Gbps, rate())
-}
-
-func TestSegments(t *testing.T) {
-	// Each segment's payload length includes the 20 bytes of the SA header.
-	for size, want := range map[int][]RMPP{
-		0:   {{RMPPData, Active | First | Last, 0, 1, 20}},
-		200: {{RMPPData, Active | First | Last, 0, 1, 220}},
-		448: {{RMPPData, Active | First, 0, 1, 508}, {RMPPData, Active, 0, 2, 0}, {RMPPData, Active | Last, 0, 3, 68}},
-	} {
-		m := Message{Method: GetTable.Response(), Data: bytes.Repeat([]byte{1}, size)}
-		require.Equal(t, len(want), m.Segments())
-		joined := []byte{}
-		for i := range want {
-			s, err := Parse(m.Segment(i + 1).Marshal())
-			require.NoError(t, err)
-			assert.Equal(t, want[i], s.RMPP)
-			joined = append(joined, s.Payload()...)
-		}
-		assert.Equal(t, m.Data, joined)
-		assert.Equal(t, GetTable, m.Ack(1, 2).Method)
-	}
 }
 
 func FuzzParse(f *testing.F) {

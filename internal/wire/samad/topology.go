@@ -16,7 +16,7 @@ type NodeRecord struct {
 	SystemGUID, NodeGUID, PortGUID uint64
 	// Port is the number of an adapter's port.
 	Port uint8
-	// Description is up to 64 bytes of whatever the node's owner chose.
+	// Description is up to 64 bytes of free text, set by the node's owner.
 	Description string
 }
 
@@ -90,16 +90,16 @@ func (LinkRecord) decode(b []byte) LinkRecord {
 const (
 	// LFTBlock is the number of LIDs in one block of a forwarding table.
 	LFTBlock = 64
-	// NoPort stands in a forwarding table for a LID that has no route.
+	// NoPort is the forwarding table's entry for a LID that has no route.
 	NoPort = 0xff
 )
 
 // An LFTRecord is one block of a switch's linear forwarding table.
 type LFTRecord struct {
-	// LID is the switch's.
+	// LID is the switch's LID.
 	LID   uint16
 	Block uint16
-	// Ports holds the way out for each LID from Block × LFTBlock on.
+	// Ports holds the output port for each LID from Block × LFTBlock on.
 	Ports [LFTBlock]uint8
 }
 
@@ -130,10 +130,10 @@ type PortInfoRecord struct {
 	// LID is the base LID of the port or of its switch.
 	LID  uint16
 	Port uint8
-	// LMC gives an adapter's port 2^LMC LIDs.
+	// LMC, the LID mask control, gives an adapter's port 2^LMC LIDs.
 	LMC uint8
 	// Lanes and LaneRate are the link's active width and nominal speed. Each is
-	// zero if its code has no meaning.
+	// zero if its code is unknown.
 	Lanes    int
 	LaneRate qos.Rate
 }
@@ -147,11 +147,16 @@ const (
 
 const (
 	wantExtendedSpeeds = 0x80
-	// Each generation of links brought a field of its own for the speed. The
-	// newest that is not zero counts.
-	speedByte, extSpeedByte, ext2SpeedByte = 4 + 35, 4 + 62, 4 + 56
-	widthByte, lmcByte                     = 4 + 31, 4 + 34
-	xdr                                    = 200 * qos.Gbps
+	// These are offsets in the record. Each generation of links added a field of its own
+	// for the speed. The newest one that is not zero applies.
+	speedByte     = 4 + 35
+	extSpeedByte  = 4 + 62
+	ext2SpeedByte = 4 + 56
+	widthByte     = 4 + 31
+	lmcByte       = 4 + 34
+
+	// xdr is the speed of one lane of an XDR link.
+	xdr = 200 * qos.Gbps
 )
 
 var (

@@ -2,10 +2,10 @@ package samad
 
 import "net/netip"
 
-// A Trap is a kind of event.
+// A Trap is a kind of event that the SA reports to its subscribers.
 type Trap uint16
 
-// The traps that bear on paths.
+// The traps that affect paths.
 const (
 	TrapPortUp    Trap = 64  // a GID came into service
 	TrapPortDown  Trap = 65  // a GID went out of service
@@ -28,12 +28,16 @@ func (InformInfo) size() int { return 36 }
 
 func (r InformInfo) put(b []byte) {
 	const (
-		anyLID, anyType, anyProducer = 0xffff, 0xffff, 0xffffff
-		// The SA finds the subscription to end by these two as well.
-		queuePair, responseTime = 1, 18
+		anyLID      = 0xffff
+		anyType     = 0xffff
+		anyProducer = 0xffffff
+		// To end a subscription, these two must be the same as when it began.
+		queuePair    = 1
+		responseTime = 18
 	)
 	be.PutUint16(b[16:], anyLID)
-	b[22], b[23] = 1, bit(r.Subscribe)
+	b[22] = 1 // a generic trap, and not a vendor's
+	b[23] = bit(r.Subscribe)
 	be.PutUint16(b[24:], anyType)
 	be.PutUint16(b[26:], uint16(r.Trap))
 	be.PutUint32(b[28:], queuePair<<8|responseTime)
@@ -48,9 +52,9 @@ func (InformInfo) decode(b []byte) InformInfo {
 type Notice struct {
 	// Trap is zero in a vendor's own notice.
 	Trap Trap
-	// GID is the port of TrapPortUp or TrapPortDown.
+	// GID is the port that a TrapPortUp or TrapPortDown is about.
 	GID netip.Addr
-	// LID is the switch of TrapLinkState.
+	// LID is the switch that a TrapLinkState is about.
 	LID uint16
 }
 
@@ -63,8 +67,11 @@ func (Notice) size() int { return 80 }
 
 func (r Notice) put(b []byte) {
 	const (
-		urgent, subnetManagement = 1, 3
-		classManager             = 4
+		// The types of notice.
+		urgent           = 1
+		subnetManagement = 3
+		// The type of producer that the subnet manager is.
+		classManager = 4
 	)
 	b[0], b[3] = genericNotice|subnetManagement, classManager
 	be.PutUint16(b[4:], uint16(r.Trap))

@@ -1,0 +1,72 @@
+package ib_test
+
+import (
+	"net/netip"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
+)
+
+// An envelope with cached CRCs gives the same results as a new one.
+func TestSolveFindsTheID(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		var used ib.Envelope
+		ids := rapid.OneOf(rapid.Uint16Range(0, 3), rapid.Uint16())
+		for range 20 {
+			size := rapid.OneOf(rapid.IntRange(0, 1), rapid.IntRange(0, ib.MaxMTU)).Draw(t, "size")
+			packet := (&ib.Packet{Opcode: ib.SendOnly, Payload: make([]byte, size)}).Append(nil)
+			source := netip.AddrPortFrom(source4.Addr(), rapid.Uint16Range(1, 2).Draw(t, "port"))
+			id := ids.Draw(t, "id")
+
+			var fresh ib.Envelope
+			fresh.Reset(source, dest4)
+			fresh.Seal(packet, id)
+			used.Reset(source, dest4)
+			got, ok := used.Solve(packet, ids.Draw(t, "guess"))
+			require.True(t, ok)
+			require.Equal(t, id, got)
+			require.False(t, used.Verify(packet, id+1))
+		}
+	})
+}
+
+// With the IPv4 ID unknown, about one flipped bit in 65,536 may pass. With it
+// known, and on IPv6, none does.
+func TestDamageIsCaught(t *testing.T) {
+	for source, dest := range map[netip.AddrPort]netip.Addr{source4: dest4, source6: dest6} {
+		var e ib.Envelope
+		e.Reset(source, dest)
+		packet := (&ib.Packet{Opcode: ib.WriteOnly, Payload: make([]byte, 1024)}).Append(nil)
+		e.Seal(packet, 7)
+		passed := 0
+		for bit := range 8 * len(packet) {
+			packet[bit/8] ^= 1 << (bit % 8)
+			variant := bit/8 == 4
+			require.Equal(t, variant, e.Verify(packet, 7), "bit %d", bit)
+			if _, ok := e.Solve(packet, 0); ok && !variant {
+				passed++
+			}
+			packet[bit/8] ^= 1 << (bit % 8)
+		}
+		if dest.Is6() {
+			require.Zero(t, passed)
+		}
+		require.LessOrEqual(t, passed, 1)
+
+		e.Reset(netip.AddrPortFrom(source.Addr(), source.Port()+1), dest)
+		require.False(t, e.Verify(packet, 7), "a translated port")
+	}
+}
+
+func TestLocalICRCSkipsWhatRoutersChange(t *testing.T) {
+	packet, grh := (&ib.Packet{Opcode: ib.SendOnly}).Append(nil), ib.GRH{Source: source6.Addr(), Dest: dest6}
+	ib.SealLocal(packet, &grh)
+	grh.HopLimit, grh.TrafficClass, grh.FlowLabel = 1, 2, 3
+	require.True(t, ib.VerifyLocal(packet, &grh))
+	require.False(t, ib.VerifyLocal(packet, nil))
+	grh.Dest = grh.Source
+	require.False(t, ib.VerifyLocal(packet, &grh))
+}
