@@ -46,7 +46,8 @@ func main() {
 	default:
 		err = ask(ctx, *network, args, os.Stdout)
 	}
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		log.Fatal("cache: ", err)
 	}
 }

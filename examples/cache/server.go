@@ -110,7 +110,7 @@ func (s *server) describe(x *conn.Exposure, err error) ([]byte, error) {
 	return binary.Append(nil, be, directory{x.Remote(), uint32(len(s.table) / slotLen)})
 }
 
-// serveClient takes a client's puts. It never hears of the gets.
+// serveClient takes a client's puts. Gets are RDMA Reads, so it never sees them.
 func (s *server) serveClient(ctx context.Context, req *conn.EndpointRequest) error {
 	ep, err := s.accept(ctx, req)
 	if err != nil {

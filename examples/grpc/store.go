@@ -33,7 +33,10 @@ func (s *store) find(name string) ([]byte, error) {
 	return nil, status.Errorf(codes.NotFound, "no blob %q", name)
 }
 
-func (s *store) QueryWriteStatus(_ context.Context, req *bytestream.QueryWriteStatusRequest) (*bytestream.QueryWriteStatusResponse, error) {
+func (s *store) QueryWriteStatus(
+	_ context.Context,
+	req *bytestream.QueryWriteStatusRequest,
+) (*bytestream.QueryWriteStatusResponse, error) {
 	blob, err := s.find(req.ResourceName)
 	return &bytestream.QueryWriteStatusResponse{CommittedSize: int64(len(blob)), Complete: true}, err
 }
@@ -62,7 +65,8 @@ func (s *store) Write(stream bytestream.ByteStream_WriteServer) error {
 		if req.WriteOffset != int64(len(blob)) || len(blob)+len(req.Data) > maxBlob {
 			return status.Errorf(codes.OutOfRange, "a blob is written in order, and has at most %d bytes", maxBlob)
 		}
-		if blob = append(blob, req.Data...); name == "" {
+		blob = append(blob, req.Data...)
+		if name == "" {
 			name = req.ResourceName
 		}
 		if req.FinishWrite {
@@ -94,7 +98,8 @@ func (c client) put(ctx context.Context, name string, r io.Reader) error {
 			return err
 		}
 		last = len(chunk) < chunkSize
-		if stream.Send(&bytestream.WriteRequest{ResourceName: name, WriteOffset: offset, Data: chunk, FinishWrite: last}) != nil {
+		request := &bytestream.WriteRequest{ResourceName: name, WriteOffset: offset, Data: chunk, FinishWrite: last}
+		if stream.Send(request) != nil {
 			break // CloseAndRecv says why
 		}
 	}

@@ -137,7 +137,8 @@ func (s *session) ask(ctx context.Context, pair string) (iter.Seq2[string, strin
 	request, pairs := header{Opcode: opText, Flags: flagFinal, Task: 1, Transfer: noTransfer}, []string{pair}
 	for answer := new(strings.Builder); answer.Len() < maxAnswer; {
 		h, text, err := s.exchange(ctx, request, pairs...)
-		if answer.WriteString(text); err != nil || h.Flags&flagFinal != 0 {
+		answer.WriteString(text)
+		if err != nil || h.Flags&flagFinal != 0 {
 			return parsePairs(answer.String()), err
 		}
 		request.Transfer, pairs = h.Transfer, nil

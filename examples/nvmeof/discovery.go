@@ -107,7 +107,8 @@ func (q *adminQueue) connect(ctx context.Context, name string) error {
 }
 
 func (q *adminQueue) enable(ctx context.Context) error {
-	_, err := q.run(ctx, command{Opcode: opFabrics, Subtype: subtypeSet, Words: [6]uint32{1: configuration, 2: enable}}, nil, 0)
+	set := command{Opcode: opFabrics, Subtype: subtypeSet, Words: [6]uint32{1: configuration, 2: enable}}
+	_, err := q.run(ctx, set, nil, 0)
 	for ; err == nil; time.Sleep(10 * time.Millisecond) {
 		var state uint64
 		state, err = q.run(ctx, command{Opcode: opFabrics, Subtype: subtypeGet, Words: [6]uint32{1: status}}, nil, 0)

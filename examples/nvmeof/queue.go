@@ -69,7 +69,8 @@ func openAdminQueue(ctx context.Context, d *conn.Dialer, network, address string
 		PrivateData:  encode(hello{ReceiveSize: queueSize, SendSize: queueSize - 1}),
 		ReceiveDepth: queueSize, ReceiveSize: responseLen,
 	})
-	if refusal, ok := errors.AsType[*conn.RejectError](err); ok && errors.Is(err, conn.ErrRejected) && len(refusal.Data) >= 4 {
+	refusal, ok := errors.AsType[*conn.RejectError](err)
+	if ok && errors.Is(err, conn.ErrRejected) && len(refusal.Data) >= 4 {
 		err = fmt.Errorf("%w: NVMe transport status %d", err, le.Uint16(refusal.Data[2:]))
 	}
 	if err != nil {

@@ -52,7 +52,7 @@ func main() {
 	}
 }
 
-// A measurement sets contenders against the first of them.
+// A measurement compares each contender with the first.
 type measurement struct {
 	name       string
 	size       int
@@ -90,12 +90,20 @@ var (
 
 var measurements = []measurement{
 	{"round trip", 64, []contender{{"tcp", tcp.roundTrip}, {"iwarp", iWARP.roundTrip}, {"roce", roCE.roundTrip}}},
-	{"polled round trip", 64, []contender{{"ucx", ucxRoundTrip}, {"libfabric", libfabricRoundTrip}, {"iwarp", pinned(1, pollingAsPeers.roundTrip)}}},
-	{"round trip on one core", 64, []contender{
-		{"tcp", pinned(0, tcp.roundTrip)}, {"iwarp", pinned(0, iWARP.roundTrip)}, {"iwarp, polling", pinned(0, polling.roundTrip)},
+	{"polled round trip", 64, []contender{
+		{"ucx", ucxRoundTrip}, {"libfabric", libfabricRoundTrip}, {"iwarp", pinned(1, pollingAsPeers.roundTrip)},
 	}},
-	{"bulk", 64 << 10, []contender{{"tcp", tcp.bulk}, {"iwarp", iWARP.bulk}, {"iwarp, no CRC", noCRC.bulk}, {"roce", roCE.bulk}}},
-	{"bulk", 1 << 20, []contender{{"tcp", tcp.bulk}, {"iwarp", iWARP.bulk}, {"iwarp, no CRC", noCRC.bulk}, {"iwarp, Reads", iWARP.reads}}},
+	{"round trip on one core", 64, []contender{
+		{"tcp", pinned(0, tcp.roundTrip)},
+		{"iwarp", pinned(0, iWARP.roundTrip)},
+		{"iwarp, polling", pinned(0, polling.roundTrip)},
+	}},
+	{"bulk", 64 << 10, []contender{
+		{"tcp", tcp.bulk}, {"iwarp", iWARP.bulk}, {"iwarp, no CRC", noCRC.bulk}, {"roce", roCE.bulk},
+	}},
+	{"bulk", 1 << 20, []contender{
+		{"tcp", tcp.bulk}, {"iwarp", iWARP.bulk}, {"iwarp, no CRC", noCRC.bulk}, {"iwarp, Reads", iWARP.reads},
+	}},
 	{"polled bulk", 64 << 10, []contender{{"ucx", ucxBulk}, {"iwarp, no CRC", pinned(1, pollingAsPeersNoCRC.bulk)}}},
 	{"pipelined messages", 64, []contender{{"tcp, one write each", tcp.bulk}, {"iwarp, Sends", iWARP.sends}}},
 	{"dial, accept and close", 0, []contender{{"tcp", tcp.dials}, {"iwarp", iWARP.dials}}},

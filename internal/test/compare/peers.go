@@ -37,7 +37,10 @@ var (
 	ucxRoundTrip       = peer{"ucx-utils", ucxServer, ucxClient + "tag_lat", 3, 2, 10 * time.Microsecond}.start
 	ucxBulk            = peer{"ucx-utils", ucxServer, ucxClient + "tag_bw", 3, 1, 25 * time.Microsecond}.start
 	libfabricRoundTrip = peer{
-		"libfabric-bin", "taskset -c 0 " + pingpong + "-B %[1]d", "taskset -c 1 " + pingpong + "-P %[1]d 127.0.0.1", 6, 2, 10 * time.Microsecond,
+		"libfabric-bin",
+		"taskset -c 0 " + pingpong + "-B %[1]d",
+		"taskset -c 1 " + pingpong + "-P %[1]d 127.0.0.1",
+		6, 2, 10 * time.Microsecond,
 	}.start
 )
 
@@ -79,9 +82,15 @@ func (p peer) run(size, operations int) (bench.Sample, error) {
 	}
 	micros, err := strconv.ParseFloat(columns[p.column], 64)
 	elapsed := time.Duration(micros * float64(time.Microsecond) * float64(p.transfers*operations))
-	// Their processor time includes starting up, which can be no more than both cores.
-	cpu := server.ProcessState.UserTime() + server.ProcessState.SystemTime() + client.ProcessState.UserTime() + client.ProcessState.SystemTime()
-	return bench.Sample{Operations: int64(operations), Bytes: int64(operations * size), Elapsed: elapsed, CPU: min(cpu, 2*elapsed)}, err
+	// Their processor time includes starting up, so it is capped at what two cores can supply.
+	cpu := server.ProcessState.UserTime() + server.ProcessState.SystemTime()
+	cpu += client.ProcessState.UserTime() + client.ProcessState.SystemTime()
+	return bench.Sample{
+		Operations: int64(operations),
+		Bytes:      int64(operations * size),
+		Elapsed:    elapsed,
+		CPU:        min(cpu, 2*elapsed),
+	}, err
 }
 
 func freePort() int {
@@ -90,7 +99,7 @@ func freePort() int {
 	return l.Addr().(*net.TCPAddr).Port
 }
 
-// listening looks, since a peer's server takes only one connection.
+// listening checks without connecting, since a peer's server takes only one connection.
 func listening(port int) bool {
 	return strings.Contains(string(must(os.ReadFile("/proc/net/tcp"))), fmt.Sprintf(":%04X 00000000:0000 0A", port))
 }

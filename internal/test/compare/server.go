@@ -38,7 +38,7 @@ const (
 	sink           service = "sink"
 )
 
-// A report is what a server says at its start, and for each line of its input.
+// A report is what a server prints at its start, and for each line of its input.
 type report struct {
 	Address string
 	CPU     time.Duration
@@ -86,7 +86,8 @@ func (s service) handle(c net.Conn, counts *counters) {
 		count, buf := counts.add(), make([]byte, 64<<10)
 		for {
 			n, err := c.Read(buf)
-			if count.Add(int64(n)); err != nil {
+			count.Add(int64(n))
+			if err != nil {
 				return
 			}
 		}

@@ -29,7 +29,9 @@ type transport struct {
 func (t transport) providers() []provider.Provider {
 	switch {
 	case t.Lossy:
-		return []provider.Provider{softib.New(lossyNetwork{udplink.Network{Buffer: udplink.StockBuffer}}, softib.Config{Exclusive: true})}
+		return []provider.Provider{
+			softib.New(lossyNetwork{udplink.Network{Buffer: udplink.StockBuffer}}, softib.Config{Exclusive: true}),
+		}
 	case t.Network == "roce":
 		return []provider.Provider{roce.Software(roce.Config{SocketBuffer: udplink.StockBuffer})}
 	}

@@ -36,7 +36,8 @@ func (t transport) reads(r *rig, size int) bench.Test {
 }
 
 func (t transport) endpoint(r *rig, size int) *bench.Endpoint {
-	e := must(bench.DialEndpoint(context.Background(), t.dialer(), t.Network, r.serve(t, benchEndpoints).address, size, false))
+	address := r.serve(t, benchEndpoints).address
+	e := must(bench.DialEndpoint(context.Background(), t.dialer(), t.Network, address, size, false))
 	r.cleanup(e.Abort)
 	return e
 }
@@ -163,8 +164,12 @@ func idle(t transport, n int) string {
 	time.Sleep(settle)
 	before := s.report().CPU
 	time.Sleep(watch)
-	return fmt.Sprintf("%.1f KiB resident each, %.2f%% of a core, %.0f threads more than with none",
-		(s.status("VmRSS")-resident)/float64(n), 100*float64(s.report().CPU-before)/float64(watch), s.status("Threads")-threads)
+	return fmt.Sprintf(
+		"%.1f KiB resident each, %.2f%% of a core, %.0f threads more than with none",
+		(s.status("VmRSS")-resident)/float64(n),
+		100*float64(s.report().CPU-before)/float64(watch),
+		s.status("Threads")-threads,
+	)
 }
 
 // status returns a number that the kernel keeps about the server's process.

@@ -216,7 +216,8 @@ func testInfo(t *testing.T, s Setup) {
 	if s.Server.Backend() == provider.Adapter && s.Server.Network() == "iwarp" && server.ResponderDepth == 4 {
 		served = 4 // siw serves as many Reads as were asked for
 	}
-	require.Equal(t, []int{2, served}, []int{h.answer.InitiatorDepth, h.answer.ResponderDepth}, "the acceptor's view, lowered")
+	granted := []int{h.answer.InitiatorDepth, h.answer.ResponderDepth}
+	require.Equal(t, []int{2, served}, granted, "the acceptor's view, lowered")
 	require.Equal(t, []int{2, served}, []int{server.InitiatorDepth, server.ResponderDepth}, "the server's depths")
 	require.Equal(t, []int{served, 2}, []int{client.InitiatorDepth, client.ResponderDepth}, "the client's depths")
 
@@ -229,6 +230,7 @@ func testInfo(t *testing.T, s Setup) {
 	require.Equal(t, clientCaps, h.client.Caps(), "Caps are fixed")
 	require.Equal(t, serverCaps, h.server.Caps(), "Caps are fixed")
 	for _, caps := range []verbs.Caps{clientCaps, serverCaps} {
-		require.Positive(t, min(caps.SendDepth, caps.RecvDepth, caps.MaxSegments, caps.MaxReadSegments, caps.MaxMessage), "%+v", caps)
+		smallest := min(caps.SendDepth, caps.RecvDepth, caps.MaxSegments, caps.MaxReadSegments, caps.MaxMessage)
+		require.Positive(t, smallest, "%+v", caps)
 	}
 }

@@ -47,7 +47,8 @@ func countResources() resources {
 }
 
 func (h resources) within(limit resources) bool {
-	return h.goroutines <= limit.goroutines && h.descriptors <= limit.descriptors && h.open <= limit.open && h.registered <= limit.registered
+	return h.goroutines <= limit.goroutines && h.descriptors <= limit.descriptors && h.open <= limit.open &&
+		h.registered <= limit.registered
 }
 
 // Run runs the soak. No other test may run meanwhile.
@@ -129,7 +130,7 @@ func cycle(t *testing.T, s Setup, r *rand.Rand, streams, endpoints net.Addr) boo
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), limit)
 	defer cancel()
-	// Few are long, and those make the window grow.
+	// A few cycles carry enough data to make the window grow.
 	data := soakData[:1+r.IntN(len(soakData))>>(r.IntN(4)*4)]
 	if ending >= refused || r.IntN(4) == 0 {
 		return endpointCycle(ctx, t, s, endpoints, ending, data)
@@ -166,7 +167,8 @@ func serveStream(c *conn.Conn) {
 }
 
 func endpointCycle(ctx context.Context, t *testing.T, s Setup, addr net.Addr, ending byte, data []byte) bool {
-	e, err := s.Dialer.DialEndpoint(ctx, s.Network, addr.String(), conn.EndpointConfig{PrivateData: []byte{ending}, ReceiveDepth: 2})
+	cfg := conn.EndpointConfig{PrivateData: []byte{ending}, ReceiveDepth: 2}
+	e, err := s.Dialer.DialEndpoint(ctx, s.Network, addr.String(), cfg)
 	if err != nil {
 		return false
 	}

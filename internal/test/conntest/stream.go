@@ -70,7 +70,8 @@ func checkAddresses(t *testing.T, s Setup) {
 	l := s.Listener(t)
 	client := s.Dial(t, l)
 	server := Accept(t, l)
-	for _, addr := range []net.Addr{l.Addr(), client.LocalAddr(), client.RemoteAddr(), server.LocalAddr(), server.RemoteAddr()} {
+	addrs := []net.Addr{l.Addr(), client.LocalAddr(), client.RemoteAddr(), server.LocalAddr(), server.RemoteAddr()}
+	for _, addr := range addrs {
 		require.IsType(t, &net.TCPAddr{}, addr)
 		require.NotZero(t, addr.(*net.TCPAddr).Port)
 	}
@@ -196,7 +197,8 @@ func checkClosed(t *testing.T, s Setup) {
 	}()
 	require.NoError(t, client.Close())
 	_, writeErr := client.Write([]byte{0})
-	for _, err := range []error{<-blocked, writeErr, client.Close(), client.CloseWrite(), client.SetDeadline(time.Time{})} {
+	errs := []error{<-blocked, writeErr, client.Close(), client.CloseWrite(), client.SetDeadline(time.Time{})}
+	for _, err := range errs {
 		require.ErrorIs(t, err, net.ErrClosed)
 		require.IsType(t, &net.OpError{}, err)
 	}

@@ -26,12 +26,12 @@ const (
 	agentFlag = "-agent"
 	// agentReady is an agent's first line.
 	agentReady = "rdmaconn hardware agent"
-	// abandoned is how long an agent outlasts its last task, should the remote
-	// shell never tell it that its input has ended.
-	abandoned = 10 * time.Minute
+	// idleExit is how long an agent waits after its last task before it exits,
+	// in case the remote shell never closes its input.
+	idleExit = 10 * time.Minute
 )
 
-// settings are what every task of one agent is told.
+// settings are given to every task of one agent.
 type settings struct {
 	Addr           netip.Addr
 	Network        string
@@ -39,9 +39,9 @@ type settings struct {
 	FailureTimeout time.Duration
 }
 
-// An order is a line of an agent's input. It starts a task or, if it names none,
+// A request is a line of an agent's input. It starts a task or, if it names none,
 // cancels the one with its ID.
-type order struct {
+type request struct {
 	ID       int
 	Task     string
 	Settings settings
@@ -50,24 +50,24 @@ type order struct {
 	Limit  time.Duration
 }
 
-// An event is a line of an agent's output: something that a task said, or its end.
+// An event is a line of an agent's output: a line of a task's output, or its result.
 type event struct {
 	ID            int
-	Said          string
+	Line          string
 	Done          bool
 	Err           string
 	NotApplicable bool
 }
 
-// A task is one host's part in a check. One that listens says its address first.
-// All else that it says goes into the report.
+// A task is one host's part in a check. One that listens prints its address first.
+// The rest of its output goes into the report.
 type task func(ctx context.Context, e *end) error
 
-// An end is what a task works with.
+// An end holds a task's settings, its peer's address and its output.
 type end struct {
 	settings
 	target string
-	say    func(format string, args ...any)
+	printf func(format string, args ...any)
 }
 
 func findTask(name string) task {
@@ -85,36 +85,37 @@ func findTask(name string) task {
 	return func(context.Context, *end) error { return fmt.Errorf("this build of the suite has no task %q", name) }
 }
 
-// serveOrders is an agent's life, which ends with its input.
-func serveOrders(in io.Reader, out io.Writer) {
+// serveRequests runs the requested tasks until its input ends.
+func serveRequests(in io.Reader, out io.Writer) {
 	var mu sync.Mutex
 	emit := func(e event) {
 		mu.Lock()
 		defer mu.Unlock()
-		_ = json.NewEncoder(out).Encode(e) // the input ends too
+		_ = json.NewEncoder(out).Encode(e) // if the output is closed, the input ends too
 	}
 	fmt.Fprintln(out, "\n"+agentReady)
-	leash := time.AfterFunc(abandoned, func() { os.Exit(exitFailed) })
+	idleTimer := time.AfterFunc(idleExit, func() { os.Exit(exitFailed) })
 	cancels := make(map[int]context.CancelFunc)
-	for orders := json.NewDecoder(in); ; {
-		var o order
-		if orders.Decode(&o) != nil {
+	for requests := json.NewDecoder(in); ; {
+		var o request
+		if requests.Decode(&o) != nil {
 			return
 		}
 		if o.Task == "" {
 			cancels[o.ID]()
 			continue
 		}
-		leash.Reset(o.Limit + abandoned)
+		idleTimer.Reset(o.Limit + idleExit)
 		ctx, cancel := context.WithTimeout(context.Background(), o.Limit)
 		cancels[o.ID] = cancel
 		go func() {
 			defer cancel()
-			say := func(format string, args ...any) { emit(event{ID: o.ID, Said: fmt.Sprintf(format, args...)}) }
+			printf := func(format string, args ...any) { emit(event{ID: o.ID, Line: fmt.Sprintf(format, args...)}) }
 			last := event{ID: o.ID, Done: true}
-			if err := findTask(o.Task)(ctx, &end{o.Settings, o.Target, say}); err != nil {
+			if err := findTask(o.Task)(ctx, &end{o.Settings, o.Target, printf}); err != nil {
 				_, last.NotApplicable = errors.AsType[notApplicable](err)
-				if last.Err = err.Error(); ctx.Err() == context.DeadlineExceeded {
+				last.Err = err.Error()
+				if ctx.Err() == context.DeadlineExceeded {
 					last.Err = fmt.Sprintf("not done in %v: %v", o.Limit, err)
 				}
 			}
@@ -133,7 +134,8 @@ func startChild(cmd *exec.Cmd) (<-chan error, error) {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		err := cmd.Start()
-		if started <- err; err == nil {
+		started <- err
+		if err == nil {
 			exited <- cmd.Wait()
 		}
 	}()

@@ -24,14 +24,14 @@ var sizes = []int{1, 64, 65, 1023, 1025, 4096, 4097, maxMessage}
 
 var endpointConfig = conn.EndpointConfig{ReceiveDepth: 4, ReceiveSize: maxMessage}
 
-// requests says an address, and gives each request to the next of answers.
+// requests listens, prints its address, and gives each request to the next of answers.
 func (e *end) requests(ctx context.Context, answers ...func(*conn.EndpointRequest) error) error {
 	l, err := e.listenConfig().ListenEndpoint(ctx, e.Network, e.anyPort())
 	if err != nil {
 		return err
 	}
 	defer l.Close()
-	e.say("%v", l.Addr())
+	e.printf("%v", l.Addr())
 	for _, answer := range answers {
 		req, err := l.Next(ctx)
 		if err == nil {
@@ -62,7 +62,7 @@ func acceptPrivateData(ctx context.Context, e *end) error {
 	request, acceptance, rejection := e.privateData()
 	return e.requests(ctx,
 		func(req *conn.EndpointRequest) error {
-			return errors.Join(same(request, req.PrivateData), req.Reject(rejection))
+			return errors.Join(compareBytes(request, req.PrivateData), req.Reject(rejection))
 		},
 		func(req *conn.EndpointRequest) error {
 			ep, err := req.Accept(ctx, conn.EndpointConfig{PrivateData: acceptance})
@@ -70,7 +70,7 @@ func acceptPrivateData(ctx context.Context, e *end) error {
 				return err
 			}
 			defer ep.Abort()
-			return errors.Join(same(request, ep.PrivateData()), ep.Send(ctx), awaitEnd(ctx, ep))
+			return errors.Join(compareBytes(request, ep.PrivateData()), ep.Send(ctx), awaitEnd(ctx, ep))
 		})
 }
 
@@ -86,16 +86,16 @@ func dialPrivateData(ctx context.Context, e *end) error {
 	if !ok || !errors.Is(err, conn.ErrRejected) {
 		return fmt.Errorf("want a rejection: %w", err)
 	}
-	if err := same(rejection, refusal.Data); err != nil {
+	if err := compareBytes(rejection, refusal.Data); err != nil {
 		return fmt.Errorf("in the rejection: %w", err)
 	}
 	if ep, err = e.dialer().DialEndpoint(ctx, e.Network, e.target, cfg); err != nil {
 		return err
 	}
 	defer ep.Abort()
-	e.say("%d bytes in a request, %d in an acceptance, %d in a rejection", len(request), len(acceptance), len(rejection))
+	e.printf("%d bytes in a request, %d in an acceptance, %d in a rejection", len(request), len(acceptance), len(rejection))
 	_, err = ep.Receive(ctx) // the listener's Accept has returned
-	return errors.Join(err, same(acceptance, ep.PrivateData()), ep.Close())
+	return errors.Join(err, compareBytes(acceptance, ep.PrivateData()), ep.Close())
 }
 
 // An owner is the listener's endpoint, with the memory that it has exposed.
@@ -105,19 +105,21 @@ type owner struct {
 	exposure *conn.Exposure
 }
 
-// acceptEndpoint serves one endpoint until its dialer is done. With no serve,
-// only the adapter works.
+// acceptEndpoint serves one endpoint until its dialer is done. If serve is nil,
+// the adapter handles the dialer's operations alone.
 func acceptEndpoint(serve func(context.Context, owner) error) task {
 	return func(ctx context.Context, e *end) error {
 		return e.requests(ctx, func(req *conn.EndpointRequest) (err error) {
 			o, cfg := owner{memory: conntest.Bytes(listenerSeed, exposedSize)}, endpointConfig
 			cfg.Prepare = func(ep *conn.Endpoint) (_ []byte, err error) {
-				if o.exposure, err = ep.Expose(o.memory, conn.RemoteRead|conn.RemoteWrite); err != nil {
+				o.exposure, err = ep.Expose(o.memory, conn.RemoteRead|conn.RemoteWrite)
+				if err != nil {
 					return nil, err
 				}
 				return binary.Append(nil, binary.BigEndian, o.exposure.Remote())
 			}
-			if o.Endpoint, err = req.Accept(ctx, cfg); err != nil {
+			o.Endpoint, err = req.Accept(ctx, cfg)
+			if err != nil {
 				return err
 			}
 			defer o.Abort()
@@ -162,7 +164,7 @@ func (u user) ask(ctx context.Context) error {
 	return err
 }
 
-// answer does something between the user's question and its answer.
+// answer waits for the user's message, calls do, and replies.
 func (o owner) answer(ctx context.Context, do func() error) error {
 	if _, err := o.Receive(ctx); err != nil {
 		return err
@@ -199,9 +201,9 @@ func sendMessages(ctx context.Context, u user) error {
 			got, err = u.Do(ctx, conn.Work{Op: conn.OpReceive, Buf: buf})
 		}
 		if err == nil {
-			err = same(sent.Buf, buf[:got.Len])
+			err = compareBytes(sent.Buf, buf[:got.Len])
 		}
-		if err == nil && (got.HasImmediate != sent.HasImmediate || got.HasImmediate && got.Immediate != sent.Immediate) {
+		if err == nil && (got.HasImmediate != sent.HasImmediate || (got.HasImmediate && got.Immediate != sent.Immediate)) {
 			err = fmt.Errorf("immediate data %#x came back as %#x", sent.Immediate, got.Immediate)
 		}
 		if err != nil {
@@ -212,7 +214,7 @@ func sendMessages(ctx context.Context, u user) error {
 	if limits.Immediate {
 		with = "with"
 	}
-	u.say("1 to %d bytes, %s immediate data", maxMessage, with)
+	u.printf("1 to %d bytes, %s immediate data", maxMessage, with)
 	return u.Close()
 }
 
@@ -226,12 +228,12 @@ func (u user) inPieces(ctx context.Context, op conn.Op, local []byte) error {
 		}
 		at += len(piece)
 	}
-	u.say("%d bytes in %d pieces", at, len(sizes)+1)
+	u.printf("%d bytes in %d pieces", at, len(sizes)+1)
 	return nil
 }
 
 func awaitWrites(ctx context.Context, o owner) error {
-	return o.answer(ctx, func() error { return same(conntest.Bytes(dialerSeed, exposedSize), o.memory) })
+	return o.answer(ctx, func() error { return compareBytes(conntest.Bytes(dialerSeed, exposedSize), o.memory) })
 }
 
 func writeMemory(ctx context.Context, u user) error {
@@ -246,14 +248,14 @@ func readMemory(ctx context.Context, u user) error {
 	if err := u.inPieces(ctx, conn.OpRead, got); err != nil {
 		return err
 	}
-	return errors.Join(same(conntest.Bytes(listenerSeed, exposedSize), got), u.Close())
+	return errors.Join(compareBytes(conntest.Bytes(listenerSeed, exposedSize), got), u.Close())
 }
 
 func revoke(ctx context.Context, o owner) error {
 	if err := o.answer(ctx, o.exposure.Revoke); err != nil && o.Err() == nil {
 		return err // otherwise the refusal has overtaken the answer's completion
 	}
-	return errors.Join(awaitEnd(ctx, o.Endpoint), same(conntest.Bytes(listenerSeed, exposedSize), o.memory))
+	return errors.Join(awaitEnd(ctx, o.Endpoint), compareBytes(conntest.Bytes(listenerSeed, exposedSize), o.memory))
 }
 
 func useRevoked(op conn.Op) func(context.Context, user) error {
@@ -278,12 +280,12 @@ func useRevoked(op conn.Op) func(context.Context, user) error {
 		case ctx.Err() != nil:
 			return err
 		case u.Network == "iwarp": // Linux keeps the peer's reason to itself
-			u.say("the connection ended, and memory is untouched")
+			u.printf("the connection ended, and memory is untouched")
 		case errors.Is(err, conn.ErrAccess):
-			u.say("refused with ErrAccess, and memory is untouched")
+			u.printf("refused with ErrAccess, and memory is untouched")
 		default:
 			return fmt.Errorf("want ErrAccess: %w", err)
 		}
-		return same(conntest.Bytes(dialerSeed, size), local)
+		return compareBytes(conntest.Bytes(dialerSeed, size), local)
 	}
 }

@@ -31,7 +31,7 @@ const (
 
 func (e *end) pauseLength() time.Duration { return e.FailureTimeout * 3 / 2 }
 
-// beVictim stops its process once its streams are open, and echoes if it goes on.
+// beVictim stops its process once its streams are open, and echoes if it is resumed.
 func beVictim(ctx context.Context, e *end) error {
 	lc := e.listenConfig()
 	lc.FailureTimeout = e.FailureTimeout
@@ -41,7 +41,8 @@ func beVictim(ctx context.Context, e *end) error {
 	}
 	var streams [victimStreams]*conn.Conn
 	for i := range streams {
-		if streams[i], err = accept(ctx, l); err != nil {
+		streams[i], err = accept(ctx, l)
+		if err != nil {
 			return err
 		}
 	}
@@ -60,8 +61,9 @@ func beVictim(ctx context.Context, e *end) error {
 	return g.Wait()
 }
 
-// withVictim says a victim's address, and calls harm once that has stopped.
-func (e *end) withVictim(ctx context.Context, harm func(*os.Process, *job) error) error {
+// withVictim starts a victim and prints its address. It calls disrupt once the victim
+// has stopped itself.
+func (e *end) withVictim(ctx context.Context, disrupt func(*os.Process, *job) error) error {
 	h, err := startLocal(ctx, "its child", e.settings)
 	if err != nil {
 		return err
@@ -73,15 +75,16 @@ func (e *end) withVictim(ctx context.Context, harm func(*os.Process, *job) error
 	if err != nil {
 		return err
 	}
-	e.say("%s", address)
+	e.printf("%s", address)
 	for !strings.Contains(contents("/proc", fmt.Sprint(h.process.Pid), "status"), "T (stopped)") {
-		moment, cancel := context.WithTimeout(ctx, 10*time.Millisecond)
-		_, err := j.next(moment)
-		if cancel(); err != context.DeadlineExceeded || ctx.Err() != nil {
+		pollCtx, cancel := context.WithTimeout(ctx, 10*time.Millisecond)
+		_, err := j.next(pollCtx)
+		cancel()
+		if err != context.DeadlineExceeded || ctx.Err() != nil {
 			return err
 		}
 	}
-	return harm(h.process, j)
+	return disrupt(h.process, j)
 }
 
 func killVictim(ctx context.Context, e *end) error {
@@ -108,7 +111,8 @@ func (e *end) dialVictim(ctx context.Context) (idle, busy *conn.Conn, err error)
 	d.FailureTimeout = e.FailureTimeout
 	var streams [victimStreams]*conn.Conn
 	for i := range streams {
-		if streams[i], err = e.dial(ctx, d); err != nil {
+		streams[i], err = e.dial(ctx, d)
+		if err != nil {
 			return nil, nil, err
 		}
 	}
@@ -120,7 +124,7 @@ func (e *end) dialVictim(ctx context.Context) (idle, busy *conn.Conn, err error)
 	return streams[0], streams[1], nil
 }
 
-func outliveVictim(ctx context.Context, e *end) error {
+func checkKilledPeer(ctx context.Context, e *end) error {
 	idle, busy, err := e.dialVictim(ctx)
 	if err != nil {
 		return err
@@ -150,26 +154,26 @@ func outliveVictim(ctx context.Context, e *end) error {
 			return fmt.Errorf("not noticed in %v, with a failure timeout of %v", e.FailureTimeout+slack, e.FailureTimeout)
 		}
 	}
-	e.say("Read and Write failed within %v", time.Since(began).Round(time.Millisecond))
+	e.printf("Read and Write failed within %v", time.Since(began).Round(time.Millisecond))
 	return nil
 }
 
-func awaitVictim(ctx context.Context, e *end) error {
+func checkPausedPeer(ctx context.Context, e *end) error {
 	began := time.Now()
 	idle, busy, err := e.dialVictim(ctx)
 	if err != nil {
 		return err
 	}
 	data := conntest.Bytes(dialerSeed, floodSize)
-	if err := swap(busy, data, data); err != nil {
+	if err := exchangeBytes(busy, data, data); err != nil {
 		return fmt.Errorf("the busy stream: %w", err)
 	}
 	if took := time.Since(began); took < e.pauseLength() {
 		return fmt.Errorf("the peer answered after %v, so it was not paused", took)
 	}
-	if err := swap(idle, data[:100], data[:100]); err != nil {
+	if err := exchangeBytes(idle, data[:100], data[:100]); err != nil {
 		return fmt.Errorf("the idle stream: %w", err)
 	}
-	e.say("an idle and a busy stream outlasted %v, with a failure timeout of %v", e.pauseLength(), e.FailureTimeout)
+	e.printf("an idle and a busy stream outlasted %v, with a failure timeout of %v", e.pauseLength(), e.FailureTimeout)
 	return nil
 }

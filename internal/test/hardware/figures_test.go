@@ -37,7 +37,7 @@ func serveBench(ctx context.Context, e *end) error {
 	}
 	server := bench.Server{
 		Ports:  bench.Ports{TCP: portOf(tcp.Addr()), Endpoint: portOf(endpoints.Addr())},
-		Failed: func(_ net.Addr, err error) { e.say("the listener: %v", err) },
+		Failed: func(_ net.Addr, err error) { e.printf("the listener: %v", err) },
 	}
 	g, serving := errgroup.WithContext(ctx)
 	g.Go(func() error { return server.Serve(serving, streams) })
@@ -46,7 +46,7 @@ func serveBench(ctx context.Context, e *end) error {
 	return unlessCancelled(ctx, g.Wait())
 }
 
-// measure pits a stream and each operation of an Endpoint against TCP.
+// measure compares a stream and each operation of an Endpoint with TCP.
 func measure(ctx context.Context, e *end) error {
 	schedule, bulkSize := bench.Schedule{Rounds: 5, Each: 200 * time.Millisecond}, 1<<20
 	if e.Quick {
@@ -64,7 +64,7 @@ func measure(ctx context.Context, e *end) error {
 	at := func(port uint16) string {
 		return netip.AddrPortFrom(c.RemoteAddr().(*net.TCPAddr).AddrPort().Addr(), port).String()
 	}
-	e.say("medians of %d × %v", schedule.Rounds, schedule.Each)
+	e.printf("medians of %d × %v", schedule.Rounds, schedule.Each)
 
 	trip, bulk := bench.Measurement{Name: "round trip", Size: 64}, bench.Measurement{Name: "throughput", Size: bulkSize}
 	add := func(name string, roundTrip, throughput bench.Test) {
@@ -73,7 +73,7 @@ func measure(ctx context.Context, e *end) error {
 	}
 	plain := net.Dialer{Timeout: grace, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(e.Addr, 0))}
 	if tcp, err := plain.DialContext(ctx, "tcp", at(ports.TCP)); err != nil {
-		e.say("without TCP: %v", err) // a firewall may stop it, and not RDMA
+		e.printf("without TCP: %v", err) // a firewall may stop it, and not RDMA
 	} else {
 		context.AfterFunc(ctx, func() { tcp.Close() })
 		add("tcp", bench.RoundTrip(tcp, trip.Size), bench.Bulk(tcp, bulk.Size))
@@ -103,6 +103,6 @@ func measure(ctx context.Context, e *end) error {
 	}
 	var tables strings.Builder
 	err = bench.WriteTables(&tables, comparisons)
-	e.say("%s", strings.ReplaceAll(strings.TrimSpace(tables.String()), "\n\n", "\n"))
+	e.printf("%s", strings.ReplaceAll(strings.TrimSpace(tables.String()), "\n\n", "\n"))
 	return err
 }

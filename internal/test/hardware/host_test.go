@@ -22,11 +22,11 @@ const (
 	suiteLimit = 10 * time.Minute
 	// grace is how long something gets to end once it should have.
 	grace = 10 * time.Second
-	// maxSaid bounds the lines of one task.
-	maxSaid = 1024
+	// maxLines bounds the lines of one task.
+	maxLines = 1024
 )
 
-// A host is a running agent, as seen by the process that steers it.
+// A host is a running agent, as seen by the process that controls it.
 type host struct {
 	name     string
 	settings settings
@@ -44,7 +44,7 @@ func startLocal(ctx context.Context, name string, s settings) (*host, error) {
 	return startAgent(ctx, name, s, exec.Command(self, agentFlag), nil)
 }
 
-// receiveScript runs the program on its input from a file that has lost its name,
+// receiveScript runs the program on its input from a file that is already unlinked,
 // so that nothing stays behind however the run ends.
 const receiveScript = `f=$(mktemp) || exit; trap "rm -f \"$f\"" EXIT; trap exit HUP INT TERM PIPE; ` +
 	`head -c %d >"$f" && chmod 700 "$f" && exec 3<"$f" && rm "$f" && exec /proc/self/fd/3 ` + agentFlag
@@ -75,7 +75,8 @@ func startAgent(ctx context.Context, name string, s settings, cmd *exec.Cmd, pro
 	}
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = theirInput, theirOutput, os.Stderr
 	exited, err := startChild(cmd)
-	if theirOutput.Close(); err != nil {
+	theirOutput.Close()
+	if err != nil {
 		return nil, errors.Join(err, input.Close(), output.Close())
 	}
 
@@ -105,7 +106,8 @@ func (h *host) read(output io.ReadCloser, ready func()) {
 	defer close(h.gone)
 	defer output.Close()
 	lines, stray := bufio.NewScanner(output), report{out: os.Stderr}
-	for lines.Buffer(nil, 1<<20); lines.Scan(); {
+	lines.Buffer(nil, 1<<20)
+	for lines.Scan() {
 		var e event
 		switch line := lines.Text(); {
 		case line == agentReady:
@@ -124,7 +126,7 @@ func (h *host) deliver(e event) bool {
 		return false
 	}
 	events := h.jobs[e.ID].events
-	if len(events) > maxSaid || len(events) == maxSaid && !e.Done {
+	if len(events) > maxLines || (len(events) == maxLines && !e.Done) {
 		return false
 	}
 	events <- e
@@ -138,9 +140,9 @@ func (h *host) close() error {
 	return <-h.exited
 }
 
-func (h *host) send(o order) {
+func (h *host) send(o request) {
 	_ = h.input.SetWriteDeadline(time.Now().Add(grace))
-	_ = json.NewEncoder(h.input).Encode(o) // the job then hears nothing
+	_ = json.NewEncoder(h.input).Encode(o) // on failure the job times out
 }
 
 // A job is a task that has been started.
@@ -153,16 +155,16 @@ type job struct {
 
 func (h *host) start(task, target string, limit time.Duration) *job {
 	h.mu.Lock()
-	j := &job{host: h, id: len(h.jobs), deadline: time.Now().Add(limit + grace), events: make(chan event, maxSaid+1)}
+	j := &job{host: h, id: len(h.jobs), deadline: time.Now().Add(limit + grace), events: make(chan event, maxLines+1)}
 	h.jobs = append(h.jobs, j)
 	h.mu.Unlock()
-	h.send(order{ID: j.id, Task: task, Settings: h.settings, Target: target, Limit: limit})
+	h.send(request{ID: j.id, Task: task, Settings: h.settings, Target: target, Limit: limit})
 	return j
 }
 
-func (j *job) cancel() { j.host.send(order{ID: j.id}) }
+func (j *job) cancel() { j.host.send(request{ID: j.id}) }
 
-// next returns the next thing that the task says, or io.EOF once it has succeeded.
+// next returns the task's next line of output, or io.EOF once it has succeeded.
 func (j *job) next(ctx context.Context) (string, error) {
 	var e event
 	select {
@@ -180,7 +182,7 @@ func (j *job) next(ctx context.Context) (string, error) {
 	}
 	switch {
 	case !e.Done:
-		return e.Said, nil
+		return e.Line, nil
 	case e.NotApplicable:
 		return "", notApplicable(e.Err)
 	case e.Err != "":
@@ -189,15 +191,15 @@ func (j *job) next(ctx context.Context) (string, error) {
 	return "", io.EOF
 }
 
-// wait returns the rest of what the task says, and its outcome.
-func (j *job) wait(ctx context.Context) (said []string, err error) {
+// wait returns the rest of the task's output, and its outcome.
+func (j *job) wait(ctx context.Context) (output []string, err error) {
 	for {
 		line, err := j.next(ctx)
 		if err == io.EOF {
-			return said, nil
+			return output, nil
 		} else if err != nil {
-			return said, err
+			return output, err
 		}
-		said = append(said, line)
+		output = append(output, line)
 	}
 }

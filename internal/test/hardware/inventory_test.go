@@ -31,7 +31,7 @@ func (e *end) port() (rdmacore.PortStatus, error) {
 		cmp.Or(e.Network, "RDMA"), e.Addr, cmp.Or(strings.Join(others, ", "), "this host has no device"))
 }
 
-// findAdapter says the network of the address, once it has listened there.
+// findAdapter checks that it can listen on the address, and prints its network.
 func findAdapter(ctx context.Context, e *end) error {
 	p, err := e.port()
 	if err != nil {
@@ -41,7 +41,7 @@ func findAdapter(ctx context.Context, e *end) error {
 	if err != nil {
 		return err
 	}
-	e.say("%s", p.Network)
+	e.printf("%s", p.Network)
 	return l.Close()
 }
 
@@ -54,7 +54,7 @@ func contents(path ...string) string {
 func listVersions(_ context.Context, e *end) error {
 	line := func(name string, parts ...string) {
 		known := slices.DeleteFunc(parts, func(s string) bool { return s == "" })
-		e.say("%-10s %s", name, cmp.Or(strings.Join(known, ", "), "unknown"))
+		e.printf("%-10s %s", name, cmp.Or(strings.Join(known, ", "), "unknown"))
 	}
 	var system string
 	if m := regexp.MustCompile(`(?m)^PRETTY_NAME="?([^"\n]*)`).FindStringSubmatch(contents("/etc/os-release")); m != nil {
@@ -86,20 +86,20 @@ func listVersions(_ context.Context, e *end) error {
 	return nil
 }
 
-// examine says the doctor's findings, but for those about the software back ends
-// and the good news about other devices.
+// examine prints the doctor's findings. It leaves out those about the software back
+// ends, and the passed checks of other devices.
 func examine(_ context.Context, e *end) (err error) {
 	p, _ := e.port() // findAdapter has reported it
 	findings := doctor.Look().Examine()
-	e.say("%d findings, among them:", len(findings))
+	e.printf("%d findings, among them:", len(findings))
 	for _, f := range findings {
 		ours := f.Check == "lockable memory" || strings.HasPrefix(f.Subject, p.Name+":")
-		if strings.HasPrefix(f.Check, "software") || f.Status == doctor.OK && !ours {
+		if strings.HasPrefix(f.Check, "software") || (f.Status == doctor.OK && !ours) {
 			continue
 		}
-		e.say("%s: %s: %s", f.Status, strings.TrimSpace(f.Check+" "+f.Subject), f.Detail)
+		e.printf("%s: %s: %s", f.Status, strings.TrimSpace(f.Check+" "+f.Subject), f.Detail)
 		if f.Remedy != "" {
-			e.say("  -> %s", f.Remedy)
+			e.printf("  -> %s", f.Remedy)
 		}
 		if f.Status == doctor.Failure {
 			err = errors.New("something that is there cannot be used")

@@ -32,7 +32,7 @@ func TestMain(m *testing.M) {
 	case len(args) > 0 && strings.HasPrefix(args[0], "-test."):
 		m.Run()
 	case slices.Equal(args, []string{agentFlag}):
-		serveOrders(os.Stdin, os.Stdout)
+		serveRequests(os.Stdin, os.Stdout)
 		os.Exit(0)
 	default:
 		os.Exit(command(args))
@@ -85,7 +85,8 @@ func parse(args []string) (o options, err error) {
 	}
 	for i, addr := range []*netip.Addr{&o.local, &o.peer} {
 		*addr, err = netip.ParseAddr(flags.Arg(i))
-		if *addr = addr.Unmap(); err != nil || addr.IsUnspecified() || addr.IsMulticast() || addr.Zone() != "" {
+		*addr = addr.Unmap()
+		if err != nil || addr.IsUnspecified() || addr.IsMulticast() || addr.Zone() != "" {
 			return o, fmt.Errorf("%q is not the IP address of one interface, without a port or a zone", flags.Arg(i))
 		}
 	}
@@ -100,7 +101,7 @@ func parse(args []string) (o options, err error) {
 }
 
 func isLocal(addr netip.Addr) bool {
-	all, _ := net.InterfaceAddrs() // then none is
+	all, _ := net.InterfaceAddrs() // on failure, only loopback counts as local
 	return addr.IsLoopback() || slices.ContainsFunc(all, func(a net.Addr) bool {
 		prefix, err := netip.ParsePrefix(a.String())
 		return err == nil && prefix.Addr() == addr

@@ -69,11 +69,11 @@ func runTest(name string) task {
 		err = <-exited
 		passed := strings.Count(out.String(), "--- PASS: "+name+"/")
 		if err == nil && passed > 0 {
-			e.say("%d tests", passed)
+			e.printf("%d tests", passed)
 			return nil
 		}
 		lines := strings.Split(regexp.MustCompile(`(?m)^(=== .*| *--- PASS: .*)\n`).ReplaceAllString(out.String(), ""), "\n")
-		e.say("%s", strings.Join(lines[:min(len(lines), maxTestOutput)], "\n"))
+		e.printf("%s", strings.Join(lines[:min(len(lines), maxTestOutput)], "\n"))
 		return fmt.Errorf("%d tests failed and %d passed: %v", strings.Count(out.String(), "--- FAIL: "+name+"/"), passed, cmd.ProcessState)
 	}
 }

@@ -33,7 +33,7 @@ func echoPackets(policy conn.ConnectPolicy) task {
 			return err
 		}
 		context.AfterFunc(ctx, func() { c.Close() })
-		e.say("%v", c.LocalAddr())
+		e.printf("%v", c.LocalAddr())
 		for buf := make([]byte, maxPacket); ; {
 			n, from, err := c.ReadFrom(buf)
 			if err == nil {
@@ -70,25 +70,26 @@ func sendPackets(policy conn.ConnectPolicy) task {
 				return fmt.Errorf("a message of %d bytes: %w", size, err)
 			}
 		}
-		e.say("%d echoes of 1 to %d bytes, %d sent again", count, peer.MaxSize, c.Stats().Sent-count)
+		e.printf("%d echoes of 1 to %d bytes, %d sent again", count, peer.MaxSize, c.Stats().Sent-count)
 		return nil
 	}
 }
 
 // echoPacket allows for loss, and for late echoes of earlier, shorter messages.
 func echoPacket(c *conn.PacketConn, message []byte) (err error) {
-	const tries, patience = 5, 2 * time.Second
+	const tries, timeout = 5, 2 * time.Second
 	buf := make([]byte, maxPacket)
 	for range tries {
 		if _, err := c.Write(message); err != nil {
 			return err
 		}
 		var n int
-		for err = c.SetReadDeadline(time.Now().Add(patience)); err == nil && n < len(message); {
+		err = c.SetReadDeadline(time.Now().Add(timeout))
+		for err == nil && n < len(message) {
 			n, err = c.Read(buf)
 		}
 		if err == nil {
-			return same(message, buf[:n])
+			return compareBytes(message, buf[:n])
 		} else if !errors.Is(err, os.ErrDeadlineExceeded) {
 			break
 		}

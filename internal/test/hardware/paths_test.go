@@ -30,17 +30,17 @@ func (e *end) eachPath(ctx context.Context, config pathsel.Config, describe func
 	if err != nil {
 		return err
 	}
-	e.say("%d listed for class %v, %d dialed", len(paths), config.Class, min(len(paths), maxPaths))
+	e.printf("%d listed for class %v, %d dialed", len(paths), config.Class, min(len(paths), maxPaths))
 	var errs []error
 	for _, p := range paths[:min(len(paths), maxPaths)] {
 		text, err := describe(p)
-		e.say("%v: %s", p, text)
+		e.printf("%v: %s", p, text)
 		if err = cmp.Or(err, p.Err, e.usePath(ctx, p, config.Class)); err != nil {
 			errs = append(errs, fmt.Errorf("%v: %w", p, err))
 		}
 	}
 	for _, note := range paths[0].Notes {
-		e.say("note: %s", note)
+		e.printf("note: %s", note)
 	}
 	return errors.Join(errs...)
 }
@@ -56,7 +56,7 @@ func (e *end) usePath(ctx context.Context, p provider.Path, class qos.Class) err
 		return fmt.Errorf("the connection took %v", got)
 	}
 	data := conntest.Bytes(dialerSeed, 100_000)
-	return swap(c, data, data)
+	return exchangeBytes(c, data, data)
 }
 
 func dialPaths(ctx context.Context, e *end) error {

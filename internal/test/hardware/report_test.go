@@ -11,7 +11,7 @@ import (
 	"unicode"
 )
 
-// A notApplicable error is why a check means nothing on these hosts.
+// A notApplicable error explains why a check does not apply to these hosts.
 type notApplicable string
 
 func (n notApplicable) Error() string { return string(n) }
@@ -25,7 +25,7 @@ type report struct {
 
 func (r *report) heading(format string, args ...any) { r.text("\n## " + fmt.Sprintf(format, args...)) }
 
-// text prints lines, without what a terminal would act on.
+// text prints lines, with control characters replaced.
 func (r *report) text(lines ...string) {
 	for _, line := range lines {
 		fmt.Fprintln(r.out, strings.Map(func(c rune) rune {
@@ -45,7 +45,8 @@ func (r *report) row(name string, details []string, err error) bool {
 	} else if err != nil {
 		verdict, count = "FAILED", &r.failed
 	}
-	if *count++; err != nil {
+	*count++
+	if err != nil {
 		details = append([]string{err.Error()}, details...)
 	}
 	detail := strings.ReplaceAll(strings.Join(details, "\n"), "\n", "\n          ")

@@ -19,7 +19,7 @@ import (
 // rstreamRun goes round rstream's ring of 1 MiB, and both ends verify it.
 var rstreamRun = rstream.Test{Size: 100_001, Count: 4, Iterations: 3, Verify: true}
 
-// runRstream returns rstream's output, of which it shows watch each line.
+// runRstream runs rstream and returns its output. It calls watch for each line.
 func runRstream(ctx context.Context, line string, watch func(string)) (string, error) {
 	words := strings.Fields(line)
 	for _, program := range []string{"rstream", words[0]} {
@@ -35,7 +35,8 @@ func runRstream(ctx context.Context, line string, watch func(string)) (string, e
 	cmd := exec.CommandContext(ctx, words[0], words[1:]...)
 	cmd.Stdout, cmd.Stderr = w, w
 	exited, err := startChild(cmd)
-	if w.Close(); err != nil {
+	w.Close()
+	if err != nil {
 		return "", err
 	}
 	var out strings.Builder
@@ -57,14 +58,15 @@ func runRstreamServer(ctx context.Context, e *end) error {
 	addr := l.Addr().(*net.TCPAddr).AddrPort()
 	l.Close()
 
-	// On siw it loses unsent data when it closes, so it is left wanting more. It
-	// answers only what it has verified, and the dialer judges the answers.
+	// On siw, rstream loses unsent data when it closes, so it is told to expect one
+	// more iteration. It answers only what it has verified, and the dialer checks
+	// the answers.
 	longer, listened := rstreamRun, false
 	longer.Iterations++
 	out, err := runRstream(ctx, longer.ServerCommand(addr), func(line string) {
 		if !listened && strings.HasPrefix(line, "name") { // its table's heading
 			listened = true
-			e.say("%v", addr)
+			e.printf("%v", addr)
 		}
 	})
 	switch {
@@ -84,7 +86,7 @@ func dialRstream(ctx context.Context, e *end) error {
 	if _, err := rstreamRun.Client(c); err != nil {
 		return err
 	}
-	e.say("%d bytes each way, verified at both ends", c.Stats().BytesReceived)
+	e.printf("%d bytes each way, verified at both ends", c.Stats().BytesReceived)
 	return c.Close()
 }
 
@@ -96,7 +98,7 @@ func acceptRstream(ctx context.Context, e *end) error {
 	if _, err := rstreamRun.Server(c); err != nil {
 		return err
 	}
-	e.say("%d bytes each way, verified at both ends", c.Stats().BytesReceived)
+	e.printf("%d bytes each way, verified at both ends", c.Stats().BytesReceived)
 	return c.Close()
 }
 

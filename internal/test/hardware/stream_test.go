@@ -23,8 +23,8 @@ import (
 // The seeds of what each end sends.
 const dialerSeed, listenerSeed = 1, 2
 
-// same says how got differs from want, if it does.
-func same(want, got []byte) error {
+// compareBytes returns an error that says how got differs from want, or nil.
+func compareBytes(want, got []byte) error {
 	if bytes.Equal(want, got) {
 		return nil
 	}
@@ -36,18 +36,18 @@ func same(want, got []byte) error {
 		at, len(got), crc32.ChecksumIEEE(got), len(want), crc32.ChecksumIEEE(want))
 }
 
-// listen says the address of a listener that lasts as long as ctx.
+// listen opens a listener that closes when ctx ends, and prints its address.
 func (e *end) listen(ctx context.Context, lc *conn.ListenConfig) (net.Listener, error) {
 	l, err := lc.Listen(ctx, e.Network, e.anyPort())
 	if err == nil {
 		context.AfterFunc(ctx, func() { l.Close() })
-		e.say("%v", l.Addr())
+		e.printf("%v", l.Addr())
 	}
 	return l, err
 }
 
-// during ends a new stream when ctx ends, which it does with its task.
-func during(ctx context.Context, c net.Conn, err error) (*conn.Conn, error) {
+// abortWithContext aborts a new stream when ctx, which is its task's, ends.
+func abortWithContext(ctx context.Context, c net.Conn, err error) (*conn.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
@@ -57,7 +57,7 @@ func during(ctx context.Context, c net.Conn, err error) (*conn.Conn, error) {
 
 func accept(ctx context.Context, l net.Listener) (*conn.Conn, error) {
 	c, err := l.Accept()
-	return during(ctx, c, err)
+	return abortWithContext(ctx, c, err)
 }
 
 func (e *end) acceptOne(ctx context.Context) (*conn.Conn, error) {
@@ -70,10 +70,10 @@ func (e *end) acceptOne(ctx context.Context) (*conn.Conn, error) {
 
 func (e *end) dial(ctx context.Context, d *conn.Dialer) (*conn.Conn, error) {
 	c, err := d.DialContext(ctx, e.Network, e.target)
-	return during(ctx, c, err)
+	return abortWithContext(ctx, c, err)
 }
 
-// serveEach serves one stream after another until ctx ends. The dialer judges them.
+// serveEach serves one stream after another until ctx ends. The dialer checks the results.
 func (e *end) serveEach(ctx context.Context, serve func(*conn.Conn)) error {
 	l, err := e.listen(ctx, e.listenConfig())
 	for err == nil {
@@ -93,8 +93,8 @@ func unlessCancelled(ctx context.Context, err error) error {
 	return err
 }
 
-// swap sends ours and receives theirs at once, each to its end, and closes c.
-func swap(c *conn.Conn, ours, theirs []byte) error {
+// exchangeBytes sends ours and receives theirs at once, each to its end, and closes c.
+func exchangeBytes(c *conn.Conn, ours, theirs []byte) error {
 	var sending errgroup.Group
 	sending.Go(func() error {
 		if err := conntest.WriteInPieces(c, ours, 1<<20); err != nil {
@@ -104,7 +104,7 @@ func swap(c *conn.Conn, ours, theirs []byte) error {
 	})
 	got, err := io.ReadAll(c)
 	if err == nil {
-		err = same(theirs, got)
+		err = compareBytes(theirs, got)
 	}
 	if err != nil {
 		c.Abort()
@@ -125,7 +125,7 @@ func acceptStream(ctx context.Context, e *end) error {
 	if err != nil {
 		return err
 	}
-	return swap(c, conntest.Bytes(listenerSeed, e.streamSize()), conntest.Bytes(dialerSeed, e.streamSize()))
+	return exchangeBytes(c, conntest.Bytes(listenerSeed, e.streamSize()), conntest.Bytes(dialerSeed, e.streamSize()))
 }
 
 func dialStream(ctx context.Context, e *end) error {
@@ -135,12 +135,12 @@ func dialStream(ctx context.Context, e *end) error {
 		return err
 	}
 	info := c.Info()
-	if err := swap(c, ours, theirs); err != nil {
+	if err := exchangeBytes(c, ours, theirs); err != nil {
 		return err
 	}
-	e.say("%s each way on %s/%s, CRC %08x", bench.SizeName(len(ours)), info.Network, info.Backend, crc32.ChecksumIEEE(theirs))
+	e.printf("%s each way on %s/%s, CRC %08x", bench.SizeName(len(ours)), info.Network, info.Backend, crc32.ChecksumIEEE(theirs))
 	for _, sentence := range info.Unapplied {
-		e.say("%s", sentence)
+		e.printf("%s", sentence)
 	}
 	return nil
 }
@@ -177,7 +177,8 @@ func dialClasses(ctx context.Context, e *end) error {
 		}
 		info := c.Info()
 		dscp, err := io.ReadAll(c)
-		switch err = errors.Join(err, c.Close()); {
+		err = errors.Join(err, c.Close())
+		switch {
 		case err != nil:
 			return fmt.Errorf("%v: %w", class, err)
 		case !info.ClassApplied:
@@ -192,6 +193,6 @@ func dialClasses(ctx context.Context, e *end) error {
 			seen = append(seen, fmt.Sprintf("%v: DSCP %d", class, dscp[0]))
 		}
 	}
-	e.say("%s", strings.Join(seen, ", "))
+	e.printf("%s", strings.Join(seen, ", "))
 	return nil
 }

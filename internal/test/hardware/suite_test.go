@@ -16,18 +16,18 @@ import (
 type exchange struct {
 	name         string
 	listen, dial task
-	ways         ways
-	// endless means that listen serves until it is cancelled.
-	endless bool
+	direction    direction
+	// untilCancelled means that listen serves until it is cancelled.
+	untilCancelled bool
 }
 
-// ways say which host dials.
-type ways uint8
+// direction says which host dials.
+type direction uint8
 
 const (
-	bothWays ways = iota
-	outward
-	inward
+	bothDirections direction = iota
+	localDials
+	peerDials
 )
 
 // These follow an exchange's name in the names of its tasks.
@@ -35,22 +35,22 @@ const listening, dialing = "/listen", "/dial"
 
 var exchanges = []exchange{
 	{name: "stream", listen: acceptStream, dial: dialStream},
-	{name: "class", listen: reportClasses, dial: dialClasses, endless: true},
+	{name: "class", listen: reportClasses, dial: dialClasses, untilCancelled: true},
 	{name: "private data", listen: acceptPrivateData, dial: dialPrivateData},
 	{name: "send", listen: acceptEndpoint(echoMessages), dial: dialEndpoint(sendMessages)},
 	{name: "write", listen: acceptEndpoint(awaitWrites), dial: dialEndpoint(writeMemory)},
 	{name: "read", listen: acceptEndpoint(nil), dial: dialEndpoint(readMemory)},
 	{name: "revoked key, write", listen: acceptEndpoint(revoke), dial: dialEndpoint(useRevoked(conn.OpWrite))},
 	{name: "revoked key, read", listen: acceptEndpoint(revoke), dial: dialEndpoint(useRevoked(conn.OpRead))},
-	{name: "datagrams", listen: echoPackets(conn.NeverConnect), dial: sendPackets(conn.NeverConnect), endless: true},
-	{name: "connected datagrams", listen: echoPackets(conn.ConnectOrFail), dial: sendPackets(conn.ConnectOrFail), endless: true},
-	{name: "paths", listen: echoStreams, dial: dialPaths, endless: true},
-	{name: "subnet paths", listen: echoStreams, dial: dialSubnetPaths, endless: true},
-	{name: "killed peer", listen: killVictim, dial: outliveVictim, ways: outward},
-	{name: "paused peer", listen: pauseVictim, dial: awaitVictim, ways: outward},
-	{name: "rstream as server", listen: runRstreamServer, dial: dialRstream, ways: outward, endless: true},
-	{name: "rstream as client", listen: acceptRstream, dial: runRstreamClient, ways: inward},
-	{name: "figures", listen: serveBench, dial: measure, ways: outward, endless: true},
+	{name: "datagrams", listen: echoPackets(conn.NeverConnect), dial: sendPackets(conn.NeverConnect), untilCancelled: true},
+	{name: "connected datagrams", listen: echoPackets(conn.ConnectOrFail), dial: sendPackets(conn.ConnectOrFail), untilCancelled: true},
+	{name: "paths", listen: echoStreams, dial: dialPaths, untilCancelled: true},
+	{name: "subnet paths", listen: echoStreams, dial: dialSubnetPaths, untilCancelled: true},
+	{name: "killed peer", listen: killVictim, dial: checkKilledPeer, direction: localDials},
+	{name: "paused peer", listen: pauseVictim, dial: checkPausedPeer, direction: localDials},
+	{name: "rstream as server", listen: runRstreamServer, dial: dialRstream, direction: localDials, untilCancelled: true},
+	{name: "rstream as client", listen: acceptRstream, dial: runRstreamClient, direction: peerDials},
+	{name: "figures", listen: serveBench, dial: measure, direction: localDials, untilCancelled: true},
 }
 
 // soloTasks need no other half.
@@ -94,7 +94,10 @@ func (s *suite) run(ctx context.Context) {
 
 	s.heading("Between the addresses (> local dials, < peer dials)")
 	for _, x := range exchanges {
-		if x.ways != inward && !s.check(ctx, x, " >", local, peer) || x.ways != outward && !s.check(ctx, x, " <", peer, local) {
+		if x.direction != peerDials && !s.check(ctx, x, " >", local, peer) {
+			return
+		}
+		if x.direction != localDials && !s.check(ctx, x, " <", peer, local) {
 			return
 		}
 	}
@@ -111,8 +114,9 @@ func (s *suite) run(ctx context.Context) {
 			jobs = append(jobs, h.start(name, "", suiteLimit))
 		}
 		for _, j := range jobs {
-			said, err := j.wait(ctx)
-			if s.row(name+", "+j.host.name, said, err); ctx.Err() != nil && err != nil {
+			output, err := j.wait(ctx)
+			s.row(name+", "+j.host.name, output, err)
+			if ctx.Err() != nil && err != nil {
 				return
 			}
 		}
@@ -147,8 +151,8 @@ func (s *suite) inventory(ctx context.Context, h *host) bool {
 
 // check adds the row of one exchange, and reports whether the run can go on.
 func (s *suite) check(ctx context.Context, x exchange, way string, dialer, listener *host) bool {
-	said, err := x.run(ctx, dialer, listener)
-	s.row(x.name+way, said, err)
+	output, err := x.run(ctx, dialer, listener)
+	s.row(x.name+way, output, err)
 	select {
 	case <-ctx.Done():
 	case <-dialer.gone:
@@ -167,16 +171,16 @@ func (x exchange) run(ctx context.Context, dialer, listener *host) ([]string, er
 	if err != nil {
 		return nil, err
 	}
-	said, err := dialer.start(x.name+dialing, target, checkLimit).wait(ctx)
+	output, err := dialer.start(x.name+dialing, target, checkLimit).wait(ctx)
 	if _, omitted := errors.AsType[notApplicable](err); omitted {
-		return said, err
+		return output, err
 	}
-	if x.endless {
+	if x.untilCancelled {
 		server.cancel()
 	} else if err != nil {
 		// The listener may know why, or may never have been reached.
 		defer time.AfterFunc(time.Second, server.cancel).Stop()
 	}
 	more, serverErr := server.wait(ctx)
-	return append(said, more...), errors.Join(err, serverErr)
+	return append(output, more...), errors.Join(err, serverErr)
 }

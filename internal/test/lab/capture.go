@@ -44,7 +44,7 @@ func (c *Capture) Stop() string {
 	}
 	// tcpdump does not write what is still queued when it is told to stop.
 	// Packets that came before its filter was in place count as received for ever,
-	// so a gap that stands still will also do.
+	// so a difference that has stopped changing also counts as done.
 	const still = 2 * time.Second
 	for last, since := 0, time.Now(); ; time.Sleep(20 * time.Millisecond) {
 		c.tcpdump.Signal("USR1")
@@ -75,8 +75,9 @@ const tshark = "tshark -n --disable-protocol rpcordma --disable-protocol smb_dir
 func (c *Capture) Fields(filter string, fields ...string) [][]string {
 	c.tb.Helper()
 	file := c.Stop()
-	// The output goes to a file, since tshark has things to say to root.
-	Host.Run(c.tb, "%s -r %s -Y %s -T fields -e %s >%[2]s.txt", tshark, Quote(file), Quote(filter), strings.Join(fields, " -e "))
+	// The output goes to a file, to keep it apart from the warnings that tshark prints for root.
+	Host.Run(c.tb, "%s -r %s -Y %s -T fields -e %s >%[2]s.txt",
+		tshark, Quote(file), Quote(filter), strings.Join(fields, " -e "))
 	out, err := os.ReadFile(file + ".txt")
 	require.NoError(c.tb, err)
 	var rows [][]string
@@ -107,7 +108,8 @@ func (c *Capture) Malformed(addr netip.Addr) []string {
 	const severityError = "8388608"
 	var bad []string
 	understood := false
-	for _, row := range c.Fields(From(addr), "frame.number", "frame.protocols", "_ws.malformed", "_ws.expert.severity", "_ws.expert.message") {
+	fields := []string{"frame.number", "frame.protocols", "_ws.malformed", "_ws.expert.severity", "_ws.expert.message"}
+	for _, row := range c.Fields(From(addr), fields...) {
 		understood = understood || strings.Contains(row[1], "infiniband") || strings.Contains(row[1], "iwarp_mpa")
 		if row[2] != "" || strings.Contains(row[3], severityError) {
 			bad = append(bad, strings.Join(row, " "))

@@ -68,7 +68,8 @@ func (m Machine) CutOutbound(tb testing.TB, r Rail) (restore func()) {
 func (r Rail) Lose(tb testing.TB, percent float64) (restore func()) {
 	tb.Helper()
 	r.segment(tb)
-	match := fmt.Sprintf(`ifname "%sg*" meta l4proto { tcp, udp } numgen random mod 1000000 < %.0f`, r.Interface(), percent*1e4)
+	match := fmt.Sprintf(`ifname "%sg*" meta l4proto { tcp, udp } numgen random mod 1000000 < %.0f`,
+		r.Interface(), percent*1e4)
 	return drop(tb, "i"+match, "", "o"+match)
 }
 
@@ -94,7 +95,7 @@ func (m Machine) Delay(tb testing.TB, r Rail, d time.Duration) (restore func()) 
 // HoldIWARPData drops the TCP data that the machine sends on the siw rail, except
 // the MPA handshake, until release is called. TCP then retransmits it.
 //
-// It takes the luck out of two races in siw's handshake. A siw listener overlooks
+// It avoids two races in siw's handshake. A siw listener overlooks
 // data that arrives while it is still accepting, until more follows. A siw dialer
 // fails if data is queued behind the MPA Reply. C programs send that early, so a
 // test holds their data until its own end of the connection is open.

@@ -58,7 +58,8 @@ func (m Machine) Start(tb testing.TB, format string, args ...any) *Process {
 // For software RoCE, which it does not know of, use [Process.WaitFor].
 func (m Machine) WaitListening(tb testing.TB, port uint16) {
 	tb.Helper()
-	m.Run(tb, `until [[ $(rdma resource show cm_id state LISTEN 2>&1) == *":%d "* || $(ss -Hltn 'sport = %[1]d') ]]; do sleep 0.05; done`, port)
+	const listening = `[[ $(rdma resource show cm_id state LISTEN 2>&1) == *":%d "* || $(ss -Hltn 'sport = %[1]d') ]]`
+	m.Run(tb, "until "+listening+"; do sleep 0.05; done", port)
 }
 
 // A Process is a line of bash that has been started, with all that it starts.

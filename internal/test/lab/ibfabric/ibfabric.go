@@ -103,7 +103,9 @@ func Tool(t testing.TB, command ...string) string {
 // GID returns the GID of a host's port, which must be plugged in.
 func GID(t testing.TB, host string, port int) netip.Addr {
 	t.Helper()
-	line := regexp.MustCompile(`(?m)^CA +\d+ +` + strconv.Itoa(port) + ` 0x(\w{4})(\w{4})(\w{4})(\w{4}) .*\( '` + host + `' -`)
+	line := regexp.MustCompile(
+		`(?m)^CA +\d+ +` + strconv.Itoa(port) + ` 0x(\w{4})(\w{4})(\w{4})(\w{4}) .*\( '` + host + `' -`,
+	)
 	m := line.FindStringSubmatch(Tool(t, "ibnetdiscover", "-p"))
 	require.NotNil(t, m, "%s has no port %d", host, port)
 	return netip.MustParseAddr("fe80::" + strings.Join(m[1:], ":"))

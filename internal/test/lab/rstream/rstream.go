@@ -18,7 +18,7 @@ import (
 
 // A Test is what both ends of a run must agree on.
 type Test struct {
-	// Size is the bytes in a message. Verification is blind to a lost message
+	// Size is the bytes in a message. Verification cannot detect a lost message
 	// if it is a multiple of 256.
 	Size int
 	// Count is the messages that each end sends in one iteration.
@@ -36,7 +36,8 @@ func (t Test) ServerCommand(addr netip.AddrPort) string { return t.command("-b",
 func (t Test) ClientCommand(addr netip.AddrPort) string { return t.command("-s", addr) }
 
 func (t Test) command(flag string, addr netip.AddrPort) string {
-	line := fmt.Sprintf("stdbuf -oL rstream %s %v -p %d -S %d -C %d -I %d", flag, addr.Addr(), addr.Port(), t.Size, t.Count, t.Iterations)
+	line := fmt.Sprintf("stdbuf -oL rstream %s %v -p %d -S %d -C %d -I %d",
+		flag, addr.Addr(), addr.Port(), t.Size, t.Count, t.Iterations)
 	if t.Verify {
 		line += " -T v"
 	}
