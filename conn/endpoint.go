@@ -28,7 +28,6 @@ type Endpoint struct {
 	config  EndpointConfig
 	// origin is set before the engine starts, and is read only after that.
 	origin origin
-	endpointSnapshot
 }
 
 // EndpointLimits say what an endpoint can do, which its device and the handshake

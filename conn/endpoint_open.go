@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -129,11 +130,10 @@ const privateDataName = "private data"
 // the handshake and calls start. If any of that fails, it calls Abort.
 func newEndpoint(network string, qp verbs.QP, cfg EndpointConfig) *Endpoint {
 	e := &Endpoint{network: network, config: cfg}
-	e.driver.endpoint = e
 	engineConfig := endpoint.Config{
 		Network:        network,
 		DirectReceives: cfg.DirectReceives,
-		ContextError:   func(err error) error { return &cutShort{err} },
+		ContextError:   func(err error) error { return &dial.ContextError{Err: err} },
 		OnClose:        func() { process.closed(e) },
 	}
 	if cfg.Domain != nil {

@@ -123,9 +123,6 @@ func publicError(err error) error {
 	return err
 }
 
-// cutShort is the error of a call whose context ended.
-type cutShort = dial.ContextError
-
 // opError wraps err in a net.OpError, as all of this package's errors but io.EOF are.
 // Callers must not wrap os.ErrDeadlineExceeded first: net/http and crypto/tls would
 // then take an expired deadline for a dead connection.

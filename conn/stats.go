@@ -32,24 +32,7 @@ type EndpointStats struct {
 }
 
 // Stats returns the endpoint's counters.
-func (e *Endpoint) Stats() EndpointStats {
-	e.driver.Lock()
-	defer e.driver.Unlock()
-	return e.stats
-}
-
-func (s *EndpointStats) count(done *Completion) {
-	switch n := int64(done.Len); done.Op {
-	case OpSend:
-		s.Sends, s.BytesSent = s.Sends+1, s.BytesSent+n
-	case OpWrite:
-		s.Writes, s.BytesSent = s.Writes+1, s.BytesSent+n
-	case OpReceive:
-		s.Receives, s.BytesReceived = s.Receives+1, s.BytesReceived+n
-	case OpRead:
-		s.Reads, s.BytesReceived = s.Reads+1, s.BytesReceived+n
-	}
-}
+func (e *Endpoint) Stats() EndpointStats { return EndpointStats(e.engine.Stats()) }
 
 // ProcessStats are the counters of all the streams and endpoints of the process.
 // Open, Degraded and RegisteredBytes describe the present; the rest only grow.
@@ -102,11 +85,10 @@ func (c *Conn) addTraffic(total *ProcessStats) {
 }
 
 func (e *Endpoint) addTraffic(total *ProcessStats) {
-	e.driver.Lock()
-	defer e.driver.Unlock()
-	total.BytesSent += e.stats.BytesSent
-	total.BytesReceived += e.stats.BytesReceived
-	if isLoss(e.err) {
+	s := e.Stats()
+	total.BytesSent += s.BytesSent
+	total.BytesReceived += s.BytesReceived
+	if isLoss(e.engine.Failure()) {
 		total.Lost++
 	}
 }
