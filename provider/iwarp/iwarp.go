@@ -1,5 +1,5 @@
 // Package iwarp provides iWARP, which is RDMA over TCP (RFC 5040, 5041, 5044 and
-// 6581): through an adapter, or in software on any machine.
+// 6581). It works through an adapter, or in software on any machine.
 //
 // Package conn uses both unless it is given other providers, so programs need
 // this package only to change a setting or to insist on one of them.
@@ -18,7 +18,7 @@ type Config struct {
 	DisableCRC bool
 
 	// MPARevision is the revision of the handshake with which to dial. Zero
-	// means 2; set 1 for a peer that knows no other. Listeners take both.
+	// means 2; set 1 for a peer that supports only that. Listeners accept both.
 	MPARevision int
 
 	// MaxFPDU is the size in bytes of the largest frame to send, at least 128.
@@ -27,7 +27,7 @@ type Config struct {
 	MaxFPDU int
 
 	// CongestionControl names TCP's congestion control algorithm, such as
-	// "cubic". Empty means the system's. It can be set only on Linux.
+	// "cubic". Empty means the system's default. It can be set only on Linux.
 	CongestionControl string
 }
 
@@ -36,6 +36,9 @@ type Config struct {
 // If c is not valid, dialing and listening fail and say why.
 func Software(c Config) provider.Provider {
 	return softiwarp.New(softiwarp.Config{
-		DisableCRC: c.DisableCRC, MPARevision: c.MPARevision, MaxFPDU: c.MaxFPDU, CongestionControl: c.CongestionControl,
+		DisableCRC:        c.DisableCRC,
+		MPARevision:       c.MPARevision,
+		MaxFPDU:           c.MaxFPDU,
+		CongestionControl: c.CongestionControl,
 	})
 }

@@ -2,16 +2,19 @@ package softmem
 
 import "syscall"
 
-// mapFrom is the size from which memory comes straight from the system. Pages that
-// are never touched then cost nothing, and all go back at once, though a process
-// that has fallen idle collects no garbage.
-const mapFrom = 64 << 10
+// mmapThreshold is the size from which memory is mapped and not taken from Go's
+// heap. Mapped pages cost nothing until they are touched. They also go back to the
+// system as soon as they are freed, whereas an idle process collects no garbage.
+const mmapThreshold = 64 << 10
 
-// allocate returns n zeroed bytes, and the function that frees them, if one must.
+// allocate returns n zeroed bytes and a function that frees them. The function is
+// nil if the garbage collector does that.
 func allocate(n int) (buf []byte, free func() error) {
-	if n >= mapFrom {
-		if buf, err := syscall.Mmap(-1, 0, n, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_PRIVATE|syscall.MAP_ANON); err == nil {
-			return buf, func() error { return syscall.Munmap(buf) }
+	if n >= mmapThreshold {
+		mapped, err := syscall.Mmap(-1, 0, n, syscall.PROT_READ|syscall.PROT_WRITE,
+			syscall.MAP_PRIVATE|syscall.MAP_ANON)
+		if err == nil {
+			return mapped, func() error { return syscall.Munmap(mapped) }
 		}
 	}
 	return make([]byte, n), nil

@@ -2,4 +2,5 @@
 
 package softmem
 
+// allocate returns n zeroed bytes from Go's heap, which need no freeing.
 func allocate(n int) (buf []byte, free func() error) { return make([]byte, n), nil }

@@ -1,5 +1,12 @@
-// Package softmem is the protection domain of the software back ends: a table
-// of keys that stands between a peer and this process's memory.
+// Package softmem is the protection domain of the software back ends. It keeps a
+// table of registered memory regions by key, and checks each of a peer's accesses
+// against that table, as an adapter would.
+//
+// domain.go has the table, and alloc_*.go get memory from the system.
+//
+// The package has no goroutines. Domain.mu guards the table. Each region has its
+// own lock, which a [Lease] holds for reading and a revoke takes for writing. This
+// package never takes one of these locks while it holds the other.
 package softmem
 
 import (
@@ -11,12 +18,15 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// The ways in which an access is refused. Each matches verbs.ErrAccess.
+// These errors say why an access was refused. Each matches verbs.ErrAccess.
 var (
 	ErrKey    = fmt.Errorf("%w: unknown key", verbs.ErrAccess)
 	ErrBounds = fmt.Errorf("%w: out of bounds", verbs.ErrAccess)
 	ErrRights = fmt.Errorf("%w: the region lacks that right", verbs.ErrAccess)
 )
+
+// minKey is the lowest key of a region. Lower keys are left to zero-length operations.
+const minKey = 1 << 8
 
 // A Domain implements verbs.Domain. The zero value is an empty domain.
 type Domain struct {
@@ -24,15 +34,17 @@ type Domain struct {
 	regions map[uint32]*region
 }
 
+// A region is one registered buffer.
 type region struct {
-	addr   uint64
+	addr   uint64 // the address by which peers refer to buf[0]
 	access verbs.Access
 
 	mu  sync.RWMutex // read-locked while a peer's operation touches buf
 	buf []byte       // nil once revoked
 }
 
-// Use returns the domain that a verbs.QPConfig asks for.
+// Use returns the Domain for the one in a verbs.QPConfig. If that is nil, it
+// returns a new Domain.
 func Use(d verbs.Domain) (*Domain, error) {
 	switch d := d.(type) {
 	case nil:
@@ -55,8 +67,8 @@ func (d *Domain) Alloc(n int, access verbs.Access) (*verbs.Region, error) {
 }
 
 // Register implements verbs.Domain. The key and the address are drawn from the
-// runtime's ChaCha8 generator: a peer can guess neither, and learns nothing of
-// the process's layout.
+// runtime's ChaCha8 generator, so a peer can guess neither, and learns nothing of
+// the process's memory layout.
 func (d *Domain) Register(buf []byte, access verbs.Access) (*verbs.Region, error) {
 	if len(buf) == 0 {
 		return nil, errors.New("cannot register an empty buffer")
@@ -64,7 +76,8 @@ func (d *Domain) Register(buf []byte, access verbs.Access) (*verbs.Region, error
 	if access&verbs.RemoteWrite != 0 {
 		access |= verbs.LocalWrite
 	}
-	r := &region{addr: 1<<46 | rand.Uint64N(1<<34)<<12, access: access, buf: buf}
+	addr := 1<<46 | rand.Uint64N(1<<34)<<12 // a random page in the upper half of 47 bits
+	r := &region{addr: addr, access: access, buf: buf}
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -72,18 +85,24 @@ func (d *Domain) Register(buf []byte, access verbs.Access) (*verbs.Region, error
 		d.regions = make(map[uint32]*region)
 	}
 	var key uint32
-	// The lowest keys are left to zero-length operations.
-	for key < 1<<8 || d.regions[key] != nil {
+	for key < minKey || d.regions[key] != nil {
 		key = rand.Uint32()
 	}
 	d.regions[key] = r
 	verbs.RegisteredBytes.Add(int64(len(buf)))
 	return &verbs.Region{
-		Buf: buf, Addr: r.addr, LocalKey: key, RemoteKey: key,
-		Close: func() error { d.revoke(key, r); return nil },
+		Buf:       buf,
+		Addr:      r.addr,
+		LocalKey:  key,
+		RemoteKey: key,
+		Close: func() error {
+			d.revoke(key, r)
+			return nil
+		},
 	}, nil
 }
 
+// revoke removes r from the table, and waits for its leases to end.
 func (d *Domain) revoke(key uint32, r *region) {
 	d.mu.Lock()
 	if d.regions[key] == r {
@@ -103,8 +122,8 @@ func (d *Domain) find(key uint32) *region {
 	return d.regions[key]
 }
 
-// Invalidate revokes a key at a peer's request. Only a key that gives peers
-// some right can be revoked so.
+// Invalidate revokes a key at a peer's request. A peer may revoke only a key that
+// allows remote reads or writes.
 func (d *Domain) Invalidate(key uint32) error {
 	r := d.find(key)
 	if r == nil {
@@ -117,14 +136,15 @@ func (d *Domain) Invalidate(key uint32) error {
 	return nil
 }
 
-// A Lease is the use of some registered bytes. Revoking their region waits for
-// it, so its holder must not block, nor take a second lease.
+// A Lease keeps some bytes registered while they are in use. Revoking their region
+// waits for the lease, so its holder must not block or take a second lease.
 type Lease struct {
 	Buf    []byte
 	region *region
 }
 
-// Lease checks a peer's access to n bytes at addr, and returns them.
+// Lease checks a peer's access to n bytes at addr, and returns those bytes. If it
+// succeeds, the region stays read-locked until the caller calls Release.
 func (d *Domain) Lease(key uint32, addr uint64, n int, need verbs.Access) (Lease, error) {
 	r := d.find(key)
 	if r == nil {
@@ -133,7 +153,8 @@ func (d *Domain) Lease(key uint32, addr uint64, n int, need verbs.Access) (Lease
 	r.mu.RLock()
 	var err error
 	// An address below the region wraps to an offset far above it.
-	off, size := addr-r.addr, uint64(len(r.buf))
+	off := addr - r.addr
+	size := uint64(len(r.buf))
 	switch {
 	case r.buf == nil:
 		err = ErrKey
@@ -149,5 +170,5 @@ func (d *Domain) Lease(key uint32, addr uint64, n int, need verbs.Access) (Lease
 	return Lease{}, err
 }
 
-// Release ends the lease.
+// Release ends the lease, which releases the region's lock.
 func (l Lease) Release() { l.region.mu.RUnlock() }

@@ -19,7 +19,7 @@ func alloc(t require.TestingT, d *softmem.Domain, n int, access verbs.Access) *v
 	return r
 }
 
-func try(d *softmem.Domain, r *verbs.Region, need verbs.Access) error {
+func tryLease(d *softmem.Domain, r *verbs.Region, need verbs.Access) error {
 	l, err := d.Lease(r.RemoteKey, r.Addr, len(r.Buf), need)
 	if err == nil {
 		l.Release()
@@ -32,7 +32,7 @@ func TestUse(t *testing.T) {
 	require.NoError(t, err)
 	second, err := softmem.Use(nil)
 	require.NoError(t, err)
-	require.ErrorIs(t, try(second, alloc(t, first, 1, verbs.RemoteRead), verbs.RemoteRead), softmem.ErrKey)
+	require.ErrorIs(t, tryLease(second, alloc(t, first, 1, verbs.RemoteRead), verbs.RemoteRead), softmem.ErrKey)
 
 	shared, err := softmem.Use(first)
 	require.NoError(t, err)
@@ -48,7 +48,7 @@ func TestEmptyRegion(t *testing.T) {
 	}
 }
 
-// TestBounds holds Lease against arithmetic that cannot wrap.
+// TestBounds compares Lease with arithmetic that cannot overflow.
 func TestBounds(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		var d softmem.Domain
@@ -85,7 +85,8 @@ func TestRights(t *testing.T) {
 			verbs.RemoteRead:  access&verbs.RemoteRead != 0,
 			verbs.RemoteWrite: access&verbs.RemoteWrite != 0,
 		} {
-			if err := try(&d, r, need); want {
+			err := tryLease(&d, r, need)
+			if want {
 				require.NoError(t, err, "access %03b, need %03b", access, need)
 			} else {
 				require.ErrorIs(t, err, softmem.ErrRights, "access %03b, need %03b", access, need)
@@ -97,11 +98,13 @@ func TestRights(t *testing.T) {
 
 func TestKeysAreUnpredictable(t *testing.T) {
 	var d softmem.Domain
-	steps, last := make(map[uint32]bool), uint32(0)
+	steps := make(map[uint32]bool)
+	var last uint32
 	for range 1000 {
 		r := alloc(t, &d, 1, 0)
 		require.GreaterOrEqual(t, r.RemoteKey, uint32(256))
-		steps[r.RemoteKey-last], last = true, r.RemoteKey
+		steps[r.RemoteKey-last] = true
+		last = r.RemoteKey
 	}
 	require.Greater(t, len(steps), 990)
 }
@@ -118,10 +121,10 @@ func TestCloseWaitsForLeases(t *testing.T) {
 		t.Fatalf("Close returned %v during a lease", err)
 	case <-time.After(20 * time.Millisecond):
 	}
-	require.NoError(t, try(&d, other, verbs.RemoteWrite), "other regions carry on")
+	require.NoError(t, tryLease(&d, other, verbs.RemoteWrite), "other regions carry on")
 	l.Release()
 	require.NoError(t, <-closed)
-	require.ErrorIs(t, try(&d, r, verbs.RemoteWrite), softmem.ErrKey)
+	require.ErrorIs(t, tryLease(&d, r, verbs.RemoteWrite), softmem.ErrKey)
 	require.NoError(t, r.Close())
 }
 
@@ -129,10 +132,10 @@ func TestInvalidate(t *testing.T) {
 	var d softmem.Domain
 	private, exposed := alloc(t, &d, 8, verbs.LocalWrite), alloc(t, &d, 8, verbs.RemoteRead)
 	require.ErrorIs(t, d.Invalidate(private.RemoteKey), softmem.ErrRights)
-	require.NoError(t, try(&d, private, verbs.LocalWrite))
+	require.NoError(t, tryLease(&d, private, verbs.LocalWrite))
 
 	require.NoError(t, d.Invalidate(exposed.RemoteKey))
-	require.ErrorIs(t, try(&d, exposed, verbs.RemoteRead), softmem.ErrKey)
+	require.ErrorIs(t, tryLease(&d, exposed, verbs.RemoteRead), softmem.ErrKey)
 	require.ErrorIs(t, d.Invalidate(exposed.RemoteKey), softmem.ErrKey)
 	require.NoError(t, exposed.Close())
 }
@@ -140,5 +143,5 @@ func TestInvalidate(t *testing.T) {
 func TestLeaseAllocatesNothing(t *testing.T) {
 	var d softmem.Domain
 	r := alloc(t, &d, 8, verbs.RemoteRead)
-	require.Zero(t, testing.AllocsPerRun(100, func() { _ = try(&d, r, verbs.RemoteRead) }))
+	require.Zero(t, testing.AllocsPerRun(100, func() { _ = tryLease(&d, r, verbs.RemoteRead) }))
 }

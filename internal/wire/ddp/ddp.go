@@ -1,5 +1,9 @@
-// Package ddp encodes and decodes the headers of Direct Data Placement
-// (RFC 5041).
+// Package ddp encodes and decodes the headers of Direct Data Placement (RFC 5041),
+// the layer of iWARP that cuts messages into segments.
+//
+// A tagged segment names its destination by a key (the STag) and an offset. An
+// untagged segment belongs to a numbered message, which fills the next buffer that
+// the receiver has posted. The package has no state and does no I/O.
 package ddp
 
 import "encoding/binary"
@@ -9,7 +13,7 @@ const (
 	Version = 1
 	// TaggedLen is the size of a tagged header.
 	TaggedLen = 14
-	// UntaggedLen is the size of an untagged one.
+	// UntaggedLen is the size of an untagged header.
 	UntaggedLen = 18
 
 	flagTagged  = 0x80
@@ -19,17 +23,18 @@ const (
 
 // A Header begins a DDP segment.
 type Header struct {
-	// Offset is the tagged offset, or the offset in an untagged message.
+	// Offset is where the payload goes: an address in a tagged buffer, or an
+	// offset in an untagged message.
 	Offset uint64
 	// STag names a tagged buffer. In an untagged header these bits belong to
 	// the upper layer, which keeps the STag to invalidate there.
 	STag uint32
-	// Queue and MSN say which untagged message the segment is part of.
+	// Queue and MSN, the message sequence number, identify an untagged message.
 	Queue, MSN uint32
 	// Tagged selects the header's form. Last marks the end of a message.
 	Tagged, Last bool
 	Version      uint8
-	// ULP is the upper layer's control byte.
+	// ULP is the control byte of the upper layer protocol, which is RDMAP.
 	ULP uint8
 }
 
@@ -48,10 +53,12 @@ func (h *Header) Append(b []byte) []byte {
 		control |= flagLast
 	}
 	if h.Tagged {
-		b = binary.BigEndian.AppendUint32(append(b, control|flagTagged, h.ULP), h.STag)
+		b = append(b, control|flagTagged, h.ULP)
+		b = binary.BigEndian.AppendUint32(b, h.STag)
 		return binary.BigEndian.AppendUint64(b, h.Offset)
 	}
-	b = binary.BigEndian.AppendUint32(append(b, control, h.ULP), h.STag)
+	b = append(b, control, h.ULP)
+	b = binary.BigEndian.AppendUint32(b, h.STag)
 	b = binary.BigEndian.AppendUint32(b, h.Queue)
 	b = binary.BigEndian.AppendUint32(b, h.MSN)
 	return binary.BigEndian.AppendUint32(b, uint32(h.Offset))
@@ -64,8 +71,11 @@ func (h *Header) Parse(b []byte) bool {
 		return false
 	}
 	*h = Header{
-		Tagged: b[0]&flagTagged != 0, Last: b[0]&flagLast != 0, Version: b[0] & versionMask,
-		ULP: b[1], STag: binary.BigEndian.Uint32(b[2:]),
+		Tagged:  b[0]&flagTagged != 0,
+		Last:    b[0]&flagLast != 0,
+		Version: b[0] & versionMask,
+		ULP:     b[1],
+		STag:    binary.BigEndian.Uint32(b[2:]),
 	}
 	if h.Tagged {
 		h.Offset = binary.BigEndian.Uint64(b[6:])
@@ -74,7 +84,8 @@ func (h *Header) Parse(b []byte) bool {
 	if len(b) < UntaggedLen {
 		return false
 	}
-	h.Queue, h.MSN = binary.BigEndian.Uint32(b[6:]), binary.BigEndian.Uint32(b[10:])
+	h.Queue = binary.BigEndian.Uint32(b[6:])
+	h.MSN = binary.BigEndian.Uint32(b[10:])
 	h.Offset = uint64(binary.BigEndian.Uint32(b[14:]))
 	return true
 }

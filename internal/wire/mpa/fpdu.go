@@ -7,10 +7,12 @@ import (
 )
 
 // An FPDU is a length, that many bytes of ULPDU, padding to a multiple of four,
-// and a CRC field that is there even when CRCs are off.
+// and a CRC field. The field is present even when CRCs are off.
 const (
+	// LengthLen is the size of the length field.
 	LengthLen = 2
-	CRCLen    = 4
+	// CRCLen is the size of the CRC field.
+	CRCLen = 4
 	// MaxULPDU is the most that RFC 5044 lets a sender put in one FPDU.
 	MaxULPDU = 64768
 )
@@ -24,7 +26,7 @@ func Sum(crc uint32, b []byte) uint32 { return crc32.Update(crc, castagnoli(), b
 func ULPDULen(fpdu []byte) int { return int(binary.BigEndian.Uint16(fpdu)) }
 
 // TrailerLen returns the size of the padding and CRC after a ULPDU of n bytes.
-func TrailerLen(n int) int { return -(LengthLen+n)&3 + CRCLen }
+func TrailerLen(n int) int { return (-(LengthLen + n) & 3) + CRCLen }
 
 // FPDULen returns the size of the FPDU that holds a ULPDU of n bytes.
 func FPDULen(n int) int { return LengthLen + n + TrailerLen(n) }
@@ -47,7 +49,9 @@ func AppendTrailer(b []byte, n int, useCRC bool, crc uint32, from int) []byte {
 // AppendFPDU appends the FPDU that holds ulpdu.
 func AppendFPDU(b, ulpdu []byte, useCRC bool) []byte {
 	from := len(b)
-	return AppendTrailer(append(AppendLength(b, len(ulpdu)), ulpdu...), len(ulpdu), useCRC, 0, from)
+	b = AppendLength(b, len(ulpdu))
+	b = append(b, ulpdu...)
+	return AppendTrailer(b, len(ulpdu), useCRC, 0, from)
 }
 
 // Verify reports whether an FPDU's CRC is right. rest is the end of the FPDU,

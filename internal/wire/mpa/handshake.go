@@ -1,5 +1,3 @@
-// Package mpa encodes and decodes Marker PDU Aligned framing (RFC 5044) and its
-// enhanced handshake (RFC 6581), without markers.
 package mpa
 
 import (
@@ -11,9 +9,10 @@ import (
 const (
 	// HeaderLen is the size of the fixed part of a Request or Reply.
 	HeaderLen = 20
-	// MaxPrivateData bounds what follows that part, enhanced words included.
+	// MaxPrivateData is the most that may follow the fixed part. That includes the
+	// IRD and ORD words of an enhanced handshake.
 	MaxPrivateData = 512
-	// Unnegotiated is the read depth that leaves the matter to the applications.
+	// Unnegotiated is the IRD or ORD that leaves the applications to agree on a depth.
 	Unnegotiated = 1<<14 - 1
 
 	requestKey  = "MPA ID Req Frame"
@@ -25,16 +24,20 @@ const (
 	flagReject   = 0x20
 	flagEnhanced = 0x10
 
-	// Each of the two enhanced words has two flags above its depth.
-	wordHigh = 0x8000
-	wordLow  = 0x4000
+	// The IRD and ORD words each have two flags above a depth of 14 bits.
+	depthMask     = 1<<14 - 1
+	irdPeerToPeer = 0x8000
+	irdSendRTR    = 0x4000
+	ordWriteRTR   = 0x8000
+	ordReadRTR    = 0x4000
 )
 
 // ErrMalformed is wrapped by every error of this package.
 var ErrMalformed = errors.New("malformed MPA frame")
 
-// RTR is a set of ready-to-receive messages: the kinds of empty message with
-// which the initiator of a peer-to-peer connection lets the responder speak.
+// RTR is a set of kinds of ready-to-receive message. That is the empty message by
+// which the initiator of a peer-to-peer connection tells the responder that it
+// may send.
 type RTR uint8
 
 // The ready-to-receive messages.
@@ -47,18 +50,22 @@ const (
 
 // A Handshake is an MPA Request or Reply.
 type Handshake struct {
-	Reply                bool
+	Reply bool
+	// Markers and CRC ask for those features. Reject refuses the connection.
 	Markers, CRC, Reject bool
 	Revision             uint8
 	// Enhanced means that the fields from PeerToPeer to ORD are on the wire.
-	Enhanced   bool
+	Enhanced bool
+	// PeerToPeer means that a ready-to-receive message follows the handshake.
 	PeerToPeer bool
-	RTR        RTR
+	// RTR is the kinds of that message that the sender offers or has chosen.
+	RTR RTR
 	// IRD and ORD are the sender's inbound and outbound RDMA Read depths.
 	IRD, ORD    uint16
 	PrivateData []byte
 }
 
+// bit returns mask if set is true, and otherwise zero.
 func bit[T uint8 | uint16 | RTR](set bool, mask T) T {
 	if set {
 		return mask
@@ -74,20 +81,25 @@ func (h Handshake) Append(b []byte) []byte {
 	}
 	flags := bit[uint8](h.Markers, flagMarkers) | bit[uint8](h.CRC, flagCRC) |
 		bit[uint8](h.Reject, flagReject) | bit[uint8](h.Enhanced, flagEnhanced)
-	b = append(append(b, key...), flags, h.Revision)
-	b = binary.BigEndian.AppendUint16(b, uint16(len(h.PrivateData))+bit[uint16](h.Enhanced, enhancedLen))
+	dataLen := len(h.PrivateData)
 	if h.Enhanced {
-		b = binary.BigEndian.AppendUint16(b, h.IRD&Unnegotiated|
-			bit[uint16](h.PeerToPeer, wordHigh)|bit[uint16](h.RTR&SendRTR != 0, wordLow))
-		b = binary.BigEndian.AppendUint16(b, h.ORD&Unnegotiated|
-			bit[uint16](h.RTR&WriteRTR != 0, wordHigh)|bit[uint16](h.RTR&ReadRTR != 0, wordLow))
+		dataLen += enhancedLen
+	}
+	b = append(b, key...)
+	b = append(b, flags, h.Revision)
+	b = binary.BigEndian.AppendUint16(b, uint16(dataLen))
+	if h.Enhanced {
+		irdFlags := bit[uint16](h.PeerToPeer, irdPeerToPeer) | bit[uint16](h.RTR&SendRTR != 0, irdSendRTR)
+		ordFlags := bit[uint16](h.RTR&WriteRTR != 0, ordWriteRTR) | bit[uint16](h.RTR&ReadRTR != 0, ordReadRTR)
+		b = binary.BigEndian.AppendUint16(b, irdFlags|(h.IRD&depthMask))
+		b = binary.BigEndian.AppendUint16(b, ordFlags|(h.ORD&depthMask))
 	}
 	return append(b, h.PrivateData...)
 }
 
 // HandshakeLen returns the size of the Request or Reply that begins with b, or
-// HeaderLen if b is too short to tell. It fails on the first byte that neither
-// can begin with, so that another protocol is recognised without waiting.
+// HeaderLen if b is too short to tell. It fails as soon as a byte differs from
+// the expected key, so that another protocol is recognised without waiting.
 func HandshakeLen(b []byte, reply bool) (int, error) {
 	key := requestKey
 	if reply {
@@ -132,16 +144,18 @@ func ParseHandshake(b []byte, reply bool) (Handshake, error) {
 	}
 	if len(h.PrivateData) < enhancedLen {
 		if h.Reject {
-			// siw copies the flag into a refusal that has no data at all.
+			// Linux's siw copies the Request's flag into a rejection that has no data.
 			h.Enhanced = false
 			return h, nil
 		}
 		return Handshake{}, fmt.Errorf("%w: an enhanced handshake without read depths", ErrMalformed)
 	}
-	ird, ord := binary.BigEndian.Uint16(h.PrivateData), binary.BigEndian.Uint16(h.PrivateData[2:])
-	h.IRD, h.ORD = ird&Unnegotiated, ord&Unnegotiated
-	h.PeerToPeer = ird&wordHigh != 0
-	h.RTR = bit(ird&wordLow != 0, SendRTR) | bit(ord&wordHigh != 0, WriteRTR) | bit(ord&wordLow != 0, ReadRTR)
+	ird := binary.BigEndian.Uint16(h.PrivateData)
+	ord := binary.BigEndian.Uint16(h.PrivateData[2:])
+	h.IRD = ird & depthMask
+	h.ORD = ord & depthMask
+	h.PeerToPeer = ird&irdPeerToPeer != 0
+	h.RTR = bit(ird&irdSendRTR != 0, SendRTR) | bit(ord&ordWriteRTR != 0, WriteRTR) | bit(ord&ordReadRTR != 0, ReadRTR)
 	h.PrivateData = h.PrivateData[enhancedLen:]
 	return h, nil
 }

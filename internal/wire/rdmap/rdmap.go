@@ -1,5 +1,8 @@
 // Package rdmap encodes and decodes the messages of the Remote Direct Memory
-// Access Protocol (RFC 5040).
+// Access Protocol (RFC 5040), the top layer of iWARP.
+//
+// rdmap.go has the opcodes and the Read Request. terminate.go has the Terminate,
+// which reports a fatal error. The package has no state and does no I/O.
 package rdmap
 
 import (
@@ -50,19 +53,26 @@ func (op Opcode) Queue() uint32 {
 	return SendQueue
 }
 
-// Header returns the DDP header of a message of one segment, less its STag,
-// offset and sequence number.
+// Header returns the DDP header for a message of one segment. The caller sets the
+// STag, the offset and the sequence number.
 func (op Opcode) Header() ddp.Header {
-	return ddp.Header{Tagged: op.Tagged(), Last: true, Version: ddp.Version, ULP: Version<<6 | uint8(op), Queue: op.Queue()}
+	return ddp.Header{
+		Tagged:  op.Tagged(),
+		Last:    true,
+		Version: ddp.Version,
+		ULP:     Version<<6 | uint8(op),
+		Queue:   op.Queue(),
+	}
 }
 
-// ParseControl splits the byte that DDP carries for RDMAP.
+// ParseControl decodes RDMAP's control byte, which is the ULP of a ddp.Header.
 func ParseControl(b uint8) (version uint8, op Opcode) { return b >> 6, Opcode(b & 0x0f) }
 
 // ReadRequestLen is the size of a Read Request's body.
 const ReadRequestLen = 28
 
-// A ReadRequest asks for Len bytes of the source to be written to the sink.
+// A ReadRequest asks the peer to write Len bytes from the source, which is in its
+// memory, to the sink, which is in the requester's.
 type ReadRequest struct {
 	SinkOffset, SourceOffset uint64
 	SinkSTag, SourceSTag     uint32

@@ -25,7 +25,8 @@ const (
 	BadOpcode        Cause = 0x0206
 	StreamFailure    Cause = 0x0207
 	GlobalFailure    Cause = 0x0208
-	// InvalidationFailed is CannotInvalidate as an error of operation.
+	// InvalidationFailed means the same as CannotInvalidate, but its type is that of
+	// an operation error and not of a protection error.
 	InvalidationFailed Cause = 0x0209
 
 	TaggedInvalidSTag  Cause = 0x1100
@@ -48,9 +49,11 @@ const (
 	NoMatchingRTR   Cause = 0x2007
 )
 
-// Protection reports whether c refuses an access to memory.
+// Protection reports whether c means that an access to memory was refused.
 func (c Cause) Protection() bool {
-	return c>>8 == InvalidSTag>>8 || c == InvalidationFailed || c >= TaggedInvalidSTag && c <= TaggedOffsetWraps
+	rdmapProtection := c>>8 == InvalidSTag>>8 // the same layer and type
+	taggedBuffer := c >= TaggedInvalidSTag && c <= TaggedOffsetWraps
+	return rdmapProtection || taggedBuffer || c == InvalidationFailed
 }
 
 // String describes c, and gives its three numbers.
@@ -111,43 +114,54 @@ func (c Cause) text() string {
 const (
 	terminateControlLen = 4
 
+	// These flags say what a Terminate quotes.
 	hasSegmentLen  = 0x80
 	hasDDPHeader   = 0x40
 	hasRDMAPHeader = 0x20
-	siwFlags       = 0x07
+	// siwFlags are the reserved bits in which Linux's siw puts those flags.
+	siwFlags = 0x07
 )
 
-// AppendTerminate appends a Terminate's body to b. If a segment is to blame,
-// culprit is its start and segmentLen its whole size: its DDP header is quoted,
-// and so is a Read Request.
-func AppendTerminate(b []byte, cause Cause, culprit []byte, segmentLen int) []byte {
+// AppendTerminate appends a Terminate's body to b. If a segment caused the error,
+// segmentStart is its start and segmentLen is its whole size. The body then quotes
+// its DDP header, and also its payload if it is a Read Request.
+func AppendTerminate(b []byte, cause Cause, segmentStart []byte, segmentLen int) []byte {
 	b = binary.BigEndian.AppendUint16(b, uint16(cause))
 	var h ddp.Header
-	if !h.Parse(culprit) {
+	if !h.Parse(segmentStart) {
 		return append(b, 0, 0)
 	}
-	flags, quoted := byte(hasSegmentLen|hasDDPHeader), h.Len()
-	if _, op := ParseControl(h.ULP); op == OpReadRequest && !h.Tagged && len(culprit) >= quoted+ReadRequestLen {
-		flags, quoted = flags|hasRDMAPHeader, quoted+ReadRequestLen
+	flags := byte(hasSegmentLen | hasDDPHeader)
+	quoted := h.Len()
+	_, op := ParseControl(h.ULP)
+	if op == OpReadRequest && !h.Tagged && len(segmentStart) >= quoted+ReadRequestLen {
+		flags |= hasRDMAPHeader
+		quoted += ReadRequestLen
 	}
-	b = binary.BigEndian.AppendUint16(append(b, flags, 0), uint16(segmentLen))
-	return append(b, culprit[:quoted]...)
+	b = append(b, flags, 0)
+	b = binary.BigEndian.AppendUint16(b, uint16(segmentLen))
+	return append(b, segmentStart[:quoted]...)
 }
 
-// ParseTerminate returns the cause in a Terminate's body.
+// ParseTerminate returns the cause in a Terminate's body. It reports false if the
+// body is too short.
 func ParseTerminate(b []byte) (Cause, bool) {
 	if len(b) < terminateControlLen {
 		return 0, false
 	}
 	cause := Cause(binary.BigEndian.Uint16(b))
-	// Linux's siw has the layer and the type the wrong way round. It gives itself
-	// away by flags in reserved bits, or by MPA's codes where RDMAP has none.
-	if flags := b[2]; flags != 0 && flags&^siwFlags == 0 || cause.swapped() >= ConnectionLost && cause.swapped() <= BadHandshake {
-		cause = cause.swapped()
+	// Linux's siw swaps the layer and the type. Its Terminates can be recognised by
+	// flags in the reserved bits, or by a cause that exists only when swapped back.
+	flags := b[2]
+	swapped := cause.swapLayerAndType()
+	hasSIWFlags := flags != 0 && flags&^siwFlags == 0
+	isSwappedMPACause := swapped >= ConnectionLost && swapped <= BadHandshake
+	if hasSIWFlags || isSwappedMPACause {
+		return swapped, true
 	}
 	return cause, true
 }
 
-func (c Cause) swapped() Cause {
-	return c&0x0f00<<4 | c&0xf000>>4 | c&0xff
+func (c Cause) swapLayerAndType() Cause {
+	return (c&0x0f00)<<4 | (c&0xf000)>>4 | (c & 0xff)
 }

@@ -11,13 +11,14 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 )
 
-// TestLabConformanceWithSIW has Linux's iWARP at one end and ours at the other,
-// which covers what a stream never uses: Reads, refusals and Terminates.
+// TestLabConformanceWithSIW runs Linux's siw against software iWARP. That covers
+// what a stream never uses: Reads, refused accesses and Terminates.
 func TestLabConformanceWithSIW(t *testing.T) {
 	if !lab.InGuest(t, 1) {
 		return
 	}
-	software, siw := iwarp.Software(iwarp.Config{}).(verbs.Provider), iwarp.Adapters().(verbs.Provider)
+	software := iwarp.Software(iwarp.Config{}).(verbs.Provider)
+	siw := iwarp.Adapters().(verbs.Provider)
 	run := func(name string, s conformance.Setup) {
 		t.Run(name, func(t *testing.T) {
 			s.ListenAddr = lab.Guest(t, 1).Addr(lab.SIW)
