@@ -1,86 +1,63 @@
 package netinfo
 
 import (
-	"fmt"
-	"sync"
+	"context"
+	"net/netip"
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/singleflight"
+	"github.com/rdmaconn/rdmaconn/internal/base/cache"
 )
 
 const (
-	// unwatchedLife is how long an answer is trusted while no subscription would
-	// say that it has changed: enough to serve a burst of dials.
-	unwatchedLife = 100 * time.Millisecond
-	// watchedLife covers the changes that the kernel does not announce.
-	watchedLife = 5 * time.Second
-	// maxCached bounds the entries of a cache, which is emptied when it is full.
-	maxCached = 4096
+	// unwatchedMaxAge is how long a result is reused while no subscription would
+	// report a change to it. It is long enough to serve a burst of dials.
+	unwatchedMaxAge = 100 * time.Millisecond
+	// watchedMaxAge applies during a subscription. It is there for the changes that
+	// the kernel does not announce.
+	watchedMaxAge = 5 * time.Second
 )
 
-// watched is set while changes empty the caches.
-var watched atomic.Bool
+type routeKey struct{ local, remote netip.Addr }
 
-// A cache remembers answers, but not errors, and asks once for callers that
-// overlap. It runs no timer.
-type cache[K comparable, V any] struct {
-	flights singleflight.Group
+var (
+	linkCache  cache.Cache[struct{}, links]
+	routeCache cache.Cache[routeKey, route]
 
-	mu      sync.Mutex
-	entries map[K]entry[V]
-	// era counts drops, so that an answer from before one is not used after it.
-	era uint64
-}
+	// watched is set while a subscription clears the caches after each change.
+	watched atomic.Bool
+)
 
-type entry[V any] struct {
-	value V
-	asked time.Time
-}
-
-func (e entry[V]) fresh() bool {
-	life := unwatchedLife
+// maxAge returns how old a cached result may be.
+func maxAge() time.Duration {
 	if watched.Load() {
-		life = watchedLife
+		return watchedMaxAge
 	}
-	age := time.Since(e.asked)
-	return age >= 0 && age < life
+	return unwatchedMaxAge
 }
 
-func (c *cache[K, V]) peek(key K) (value V, era uint64, ok bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	e, ok := c.entries[key]
-	return e.value, c.era, ok && e.fresh()
+// cachedLinks is readLinks through the cache. The caller must not change the result.
+func cachedLinks() (links, error) {
+	return linkCache.Load(context.Background(), struct{}{}, maxAge(), readLinks)
 }
 
-func (c *cache[K, V]) get(key K, ask func() (V, error)) (V, error) {
-	value, era, ok := c.peek(key)
-	if ok {
-		return value, nil
+// cachedRoute is findRoute through the cache. An unspecified local address counts
+// as none.
+func cachedRoute(local, remote netip.Addr) (route, error) {
+	if local.IsUnspecified() {
+		local = netip.Addr{}
 	}
-	shared, err, _ := c.flights.Do(fmt.Sprint(era, key), func() (any, error) {
-		if value, _, ok := c.peek(key); ok {
-			return value, nil
-		}
-		asked := time.Now()
-		value, err := ask()
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if err == nil && c.era == era {
-			if c.entries == nil || len(c.entries) >= maxCached {
-				c.entries = make(map[K]entry[V])
-			}
-			c.entries[key] = entry[V]{value, asked}
-		}
-		return value, err
+	key := routeKey{local, remote}
+	// The closure for Load is allocated, so a hit returns before there is one.
+	if r, ok := routeCache.Get(key, maxAge()); ok {
+		return r, nil
+	}
+	return routeCache.Load(context.Background(), key, maxAge(), func() (route, error) {
+		return findRoute(key.local, key.remote)
 	})
-	return shared.(V), err
 }
 
-func (c *cache[K, V]) drop() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.entries = nil
-	c.era++
+func clearCaches() {
+	linkCache.Clear()
+	routeCache.Clear()
 }

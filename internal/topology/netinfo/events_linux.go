@@ -13,21 +13,22 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// exactChanges means that a subscription hears of every change as it happens.
-const exactChanges = true
+// changesArePushed is true because the kernel reports each change as it happens.
+const changesArePushed = true
 
 const (
 	eventGroups = unix.RTMGRP_LINK | unix.RTMGRP_NEIGH |
 		unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV4_RULE |
 		unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_IPV6_ROUTE | 1<<(unix.RTNLGRP_IPV6_RULE-1)
 	eventBuffer = 64 << 10
-	// maxNeighbours bounds the link addresses remembered, at several times the
-	// size of the kernel's default table.
+	// maxNeighbours bounds the hardware addresses that are remembered. It is several
+	// times the size of the kernel's default table.
 	maxNeighbours = 16384
 )
 
-// subscribe uses one socket for all groups, which keeps events in order and
-// which package netlink's own subscriptions cannot do.
+// subscribe starts a goroutine that publishes the kernel's events. It uses one
+// socket for all groups, to keep the events in order. Package netlink's own
+// subscriptions cannot do that.
 func subscribe(publish func(verbs.Change)) (unsubscribe func(), err error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_ROUTE)
 	if err != nil {
@@ -46,7 +47,7 @@ func subscribe(publish func(verbs.Change)) (unsubscribe func(), err error) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		t.follow(socket)
+		t.readLoop(socket)
 	}()
 	return func() {
 		socket.Close()
@@ -54,12 +55,12 @@ func subscribe(publish func(verbs.Change)) (unsubscribe func(), err error) {
 	}, nil
 }
 
-// A tracker turns the kernel's messages into changes. It remembers enough to
-// drop the many messages that change nothing.
+// A tracker turns the kernel's messages into changes. It remembers the links and
+// neighbours, so that it can drop the many messages that change nothing.
 type tracker struct {
 	publish    func(verbs.Change)
 	links      map[int]*link
-	neighbours map[neighbour]string
+	neighbours map[neighbour]string // the hardware address, or "" after a failure
 }
 
 type neighbour struct {
@@ -67,6 +68,7 @@ type neighbour struct {
 	addr netip.Addr
 }
 
+// load replaces what t remembers with the kernel's current state.
 func (t *tracker) load() error {
 	ls, err := readLinks()
 	t.links = make(map[int]*link, len(ls))
@@ -83,7 +85,8 @@ func (t *tracker) load() error {
 	return err
 }
 
-func (t *tracker) follow(socket *os.File) {
+// readLoop handles messages until the socket is closed.
+func (t *tracker) readLoop(socket *os.File) {
 	buf := make([]byte, eventBuffer)
 	for {
 		n, err := socket.Read(buf)
@@ -92,8 +95,9 @@ func (t *tracker) follow(socket *os.File) {
 		}
 		messages, parseErr := syscall.ParseNetlinkMessage(buf[:n])
 		if err != nil || parseErr != nil {
+			// Messages have been lost, so start again from the current state.
 			discardQueued(socket, buf)
-			_ = t.load() // without it, the next message about a link reports a new device
+			_ = t.load() // if it fails, the next message about a link reports a new device
 			publishAll(t.publish)
 			continue
 		}
@@ -103,8 +107,8 @@ func (t *tracker) follow(socket *os.File) {
 	}
 }
 
-// discardQueued drops the messages from before an overflow, which would undo
-// what is about to be loaded.
+// discardQueued drops the messages from before an overflow. They are older than the
+// state that is about to be loaded, and would overwrite it.
 func discardQueued(socket *os.File, buf []byte) {
 	raw, err := socket.SyscallConn()
 	if err != nil {
@@ -122,25 +126,25 @@ func discardQueued(socket *os.File, buf []byte) {
 func (t *tracker) handle(m syscall.NetlinkMessage) {
 	switch kind := m.Header.Type; kind {
 	case unix.RTM_NEWLINK, unix.RTM_DELLINK:
-		t.link(m.Data, kind == unix.RTM_DELLINK)
+		t.handleLink(m.Data, kind == unix.RTM_DELLINK)
 	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
-		t.address(m, kind == unix.RTM_DELADDR)
+		t.handleAddress(m, kind == unix.RTM_DELADDR)
 	case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH:
-		t.neighbour(m, kind == unix.RTM_DELNEIGH)
+		t.handleNeighbour(m, kind == unix.RTM_DELNEIGH)
 	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE, unix.RTM_NEWRULE, unix.RTM_DELRULE:
 		t.publish(verbs.Change{Kind: verbs.PathChanged})
 	}
 }
 
-func (t *tracker) name(index int) string {
+func (t *tracker) linkName(index int) string {
 	if l := t.links[index]; l != nil {
 		return l.name
 	}
 	return ""
 }
 
-func (t *tracker) link(data []byte, deleted bool) {
-	// A bridge announces its members under a family of its own.
+func (t *tracker) handleLink(data []byte, deleted bool) {
+	// Skip the messages of other families, in which a bridge announces its members.
 	if len(data) < unix.SizeofIfInfomsg || data[0] != unix.AF_UNSPEC {
 		return
 	}
@@ -149,17 +153,17 @@ func (t *tracker) link(data []byte, deleted bool) {
 		t.publish(verbs.Change{Kind: verbs.LinkChanged})
 		return
 	}
-	is := toLink(raw)
-	was := t.links[is.index]
-	t.links[is.index] = is
+	current := toLink(raw)
+	old := t.links[current.index]
+	t.links[current.index] = current
 	if deleted {
-		delete(t.links, is.index)
-		is = nil
+		delete(t.links, current.index)
+		current = nil
 	}
-	linkChanges(was, is, t.publish)
+	publishLinkChange(old, current, t.publish)
 }
 
-func (t *tracker) address(m syscall.NetlinkMessage, deleted bool) {
+func (t *tracker) handleAddress(m syscall.NetlinkMessage, deleted bool) {
 	if len(m.Data) < unix.SizeofIfAddrmsg {
 		return
 	}
@@ -167,11 +171,11 @@ func (t *tracker) address(m syscall.NetlinkMessage, deleted bool) {
 	if !deleted && !bindable(int(header.Flags)) {
 		return
 	}
-	c := verbs.Change{Kind: verbs.AddressChanged, Interface: t.name(int(header.Index)), Down: deleted}
+	c := verbs.Change{Kind: verbs.AddressChanged, Interface: t.linkName(int(header.Index)), Down: deleted}
 	attrs, _ := syscall.ParseNetlinkRouteAttr(&m) // without them the change is for any address
 	for _, a := range attrs {
-		// On a point-to-point link, IFA_ADDRESS is the other end's.
-		if a.Attr.Type == unix.IFA_LOCAL || a.Attr.Type == unix.IFA_ADDRESS && !c.Addr.IsValid() {
+		// On a point-to-point link, IFA_ADDRESS is the other end's, so IFA_LOCAL wins.
+		if a.Attr.Type == unix.IFA_LOCAL || (a.Attr.Type == unix.IFA_ADDRESS && !c.Addr.IsValid()) {
 			c.Addr = toAddr(a.Value)
 		}
 	}
@@ -181,11 +185,11 @@ func (t *tracker) address(m syscall.NetlinkMessage, deleted bool) {
 	t.publish(c)
 }
 
-// neighbour reports a neighbour that stopped answering or moved, and not one
-// that was merely found, confirmed or forgotten.
-func (t *tracker) neighbour(m syscall.NetlinkMessage, deleted bool) {
+// handleNeighbour reports a neighbour that stopped answering, or whose hardware
+// address changed. It does not report one that was only found, confirmed or removed.
+func (t *tracker) handleNeighbour(m syscall.NetlinkMessage, deleted bool) {
 	data := m.Data
-	if len(data) < unix.SizeofNdMsg || data[0] != unix.AF_INET && data[0] != unix.AF_INET6 {
+	if len(data) < unix.SizeofNdMsg || (data[0] != unix.AF_INET && data[0] != unix.AF_INET6) {
 		return
 	}
 	n, err := netlink.NeighDeserialize(data)
@@ -193,24 +197,29 @@ func (t *tracker) neighbour(m syscall.NetlinkMessage, deleted bool) {
 		return
 	}
 	key := neighbour{n.LinkIndex, toAddr(n.IP)}
-	c := verbs.Change{Kind: verbs.NeighbourChanged, Interface: t.name(key.link), Addr: key.addr}
-	was, known := t.neighbours[key]
-	is := string(n.HardwareAddr)
-	// An entry that a program removes is first marked as failed, in its name.
-	switch failed := n.State&unix.NUD_FAILED != 0; {
+	c := verbs.Change{Kind: verbs.NeighbourChanged, Interface: t.linkName(key.link), Addr: key.addr}
+	oldAddr, known := t.neighbours[key]
+	newAddr := string(n.HardwareAddr)
+	failed := n.State&unix.NUD_FAILED != 0
+	switch {
 	case deleted:
 		delete(t.neighbours, key)
 		return
-	case failed && m.Header.Pid != 0, !failed && is == "":
+	case failed && m.Header.Pid != 0:
+		// An entry that a program removes is first marked as failed, in a message
+		// that carries the program's netlink port ID.
 		return
 	case failed:
-		c.Down, is = true, ""
+		c.Down = true
+		newAddr = ""
+	case newAddr == "": // the address is not resolved yet
+		return
 	}
 	if !known && len(t.neighbours) >= maxNeighbours {
 		clear(t.neighbours)
 	}
-	t.neighbours[key] = is
-	if known && was != is || !known && c.Down {
+	t.neighbours[key] = newAddr
+	if (known && oldAddr != newAddr) || (!known && c.Down) {
 		t.publish(c)
 	}
 }

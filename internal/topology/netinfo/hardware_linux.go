@@ -13,8 +13,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// inspect asks the driver through ethtool. /sys/class/net would say the same,
-// but about the namespace of whoever mounted it.
+// inspect asks l's driver about its hardware, through ethtool. /sys/class/net has
+// the same facts, but for the network namespace of whoever mounted it.
 func inspect(l *link) hardware {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -23,19 +23,22 @@ func inspect(l *link) hardware {
 	defer unix.Close(fd)
 	var hw hardware
 	if info, err := unix.IoctlGetEthtoolDrvinfo(fd, l.name); err == nil {
-		hw = onBus("/sys/bus/pci/devices", unix.ByteSliceToString(info.Bus_info[:]))
+		hw = hardwareAt("/sys/bus/pci/devices", unix.ByteSliceToString(info.Bus_info[:]))
 	}
 	hw.rate = linkSpeed(fd, l.name)
 	return hw
 }
 
-// onBus names the adapter at a bus address. The functions of one PCI slot are
-// one adapter, and a virtual function shares its physical function's port.
-func onBus(devices, address string) hardware {
+// hardwareAt identifies the adapter at a bus address. devices is sysfs's directory
+// of PCI devices. All the functions of one PCI slot count as one adapter, and a
+// virtual function shares the port of its physical function.
+func hardwareAt(devices, address string) hardware {
 	if address == "" || address == "N/A" || strings.Contains(address, "/") {
 		return hardware{}
 	}
-	if _, err := os.Stat(filepath.Join(devices, address)); err != nil && strings.Count(address, ":") != 2 {
+	_, err := os.Stat(filepath.Join(devices, address))
+	isPCI := err == nil || strings.Count(address, ":") == 2
+	if !isPCI {
 		return hardware{adapter: address}
 	}
 	var hw hardware
@@ -61,6 +64,7 @@ type ethtoolCmd struct {
 	_         [14]byte
 }
 
+// linkSpeed returns the speed of the named interface, or zero if that is unknown.
 func linkSpeed(fd int, name string) qos.Rate {
 	settings := &ethtoolCmd{cmd: unix.ETHTOOL_GSET}
 	request := struct {

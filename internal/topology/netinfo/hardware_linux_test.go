@@ -25,6 +25,6 @@ func TestOnBus(t *testing.T) {
 		"N/A":          {},
 		"":             {},
 	} {
-		assert.Equal(t, want, onBus(devices, address), address)
+		assert.Equal(t, want, hardwareAt(devices, address), address)
 	}
 }

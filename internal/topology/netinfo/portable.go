@@ -10,8 +10,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// This file is what package net can tell. It is built everywhere, so that it is
-// tested on Linux too.
+// The functions in this file use only package net. They are built on every system,
+// so that they are tested on Linux too.
 
 func portableLinks() (links, error) {
 	interfaces, err := net.Interfaces()
@@ -22,13 +22,18 @@ func portableLinks() (links, error) {
 	var ls links
 	for _, ifi := range interfaces {
 		l := &link{
-			index: ifi.Index, name: ifi.Name, kind: "interface", mtu: ifi.MTU, parentNamespace: -1,
-			up: ifi.Flags&usable == usable, loopback: ifi.Flags&net.FlagLoopback != 0,
+			index:           ifi.Index,
+			name:            ifi.Name,
+			kind:            "interface",
+			mtu:             ifi.MTU,
+			parentNamespace: -1,
+			up:              ifi.Flags&usable == usable,
+			loopback:        ifi.Flags&net.FlagLoopback != 0,
 		}
 		if l.mtu <= 0 {
 			l.mtu = 1500 // Windows gives none for its loopback
 		}
-		addrs, _ := ifi.Addrs() // it may have gone since it was listed
+		addrs, _ := ifi.Addrs() // the interface may have gone since it was listed
 		for _, a := range addrs {
 			if n, ok := a.(*net.IPNet); ok {
 				ones, size := n.Mask.Size()
@@ -45,7 +50,8 @@ func portableLinks() (links, error) {
 // source address it gets. It cannot choose the interface, so it accepts via only
 // if the peer is on that link.
 func portableLookUp(local, remote netip.Addr, via *link) (route, error) {
-	if via != nil && !slices.ContainsFunc(via.addrs, func(p netip.Prefix) bool { return p.Contains(remote.WithZone("")) }) {
+	containsPeer := func(p netip.Prefix) bool { return p.Contains(remote.WithZone("")) }
+	if via != nil && !slices.ContainsFunc(via.addrs, containsPeer) {
 		return route{}, syscall.ENETUNREACH
 	}
 	var from *net.UDPAddr
@@ -59,33 +65,35 @@ func portableLookUp(local, remote netip.Addr, via *link) (route, error) {
 	}
 	defer c.Close()
 	r := route{source: c.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()}
-	if r.link, err = holder(r.source); err != nil {
+	r.link, err = linkWithAddr(r.source)
+	if err != nil {
 		return route{}, err
 	}
-	_, err = holder(remote)
-	r.own = err == nil || remote.IsUnspecified()
+	_, err = linkWithAddr(remote)
+	r.toSelf = err == nil || remote.IsUnspecified()
 	return r, nil
 }
 
-// compare reports how two listings of the links differ.
-func compare(before, after links, publish func(verbs.Change)) {
-	missing := func(l, from *link, down bool) {
+// publishDifferences publishes the changes between two listings of the links.
+func publishDifferences(before, after links, publish func(verbs.Change)) {
+	// publishMissing reports the addresses of l that other lacks.
+	publishMissing := func(l, other *link, down bool) {
 		for _, p := range l.addrs {
-			if from == nil || !slices.Contains(from.addrs, p) {
+			if other == nil || !slices.Contains(other.addrs, p) {
 				publish(verbs.Change{Kind: verbs.AddressChanged, Interface: l.name, Addr: l.addr(p), Down: down})
 			}
 		}
 	}
-	for _, was := range before {
-		is := after.byIndex(was.index)
-		missing(was, is, true)
-		linkChanges(was, is, publish)
+	for _, old := range before {
+		current := after.byIndex(old.index)
+		publishMissing(old, current, true)
+		publishLinkChange(old, current, publish)
 	}
-	for _, is := range after {
-		was := before.byIndex(is.index)
-		if was == nil {
-			linkChanges(nil, is, publish)
+	for _, current := range after {
+		old := before.byIndex(current.index)
+		if old == nil {
+			publishLinkChange(nil, current, publish)
 		}
-		missing(is, was, false)
+		publishMissing(current, old, false)
 	}
 }

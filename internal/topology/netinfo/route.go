@@ -12,64 +12,68 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// A route is the system's answer to how a peer is reached.
+// A route says how the system reaches a peer.
 type route struct {
 	link            *link
 	source, gateway netip.Addr
 	// mtu is the route's own limit, or zero.
 	mtu int
-	// own means that the peer is this host.
-	own bool
+	// toSelf means that the peer is this host.
+	toSelf bool
 }
-
-type routeKey struct{ Local, Remote netip.Addr }
-
-var routeCache cache[routeKey, route]
 
 // Route returns the path that the system would choose, with its figures unknown
 // and with Device naming the interface. For a peer on this host, the interface
-// is the one that holds the source address. No route is [verbs.ErrUnreachable],
-// and a source address that the host lacks is [verbs.ErrNoDevice].
+// is the one that holds the source address. If there is no route, the error is
+// [verbs.ErrUnreachable]. If the host lacks the source address, it is
+// [verbs.ErrNoDevice].
 func Route(p provider.Provider, q verbs.Query) (provider.Path, error) {
-	r, err := systemRoute(q.Local, q.Remote.Addr())
+	r, err := cachedRoute(q.Local, q.Remote.Addr())
 	if err != nil {
 		return provider.Path{}, err
 	}
 	return r.path(p, q.Remote), nil
 }
 
-func systemRoute(local, remote netip.Addr) (route, error) {
-	if local.IsUnspecified() {
-		local = netip.Addr{}
+// findRoute asks the system for its route to remote. If local is valid, that is the
+// source address.
+func findRoute(local, remote netip.Addr) (route, error) {
+	if !remote.IsValid() || remote.IsMulticast() {
+		return route{}, fmt.Errorf("%w: %v is not the address of one host", verbs.ErrUnreachable, remote)
 	}
-	return routeCache.get(routeKey{local, remote}, func() (route, error) {
-		if !remote.IsValid() || remote.IsMulticast() {
-			return route{}, fmt.Errorf("%w: %v is not the address of one host", verbs.ErrUnreachable, remote)
+	if local.IsValid() {
+		if local.Is4() != remote.Is4() {
+			return route{}, fmt.Errorf("%w: %v and %v are of different families", verbs.ErrUnreachable, local, remote)
 		}
-		if local.IsValid() {
-			if local.Is4() != remote.Is4() {
-				return route{}, fmt.Errorf("%w: %v and %v are of different families", verbs.ErrUnreachable, local, remote)
-			}
-			if _, err := holder(local); err != nil {
-				return route{}, err
-			}
+		if _, err := linkWithAddr(local); err != nil {
+			return route{}, err
 		}
-		r, err := lookUp(local, remote, nil)
-		if err != nil {
-			return route{}, fmt.Errorf("%w: no route to %v: %v", verbs.ErrUnreachable, remote, err) //nolint:errorlint // the errno must not be matched
-		}
-		if r.own {
-			r.link, err = holder(r.source)
-		}
-		return r, err
-	})
+	}
+	r, err := lookUp(local, remote, nil)
+	if err != nil {
+		//nolint:errorlint // the errno must not be matched
+		return route{}, fmt.Errorf("%w: no route to %v: %v", verbs.ErrUnreachable, remote, err)
+	}
+	if r.toSelf {
+		r.link, err = linkWithAddr(r.source)
+	}
+	return r, err
 }
 
+// path returns r as a path without figures.
 func (r route) path(p provider.Provider, remote netip.AddrPort) provider.Path {
 	return provider.Path{
-		Provider: p, Device: r.link.name, Port: 1, Interface: r.link.name,
-		Local: r.source, Remote: remote,
-		Ethernet: &provider.EthernetPath{Gateway: r.gateway, VLAN: r.link.vlan, FlowLabels: r.source.Is6() && runtime.GOOS == "linux"},
+		Provider:  p,
+		Device:    r.link.name,
+		Port:      1,
+		Interface: r.link.name,
+		Local:     r.source,
+		Remote:    remote,
+		Ethernet: &provider.EthernetPath{
+			Gateway:    r.gateway,
+			VLAN:       r.link.vlan,
+			FlowLabels: r.source.Is6() && runtime.GOOS == "linux",
+		},
 	}
 }
 
@@ -77,11 +81,11 @@ func (r route) path(p provider.Provider, remote netip.AddrPort) provider.Path {
 // whose own interface has a route to the peer. A socket follows one of those
 // only if it is bound to the interface: see [Pin].
 //
-// MTU is the largest IP packet, from which the provider takes its headers, and
+// MTU is the largest IP packet, from which the provider subtracts its headers.
 // Bandwidth is the speed of the local port.
 func Paths(p provider.Provider, q verbs.Query) ([]provider.Path, error) {
 	remote := q.Remote.Addr()
-	first, firstErr := systemRoute(q.Local, remote)
+	first, firstErr := cachedRoute(q.Local, remote)
 	ls, err := readLinks()
 	if err != nil {
 		return nil, err
@@ -90,7 +94,7 @@ func Paths(p provider.Provider, q verbs.Query) ([]provider.Path, error) {
 	if firstErr == nil {
 		routes = append(routes, first)
 	}
-	if !first.own && remote.IsValid() && !remote.IsMulticast() {
+	if !first.toSelf && remote.IsValid() && !remote.IsMulticast() {
 		for _, r := range ls.otherRoutes(q.Local, remote) {
 			if firstErr != nil || r.source != first.source || r.link.index != first.link.index {
 				routes = append(routes, r)
@@ -118,14 +122,15 @@ func (ls links) otherRoutes(local, remote netip.Addr) []route {
 		for _, prefix := range l.addrs {
 			source := l.addr(prefix)
 			wanted := !local.IsValid() || local.IsUnspecified() || local.WithZone("") == prefix.Addr()
-			if !wanted || source.Is4() != remote.Is4() || source.IsLoopback() ||
-				source.IsLinkLocalUnicast() != remote.IsLinkLocalUnicast() {
+			sameFamily := source.Is4() == remote.Is4()
+			sameScope := source.IsLinkLocalUnicast() == remote.IsLinkLocalUnicast()
+			if !wanted || !sameFamily || !sameScope || source.IsLoopback() {
 				continue
 			}
-			// An address on a link that leads nowhere is announced by a routing
-			// protocol, and leaves by whatever link the system chooses.
+			// An address on a loopback or dummy link is announced by a routing
+			// protocol. Its packets leave by whatever link the system chooses.
 			via := l
-			if l.loopback || l.kind == "dummy" {
+			if l.isPortless() {
 				via = nil
 			}
 			if r, err := lookUp(source, remote, via); err == nil {
@@ -139,14 +144,14 @@ func (ls links) otherRoutes(local, remote netip.Addr) []route {
 // describe adds to path all that the host knows about the route.
 func (ls links) describe(path *provider.Path, r route, inspect inspector) {
 	l := r.link
-	if now := ls.byIndex(l.index); now != nil {
-		l = now
+	if current := ls.byIndex(l.index); current != nil {
+		l = current
 	}
 	path.MTU = qos.Figure[int]{Value: l.mtu, Source: qos.Reported}
 	if r.mtu > 0 {
 		path.MTU.Value = min(l.mtu, r.mtu)
 	}
-	if r.own {
+	if r.toSelf {
 		path.Notes = append(path.Notes, "the peer is on this host")
 		return
 	}
@@ -154,19 +159,21 @@ func (ls links) describe(path *provider.Path, r route, inspect inspector) {
 		path.Reachable = qos.Figure[bool]{Source: qos.Reported}
 		path.Err = fmt.Errorf("%w: %s has no carrier", verbs.ErrUnreachable, l.name)
 	}
-	base := ls.beneath(l, inspect)
-	if base.rate > 0 {
-		path.Bandwidth = qos.Figure[qos.Rate]{Value: base.rate, Source: qos.Reported}
+	lower := ls.beneath(l, inspect)
+	if lower.rate > 0 {
+		path.Bandwidth = qos.Figure[qos.Rate]{Value: lower.rate, Source: qos.Reported}
 	}
-	// Answers come back to the interface that holds the source address.
-	if back := ls.find(func(l *link) bool { return l.holds(r.source) }); back != nil && back != l && !back.loopback && back.kind != "dummy" {
-		base.add(ls.beneath(back, inspect))
+	// The peer's packets arrive on the interface that holds the source address.
+	inbound := ls.find(func(l *link) bool { return l.holds(r.source) })
+	if inbound != nil && inbound != l && !inbound.isPortless() {
+		lower.add(ls.beneath(inbound, inspect))
 	}
-	path.Ethernet.VLAN, path.Ethernet.Ports = base.vlan, slices.Clone(base.ports)
-	path.Notes = append(path.Notes, base.notes...)
-	path.Components = base.components()
+	path.Ethernet.VLAN = lower.vlan
+	path.Ethernet.Ports = slices.Clone(lower.ports)
+	path.Notes = append(path.Notes, lower.notes...)
+	path.Components = lower.components()
 	if r.gateway.IsValid() {
-		// It is on the local side: what lies beyond it stays unknown.
+		// The gateway counts as local, because the fabric beyond it is unknown.
 		path.Components = append(path.Components,
 			qos.Component{Kind: qos.Switch, Side: qos.Local, Name: "gateway " + r.gateway.String(), Source: qos.Reported})
 	}
@@ -175,26 +182,26 @@ func (ls links) describe(path *provider.Path, r route, inspect inspector) {
 // Components returns the ports and adapters beneath the interface that holds a
 // local address, as far as they are known.
 func Components(addr netip.Addr) ([]qos.Component, error) {
-	l, err := holder(addr)
+	l, err := linkWithAddr(addr)
 	if err != nil {
 		return nil, err
 	}
-	ls, err := linkCache.get(struct{}{}, readLinks)
+	ls, err := cachedLinks()
 	if err != nil {
 		return nil, err
 	}
 	return ls.beneath(l, inspect).components(), nil
 }
 
-// Detour reports whether path leaves by another interface than the system would
+// Detour reports whether path leaves by an interface that the system would not
 // choose for its source address. If that address or the interface has gone, the
 // error is [verbs.ErrStalePath].
 func Detour(path provider.Path) (bool, error) {
 	if path.Interface == "" || !path.Local.IsValid() {
 		return false, nil
 	}
-	r, err := systemRoute(path.Local, path.Remote.Addr())
-	if err == nil && (r.own || r.link.name == path.Interface) {
+	r, err := cachedRoute(path.Local, path.Remote.Addr())
+	if err == nil && (r.toSelf || r.link.name == path.Interface) {
 		return false, nil
 	}
 	if !errors.Is(err, verbs.ErrNoDevice) {

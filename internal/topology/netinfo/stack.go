@@ -18,117 +18,128 @@ type hardware struct {
 	rate    qos.Rate
 }
 
+// An inspector asks a link's driver about its hardware. Tests supply their own.
 type inspector func(*link) hardware
 
-// A base is the hardware beneath an interface.
-type base struct {
+// An underlay is the hardware that carries the traffic of an interface.
+type underlay struct {
 	ports, adapters []string
 	vlan            int
 	// rate is what one flow can get, or zero if that is unknown.
 	rate  qos.Rate
 	notes []string
-	// hidden means that some of the traffic leaves by a port that is not known.
-	hidden bool
+	// incomplete means that some of the traffic leaves by a port that is not known.
+	incomplete bool
 }
 
-func (b *base) add(other base) {
-	b.ports = union(b.ports, other.ports)
-	b.adapters = union(b.adapters, other.adapters)
-	b.notes = union(b.notes, other.notes)
-	b.vlan = cmp.Or(b.vlan, other.vlan)
-	b.hidden = b.hidden || other.hidden
+// add merges other into u, except for its rate.
+func (u *underlay) add(other underlay) {
+	u.ports = union(u.ports, other.ports)
+	u.adapters = union(u.adapters, other.adapters)
+	u.notes = union(u.notes, other.notes)
+	u.vlan = cmp.Or(u.vlan, other.vlan)
+	u.incomplete = u.incomplete || other.incomplete
 }
 
+// addMember merges in a member of a bond or bridge. A member that is up limits u's rate.
+func (u *underlay) addMember(member underlay, up bool) {
+	u.add(member)
+	if up && member.rate > 0 && (u.rate == 0 || member.rate < u.rate) {
+		u.rate = member.rate
+	}
+}
+
+// union returns the distinct strings of a and b, sorted.
 func union(a, b []string) []string {
 	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(a, b))))
 }
 
-// components lists nothing if the list would be incomplete, since two paths
-// would then look disjoint that may not be.
-func (b base) components() []qos.Component {
-	if b.hidden {
+// components lists the ports and adapters. It returns nil if some are unknown,
+// because two paths that share one could then look disjoint.
+func (u underlay) components() []qos.Component {
+	if u.incomplete {
 		return nil
 	}
 	var cs []qos.Component
-	for _, name := range b.ports {
+	for _, name := range u.ports {
 		cs = append(cs, qos.Component{Kind: qos.Port, Side: qos.Local, Name: name, Source: qos.Reported})
 	}
-	for _, name := range b.adapters {
+	for _, name := range u.adapters {
 		cs = append(cs, qos.Component{Kind: qos.Device, Side: qos.Local, Name: name, Source: qos.Reported})
 	}
 	return cs
 }
 
-// maxStack is above the kernel's limit on how deep links nest.
-const maxStack = 16
+// maxNesting is above the kernel's limit on how deep links nest.
+const maxNesting = 16
 
 // beneath resolves an interface to its physical ports.
-func (ls links) beneath(l *link, inspect inspector) base { return ls.descend(l, inspect, maxStack) }
+func (ls links) beneath(l *link, inspect inspector) underlay {
+	return ls.resolve(l, inspect, maxNesting)
+}
 
-func (ls links) descend(l *link, inspect inspector, depth int) base {
+// resolve is beneath, but gives up after depth more levels, in case links form a loop.
+func (ls links) resolve(l *link, inspect inspector, depth int) underlay {
 	if l.loopback || depth == 0 {
-		return base{hidden: true}
+		return underlay{incomplete: true}
 	}
 	switch l.kind {
 	case "vlan", "macvlan", "macvtap", "ipvlan", "ipvtap", "macsec", "ipoib":
 		if l.parent != 0 && (l.parent != l.index || l.parentNamespace >= 0) {
-			b := ls.parentOf(l, inspect, depth)
-			b.vlan = cmp.Or(l.vlan, b.vlan)
-			return b
+			u := ls.resolveParent(l, inspect, depth)
+			u.vlan = cmp.Or(l.vlan, u.vlan)
+			return u
 		}
 	case "bond", "team", "bridge":
-		return ls.membersOf(l, inspect, depth)
+		return ls.resolveMembers(l, inspect, depth)
 	case "veth", "tuntap", "netkit":
-		// These stand for a cable, but the speed that they report is made up.
-		return base{ports: []string{l.name}, notes: []string{l.name + " is virtual: its speed and what carries it are unknown"}}
-	case "device", "dsa", "":
+		// These count as ports, but the speed that they report is a made-up constant.
+		note := l.name + " is virtual: its speed and what carries it are unknown"
+		return underlay{ports: []string{l.name}, notes: []string{note}}
+	case "device", "dsa", "": // a physical port
 	default:
-		return base{hidden: true, notes: []string{fmt.Sprintf("the port beneath %s (%s) is unknown", l.name, l.kind)}}
+		note := fmt.Sprintf("the port beneath %s (%s) is unknown", l.name, l.kind)
+		return underlay{incomplete: true, notes: []string{note}}
 	}
 	hw := inspect(l)
-	b := base{ports: []string{cmp.Or(hw.port, l.name)}, rate: hw.rate}
+	u := underlay{ports: []string{cmp.Or(hw.port, l.name)}, rate: hw.rate}
 	if hw.adapter != "" {
-		b.adapters = []string{hw.adapter}
+		u.adapters = []string{hw.adapter}
 	}
-	return b
+	return u
 }
 
-func (ls links) parentOf(l *link, inspect inspector, depth int) base {
+// resolveParent resolves the link that l is stacked on.
+func (ls links) resolveParent(l *link, inspect inspector, depth int) underlay {
 	if parent := ls.byIndex(l.parent); parent != nil && l.parentNamespace < 0 {
-		return ls.descend(parent, inspect, depth-1)
+		return ls.resolve(parent, inspect, depth-1)
 	}
-	return base{
+	return underlay{
 		ports: []string{fmt.Sprintf("link %d of namespace %d", l.parent, l.parentNamespace)},
 		rate:  inspect(l).rate,
 		notes: []string{"the port beneath " + l.name + " is in another network namespace"},
 	}
 }
 
-// membersOf resolves a bond or a bridge. A flow may use any member, and only
-// one at a time, so it depends on all of them and has the speed of the slowest.
-func (ls links) membersOf(l *link, inspect inspector, depth int) base {
-	var all, physical base
-	slowest := func(b *base, member base, up bool) {
-		b.add(member)
-		if up && member.rate > 0 && (b.rate == 0 || member.rate < b.rate) {
-			b.rate = member.rate
-		}
-	}
+// resolveMembers resolves a bond or a bridge. A flow uses one member at a time, and
+// that may be any of them. So it depends on all, and has the speed of the slowest.
+func (ls links) resolveMembers(l *link, inspect inspector, depth int) underlay {
+	var all, physical underlay
 	for _, m := range ls {
 		if m.master != l.index {
 			continue
 		}
-		member := ls.descend(m, inspect, depth-1)
-		slowest(&all, member, m.up)
-		if len(member.adapters) > 0 || member.hidden {
-			slowest(&physical, member, m.up)
+		member := ls.resolve(m, inspect, depth-1)
+		all.addMember(member, m.up)
+		if len(member.adapters) > 0 || member.incomplete {
+			physical.addMember(member, m.up)
 		}
 	}
 	switch {
 	case l.kind == "bridge" && len(physical.ports) > 0:
 		return physical // the other members lead to containers and guests
 	case len(all.ports) == 0:
-		all.hidden = true
+		all.incomplete = true
 	}
 	return all
 }

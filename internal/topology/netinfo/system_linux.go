@@ -14,17 +14,20 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
-// dump repeats a netlink dump that a change interrupted. On a host that never
-// stops changing, the last one is good enough: the change is announced too.
+// dump calls list, and repeats the call if a change interrupted its netlink dump.
+// If every try is interrupted, it returns the last result. That is good enough,
+// because the change is also announced.
 func dump[T any](list func() ([]T, error)) (items []T, err error) {
 	for range 5 {
-		if items, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+		items, err = list()
+		if !errors.Is(err, netlink.ErrDumpInterrupted) {
 			return items, err
 		}
 	}
 	return items, nil
 }
 
+// readLinks lists the links with their usable addresses.
 func readLinks() (links, error) {
 	raw, err := dump(netlink.LinkList)
 	if err != nil {
@@ -56,12 +59,18 @@ func bindable(flags int) bool {
 
 func toLink(raw netlink.Link) *link {
 	a := raw.Attrs()
-	// IFF_RUNNING trails the carrier by up to a second.
+	// IFF_RUNNING is not used, because it lags behind the carrier by up to a second.
 	const usable = unix.IFF_UP | unix.IFF_LOWER_UP
 	l := &link{
-		index: a.Index, name: a.Name, kind: raw.Type(), mtu: a.MTU,
-		up: a.RawFlags&usable == usable, loopback: a.Flags&net.FlagLoopback != 0,
-		parent: a.ParentIndex, master: a.MasterIndex, parentNamespace: a.NetNsID,
+		index:           a.Index,
+		name:            a.Name,
+		kind:            raw.Type(),
+		mtu:             a.MTU,
+		up:              a.RawFlags&usable == usable,
+		loopback:        a.Flags&net.FlagLoopback != 0,
+		parent:          a.ParentIndex,
+		master:          a.MasterIndex,
+		parentNamespace: a.NetNsID,
 	}
 	switch raw := raw.(type) {
 	case *netlink.Vlan:
@@ -78,7 +87,8 @@ func toLink(raw netlink.Link) *link {
 func lookUp(local, remote netip.Addr, via *link) (route, error) {
 	if zone := remote.Zone(); via == nil && zone != "" {
 		var err error
-		if via, err = findLink(func(l *link) bool { return l.inZone(zone) }); via == nil {
+		via, err = findLink(func(l *link) bool { return l.inZone(zone) })
+		if via == nil {
 			return route{}, errors.Join(fmt.Errorf("there is no interface %q", zone), err)
 		}
 	}
@@ -89,42 +99,46 @@ func lookUp(local, remote netip.Addr, via *link) (route, error) {
 	if via != nil {
 		opts.OifIndex = via.index
 		if remote.Is4() {
-			// Given an interface and no route, IPv4 assumes that the peer is on
-			// the link, unless it is asked for the table's entry.
+			// If the interface has no route, IPv4 assumes that the peer is on the
+			// link. Asking for the routing table's entry makes it fail instead.
 			entry := opts
 			entry.FIBMatch = true
 			if _, err := netlink.RouteGetWithOptions(remote.AsSlice(), &entry); err != nil {
 				return route{}, err
 			}
 		} else {
-			// Given a source, IPv6 takes the interface as a mere preference.
-			if r, err := query(local, remote, opts); err == nil && (r.own || r.link.index == via.index) {
+			// With a source address, IPv6 takes the interface only as a preference.
+			// If it picks another, ask again without the source.
+			r, err := getRoute(local, remote, opts)
+			if err == nil && (r.toSelf || r.link.index == via.index) {
 				return r, nil
 			}
 			opts.SrcAddr = nil
 		}
 	}
-	r, err := query(local, remote, opts)
-	if err == nil && via != nil && !r.own && r.link.index != via.index {
+	r, err := getRoute(local, remote, opts)
+	if err == nil && via != nil && !r.toSelf && r.link.index != via.index {
 		return route{}, syscall.ENETUNREACH
 	}
 	return r, err
 }
 
-func query(local, remote netip.Addr, opts netlink.RouteGetOptions) (route, error) {
+// getRoute makes one route query, and converts its answer.
+func getRoute(local, remote netip.Addr, opts netlink.RouteGetOptions) (route, error) {
 	answers, err := netlink.RouteGetWithOptions(remote.AsSlice(), &opts)
 	if err != nil {
 		return route{}, err
 	}
-	if len(answers) == 0 || answers[0].Type != unix.RTN_UNICAST && answers[0].Type != unix.RTN_LOCAL {
+	if len(answers) == 0 || (answers[0].Type != unix.RTN_UNICAST && answers[0].Type != unix.RTN_LOCAL) {
 		return route{}, errors.New("it is not the address of one host")
 	}
 	a := answers[0]
-	r := route{source: local, gateway: toAddr(a.Gw), mtu: a.MTU, own: a.Type == unix.RTN_LOCAL}
+	r := route{source: local, gateway: toAddr(a.Gw), mtu: a.MTU, toSelf: a.Type == unix.RTN_LOCAL}
 	if via, ok := a.Via.(*netlink.Via); ok {
 		r.gateway = toAddr(via.Addr)
 	}
-	if r.link, err = findLink(func(l *link) bool { return l.index == a.LinkIndex }); r.link == nil {
+	r.link, err = findLink(func(l *link) bool { return l.index == a.LinkIndex })
+	if r.link == nil {
 		return route{}, errors.Join(syscall.ENETUNREACH, err)
 	}
 	if !local.IsValid() {
@@ -135,7 +149,7 @@ func query(local, remote netip.Addr, opts netlink.RouteGetOptions) (route, error
 	}
 	if r.source.Is6() && r.source.IsLinkLocalUnicast() && r.source.Zone() == "" {
 		r.source = r.source.WithZone(r.link.name)
-		if r.own {
+		if r.toSelf {
 			r.source = r.source.WithZone(remote.Zone())
 		}
 	}

@@ -10,8 +10,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
-// exactChanges means that a subscription hears of every change as it happens.
-const exactChanges = false
+// changesArePushed is false because a subscription polls, and so learns of changes late.
+const changesArePushed = false
 
 const pollInterval = 2 * time.Second
 
@@ -24,12 +24,13 @@ func lookUp(local, remote netip.Addr, via *link) (route, error) {
 func inspect(*link) hardware { return hardware{} }
 
 // Pin checks that path still exists, and returns [verbs.ErrStalePath] if not.
-// Here the source address alone chooses the interface.
+// On these systems the source address alone chooses the interface.
 func Pin(_ uintptr, path provider.Path) error {
 	_, err := Detour(path)
 	return err
 }
 
+// subscribe starts a goroutine that polls the links and publishes their changes.
 func subscribe(publish func(verbs.Change)) (unsubscribe func(), err error) {
 	before, err := readLinks()
 	if err != nil {
@@ -47,7 +48,7 @@ func subscribe(publish func(verbs.Change)) (unsubscribe func(), err error) {
 			case <-tick.C:
 			}
 			if after, err := readLinks(); err == nil {
-				compare(before, after, publish)
+				publishDifferences(before, after, publish)
 				before = after
 			}
 		}

@@ -2,7 +2,6 @@ package netinfo
 
 import (
 	"fmt"
-	"net/netip"
 	"sync"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -10,30 +9,32 @@ import (
 
 // hub shares one subscription among all watchers.
 var hub struct {
-	// setup is held while the subscription starts or stops.
-	setup       sync.Mutex
+	// setupMu is held while the subscription starts or stops.
+	setupMu     sync.Mutex
 	unsubscribe func()
 
-	// mu is held while watchers are called, so that none is called after its stop.
+	// mu is held while watchers are called, so that none is called after its stop
+	// function has returned.
 	mu       sync.Mutex
 	watchers map[*func(verbs.Change)]struct{}
 }
 
 // Watch calls notify after each change to links, addresses, routes or
-// neighbours, until stop returns. By then this package's answers reflect the
-// change. When events have been lost, it reports one change of each kind, for
-// any interface and address.
+// neighbours, until stop returns. When notify is called, this package's results
+// already reflect the change. If events have been lost, Watch reports one change
+// of each kind, with no interface or address.
 //
 // notify must not block, nor call Watch or stop.
 func Watch(notify func(verbs.Change)) (stop func(), err error) {
-	hub.setup.Lock()
-	defer hub.setup.Unlock()
+	hub.setupMu.Lock()
+	defer hub.setupMu.Unlock()
 	if hub.unsubscribe == nil {
-		if hub.unsubscribe, err = subscribe(publish); err != nil {
+		hub.unsubscribe, err = subscribe(publish)
+		if err != nil {
 			return nil, fmt.Errorf("watch the network: %w", err)
 		}
-		dropCaches()
-		watched.Store(exactChanges)
+		clearCaches()
+		watched.Store(changesArePushed)
 	}
 	hub.mu.Lock()
 	defer hub.mu.Unlock()
@@ -44,9 +45,10 @@ func Watch(notify func(verbs.Change)) (stop func(), err error) {
 	return sync.OnceFunc(func() { unwatch(&notify) }), nil
 }
 
+// unwatch removes a watcher, and ends the subscription if that was the last.
 func unwatch(notify *func(verbs.Change)) {
-	hub.setup.Lock()
-	defer hub.setup.Unlock()
+	hub.setupMu.Lock()
+	defer hub.setupMu.Unlock()
 	hub.mu.Lock()
 	delete(hub.watchers, notify)
 	last := len(hub.watchers) == 0
@@ -58,16 +60,12 @@ func unwatch(notify *func(verbs.Change)) {
 	}
 }
 
-func dropCaches() {
-	linkCache.drop()
-	routeCache.drop()
-}
-
+// publish clears the caches that c affects, and then calls the watchers.
 func publish(c verbs.Change) {
 	if c.Kind == verbs.NeighbourChanged || c.Kind == verbs.PathChanged {
-		routeCache.drop()
+		routeCache.Clear()
 	} else {
-		dropCaches()
+		clearCaches()
 	}
 	hub.mu.Lock()
 	defer hub.mu.Unlock()
@@ -83,23 +81,19 @@ func publishAll(publish func(verbs.Change)) {
 	}
 }
 
-// linkChanges reports how a link differs from before. Either may be nil.
-func linkChanges(was, is *link, publish func(verbs.Change)) {
+// publishLinkChange publishes how a link has changed. old is nil for a new link, and
+// current is nil for one that was removed.
+func publishLinkChange(old, current *link, publish func(verbs.Change)) {
 	switch {
-	case is == nil && was == nil:
-	case is == nil:
-		publish(verbs.Change{Kind: verbs.DeviceChanged, Interface: was.name, Down: true})
-	case was == nil:
-		publish(verbs.Change{Kind: verbs.DeviceChanged, Interface: is.name})
-	case was.name != is.name:
-		linkChanges(was, nil, publish)
-		linkChanges(nil, is, publish)
-	case was.up != is.up || was.mtu != is.mtu || was.master != is.master:
-		publish(verbs.Change{Kind: verbs.LinkChanged, Interface: is.name, Down: !is.up})
+	case current == nil && old == nil:
+	case current == nil:
+		publish(verbs.Change{Kind: verbs.DeviceChanged, Interface: old.name, Down: true})
+	case old == nil:
+		publish(verbs.Change{Kind: verbs.DeviceChanged, Interface: current.name})
+	case old.name != current.name:
+		publishLinkChange(old, nil, publish)
+		publishLinkChange(nil, current, publish)
+	case old.up != current.up || old.mtu != current.mtu || old.master != current.master:
+		publish(verbs.Change{Kind: verbs.LinkChanged, Interface: current.name, Down: !current.up})
 	}
-}
-
-func toAddr(ip []byte) netip.Addr {
-	a, _ := netip.AddrFromSlice(ip)
-	return a.Unmap()
 }

@@ -1,8 +1,3 @@
-// Package netinfo tells the Ethernet providers about this host's network: its
-// interfaces and the hardware beneath them, the routes to a peer, and changes to
-// either. On Linux it asks netlink; elsewhere it knows only what package net does.
-//
-// It assumes that the whole process is in one network namespace.
 package netinfo
 
 import (
@@ -27,11 +22,13 @@ type link struct {
 	// parent is the link that this one is stacked on, and master the bond or
 	// bridge that it belongs to. Both are indexes, or zero.
 	parent, master int
-	// parentNamespace numbers the namespace of parent, or is negative for ours.
+	// parentNamespace is the ID of parent's network namespace. It is negative for
+	// the namespace of this process.
 	parentNamespace int
 }
 
-// addr returns one of the link's addresses, with the zone that it needs.
+// addr returns the address of p, which is one of the link's prefixes. A link-local
+// IPv6 address gets the link's zone.
 func (l *link) addr(p netip.Prefix) netip.Addr {
 	if a := p.Addr(); a.Is6() && a.IsLinkLocalUnicast() {
 		return a.WithZone(l.name)
@@ -39,20 +36,26 @@ func (l *link) addr(p netip.Prefix) netip.Addr {
 	return p.Addr()
 }
 
-// holds reports whether a is one of the link's own addresses.
+// holds reports whether a is one of the link's own addresses. The loopback
+// interface has all the IPv4 addresses in its prefixes.
 func (l *link) holds(a netip.Addr) bool {
 	if !l.inZone(a.Zone()) {
 		return false
 	}
-	bare := a.WithZone("")
+	unzoned := a.WithZone("")
 	return slices.ContainsFunc(l.addrs, func(p netip.Prefix) bool {
-		return p.Addr() == bare || l.loopback && p.Contains(bare) && bare.Is4()
+		return p.Addr() == unzoned || (l.loopback && p.Contains(unzoned) && unzoned.Is4())
 	})
 }
 
+// inZone reports whether an IPv6 zone is empty or names the link.
 func (l *link) inZone(zone string) bool {
 	return zone == "" || zone == l.name || zone == fmt.Sprint(l.index)
 }
+
+// isPortless reports whether the link exists only to hold addresses, and carries
+// no packets out of the host.
+func (l *link) isPortless() bool { return l.loopback || l.kind == "dummy" }
 
 // links are the host's interfaces, in the system's order.
 type links []*link
@@ -68,20 +71,18 @@ func (ls links) byIndex(index int) *link {
 	return ls.find(func(l *link) bool { return l.index == index })
 }
 
-var linkCache cache[struct{}, links]
-
-// findLink returns the first link that matches, or nil. It looks past the cache
-// before it gives up, so that a link or an address can be used once it exists.
+// findLink returns the first link that matches, or nil. If no cached link matches,
+// it reads the links again, so that a new link or address can be used at once.
 func findLink(match func(*link) bool) (*link, error) {
 	for range 2 {
-		ls, err := linkCache.get(struct{}{}, readLinks)
+		ls, err := cachedLinks()
 		if err != nil {
 			return nil, err
 		}
 		if l := ls.find(match); l != nil {
 			return l, nil
 		}
-		linkCache.drop()
+		linkCache.Clear()
 	}
 	return nil, nil
 }
@@ -121,17 +122,24 @@ func LinkMTU(name string) (int, error) {
 // InterfaceOf returns the name of the interface that holds a local address. If
 // none does, the error is [verbs.ErrNoDevice].
 func InterfaceOf(addr netip.Addr) (string, error) {
-	l, err := holder(addr)
+	l, err := linkWithAddr(addr)
 	if err != nil {
 		return "", err
 	}
 	return l.name, nil
 }
 
-func holder(addr netip.Addr) (*link, error) {
+// linkWithAddr returns the link that has a local address.
+func linkWithAddr(addr netip.Addr) (*link, error) {
 	l, err := findLink(func(l *link) bool { return l.holds(addr) })
 	if err == nil && l == nil {
 		err = fmt.Errorf("%w: %v is not an address of this host", verbs.ErrNoDevice, addr)
 	}
 	return l, err
+}
+
+// toAddr converts a net.IP or the bytes of an address. It unmaps an IPv4 address.
+func toAddr(ip []byte) netip.Addr {
+	a, _ := netip.AddrFromSlice(ip)
+	return a.Unmap()
 }

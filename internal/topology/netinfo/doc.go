@@ -1,0 +1,25 @@
+// Package netinfo tells the Ethernet providers about this host's network: its
+// interfaces and the hardware beneath them, the routes to a peer, and changes to
+// either. On Linux it asks netlink. Elsewhere it knows only what package net does.
+//
+// It assumes that the whole process is in one network namespace.
+//
+// # Files
+//
+//   - link.go lists the interfaces, which Linux calls links.
+//   - route.go finds the routes to a peer, and describes them as paths.
+//   - stack.go follows VLANs, bonds and bridges down to physical ports, and
+//     hardware_linux.go asks those ports' drivers.
+//   - cache.go keeps recent links and routes.
+//   - watch.go passes changes to watchers, and events_linux.go reads them from netlink.
+//   - system_linux.go makes the queries on Linux. system_other.go and portable.go
+//     make them elsewhere.
+//
+// # Goroutines and locks
+//
+// The caches and the subscription to changes are shared by the whole process. One
+// goroutine runs the subscription while there is any watcher, and calls the watchers.
+//
+// hub.setupMu is taken before hub.mu. A cache's own lock may be taken under either,
+// and is not held during a query.
+package netinfo
