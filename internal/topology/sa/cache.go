@@ -12,19 +12,21 @@ import (
 // entryCost is roughly the bytes that an entry takes besides its answer.
 const entryCost = 512
 
-// A cache holds the SA's answers, both those that have come and those still
-// awaited, so that everyone who wants the same one shares one request.
-// Client.mu guards it.
+// A cache holds the SA's answers, including those that are still awaited, so that
+// callers who want the same answer share one request. It is bounded in bytes, and
+// also remembers refusals. Client.mu guards it.
 type cache struct {
 	entries map[request]*entry
-	bytes   int
-	pending int
-	// epoch counts the flushes.
+	bytes   int // the cost of the entries whose answer has come
+	pending int // the requests that have not finished
+	// epoch counts the flushes. A caller that sees it change knows that its answers
+	// may be out of date.
 	epoch uint64
 }
 
+// An entry is the answer to one request.
 type entry struct {
-	done chan struct{}
+	done chan struct{} // closed when outcome is set
 	outcome
 	// expires is zero until the answer has come.
 	expires time.Time
@@ -32,7 +34,7 @@ type entry struct {
 
 func (e *entry) cost() int { return entryCost + cap(e.data) }
 
-// flush forgets the answers, also those on their way.
+// flush forgets all answers, including those that are still awaited.
 func (c *cache) flush() {
 	clear(c.entries)
 	c.bytes = 0
@@ -44,12 +46,26 @@ func (c *cache) evict(r request) {
 	delete(c.entries, r)
 }
 
-// ask returns the answer to r. The request outlives ctx, for those who ask next.
+// trim evicts answers at random until the cache is within maxCache. It leaves the
+// entries that are pending.
+func (c *cache) trim() {
+	for r, e := range c.entries {
+		if c.bytes <= maxCache {
+			return
+		}
+		if !e.expires.IsZero() {
+			c.evict(r)
+		}
+	}
+}
+
+// ask returns the answer to r. If ctx ends first, the request carries on for other
+// callers.
 func (c *Client) ask(ctx context.Context, r request) (answer, error) {
 	if ctx.Err() != nil {
 		return answer{}, ctx.Err()
 	}
-	e, err := c.entry(r)
+	e, err := c.entryFor(r)
 	if err != nil {
 		return answer{}, err
 	}
@@ -61,7 +77,8 @@ func (c *Client) ask(ctx context.Context, r request) (answer, error) {
 	}
 }
 
-func (c *Client) entry(r request) (*entry, error) {
+// entryFor returns r's entry. If there is no fresh one, it starts the request.
+func (c *Client) entryFor(r request) (*entry, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := c.Err(); err != nil {
@@ -83,18 +100,19 @@ func (c *Client) entry(r request) (*entry, error) {
 	return e, nil
 }
 
+// fill sends r, and stores the outcome in e.
 func (c *Client) fill(r request, e *entry) {
 	defer close(e.done)
-	<-c.ready
+	<-c.queriesAllowed
 	e.answer, e.err = c.exchange(c.ctx, r)
 
-	life := lifetime
 	if e.err == samad.StatusNoRecords || e.err == samad.StatusInvalidGID {
-		e.err = nil
+		e.err = nil // these count as an empty answer
 	}
-	empty := len(e.data) == 0 || r.method == samad.GetTable && e.stride == 0
-	if e.err != nil || empty && r.attribute == samad.AttrPath {
-		life = briefLifetime
+	empty := len(e.data) == 0 || (r.method == samad.GetTable && e.stride == 0)
+	life := cacheLifetime
+	if e.err != nil || (empty && r.attribute == samad.AttrPath) {
+		life = negativeLifetime
 	}
 
 	c.mu.Lock()
@@ -102,58 +120,16 @@ func (c *Client) fill(r request, e *entry) {
 	c.pending--
 	unavailable := errors.Is(e.err, ErrUnavailable)
 	if unavailable {
-		signal(c.doubted)
+		signal(c.resubscribe) // the subnet manager may be restarting
 	}
 	if c.entries[r] != e {
-		return
+		return // the cache was flushed meanwhile
 	}
 	if unavailable { // exchange decides when to try again
 		delete(c.entries, r)
 		return
 	}
 	c.bytes += e.cost()
-	for other, old := range c.entries { // in random order
-		if c.bytes <= maxCache {
-			break
-		}
-		if !old.expires.IsZero() {
-			c.evict(other)
-		}
-	}
+	c.trim()
 	e.expires = time.Now().Add(life)
-}
-
-// errNoRecord means that the SA has no record that matches.
-var errNoRecord = errors.New("there is no such record")
-
-// get returns the one record that matches the masked fields of want.
-func get[R samad.Decodable[R]](ctx context.Context, c *Client, mask samad.Mask, want R) (r R, err error) {
-	a, err := c.ask(ctx, newRequest(samad.Get, mask, want))
-	switch {
-	case err != nil:
-	case a.data == nil:
-		err = errNoRecord
-	default:
-		r, err = samad.Decode[R](a.data)
-	}
-	return r, inQuery(want, err)
-}
-
-// table returns the records that match the masked fields of want, and whether
-// some may have been cut off.
-func table[R samad.Decodable[R]](ctx context.Context, c *Client, mask samad.Mask, want R) (records []R, cut bool, err error) {
-	a, err := c.ask(ctx, newRequest(samad.GetTable, mask, want))
-	if err == nil {
-		records, err = samad.DecodeTable[R](a.data, a.stride)
-	}
-	// An SA without RMPP sends what fits in one packet and calls that the whole.
-	full := a.stride > 0 && len(records) == samad.DataLen/a.stride
-	return records, a.cut || full, inQuery(want, err)
-}
-
-func inQuery(r samad.Record, err error) error {
-	if err == nil || errors.Is(err, ErrUnavailable) {
-		return err
-	}
-	return fmt.Errorf("%v query: %w", r.Attribute(), err)
 }

@@ -23,7 +23,7 @@ type Query struct {
 	Source, Destination netip.Addr
 	// PartitionKey is the P_Key, or zero for the SA's choice.
 	PartitionKey uint16
-	// ServiceID and QoSClass are what the subnet's policy goes by.
+	// ServiceID and QoSClass select a rule of the subnet's QoS policy.
 	ServiceID uint64
 	QoSClass  uint16
 }
@@ -32,19 +32,24 @@ type Query struct {
 // space for reliable connections.
 func ServiceID(port uint16) uint64 { return uint64(mad.SpaceTCP.Service(port)) }
 
+// record returns the mask and the record that ask for all of q's paths.
 func (q Query) record() (samad.Mask, samad.PathRecord) {
 	mask := samad.PathSGID | samad.PathDGID | samad.PathReversible | samad.PathServiceID | samad.PathQoSClass
 	if q.PartitionKey != 0 {
 		mask |= samad.PathPartitionKey
 	}
 	return mask, samad.PathRecord{
-		SGID: q.Source, DGID: q.Destination, Reversible: true,
-		PartitionKey: q.PartitionKey, ServiceID: q.ServiceID, QoSClass: q.QoSClass,
+		SGID:         q.Source,
+		DGID:         q.Destination,
+		Reversible:   true,
+		PartitionKey: q.PartitionKey,
+		ServiceID:    q.ServiceID,
+		QoSClass:     q.QoSClass,
 	}
 }
 
-// first is record for the SA's first choice alone.
-func (q Query) first() (samad.Mask, samad.PathRecord) {
+// firstChoiceRecord is like record, but asks only for the SA's first choice.
+func (q Query) firstChoiceRecord() (samad.Mask, samad.PathRecord) {
 	mask, want := q.record()
 	want.NumPaths = 1
 	return mask | samad.PathNumPaths, want
@@ -57,8 +62,9 @@ func (q Query) validate() error {
 	return nil
 }
 
-func (q Query) noPath() error {
-	return fmt.Errorf("%w: the subnet administrator has no path from GID %v to %v", verbs.ErrUnreachable, q.Source, q.Destination)
+func (q Query) noPathError() error {
+	return fmt.Errorf("%w: the subnet administrator has no path from GID %v to %v",
+		verbs.ErrUnreachable, q.Source, q.Destination)
 }
 
 // Route returns base with the details of the SA's first choice of path, and
@@ -68,34 +74,40 @@ func (c *Client) Route(ctx context.Context, base provider.Path, q Query) (provid
 	if err := q.validate(); err != nil {
 		return provider.Path{}, err
 	}
-	epoch := c.introduce(base, q)
-	mask, want := q.first()
+	epoch := c.recordAddrs(base, q)
+	mask, want := q.firstChoiceRecord()
 	r, err := get(ctx, c, mask, want)
-	if errors.Is(err, errNoRecord) || err == nil && !usable(r) {
-		err = q.noPath()
+	if errors.Is(err, errNoRecord) || (err == nil && !usable(r)) {
+		err = q.noPathError()
 	}
 	if err != nil {
 		return provider.Path{}, err
 	}
-	c.confirm(q, r, epoch)
+	c.confirmPath(q, r, epoch)
 	return q.path(base, r), nil
 }
 
-// Recheck asks again for Route's answer, if that is cached and not new. It does
-// not wait. A different answer means that a trap was lost, and counts as that trap.
+// Recheck asks again for Route's answer, if that is cached and older than
+// negativeLifetime. It does not wait. If the answer differs, a trap was lost, so
+// the client clears its cache and tells the watchers.
 func (c *Client) Recheck(q Query) {
-	mask, want := q.first()
+	mask, want := q.firstChoiceRecord()
 	r := newRequest(samad.Get, mask, want)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	old := c.entries[r]
-	if c.Err() != nil || old == nil || old.expires.IsZero() || len(old.data) == 0 || time.Until(old.expires) >= lifetime-briefLifetime {
+	if c.Err() != nil || old == nil || old.expires.IsZero() || len(old.data) == 0 {
+		return
+	}
+	age := cacheLifetime - time.Until(old.expires)
+	if age <= negativeLifetime {
 		return
 	}
 	c.evict(r)
 	c.workers.Go(func() {
-		if now, err := c.ask(c.ctx, r); err == nil && !bytes.Equal(now.data, old.data) {
-			c.changed()
+		current, err := c.ask(c.ctx, r)
+		if err == nil && !bytes.Equal(current.data, old.data) {
+			c.assumeChanged()
 		}
 	})
 }
@@ -107,34 +119,41 @@ func (c *Client) Paths(ctx context.Context, base provider.Path, q Query) ([]prov
 	if err := q.validate(); err != nil {
 		return nil, err
 	}
-	// If the subnet changes meanwhile, the paths may be part old and part new.
-	for again := true; ; again = false {
-		epoch := c.introduce(base, q)
+	// If the subnet changes meanwhile, the paths may be part old and part new, so
+	// they are listed once more.
+	for firstTry := true; ; firstTry = false {
+		epoch := c.recordAddrs(base, q)
 		paths, complete, err := c.list(ctx, base, q)
 		if err != nil {
 			return nil, err
 		}
-		if !c.remember(q, paths, complete, epoch) && again {
+		upToDate := c.storeListing(q, paths, complete, epoch)
+		if !upToDate && firstTry {
 			continue
 		}
 		if len(paths) == 0 {
-			return nil, q.noPath()
+			return nil, q.noPathError()
 		}
 		return paths, nil
 	}
 }
 
-func (c *Client) list(ctx context.Context, base provider.Path, q Query) (paths []provider.Path, complete bool, err error) {
+// list returns q's paths, and whether they are all that there are.
+func (c *Client) list(
+	ctx context.Context, base provider.Path, q Query,
+) (paths []provider.Path, complete bool, err error) {
 	records, complete, err := c.records(ctx, q)
 	if err != nil || len(records) == 0 {
 		return nil, complete, err
 	}
 	base.Notes = slices.Clip(base.Notes)
 	if !complete {
-		base.Notes = append(base.Notes, fmt.Sprintf("only the first %d of the subnet administrator's paths are listed", len(records)))
+		note := fmt.Sprintf("only the first %d of the subnet administrator's paths are listed", len(records))
+		base.Notes = append(base.Notes, note)
 	}
-	if err := c.deafness(); err != nil {
-		base.Notes = append(base.Notes, fmt.Sprintf("changes to the subnet are noticed late, since its traps do not arrive: %v", err))
+	if err := c.trapError(); err != nil {
+		note := fmt.Sprintf("changes to the subnet are noticed late, since its traps do not arrive: %v", err)
+		base.Notes = append(base.Notes, note)
 	}
 	t := newTracer(c, records[0])
 	for _, r := range records {
@@ -145,6 +164,7 @@ func (c *Client) list(ctx context.Context, base provider.Path, q Query) (paths [
 	return paths, complete, cmp.Or(ctx.Err(), c.Err())
 }
 
+// usable reports whether r has unicast LIDs and a valid MTU.
 func usable(r samad.PathRecord) bool {
 	const firstMulticastLID = 0xc000
 	return min(r.SLID, r.DLID) > 0 && max(r.SLID, r.DLID) < firstMulticastLID && r.MTU.Bytes() > 0
@@ -154,20 +174,24 @@ func usable(r samad.PathRecord) bool {
 func (c *Client) records(ctx context.Context, q Query) (records []samad.PathRecord, complete bool, err error) {
 	mask, want := q.record()
 	want.NumPaths = samad.MaxNumPaths
-	records, cut, err := table(ctx, c, mask|samad.PathNumPaths, want)
+	records, truncated, err := getTable(ctx, c, mask|samad.PathNumPaths, want)
 	if err != nil {
 		return nil, false, err
 	}
-	complete = !cut && len(records) < samad.MaxNumPaths
-	if !cut && !complete {
-		// A query ought to give a number, but OpenSM takes none to mean all.
-		if all, cut, err := table(ctx, c, mask, want); err == nil && !cut && len(all) >= len(records) {
-			records, complete = all, true
+	complete = !truncated && len(records) < samad.MaxNumPaths
+	if !truncated && !complete {
+		// There may be more paths than NumPaths can ask for. A query ought to set that
+		// field, but OpenSM returns all paths if it does not.
+		all, allTruncated, err := getTable(ctx, c, mask, want)
+		if err == nil && !allTruncated && len(all) >= len(records) {
+			records = all
+			complete = true
 		}
 	}
 	records = slices.DeleteFunc(records, func(r samad.PathRecord) bool { return !usable(r) })
-	if cut && len(records) > 0 {
-		if records, complete, err = c.byPairs(ctx, q, records); err != nil {
+	if truncated && len(records) > 0 {
+		records, complete, err = c.queryLIDPairs(ctx, q, records)
+		if err != nil {
 			return nil, false, err
 		}
 	}
@@ -175,12 +199,15 @@ func (c *Client) records(ctx context.Context, q Query) (records []samad.PathReco
 	return records[:min(len(records), maxPaths)], complete && len(records) <= maxPaths, nil
 }
 
-// byPairs completes a table that was cut short, with a query for each pair of
-// LIDs. The pairs with equal offsets come first: they have the least in common.
-func (c *Client) byPairs(ctx context.Context, q Query, records []samad.PathRecord) (_ []samad.PathRecord, complete bool, err error) {
-	src, err1 := get(ctx, c, samad.PortInfoLID, samad.PortInfoRecord{LID: records[0].SLID})
-	dst, err2 := get(ctx, c, samad.PortInfoLID, samad.PortInfoRecord{LID: records[0].DLID})
-	if err1 != nil || err2 != nil {
+// queryLIDPairs completes a truncated table, with a query for each pair of LIDs. It
+// asks first for the pairs with equal offsets from their ports' base LIDs, because
+// their routes have the least in common.
+func (c *Client) queryLIDPairs(
+	ctx context.Context, q Query, records []samad.PathRecord,
+) (_ []samad.PathRecord, complete bool, err error) {
+	src, srcErr := get(ctx, c, samad.PortInfoLID, samad.PortInfoRecord{LID: records[0].SLID})
+	dst, dstErr := get(ctx, c, samad.PortInfoLID, samad.PortInfoRecord{LID: records[0].DLID})
+	if srcErr != nil || dstErr != nil {
 		return records, false, ctx.Err()
 	}
 	have := map[[2]uint16]bool{}
@@ -191,16 +218,19 @@ func (c *Client) byPairs(ctx context.Context, q Query, records []samad.PathRecor
 	sources, destinations := 1<<src.LMC, 1<<dst.LMC
 	for n := range min(sources*destinations, maxPairQueries) {
 		i, shift := n%sources, n/sources
-		want.SLID, want.DLID = src.LID+uint16(i), dst.LID+uint16((i+shift)%destinations)
+		want.SLID = src.LID + uint16(i)
+		want.DLID = dst.LID + uint16((i+shift)%destinations)
 		if have[[2]uint16{want.SLID, want.DLID}] {
 			continue
 		}
-		switch r, err := get(ctx, c, mask|samad.PathSLID|samad.PathDLID, want); {
+		r, err := get(ctx, c, mask|samad.PathSLID|samad.PathDLID, want)
+		switch {
 		case errors.Is(err, errNoRecord):
 		case err != nil:
 			return nil, false, err
 		case usable(r):
-			// Asked for alone, any path is the SA's first choice.
+			// The SA gives the best preference to any path that is asked for alone,
+			// so use that of the last path instead.
 			r.Preference = records[len(records)-1].Preference
 			records = append(records, r)
 		}
@@ -208,20 +238,29 @@ func (c *Client) byPairs(ctx context.Context, q Query, records []samad.PathRecor
 	return records, sources*destinations <= maxPairQueries, nil
 }
 
+// path returns a copy of p with the details in r.
 func (q Query) path(p provider.Path, r samad.PathRecord) provider.Path {
 	p.FlowLabel = r.FlowLabel
-	p.Components, p.Notes = slices.Clone(p.Components), slices.Clone(p.Notes)
+	p.Components = slices.Clone(p.Components)
+	p.Notes = slices.Clone(p.Notes)
 	p.InfiniBand = &provider.InfiniBandPath{
-		SourceGID: q.Source, DestinationGID: q.Destination,
-		SourceLID: r.SLID, DestinationLID: r.DLID,
-		PartitionKey: r.PartitionKey,
-		ServiceLevel: r.ServiceLevel, QoSClass: q.QoSClass,
-		TrafficClass: r.TrafficClass, HopLimit: r.HopLimit,
-		MTU: r.MTU.Bytes(), Rate: r.Rate.Speed(), PacketLifetime: r.PacketLifetime,
+		SourceGID:      q.Source,
+		DestinationGID: q.Destination,
+		SourceLID:      r.SLID,
+		DestinationLID: r.DLID,
+		PartitionKey:   r.PartitionKey,
+		ServiceLevel:   r.ServiceLevel,
+		QoSClass:       q.QoSClass,
+		TrafficClass:   r.TrafficClass,
+		HopLimit:       r.HopLimit,
+		MTU:            r.MTU.Bytes(),
+		Rate:           r.Rate.Speed(),
+		PacketLifetime: r.PacketLifetime,
 	}
 	return p
 }
 
+// reported returns v as a figure that the SA reported. Zero gives an unknown figure.
 func reported[T int | qos.Rate](v T) qos.Figure[T] {
 	if v == 0 {
 		return qos.Figure[T]{}

@@ -12,23 +12,24 @@ import (
 )
 
 const (
-	// evidenceLifetime bounds how long a path is refused on old evidence, in
-	// case the trap that told of its return was lost.
+	// evidenceLifetime bounds how long a trap or a listing makes Check refuse a
+	// path, in case the trap that reported the path's return was lost.
 	evidenceLifetime = 5 * time.Minute
 	// maxAddrs bounds the IP addresses that are remembered for one GID.
 	maxAddrs = 64
 )
 
-// knowledge is what the client has learned that outlasts its cache. Client.mu
+// A subnetState is what the client has learned that outlasts its cache. Client.mu
 // guards it.
-type knowledge struct {
+type subnetState struct {
 	listings map[listingKey]*listing
-	// down holds when ports were reported out of service.
-	down map[netip.Addr]time.Time
-	// names holds, for a GID, the changes that tell watchers about its port.
-	names map[netip.Addr][]verbs.Change
-	// switches holds the GUIDs of the switches that routes have crossed, by LID.
-	switches map[uint16]uint64
+	// downSince holds, by GID, when ports were reported out of service.
+	downSince map[netip.Addr]time.Time
+	// portChanges holds, by GID, the changes that watchers get when a port goes down
+	// or comes up. There is one for each of the port's known IP addresses.
+	portChanges map[netip.Addr][]verbs.Change
+	// switchGUIDs holds, by LID, the switches that routes have crossed.
+	switchGUIDs map[uint16]uint64
 }
 
 type listingKey struct {
@@ -38,7 +39,7 @@ type listingKey struct {
 
 func (q Query) key() listingKey { return listingKey{q.Source, q.Destination, q.QoSClass} }
 
-// A listing sums up the latest paths between two ports.
+// A listing summarizes the paths that were last listed between two ports.
 type listing struct {
 	query Query
 	// forward is keyed by destination LID, and back by source LID. A route that
@@ -46,16 +47,18 @@ type listing struct {
 	forward, back map[uint16][]provider.Hop
 	// complete means that there are no other LIDs.
 	complete bool
-	// moved means that the routes have been seen to change, so that they may
-	// change back through switches that they no longer cross.
-	moved bool
+	// rerouted means that the routes have changed before. They may then change back,
+	// after a trap from a switch that they no longer cross.
+	rerouted bool
 	// suspect means that a trap has come that may concern these paths.
-	suspect       bool
-	learned, used time.Time
+	suspect bool
+	// listedAt is when the paths were listed. It is zero if Check must ignore them.
+	listedAt time.Time
+	usedAt   time.Time
 }
 
-// put adds to a map of bounded size, at the cost of an entry picked at random.
-func put[K comparable, V any](m map[K]V, key K, value V) {
+// putBounded adds to a map. If that has maxRemembered entries, it drops one at random.
+func putBounded[K comparable, V any](m map[K]V, key K, value V) {
 	if _, ok := m[key]; !ok && len(m) >= maxRemembered {
 		for victim := range m {
 			delete(m, victim)
@@ -65,65 +68,71 @@ func put[K comparable, V any](m map[K]V, key K, value V) {
 	m[key] = value
 }
 
-// Introduce tells the client which IP addresses go with q's GIDs, so that
-// watchers hear of their ports by address. Route and Paths do so themselves.
-func (c *Client) Introduce(base provider.Path, q Query) { c.introduce(base, q) }
-
-// introduce also returns the cache's epoch.
-func (c *Client) introduce(base provider.Path, q Query) uint64 {
+// recordAddrs notes that base's IP addresses belong to q's GIDs, so that watchers
+// can be told of those ports by address. It returns the cache's epoch.
+func (c *Client) recordAddrs(base provider.Path, q Query) (epoch uint64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	name := func(gid netip.Addr, change verbs.Change) {
-		if known := c.names[gid]; change.Addr.IsValid() && !slices.Contains(known, change) {
-			put(c.names, gid, append(known[max(0, len(known)-maxAddrs+1):], change))
+	record := func(gid netip.Addr, change verbs.Change) {
+		known := c.portChanges[gid]
+		if !change.Addr.IsValid() || slices.Contains(known, change) {
+			return
 		}
+		newest := known[max(0, len(known)-maxAddrs+1):]
+		putBounded(c.portChanges, gid, append(newest, change))
 	}
-	name(q.Source, verbs.Change{Kind: verbs.LinkChanged, Interface: base.Interface, Addr: base.Local})
-	name(q.Destination, verbs.Change{Kind: verbs.NeighbourChanged, Addr: base.Remote.Addr()})
+	record(q.Source, verbs.Change{Kind: verbs.LinkChanged, Interface: base.Interface, Addr: base.Local})
+	record(q.Destination, verbs.Change{Kind: verbs.NeighbourChanged, Addr: base.Remote.Addr()})
 	return c.epoch
 }
 
-// confirm drops the evidence that a record, asked for in epoch, contradicts.
-func (c *Client) confirm(q Query, r samad.PathRecord, epoch uint64) {
+// confirmPath records that the SA has the path r, and forgets whatever says that it
+// does not. epoch is the cache's from before r was asked for.
+func (c *Client) confirmPath(q Query, r samad.PathRecord, epoch uint64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if epoch == c.epoch {
-		delete(c.down, q.Source)
-		delete(c.down, q.Destination)
+		delete(c.downSince, q.Source)
+		delete(c.downSince, q.Destination)
 	}
 	if l := c.listings[q.key()]; l != nil && !l.has(r.SLID, r.DLID) {
 		delete(c.listings, q.key())
 	}
 }
 
-// remember keeps the gist of paths that were asked for in epoch, and reports
-// whether that epoch still lasts.
-func (c *Client) remember(q Query, paths []provider.Path, complete bool, epoch uint64) bool {
+// storeListing keeps a summary of paths for Check. epoch is the cache's from before
+// they were asked for. It reports whether the cache has not been flushed since.
+func (c *Client) storeListing(q Query, paths []provider.Path, complete bool, epoch uint64) bool {
 	l := &listing{
-		query: q, complete: complete, learned: time.Now(), used: time.Now(),
-		forward: map[uint16][]provider.Hop{}, back: map[uint16][]provider.Hop{},
+		query:    q,
+		complete: complete,
+		listedAt: time.Now(),
+		usedAt:   time.Now(),
+		forward:  map[uint16][]provider.Hop{},
+		back:     map[uint16][]provider.Hop{},
 	}
 	for _, p := range paths {
-		l.learn(p.InfiniBand)
+		l.addRoutes(p.InfiniBand)
 	}
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	current := epoch == c.epoch
 	if current && len(paths) > 0 {
-		delete(c.down, q.Source)
-		delete(c.down, q.Destination)
+		delete(c.downSince, q.Source)
+		delete(c.downSince, q.Destination)
 	}
 	l.suspect = !current
 	if old := c.listings[q.key()]; old != nil {
 		l.suspect = l.suspect || old.suspect
-		l.moved = old.moved || !sameRoutes(old.forward, l.forward) || !sameRoutes(old.back, l.back)
+		l.rerouted = old.rerouted || !sameRoutes(old.forward, l.forward) || !sameRoutes(old.back, l.back)
 	}
-	put(c.listings, q.key(), l)
+	putBounded(c.listings, q.key(), l)
 	return current
 }
 
-func (l *listing) learn(ib *provider.InfiniBandPath) {
+// addRoutes adds a path's routes, unless they are known already.
+func (l *listing) addRoutes(ib *provider.InfiniBandPath) {
 	if l.forward[ib.DestinationLID] == nil {
 		l.forward[ib.DestinationLID] = slices.Clone(ib.Forward)
 	}
@@ -132,6 +141,13 @@ func (l *listing) learn(ib *provider.InfiniBandPath) {
 	}
 }
 
+// invalidate makes Check ignore l until it has been listed again.
+func (l *listing) invalidate() {
+	l.listedAt = time.Time{}
+	l.suspect = true
+}
+
+// has reports whether both LIDs were listed.
 func (l *listing) has(slid, dlid uint16) bool {
 	_, forward := l.forward[dlid]
 	_, back := l.back[slid]
@@ -150,16 +166,17 @@ func (l *listing) crosses(guid uint64) bool {
 	return len(l.forward) == 0
 }
 
-// differ reports whether two routes are known not to be the same.
-func differ(a, b []provider.Hop) bool {
+// routesDiffer reports whether two routes are both known, and are not the same.
+func routesDiffer(a, b []provider.Hop) bool {
 	return a != nil && b != nil && !slices.EqualFunc(a, b, func(x, y provider.Hop) bool {
 		return x.GUID == y.GUID && x.In == y.In && x.Out == y.Out
 	})
 }
 
+// sameRoutes reports whether a and b have the same LIDs, and no route is known to differ.
 func sameRoutes(a, b map[uint16][]provider.Hop) bool {
 	for lid, hops := range a {
-		if other, ok := b[lid]; !ok || differ(hops, other) {
+		if other, ok := b[lid]; !ok || routesDiffer(hops, other) {
 			return false
 		}
 	}
@@ -168,7 +185,7 @@ func sameRoutes(a, b map[uint16][]provider.Hop) bool {
 
 // Check returns verbs.ErrStalePath if p is known not to exist as it was listed:
 // one of its ports is out of service, its LIDs are no longer the ports', or it
-// has been rerouted. It goes by traps and earlier answers, and sends nothing.
+// has been rerouted. It uses only traps and earlier answers, and sends nothing.
 func (c *Client) Check(p provider.Path) error {
 	ib := p.InfiniBand
 	if ib == nil {
@@ -180,7 +197,7 @@ func (c *Client) Check(p provider.Path) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, gid := range []netip.Addr{ib.SourceGID, ib.DestinationGID} {
-		if at, ok := c.down[gid]; ok && time.Since(at) < evidenceLifetime {
+		if at, ok := c.downSince[gid]; ok && time.Since(at) < evidenceLifetime {
 			return stale("the port with GID %v is out of service", gid)
 		}
 	}
@@ -189,19 +206,24 @@ func (c *Client) Check(p provider.Path) error {
 	if l == nil {
 		return nil
 	}
-	l.used = time.Now()
+	l.usedAt = time.Now()
 	life := evidenceLifetime
-	if c.deaf != nil {
-		life = lifetime
+	if c.trapErr != nil {
+		life = cacheLifetime // no trap would say that the listing is out of date
 	}
-	const partition = 0x7fff // without the bit for full membership
-	switch key := l.query.PartitionKey; {
-	case time.Since(l.learned) >= life, key != 0 && (key^ib.PartitionKey)&partition != 0:
+	const partitionMask = 0x7fff // without the bit for full membership
+	key := l.query.PartitionKey
+	otherPartition := key != 0 && (key^ib.PartitionKey)&partitionMask != 0
+	if otherPartition || time.Since(l.listedAt) >= life {
+		return nil
+	}
+	switch {
 	case l.complete && !l.has(ib.SourceLID, ib.DestinationLID):
-		return stale("LIDs %d and %d no longer join GID %v to %v", ib.SourceLID, ib.DestinationLID, ib.SourceGID, ib.DestinationGID)
-	case differ(ib.Forward, l.forward[ib.DestinationLID]):
+		return stale("LIDs %d and %d no longer join GID %v to %v",
+			ib.SourceLID, ib.DestinationLID, ib.SourceGID, ib.DestinationGID)
+	case routesDiffer(ib.Forward, l.forward[ib.DestinationLID]):
 		return stale("the route to LID %d has changed", ib.DestinationLID)
-	case differ(ib.Return, l.back[ib.SourceLID]):
+	case routesDiffer(ib.Return, l.back[ib.SourceLID]):
 		return stale("the route back to LID %d has changed", ib.SourceLID)
 	}
 	return nil

@@ -7,49 +7,43 @@ import (
 	"sync"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
 	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 )
 
 const (
 	// A subnet manager that restarts or hands over forgets its subscribers and
-	// does not tell them, so they subscribe again every renewal.
-	renewal = 5 * time.Minute
+	// does not tell them, so the client subscribes again after each renewInterval.
+	renewInterval = 5 * time.Minute
 	// Without traps, the client assumes a change every pollInterval.
 	pollInterval = 30 * time.Second
 )
 
+// traps lists the traps that the client subscribes to.
 var traps = []samad.Trap{samad.TrapPortDown, samad.TrapPortUp, samad.TrapLinkState, samad.TrapRepath}
 
-// subscriptions is the state of the client's subscriptions. Client.mu guards it.
-type subscriptions struct {
-	// deaf says why traps do not arrive, or is nil.
-	deaf error
-}
-
-func (c *Client) deafness() error {
+// trapError returns the reason why traps do not arrive, or nil.
+func (c *Client) trapError() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.deaf
+	return c.trapErr
 }
 
-func signal(ch chan<- struct{}) {
-	select {
-	case ch <- struct{}{}:
-	default:
-	}
-}
-
-// maintain keeps the subscriptions up, and stands in for them while they are not.
-func (c *Client) maintain() {
-	// An answer that came before the subscriptions could miss its trap, so the
-	// first queries wait for them, though not for an SA that is silent.
-	ready := sync.OnceFunc(func() { close(c.ready) })
-	defer ready()
+// subscribeLoop subscribes to traps, and renews the subscriptions until the client
+// ends. Whenever a trap may have been missed, it reports a change.
+func (c *Client) subscribeLoop() {
+	// If an answer came before the subscriptions, the trap that makes it out of date
+	// could be missed. So the first queries wait for them, but only for firstTimeout,
+	// in case the SA is silent.
+	allowQueries := sync.OnceFunc(func() { close(c.queriesAllowed) })
+	defer allowQueries()
 	start := time.Now()
-	defer time.AfterFunc(firstWait, ready).Stop()
+	timer := time.AfterFunc(firstTimeout, allowQueries)
+	defer timer.Stop()
 
-	retry := firstRest
-	for first, doubted := true, false; ; first = false {
+	var retryDelay time.Duration
+	mayHaveLapsed := false // this round was started by c.resubscribe
+	for first := true; ; first = false {
 		err := c.transport.Reports()
 		if err == nil {
 			err = c.subscribe()
@@ -58,44 +52,51 @@ func (c *Client) maintain() {
 			return
 		}
 		c.mu.Lock()
-		wasDeaf := c.deaf != nil
-		c.deaf = err
+		wasUnsubscribed := !first && c.trapErr != nil
+		c.trapErr = err
 		c.mu.Unlock()
-		late := first && time.Since(start) >= firstWait
-		if !errors.Is(err, ErrUnavailable) && (late || doubted || wasDeaf && !first) {
-			c.changed() // for all that anyone knows
+		queriesCameFirst := first && time.Since(start) >= firstTimeout
+		mayHaveMissedTraps := queriesCameFirst || mayHaveLapsed || wasUnsubscribed
+		unavailable := errors.Is(err, ErrUnavailable)
+		if mayHaveMissedTraps && !unavailable {
+			c.assumeChanged()
 		}
-		ready()
+		allowQueries()
 
-		wait, doubt := renewal, c.doubted
+		var wait time.Duration
+		var resubscribe <-chan struct{} // nil unless the client is subscribed
 		switch {
-		case errors.Is(err, ErrUnavailable):
-			wait, retry, doubt = retry, min(2*retry, maxRest), nil
+		case unavailable:
+			retryDelay = backoff.Next(retryDelay, firstBackoff, maxBackoff)
+			wait = retryDelay
 		case err != nil:
-			wait, doubt = pollInterval, nil
+			wait = pollInterval
 		default:
-			retry = firstRest
+			retryDelay = 0
+			wait = renewInterval
+			resubscribe = c.resubscribe
 		}
 		select {
 		case <-time.After(jitter(wait)):
-			doubted = false
-		case <-doubt:
-			doubted = true
+			mayHaveLapsed = false
+		case <-resubscribe:
+			mayHaveLapsed = true
 		case <-c.ctx.Done():
 			return
 		}
 	}
 }
 
-func inform(trap samad.Trap, subscribe bool) request {
+// informRequest returns the request that starts or ends a subscription to trap.
+func informRequest(trap samad.Trap, subscribe bool) request {
 	return newRequest(samad.Set, 0, samad.InformInfo{Trap: trap, Subscribe: subscribe})
 }
 
 func (c *Client) subscribe() error {
 	for _, trap := range traps {
-		_, err := c.exchange(c.ctx, inform(trap, true))
+		_, err := c.exchange(c.ctx, informRequest(trap, true))
 		if _, refused := errors.AsType[samad.Status](err); refused && trap == samad.TrapRepath {
-			continue // it is optional
+			continue // an SA need not support this trap
 		}
 		if err != nil {
 			return fmt.Errorf("subscribing to trap %d: %w", trap, err)
@@ -104,13 +105,13 @@ func (c *Client) subscribe() error {
 	return nil
 }
 
-// unsubscribe ends all subscriptions, since one may have taken effect unanswered.
-// They are the port's: a process that gets no Reports must leave them to the
-// one that does.
+// unsubscribe ends the subscriptions to all traps, since a subscription may have
+// taken effect although its answer was lost. Subscriptions belong to the port, so a
+// process that gets no Reports must leave them to the process that does.
 func (c *Client) unsubscribe() {
 	select {
-	case <-c.received:
-		return
+	case <-c.receiveDone:
+		return // the transport has failed
 	default:
 	}
 	if c.transport.Reports() != nil {
@@ -120,7 +121,7 @@ func (c *Client) unsubscribe() {
 	defer cancel()
 	var wg sync.WaitGroup
 	for _, trap := range traps {
-		wg.Go(func() { _, _ = c.transact(ctx, inform(trap, false)) })
+		wg.Go(func() { _, _ = c.transact(ctx, informRequest(trap, false)) })
 	}
 	wg.Wait()
 }

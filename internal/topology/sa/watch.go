@@ -10,13 +10,13 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
-// A trap comes before the sweep that reroutes, and nothing says when that is
-// over. So the client takes the subnet to have changed again after each of these
-// waits. The last outlasts OpenSM's periodic sweep, which is all that notices a
-// link that keeps flapping.
-var settling = []struct {
+// settleSteps are the waits that follow a trap. A trap comes before the sweep that
+// reroutes, and nothing says when that sweep is over. So the client assumes that the
+// subnet has changed again after each wait. The last wait outlasts OpenSM's periodic
+// sweep, because only that notices a link that keeps flapping.
+var settleSteps = []struct {
 	wait time.Duration
-	// refresh has the suspect listings brought up to date.
+	// refresh means that the suspect listings are listed again after the wait.
 	refresh bool
 }{
 	{100 * time.Millisecond, false},
@@ -25,14 +25,14 @@ var settling = []struct {
 	{12 * time.Second, true},
 }
 
-// maxRefreshes bounds the listings that are asked for again unprompted, at a time.
+// maxRefreshes bounds the listings that one call of refreshListings lists again.
 const maxRefreshes = 32
 
 // Watch calls notify after each change until stop returns. notify must not block
 // or call stop.
 //
-// A port that the client has been asked about comes out, by IP address, as
-// NeighbourChanged if it is a destination and LinkChanged if it is a source.
+// A change to a port that the client has been asked about is reported by IP address:
+// as NeighbourChanged for a destination, and as LinkChanged for a source.
 // Every change is also followed by several PathChanged while the subnet settles.
 func (c *Client) Watch(notify func(verbs.Change)) (stop func()) {
 	c.notifyMu.Lock()
@@ -60,27 +60,30 @@ func (c *Client) Reset() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.flush()
-	clear(c.down)
+	clear(c.downSince)
 	for _, l := range c.listings {
-		l.learned, l.suspect = time.Time{}, true
+		l.invalidate()
 	}
-	c.rest, c.restUntil = 0, time.Time{}
-	signal(c.doubted)
-	signal(c.trapped)
+	c.backoffDelay = 0
+	c.backoffUntil = time.Time{}
+	signal(c.resubscribe)
+	signal(c.trapArrived)
 }
 
-// changed empties the cache and then tells the watchers.
-func (c *Client) changed() {
+// assumeChanged empties the cache and then tells the watchers.
+func (c *Client) assumeChanged() {
 	c.mu.Lock()
 	c.flush()
 	c.mu.Unlock()
 	c.notify(verbs.Change{Kind: verbs.PathChanged})
 }
 
-// report acknowledges a Report and acts on its trap.
-func (c *Client) report(m samad.Message) {
+// handleReport acknowledges a Report and acts on its trap.
+func (c *Client) handleReport(m samad.Message) {
 	reply := m
-	reply.Method, reply.RMPP, reply.Data = m.Method.Response(), samad.RMPP{}, nil
+	reply.Method = m.Method.Response()
+	reply.RMPP = samad.RMPP{}
+	reply.Data = nil
 	_ = c.transport.Send(reply.Marshal()) // if it is lost, the Report comes again
 
 	n, err := samad.Decode[samad.Notice](m.Data)
@@ -91,65 +94,67 @@ func (c *Client) report(m samad.Message) {
 	c.flush()
 	switch n.Trap {
 	case samad.TrapPortDown:
-		put(c.down, n.GID, time.Now())
+		putBounded(c.downSince, n.GID, time.Now())
 	case samad.TrapPortUp:
-		delete(c.down, n.GID)
+		delete(c.downSince, n.GID)
 	}
-	guid, met := c.switches[n.LID]
+	guid, knownSwitch := c.switchGUIDs[n.LID]
 	for key, l := range c.listings {
 		switch n.Trap {
 		case samad.TrapLinkState:
-			l.suspect = l.suspect || l.moved || met && l.crosses(guid)
+			l.suspect = l.suspect || l.rerouted || (knownSwitch && l.crosses(guid))
 		case samad.TrapRepath:
 			l.suspect = true
 		default:
 			if key.source == n.GID || key.destination == n.GID {
-				l.learned, l.suspect = time.Time{}, true
+				l.invalidate()
 			}
 		}
 	}
-	changes := slices.Clone(c.names[n.GID])
+	changes := slices.Clone(c.portChanges[n.GID])
 	c.mu.Unlock()
 
 	for _, change := range changes {
 		change.Down = n.Trap == samad.TrapPortDown
 		c.notify(change)
 	}
-	signal(c.trapped)
+	signal(c.trapArrived)
 }
 
-// follow goes through the settling waits after each trap. More traps prolong
-// that, but cannot put it off or make it faster than the second wait.
-func (c *Client) follow() {
+// settleLoop goes through settleSteps after each trap. More traps make that last
+// longer. They cannot postpone the next change by more than the second wait, nor
+// make changes come more often than that.
+func (c *Client) settleLoop() {
 	for {
 		select {
-		case <-c.trapped:
+		case <-c.trapArrived:
 		case <-c.ctx.Done():
 			return
 		}
-		for step := 0; step < len(settling); step++ {
-			if step = c.settle(step); c.Err() != nil {
+		for step := 0; step < len(settleSteps); step++ {
+			step = c.waitStep(step)
+			if c.Err() != nil {
 				return
 			}
-			c.changed()
-			if settling[step].refresh {
-				c.refresh(step == len(settling)-1)
+			c.assumeChanged()
+			if settleSteps[step].refresh {
+				c.refreshListings(step == len(settleSteps)-1)
 			}
 		}
 	}
 }
 
-// settle waits out a step, or goes back to the second if a trap comes, and
-// returns the step that it took.
-func (c *Client) settle(step int) int {
-	timer := time.NewTimer(jitter(settling[step].wait))
+// waitStep waits for the given one of settleSteps. If a trap comes during a step
+// after the second, it goes back to the second. It returns the step that it finished.
+func (c *Client) waitStep(step int) int {
+	timer := time.NewTimer(jitter(settleSteps[step].wait))
 	defer timer.Stop()
 	for {
 		select {
-		case <-c.trapped:
+		case <-c.trapArrived:
 			if step > 1 {
 				step = 1
-				timer.Reset(jitter(settling[step].wait))
+				timer.Reset(jitter(settleSteps[step].wait))
 			}
 		case <-timer.C:
 			return step
@@ -159,32 +164,33 @@ func (c *Client) settle(step int) int {
 	}
 }
 
-// refresh lists again the most recently used of the paths that traps may concern,
-// so that Check knows of their new routes. The others cease to be evidence.
-func (c *Client) refresh(settled bool) {
+// refreshListings lists again the most recently used of the suspect listings, so
+// that Check knows their new routes. Check ignores the other suspect listings from
+// then on. lastStep means that the subnet has settled, unless another trap is waiting.
+func (c *Client) refreshListings(lastStep bool) {
 	type use struct {
 		query Query
 		at    time.Time
 	}
 	var uses []use
 	c.mu.Lock()
-	settled = settled && len(c.trapped) == 0
+	settled := lastStep && len(c.trapArrived) == 0
 	for _, l := range c.listings {
 		if l.suspect {
-			uses = append(uses, use{l.query, l.used})
+			uses = append(uses, use{l.query, l.usedAt})
 			l.suspect = !settled
 		}
 	}
 	slices.SortFunc(uses, func(a, b use) int { return b.at.Compare(a.at) })
 	for _, u := range uses[min(len(uses), maxRefreshes):] {
-		c.listings[u.query.key()].learned = time.Time{}
+		c.listings[u.query.key()].listedAt = time.Time{}
 	}
 	c.mu.Unlock()
 
 	// An SA that is silent must not hold up the next step for long.
-	ctx, cancel := context.WithTimeout(c.ctx, settling[2].wait)
+	ctx, cancel := context.WithTimeout(c.ctx, settleSteps[2].wait)
 	defer cancel()
 	for _, u := range uses[:min(len(uses), maxRefreshes)] {
-		_, _ = c.Paths(ctx, provider.Path{}, u.query) // for what it remembers
+		_, _ = c.Paths(ctx, provider.Path{}, u.query) // Paths stores the new listing
 	}
 }

@@ -3,7 +3,6 @@ package sa
 import (
 	"errors"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -11,24 +10,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
-	"github.com/rdmaconn/rdmaconn/provider"
 )
-
-var pathChanged = verbs.Change{Kind: verbs.PathChanged}
-
-// settled is longer than all the settling waits.
-const settled = 25 * time.Second
-
-// check is Check, which must send nothing.
-func check(t *testing.T, s *subnet, c *Client, p provider.Path) error {
-	t.Helper()
-	synctest.Wait()
-	before := s.requests()
-	err := c.Check(p)
-	synctest.Wait()
-	require.Equal(t, before, s.requests())
-	return err
-}
 
 func TestHostLinkCutAndRestored(t *testing.T) {
 	simulate(t, 1, func(t *testing.T, s *subnet, c *Client) {
@@ -45,9 +27,9 @@ func TestHostLinkCutAndRestored(t *testing.T) {
 				assert.Equal(t, down, errors.Is(check(t, s, c, kept), verbs.ErrStalePath))
 				_, err := c.Paths(t.Context(), base, to(far))
 				assert.Equal(t, down, errors.Is(err, verbs.ErrUnreachable))
-				time.Sleep(settled)
+				time.Sleep(settleTime)
 			}
-			assert.Len(t, changes(), len(settling))
+			assert.Len(t, changes(), len(settleSteps))
 		}
 	})
 }
@@ -55,7 +37,7 @@ func TestHostLinkCutAndRestored(t *testing.T) {
 func TestPortsAreNamedOnlyIfAskedAbout(t *testing.T) {
 	simulate(t, 0, func(t *testing.T, s *subnet, c *Client) {
 		changes := watch(t, c)
-		c.Introduce(base, to(far))
+		c.recordAddrs(base, to(far))
 		s.Trap(samad.Notice{Trap: samad.TrapPortDown, GID: hostGID(2)})
 		s.Trap(samad.Notice{Trap: samad.TrapPortDown, GID: hostGID(0)})
 		assert.Equal(t, []verbs.Change{{Kind: verbs.LinkChanged, Interface: "ib0", Addr: base.Local, Down: true}}, changes())
@@ -73,7 +55,7 @@ func TestRerouteLongAfterItsTrap(t *testing.T) {
 				mustList(t, c, to(far)) // caches what is about to be wrong
 				changes()
 				s.set(func() { s.cut[port{leafLID(0), 2}] = cut })
-				time.Sleep(settled)
+				time.Sleep(settleTime)
 				assert.Contains(t, changes(), pathChanged)
 
 				for i, p := range kept {
@@ -86,46 +68,11 @@ func TestRerouteLongAfterItsTrap(t *testing.T) {
 	}
 }
 
-func TestChangedLIDMakesKeptPathsStale(t *testing.T) {
-	simulate(t, 0, func(t *testing.T, s *subnet, c *Client) {
-		kept := mustList(t, c, to(far))[0]
-		s.set(func() { s.lmc = 1 })
-		s.Trap(samad.Notice{Trap: samad.TrapPortUp, GID: hostGID(far)})
-		time.Sleep(settled)
-		err := check(t, s, c, kept)
-		require.ErrorIs(t, err, verbs.ErrStalePath)
-		require.ErrorContains(t, err, "no longer join")
-
-		// A path that is newer than the listing is not held against it.
-		s.set(func() { s.lmc = 2 })
-		fresh, err := c.Route(t.Context(), base, to(far))
-		require.NoError(t, err)
-		require.NoError(t, check(t, s, c, fresh))
-	})
-}
-
-func TestLostTrapDoesNotCondemnAPathForGood(t *testing.T) {
-	for name, relent := range map[string]func(*testing.T, *Client){
-		"time":      func(*testing.T, *Client) { time.Sleep(evidenceLifetime) },
-		"a listing": func(t *testing.T, c *Client) { mustList(t, c, to(far)) },
-		"a reset":   func(_ *testing.T, c *Client) { c.Reset() },
-	} {
-		simulate(t, 0, func(t *testing.T, s *subnet, c *Client) {
-			kept, err := c.Route(t.Context(), base, to(far))
-			require.NoError(t, err)
-			s.Trap(samad.Notice{Trap: samad.TrapPortDown, GID: hostGID(far)})
-			require.ErrorIs(t, check(t, s, c, kept), verbs.ErrStalePath)
-			relent(t, c)
-			require.NoError(t, check(t, s, c, kept), name)
-		})
-	}
-}
-
 func TestAnswerThatATrapOvertookIsNotCached(t *testing.T) {
 	simulate(t, 0, func(t *testing.T, s *subnet, c *Client) {
-		s.slow(10 * time.Millisecond)
+		s.delayAnswers(10 * time.Millisecond)
 		time.AfterFunc(time.Millisecond, func() {
-			s.set(func() { s.down = nil })
+			s.set(func() { s.fromSA = nil })
 			s.Trap(samad.Notice{Trap: samad.TrapPortDown, GID: hostGID(far)})
 		})
 		old, err := c.Route(t.Context(), base, to(far))
@@ -156,54 +103,8 @@ func TestRefreshIsBounded(t *testing.T) {
 			mustList(t, c, q)
 		}
 		s.Trap(samad.Notice{Trap: samad.TrapRepath})
-		time.Sleep(10 * settled)
+		time.Sleep(10 * settleTime)
 		assert.Equal(t, 100+2*maxRefreshes, s.Requests(samad.AttrPath))
-	})
-}
-
-func TestSubscriptionsLastFromNewToClose(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		s := newSubnet(1, 1, 0)
-		s.up = silent
-		c := s.connect(t)
-		changes := watch(t, c)
-		time.Sleep(time.Minute)
-		s.set(func() { s.up = nil })
-		time.Sleep(time.Minute)
-		assert.Equal(t, []verbs.Change{pathChanged}, changes(), "traps may have been missed")
-		for _, trap := range traps {
-			assert.Len(t, s.Subscribers(trap), 1)
-		}
-
-		// The subnet manager restarts.
-		s.Handle(firstHostLID, samad.Message{
-			Method: samad.Set, Attribute: samad.AttrInformInfo, Data: samad.Encode(samad.InformInfo{Trap: samad.TrapPortUp}),
-		}.Marshal())
-		require.Empty(t, s.Subscribers(samad.TrapPortUp))
-		time.Sleep(2 * renewal)
-		assert.Len(t, s.Subscribers(samad.TrapPortUp), 1)
-
-		require.NoError(t, c.Close())
-		for _, trap := range traps {
-			assert.Empty(t, s.Subscribers(trap))
-		}
-	})
-}
-
-type deafQueue struct{ *Queue }
-
-func (deafQueue) Reports() error { return errors.New("another process has them") }
-
-func TestWithoutReportsTheClientPollsAndSaysSo(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		s := newSubnet(1, 2, 0)
-		c := New(deafQueue{s.queue})
-		changes := watch(t, c)
-		assert.Contains(t, mustList(t, c, to(1))[0].Notes[0], "another process has them")
-		time.Sleep(pollInterval * 5 / 4)
-		assert.Equal(t, []verbs.Change{pathChanged}, changes())
-		require.NoError(t, c.Close())
-		assert.Zero(t, s.Requests(samad.AttrInformInfo), "the other process's subscriptions are left alone")
 	})
 }
 
@@ -211,6 +112,6 @@ func TestStoppedWatcherHearsNothing(t *testing.T) {
 	simulate(t, 0, func(t *testing.T, s *subnet, c *Client) {
 		c.Watch(func(verbs.Change) { t.Error("called after stop") })()
 		s.Trap(samad.Notice{Trap: samad.TrapLinkState})
-		time.Sleep(settled)
+		time.Sleep(settleTime)
 	})
 }

@@ -1,6 +1,11 @@
-// Package responder is a subnet administrator for simulated subnets. It has no
-// goroutines or timers: a lost answer is sent again when the client asks again,
-// and a lost Report stays lost.
+// Package responder is a subnet administrator for simulated subnets. Package sa
+// explains the terms.
+//
+// responder.go handles requests, subscriptions and multi-packet answers. topology.go
+// describes the subnet, and records.go derives the records from that description.
+//
+// The package has no goroutines or timers. A lost answer is sent again when the
+// client asks again, and a lost Report stays lost. Its one lock is Responder.mu.
 package responder
 
 import (
@@ -22,11 +27,12 @@ type Responder struct {
 
 	mu            sync.Mutex
 	requests      map[samad.Attribute]int
-	subscriptions map[samad.Trap]map[uint16]bool
-	transfers     map[transfer]samad.Message
-	reports       uint64
+	subscriptions map[samad.Trap]map[uint16]bool // the LIDs that get each trap
+	transfers     map[transfer]samad.Message     // the tables that are not yet acknowledged
+	reports       uint64                         // the transaction ID of the last Report
 }
 
+// A transfer identifies a multi-packet answer by the client's LID and transaction ID.
 type transfer struct {
 	to  uint16
 	tid uint64
@@ -44,14 +50,14 @@ func New(topology Topology, send func(to uint16, mad []byte)) *Responder {
 	}
 }
 
-// Handle takes a MAD from the port with the given LID, and sends what answers it.
+// Handle takes a MAD from the port with the given LID, and sends the answer.
 func (r *Responder) Handle(from uint16, mad []byte) {
 	m, err := samad.Parse(mad)
 	if err != nil || m.Method.IsResponse() {
 		return
 	}
 	if m.RMPP.Flags&samad.Active != 0 {
-		r.resume(from, m)
+		r.handleAck(from, m)
 		return
 	}
 	r.mu.Lock()
@@ -64,7 +70,7 @@ func (r *Responder) Handle(from uint16, mad []byte) {
 	case m.Method == samad.Set && m.Attribute == samad.AttrInformInfo:
 		records, answer.Status = r.subscribe(from, m)
 	case m.Method == samad.Get || m.Method == samad.GetTable:
-		records, answer.Status = index(r.topology).query(m)
+		records, answer.Status = newSnapshot(r.topology).query(m)
 	default:
 		answer.Status = samad.StatusUnsupported
 	}
@@ -77,41 +83,47 @@ func (r *Responder) Handle(from uint16, mad []byte) {
 	}
 	for _, record := range records {
 		b := samad.Encode(record)
-		answer.Data, answer.Stride = append(answer.Data, b...), len(b)
+		answer.Data = append(answer.Data, b...)
+		answer.Stride = len(b)
 	}
 	if m.Method == samad.GetTable && answer.Status == 0 {
-		r.keep(transfer{from, m.TID}, answer)
+		r.startTransfer(transfer{from, m.TID}, answer)
 		answer = answer.Segment(1)
 	}
 	r.send(from, answer.Marshal())
 }
 
-// keep holds a table until its last segment is acknowledged.
-func (r *Responder) keep(t transfer, answer samad.Message) {
+// startTransfer keeps a table until its last segment is acknowledged.
+func (r *Responder) startTransfer(t transfer, answer samad.Message) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if len(r.transfers) >= maxTransfers {
-		clear(r.transfers) // the few that are still wanted are asked for again
+		clear(r.transfers) // a client that still wants its table will ask again
 	}
 	r.transfers[t] = answer
 }
 
-// resume sends the segments that an acknowledgement makes room for.
-func (r *Responder) resume(from uint16, ack samad.Message) {
+// handleAck sends the segments that an RMPP ack makes room for. Any other RMPP
+// packet ends the transfer, as does the ack of the last segment.
+func (r *Responder) handleAck(from uint16, ack samad.Message) {
 	t := transfer{from, ack.TID}
 	r.mu.Lock()
 	answer, ok := r.transfers[t]
 	last := uint32(answer.Segments())
-	if ack.RMPP.Type != samad.RMPPAck || ack.RMPP.Segment >= last {
+	finished := ack.RMPP.Type != samad.RMPPAck || ack.RMPP.Segment >= last
+	if finished {
 		delete(r.transfers, t)
-		ok = false
 	}
 	r.mu.Unlock()
-	for n := ack.RMPP.Segment + 1; ok && n <= min(last, ack.RMPP.Extent); n++ {
+	if !ok || finished {
+		return
+	}
+	for n := ack.RMPP.Segment + 1; n <= min(last, ack.RMPP.Extent); n++ {
 		r.send(from, answer.Segment(int(n)).Marshal())
 	}
 }
 
+// subscribe starts or ends a subscription, as the InformInfo in m asks.
 func (r *Responder) subscribe(from uint16, m samad.Message) ([]samad.Record, samad.Status) {
 	info, err := samad.Decode[samad.InformInfo](m.Data)
 	r.mu.Lock()
@@ -132,8 +144,8 @@ func (r *Responder) subscribe(from uint16, m samad.Message) ([]samad.Record, sam
 
 // Trap sends a Report to the ports that have subscribed to n's trap. A subnet
 // manager sends TrapLinkState from the switch at each end of a link that
-// changes, before it has rerouted, and TrapPortUp or TrapPortDown for each host
-// port that it finds or loses.
+// changes, before it has rerouted. It sends TrapPortUp or TrapPortDown for each
+// host port that it finds or loses.
 func (r *Responder) Trap(n samad.Notice) {
 	to := r.Subscribers(n.Trap)
 	r.mu.Lock()

@@ -24,13 +24,13 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// counted counts the PathRecord queries that are sent.
-type counted struct {
+// A countingTransport counts the PathRecord queries that are sent.
+type countingTransport struct {
 	Transport
 	paths atomic.Int32
 }
 
-func (c *counted) Send(b []byte) error {
+func (c *countingTransport) Send(b []byte) error {
 	if m, _ := samad.Parse(b); m.Attribute == samad.AttrPath {
 		c.paths.Add(1)
 	}
@@ -42,7 +42,7 @@ func onH1(t *testing.T, test func(t *testing.T, c *Client, q Query)) {
 	ibfabric.Run(t, "h1", func(t *testing.T) {
 		port, err := umad.Open(ibfabric.Device, 1)
 		require.NoError(t, err)
-		c := New(&counted{Transport: port})
+		c := New(&countingTransport{Transport: port})
 		defer c.Close()
 		test(t, c, Query{Source: ibfabric.GID(t, "h1", 1), Destination: ibfabric.GID(t, "h2", 1)})
 	})
@@ -150,8 +150,8 @@ func TestLabThousandDialsMakeOneQuery(t *testing.T) {
 			})
 		}
 		wg.Wait()
-		// A starved machine may have the one query sent again.
-		assert.LessOrEqual(t, c.transport.(*counted).paths.Load(), 1+2*int32(time.Since(start)/(firstWait*3/4)))
+		// On a slow machine, the one query may time out and be retransmitted.
+		assert.LessOrEqual(t, c.transport.(*countingTransport).paths.Load(), 1+2*int32(time.Since(start)/(firstTimeout*3/4)))
 	})
 }
 
@@ -194,7 +194,7 @@ func TestLabWatchSeesACutSwitchLink(t *testing.T) {
 		defer c.Watch(func(verbs.Change) { changes.Add(1) })()
 
 		ibfabric.Cut(t, "leaf3", 1)
-		eventually(t, "the kept path goes stale unasked", func() bool { return errors.Is(c.Check(kept), verbs.ErrStalePath) })
+		eventually(t, "the kept path goes stale without a new listing", func() bool { return errors.Is(c.Check(kept), verbs.ErrStalePath) })
 		assert.Positive(t, changes.Load())
 		eventually(t, "all paths take the narrow link", func() bool {
 			paths, err := c.Paths(t.Context(), base, q)

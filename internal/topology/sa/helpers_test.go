@@ -23,7 +23,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // A subnet is a simulated fat tree with two spines, and a client on host 0. A
 // packet for an even LID takes spine 0 if it can, and one for an odd LID spine 1.
-// The link from the last leaf to spine 1 is narrow.
+// The link from the last leaf to spine 1 is slower than the others.
 type subnet struct {
 	*responder.Responder
 	queue                *Queue
@@ -32,14 +32,14 @@ type subnet struct {
 
 	mu  sync.Mutex
 	cut map[port]bool
-	// edit changes the ports and outPort the forwarding tables.
+	// If set, edit changes the ports, and outPort overrides the forwarding tables.
 	edit    func([]responder.Port)
 	outPort func(lid, dlid uint16) (uint8, bool)
-	// up and down see each message to and from the SA, and drop it by returning false.
-	up, down  func(*samad.Message) bool
-	sent      []samad.Message
-	sentAt    []time.Time
-	bytesDown int
+	// toSA and fromSA see each message, and drop it by returning false.
+	toSA, fromSA func(*samad.Message) bool
+	sent         []samad.Message
+	sentAt       []time.Time
+	bytesFromSA  int
 }
 
 const firstHostLID = 1024
@@ -59,11 +59,12 @@ func newSubnet(leaves, hostsPerLeaf int, lmc uint8) *subnet {
 		m, _ := samad.Parse(b)
 		s.mu.Lock()
 		if m.RMPP.Flags == 0 {
-			s.sent, s.sentAt = append(s.sent, m), append(s.sentAt, time.Now())
+			s.sent = append(s.sent, m)
+			s.sentAt = append(s.sentAt, time.Now())
 		}
-		up := s.up
+		toSA := s.toSA
 		s.mu.Unlock()
-		if up == nil || up(&m) {
+		if toSA == nil || toSA(&m) {
 			s.Handle(firstHostLID, m.Marshal())
 		}
 		return nil
@@ -71,10 +72,10 @@ func newSubnet(leaves, hostsPerLeaf int, lmc uint8) *subnet {
 	s.Responder = responder.New(s, func(_ uint16, b []byte) {
 		m, _ := samad.Parse(b)
 		s.mu.Lock()
-		s.bytesDown += len(b)
-		down := s.down
+		s.bytesFromSA += len(b)
+		fromSA := s.fromSA
 		s.mu.Unlock()
-		if down == nil || down(&m) {
+		if fromSA == nil || fromSA(&m) {
 			s.deliver(m)
 		}
 	})
@@ -86,6 +87,7 @@ func (s *subnet) deliver(m samad.Message) {
 	s.queue.Deliver(m.Marshal()[:samad.HeaderLen+len(m.Data)])
 }
 
+// set calls change with s.mu held.
 func (s *subnet) set(change func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -180,11 +182,12 @@ func simulate(t *testing.T, lmc uint8, test func(t *testing.T, s *subnet, c *Cli
 	})
 }
 
-// far is a host behind the narrow link.
+// far is a host behind the slow link.
 const far = 5
 
 var base = provider.Path{Interface: "ib0", Local: netip.MustParseAddr("10.0.0.1"), Remote: netip.MustParseAddrPort("10.0.0.2:7471")}
 
+// to returns the query from host 0 to host.
 func to(host int) Query { return Query{Source: hostGID(0), Destination: hostGID(host)} }
 
 func mustList(t *testing.T, c *Client, q Query) []provider.Path {
@@ -211,4 +214,96 @@ func watch(t *testing.T, c *Client) func() []verbs.Change {
 		changes = nil
 		return seen
 	}
+}
+
+func dropAll(*samad.Message) bool { return false }
+
+// delayAnswers delays each answer by d.
+func (s *subnet) delayAnswers(d time.Duration) {
+	s.set(func() {
+		s.fromSA = func(m *samad.Message) bool {
+			answer := *m
+			time.AfterFunc(d, func() { s.deliver(answer) })
+			return false
+		}
+	})
+}
+
+func (s *subnet) sendTimes(a samad.Attribute) (times []time.Time) {
+	s.set(func() {
+		for i, m := range s.sent {
+			if m.Attribute == a {
+				times = append(times, s.sentAt[i])
+			}
+		}
+	})
+	return times
+}
+
+// requireAll checks that paths has every pair of LIDs once, each with its routes.
+func requireAll(t *testing.T, s *subnet, paths []provider.Path) {
+	t.Helper()
+	pairs := map[[2]uint16]bool{}
+	for _, p := range paths {
+		ib := p.InfiniBand
+		pairs[[2]uint16{ib.SourceLID, ib.DestinationLID}] = true
+		require.Empty(t, p.Notes)
+		require.Equal(t, fmt.Sprint("spine", ib.DestinationLID%2), ib.Forward[1].Name)
+		require.Equal(t, fmt.Sprint("spine", ib.SourceLID%2), ib.Return[1].Name)
+	}
+	require.Len(t, pairs, len(paths))
+	require.Equal(t, 1<<(2*s.lmc), len(paths))
+}
+
+// reassemble makes the subnet reassemble each table itself, as the kernel does. It
+// lets finish change the table before the client gets it.
+func (s *subnet) reassemble(finish func(*samad.Message)) {
+	var mu sync.Mutex
+	tables := map[uint64]samad.Message{}
+	s.fromSA = func(m *samad.Message) bool {
+		if m.RMPP.Flags == 0 {
+			return true
+		}
+		mu.Lock()
+		table := tables[m.TID]
+		if m.RMPP.Flags&samad.First != 0 {
+			table = *m
+			table.Data = nil
+		}
+		table.Data = append(table.Data, m.Payload()...)
+		tables[m.TID] = table
+		mu.Unlock()
+		if m.RMPP.Flags&samad.Last == 0 {
+			s.Handle(firstHostLID, m.Ack(m.RMPP.Segment, m.RMPP.Segment+1).Marshal())
+			return false
+		}
+		*m = table
+		finish(m)
+		return true
+	}
+}
+
+// likeIbsim cuts a table to one packet, whose end is garbage.
+func likeIbsim(m *samad.Message) {
+	m.RMPP = samad.RMPP{Flags: samad.Active}
+	m.Data = m.Data[:min(len(m.Data), samad.DataLen)]
+	for i := ibsimValidLen; i < len(m.Data); i++ {
+		m.Data[i] = 3
+	}
+}
+
+var pathChanged = verbs.Change{Kind: verbs.PathChanged}
+
+// settleTime is longer than all of settleSteps together.
+const settleTime = 25 * time.Second
+
+// check calls Check, and fails the test if that sends a request.
+func check(t *testing.T, s *subnet, c *Client, p provider.Path) error {
+	t.Helper()
+	synctest.Wait()
+	before := s.requests()
+	err := c.Check(p)
+	synctest.Wait()
+	require.Equal(t, before, s.requests())
+	return err
 }

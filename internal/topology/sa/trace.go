@@ -18,21 +18,23 @@ import (
 // for the records on the way. It serves one listing of paths.
 type tracer struct {
 	c     *Client
-	first samad.PathRecord
+	first samad.PathRecord // the first path of the listing
 	// routes is keyed by the base LID of the sender and the destination LID.
 	routes map[[2]uint16]route
-	// links holds the links that have been met, in both directions.
+	// links maps each end of a known link to its other end.
 	links map[port]port
 }
 
+// A port is one end of a link.
 type port struct {
 	lid    uint16
 	number uint8
 }
 
+// A route is the switches on the way to one LID, or the reason that they are unknown.
 type route struct {
 	hops []provider.Hop
-	// rate is the narrowest link's, or zero if that is unknown.
+	// rate is that of the slowest link, or zero if that is unknown.
 	rate qos.Rate
 	err  error
 }
@@ -44,23 +46,26 @@ func newTracer(c *Client, first samad.PathRecord) *tracer {
 // describe adds its figures, routes and components to a path.
 func (t *tracer) describe(ctx context.Context, p *provider.Path) {
 	ib := p.InfiniBand
-	// The record's rate covers the policy's limit, but not the way back.
+	// The record's rate includes the QoS policy's limit, but ignores the return route.
 	p.MTU, p.Bandwidth = reported(ib.MTU), reported(ib.Rate)
 
-	// All of a port's LIDs have one record, so every path asks by the same one.
-	src, err1 := t.node(ctx, t.first.SLID)
-	dst, err2 := t.node(ctx, t.first.DLID)
-	err := cmp.Or(err1, err2)
+	// All of a port's LIDs share one NodeRecord. Every path asks by the first path's
+	// LIDs, so that the cache can answer.
+	src, srcErr := t.node(ctx, t.first.SLID)
+	dst, dstErr := t.node(ctx, t.first.DLID)
+	err := cmp.Or(srcErr, dstErr)
 	var forward, back route
 	if err == nil {
 		addEnd(p, qos.Local, src)
 		addEnd(p, qos.Remote, dst)
-		forward, back = t.route(ctx, src, dst, ib.DestinationLID), t.route(ctx, dst, src, ib.SourceLID)
+		forward = t.route(ctx, src, dst, ib.DestinationLID)
+		back = t.route(ctx, dst, src, ib.SourceLID)
 		err = cmp.Or(forward.err, back.err)
 	}
 	if err != nil {
-		// Some of the switches would make the path look more disjoint than it is.
-		p.Notes = append(p.Notes, fmt.Sprintf("the switches are unknown, and the bandwidth is the forward route's: %v", err))
+		// List no switches, since a partial list could make paths look disjoint.
+		note := fmt.Sprintf("the switches are unknown, and the bandwidth is the forward route's: %v", err)
+		p.Notes = append(p.Notes, note)
 		return
 	}
 
@@ -71,18 +76,20 @@ func (t *tracer) describe(ctx context.Context, p *provider.Path) {
 			p.Components = append(p.Components, c)
 		}
 	}
-	if links := min(forward.rate, back.rate); links > 0 {
-		p.Bandwidth = reported(min(links, cmp.Or(ib.Rate, links)))
+	if slowest := min(forward.rate, back.rate); slowest > 0 {
+		p.Bandwidth = reported(min(slowest, cmp.Or(ib.Rate, slowest)))
 	} else if src.LID != dst.LID {
 		p.Notes = append(p.Notes, "the bandwidth is the forward route's, since not every link's speed is known")
 	}
 }
 
 // addEnd adds a port and its adapter to p's components, unless p names them
-// already. They go by GUID: one card's nodes have different descriptions.
+// already. They are named by GUID, because the nodes of one card have different
+// descriptions.
 func addEnd(p *provider.Path, side qos.Side, n samad.NodeRecord) {
 	add := func(kind qos.Domains, name string) {
-		if !slices.ContainsFunc(p.Components, func(c qos.Component) bool { return c.Kind == kind && c.Side == side }) {
+		sameRole := func(c qos.Component) bool { return c.Kind == kind && c.Side == side }
+		if !slices.ContainsFunc(p.Components, sameRole) {
 			p.Components = append(p.Components, qos.Component{Kind: kind, Side: side, Name: name, Source: qos.Reported})
 		}
 	}
@@ -112,6 +119,7 @@ func (t *tracer) node(ctx context.Context, lid uint16) (samad.NodeRecord, error)
 	return get(ctx, t.c, samad.NodeLID, samad.NodeRecord{LID: lid})
 }
 
+// route is like trace, but traces each route only once.
 func (t *tracer) route(ctx context.Context, src, dst samad.NodeRecord, dlid uint16) route {
 	key := [2]uint16{src.LID, dlid}
 	r, ok := t.routes[key]
@@ -128,19 +136,19 @@ func (t *tracer) trace(ctx context.Context, src, dst samad.NodeRecord, dlid uint
 	if src.LID == dst.LID {
 		return hops, 0, nil
 	}
-	// With the last link known from the host's side, its switch is not asked for it.
-	if _, err := t.across(ctx, port{dst.LID, dst.Port}); err != nil {
+	// Look up the last link by the host's LID, which saves a query by its switch's.
+	if _, err := t.peerPort(ctx, port{dst.LID, dst.Port}); err != nil {
 		return nil, 0, err
 	}
 	out := port{src.LID, src.Port}
-	narrowest := t.rate(ctx, out)
+	slowest := t.rate(ctx, out)
 	for range maxHops + 1 {
-		in, err := t.across(ctx, out)
+		in, err := t.peerPort(ctx, out)
 		if err != nil {
 			return nil, 0, err
 		}
 		if in.lid == dst.LID {
-			return hops, narrowest, nil
+			return hops, slowest, nil
 		}
 		n, err := t.node(ctx, in.lid)
 		if err != nil {
@@ -150,9 +158,11 @@ func (t *tracer) trace(ctx context.Context, src, dst samad.NodeRecord, dlid uint
 			return nil, 0, fmt.Errorf("the route to LID %d ends at LID %d", dlid, in.lid)
 		}
 		t.c.mu.Lock()
-		t.c.switches[in.lid] = n.NodeGUID
+		t.c.switchGUIDs[in.lid] = n.NodeGUID
 		t.c.mu.Unlock()
-		lft, err := get(ctx, t.c, samad.LFTLID|samad.LFTBlockNumber, samad.LFTRecord{LID: in.lid, Block: dlid / samad.LFTBlock})
+		// Get the block of the switch's linear forwarding table that has dlid.
+		block := samad.LFTRecord{LID: in.lid, Block: dlid / samad.LFTBlock}
+		lft, err := get(ctx, t.c, samad.LFTLID|samad.LFTBlockNumber, block)
 		if err != nil {
 			return nil, 0, err
 		}
@@ -160,8 +170,15 @@ func (t *tracer) trace(ctx context.Context, src, dst samad.NodeRecord, dlid uint
 		if out.number == samad.NoPort || out.number == 0 {
 			return nil, 0, fmt.Errorf("the switch at LID %d has no route to LID %d", in.lid, dlid)
 		}
-		hop := provider.Hop{GUID: n.NodeGUID, Name: printable(n.Description), In: int(in.number), Out: int(out.number), Rate: t.rate(ctx, out)}
-		hops, narrowest = append(hops, hop), min(narrowest, hop.Rate)
+		hop := provider.Hop{
+			GUID: n.NodeGUID,
+			Name: printable(n.Description),
+			In:   int(in.number),
+			Out:  int(out.number),
+			Rate: t.rate(ctx, out),
+		}
+		hops = append(hops, hop)
+		slowest = min(slowest, hop.Rate)
 	}
 	return nil, 0, fmt.Errorf("the route to LID %d is a loop, or has more than %d switches", dlid, maxHops)
 }
@@ -176,14 +193,15 @@ func (t *tracer) rate(ctx context.Context, p port) qos.Rate {
 	return info.Rate()
 }
 
-// across returns the port at the other end of p's cable.
-func (t *tracer) across(ctx context.Context, p port) (port, error) {
+// peerPort returns the port at the other end of p's cable.
+func (t *tracer) peerPort(ctx context.Context, p port) (port, error) {
 	if peer, ok := t.links[p]; ok {
 		return peer, nil
 	}
-	link, err := get(ctx, t.c, samad.LinkFromLID|samad.LinkFromPort, samad.LinkRecord{FromLID: p.lid, FromPort: p.number})
+	want := samad.LinkRecord{FromLID: p.lid, FromPort: p.number}
+	link, err := get(ctx, t.c, samad.LinkFromLID|samad.LinkFromPort, want)
 	if errors.Is(err, errNoRecord) {
-		link, err = t.search(ctx, p)
+		link, err = t.searchLinks(ctx, p)
 	}
 	if err != nil {
 		return port{}, err
@@ -193,20 +211,23 @@ func (t *tracer) across(ctx context.Context, p port) (port, error) {
 	return peer, nil
 }
 
-// search finds a link among those that leave by the same port number. OpenSM
-// finds none by the LID of a switch unless that is a multiple of 2^LMC.
-func (t *tracer) search(ctx context.Context, p port) (samad.LinkRecord, error) {
+// searchLinks finds p's link among all those that leave by the same port number.
+// It works around a bug in OpenSM, which finds no link by the LID of a switch
+// unless that is a multiple of 2^LMC.
+func (t *tracer) searchLinks(ctx context.Context, p port) (samad.LinkRecord, error) {
 	mask, want := samad.LinkFromPort, samad.LinkRecord{FromPort: p.number}
 	for {
-		links, cut, err := table(ctx, t.c, mask, want)
+		links, truncated, err := getTable(ctx, t.c, mask, want)
 		if err != nil {
 			return samad.LinkRecord{}, err
 		}
 		if i := slices.IndexFunc(links, func(l samad.LinkRecord) bool { return l.FromLID == p.lid }); i >= 0 {
 			return links[i], nil
 		}
-		// A table that was cut short is taken in slices, by the far port's number.
-		if want.ToPort == 0 && !cut || want.ToPort == samad.NoPort-1 {
+		// If the table was truncated, ask for it in parts, one for each number that
+		// the far port can have.
+		sawWholeTable := want.ToPort == 0 && !truncated
+		if sawWholeTable || want.ToPort == samad.NoPort-1 {
 			return samad.LinkRecord{}, fmt.Errorf("no link was found at port %d of LID %d", p.number, p.lid)
 		}
 		mask |= samad.LinkToPort

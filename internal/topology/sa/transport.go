@@ -6,7 +6,21 @@ import (
 	"sync"
 )
 
-// queueLen holds a full window of every answer that can be in flight.
+// A Transport carries MADs between one port and the SA.
+type Transport interface {
+	// Send sends one MAD, which it may keep. It is called concurrently, and does
+	// not wait for the network.
+	Send(mad []byte) error
+	// Receive waits for a MAD, or for a multi-packet answer that has already
+	// been reassembled. An error is final.
+	Receive() ([]byte, error)
+	// Reports returns nil if the SA's Reports can arrive, or else the reason.
+	Reports() error
+	// Close makes Receive fail.
+	Close() error
+}
+
+// queueLen has room for a full RMPP window of every answer that can be in flight.
 const queueLen = 2 * maxInFlight * window
 
 // A Queue is a Transport for a network that delivers packets by calling a function.
