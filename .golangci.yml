@@ -11,6 +11,7 @@ linters:
     - errorlint
     - gocritic
     - intrange
+    - lll
     - misspell
     - nilerr
     - nolintlint
@@ -20,127 +21,238 @@ linters:
     - wastedassign
   settings:
     depguard:
-      # Imports run one way. Tests may import what they like.
+      # Imports run one way: each layer lists what it may import of this module. Tests may import what they like.
       rules:
         # The bottom.
-        qos:
-          list-mode: strict
+        bottom:
+          list-mode: lax
           files:
             - "${base-path}/qos/**"
             - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
+        # Plumbing knows nothing of RDMA.
+        base:
+          list-mode: lax
+          files:
+            - "${base-path}/internal/base/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
           allow:
-            - $gostd
+            - github.com/rdmaconn/rdmaconn/internal/base
         # Codecs know only each other and qos.
-        codecs:
-          list-mode: strict
+        wire:
+          list-mode: lax
           files:
             - "${base-path}/internal/wire/**"
-            - "!${base-path}/internal/wire/dissect/**"
             - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
           allow:
-            - $gostd
             - github.com/rdmaconn/rdmaconn/internal/wire
             - github.com/rdmaconn/rdmaconn/qos
-        # The contract and the engines know no back end.
-        contract:
-          list-mode: strict
+        # What a program sees of an interconnect.
+        provider:
+          list-mode: lax
+          files:
+            - "${base-path}/provider/*.go"
+            - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
+          allow:
+            - github.com/rdmaconn/rdmaconn/internal/base
+            - github.com/rdmaconn/rdmaconn/qos
+        # The contract knows neither side of it.
+        verbs:
+          list-mode: lax
           files:
             - "${base-path}/internal/verbs/**"
-            - "${base-path}/internal/backend/softmem/**"
-            - "${base-path}/internal/backend/softib/rc/**"
-            - "${base-path}/internal/backend/softib/cm/**"
             - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
           allow:
-            - $gostd
-            - github.com/rdmaconn/rdmaconn/internal/base/agenda
-            - github.com/rdmaconn/rdmaconn/internal/base/errkind
             - github.com/rdmaconn/rdmaconn/internal/verbs
-            - github.com/rdmaconn/rdmaconn/internal/backend/softmem
-            - github.com/rdmaconn/rdmaconn/internal/wire
+            - github.com/rdmaconn/rdmaconn/internal/base
             - github.com/rdmaconn/rdmaconn/provider$
             - github.com/rdmaconn/rdmaconn/qos
-        # Back ends know nothing that is built on them.
-        back-ends:
+        # What the system knows of paths.
+        topology:
+          list-mode: lax
           files:
-            - "${base-path}/provider/**"
-            - "${base-path}/internal/topology/netinfo/**"
-            - "${base-path}/internal/backend/rdmacore/**"
-            - "${base-path}/internal/topology/sa/**"
-            - "${base-path}/internal/backend/softib/**"
-            - "${base-path}/internal/backend/softiwarp/**"
-            - "${base-path}/internal/backend/softib/udplink/**"
+            - "${base-path}/internal/topology/**"
             - "!$test"
           deny:
-            - pkg: github.com/rdmaconn/rdmaconn/conn
-            - pkg: github.com/rdmaconn/rdmaconn/internal/protocol/datagram
-            - pkg: github.com/rdmaconn/rdmaconn/internal/protocol/multipath
-            - pkg: github.com/rdmaconn/rdmaconn/internal/protocol/stream
-        # Streams ask for capabilities, and name no back end.
-        streams:
-          files:
-            - "${base-path}/internal/protocol/stream/**"
-            - "${base-path}/internal/protocol/multipath/**"
-            - "!$test"
-          deny:
-            - pkg: github.com/rdmaconn/rdmaconn/conn
-            - pkg: github.com/rdmaconn/rdmaconn/internal/backend/softib/cm
-            - pkg: github.com/rdmaconn/rdmaconn/internal/protocol/datagram
-            - pkg: github.com/rdmaconn/rdmaconn/internal/backend/softib/rc$
-            - pkg: github.com/rdmaconn/rdmaconn/internal/backend/rdmacore
-            - pkg: github.com/rdmaconn/rdmaconn/internal/backend/softib
-            - pkg: github.com/rdmaconn/rdmaconn/internal/backend/softiwarp
-            - pkg: github.com/rdmaconn/rdmaconn/provider/
-        # Datagrams use the contract, and a stream for connected mode.
-        datagram:
-          list-mode: strict
-          files:
-            - "${base-path}/internal/protocol/datagram/**"
-            - "!$test"
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
           allow:
-            - $gostd
-            - github.com/rdmaconn/rdmaconn/internal/verbs/progress
-            - github.com/rdmaconn/rdmaconn/internal/protocol/stream
+            - github.com/rdmaconn/rdmaconn/internal/topology
+            - github.com/rdmaconn/rdmaconn/internal/wire
             - github.com/rdmaconn/rdmaconn/internal/verbs
-        # One stream knows nothing of several.
-        stream:
+            - github.com/rdmaconn/rdmaconn/internal/base
+            - github.com/rdmaconn/rdmaconn/provider$
+            - github.com/rdmaconn/rdmaconn/qos
+        # The engines that do no I/O.
+        engines:
+          list-mode: lax
           files:
-            - "${base-path}/internal/protocol/stream/**"
+            - "${base-path}/internal/backend/softib/rc/**"
+            - "${base-path}/internal/backend/softib/cm/**"
+            - "${base-path}/internal/backend/softmem/**"
             - "!$test"
           deny:
-            - pkg: github.com/rdmaconn/rdmaconn/internal/protocol/multipath
-        # Choosing paths is optional.
-        library:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
+          allow:
+            - github.com/rdmaconn/rdmaconn/internal/backend/softmem
+            - github.com/rdmaconn/rdmaconn/internal/wire
+            - github.com/rdmaconn/rdmaconn/internal/verbs
+            - github.com/rdmaconn/rdmaconn/internal/base
+            - github.com/rdmaconn/rdmaconn/provider$
+            - github.com/rdmaconn/rdmaconn/qos
+        # Back ends and providers know nothing that is built on the contract.
+        backend:
+          list-mode: lax
           files:
-            - "$all"
-            - "!${base-path}/cmd/**"
-            - "!${base-path}/examples/**"
-            - "!${base-path}/internal/command/doctor/**"
-            - "!${base-path}/pathsel/**"
+            - "${base-path}/internal/backend/**"
+            - "${base-path}/provider/*/**"
             - "!$test"
           deny:
-            - pkg: github.com/rdmaconn/rdmaconn/cmd
-            - pkg: github.com/rdmaconn/rdmaconn/pathsel
-        # Test support stays out of programs.
-        product:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
+          allow:
+            - github.com/rdmaconn/rdmaconn/internal/backend
+            - github.com/rdmaconn/rdmaconn/internal/topology
+            - github.com/rdmaconn/rdmaconn/internal/wire
+            - github.com/rdmaconn/rdmaconn/internal/verbs
+            - github.com/rdmaconn/rdmaconn/internal/base
+            - github.com/rdmaconn/rdmaconn/provider$
+            - github.com/rdmaconn/rdmaconn/qos
+        # Protocols know the contract, and no back end.
+        protocol:
+          list-mode: lax
           files:
-            - "$all"
-            - "!${base-path}/internal/test/conformance/**"
-            - "!${base-path}/internal/test/conntest/**"
-            - "!${base-path}/internal/test/lab/**"
+            - "${base-path}/internal/protocol/**"
             - "!$test"
           deny:
-            - pkg: github.com/rdmaconn/rdmaconn/internal/test/conformance
-            - pkg: github.com/rdmaconn/rdmaconn/internal/test/conntest
-            - pkg: github.com/rdmaconn/rdmaconn/internal/test/lab
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
+          allow:
+            - github.com/rdmaconn/rdmaconn/internal/protocol/stream
+            - github.com/rdmaconn/rdmaconn/internal/protocol/endpoint
+            - github.com/rdmaconn/rdmaconn/internal/verbs
+            - github.com/rdmaconn/rdmaconn/internal/base
+            - github.com/rdmaconn/rdmaconn/provider$
+            - github.com/rdmaconn/rdmaconn/qos
+        # Dialing is given its providers, and names none.
+        dial:
+          list-mode: lax
+          files:
+            - "${base-path}/internal/dial/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
+          allow:
+            - github.com/rdmaconn/rdmaconn/internal/protocol
+            - github.com/rdmaconn/rdmaconn/internal/verbs
+            - github.com/rdmaconn/rdmaconn/internal/base
+            - github.com/rdmaconn/rdmaconn/provider$
+            - github.com/rdmaconn/rdmaconn/qos
+        # So is listening, which also follows the addresses of the host.
+        listen:
+          list-mode: lax
+          files:
+            - "${base-path}/internal/listen/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
+          allow:
+            - github.com/rdmaconn/rdmaconn/internal/dial
+            - github.com/rdmaconn/rdmaconn/internal/protocol
+            - github.com/rdmaconn/rdmaconn/internal/topology/netinfo
+            - github.com/rdmaconn/rdmaconn/internal/verbs
+            - github.com/rdmaconn/rdmaconn/internal/base
+            - github.com/rdmaconn/rdmaconn/provider$
+            - github.com/rdmaconn/rdmaconn/qos
+        # conn names the providers, and never imports pathsel.
+        conn:
+          list-mode: lax
+          files:
+            - "${base-path}/conn/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
+          allow:
+            - github.com/rdmaconn/rdmaconn/internal/dial
+            - github.com/rdmaconn/rdmaconn/internal/listen
+            - github.com/rdmaconn/rdmaconn/internal/protocol
+            - github.com/rdmaconn/rdmaconn/internal/verbs
+            - github.com/rdmaconn/rdmaconn/internal/base
+            - github.com/rdmaconn/rdmaconn/provider
+            - github.com/rdmaconn/rdmaconn/qos
+        # Choosing paths is built on conn.
+        pathsel:
+          list-mode: lax
+          files:
+            - "${base-path}/pathsel/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
+          allow:
+            - github.com/rdmaconn/rdmaconn/conn
+            - github.com/rdmaconn/rdmaconn/internal/dial
+            - github.com/rdmaconn/rdmaconn/internal/protocol/probe
+            - github.com/rdmaconn/rdmaconn/internal/verbs
+            - github.com/rdmaconn/rdmaconn/internal/base
+            - github.com/rdmaconn/rdmaconn/provider$
+            - github.com/rdmaconn/rdmaconn/qos
+        # Examples use only what other programs can.
+        examples:
+          list-mode: lax
+          files:
+            - "${base-path}/examples/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
+          allow:
+            - github.com/rdmaconn/rdmaconn/conn
+            - github.com/rdmaconn/rdmaconn/pathsel
+            - github.com/rdmaconn/rdmaconn/provider
+            - github.com/rdmaconn/rdmaconn/qos
+        # Test support stays out of the command too.
+        command:
+          files:
+            - "${base-path}/cmd/**"
+            - "${base-path}/internal/command/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn/internal/test
     errorlint:
       # io.EOF and a few others are promised bare, and compared by identity.
       comparison: false
+    gocritic:
+      enabled-checks: [initClause]
+    lll:
+      line-length: 120
     nolintlint:
       require-explanation: true
       require-specific: true
   exclusions:
     presets: [std-error-handling]
     rules:
+      # Tables of cases read best with one case on a line.
+      - path: _test\.go
+        linters: [lll]
       # Examples use log.Fatal as the standard library's do.
       - path: example.*_test\.go
         text: exitAfterDefer

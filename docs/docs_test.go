@@ -97,7 +97,7 @@ func TestNamesExist(t *testing.T) {
 			defined := name == "TestConn" || strings.Contains(code.String(), "\nfunc "+name)
 			assert.True(t, defined, "%s names %s, which no Go file has", page, name)
 		}
-		for _, path := range regexp.MustCompile(`(\binternal|\.ci)/[\w/.]*\w`).FindAllString(text, -1) {
+		for _, path := range regexp.MustCompile(`(\binternal|\.ci)/[\w/.-]*\w`).FindAllString(text, -1) {
 			_, err := os.Stat(filepath.Join("..", path))
 			assert.NoError(t, err, page)
 		}
