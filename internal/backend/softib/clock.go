@@ -7,77 +7,96 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/base/agenda"
 )
 
-// A clock serves all of a port's deadlines with one timer. Deadlines are only
-// ever brought forward: one that has moved back rings early, and is set again.
-// So the busy path seldom touches either the heap or the timer.
+// A clock serves all of a port's deadlines with one timer. Its methods need port.mu.
+//
+// An alarm is only ever moved earlier. If the deadline behind it has moved later, the
+// alarm fires early and its owner sets it again. So the hot path seldom touches either
+// the heap or the timer.
 type clock struct {
-	alarms agenda.Agenda[ringer]
-	timer  Timer
-	armed  time.Duration
-	// Nothing rings before caughtUp.
-	caughtUp time.Duration
+	sendDelayedAt time.Duration // when the delayed ACKs are due, or rc.Never
+	alarms        agenda.Agenda[alarmOwner]
+	timer         Timer
+	firesAt       time.Duration // what the timer is set to, or rc.Never
+	graceUntil    time.Duration // no alarm fires before this
 }
 
-// A timer that rings later than stall shows that this process has not been
-// running. Its reader then gets catchUp to find the answers that came meanwhile,
-// before their absence is held against any peer.
+// A timer that fires more than stallThreshold late shows that this process has not been
+// running. The reader then gets stallGrace to handle the ACKs that arrived meanwhile,
+// so that no peer is blamed for the silence.
 const (
-	stall   = 2 * time.Millisecond
-	catchUp = time.Millisecond
+	stallThreshold = 2 * time.Millisecond
+	stallGrace     = time.Millisecond
 )
 
-// An alarm is an entry in a clock.
-type alarm = agenda.Entry[ringer]
+// An alarm is a deadline in a clock.
+type alarm = agenda.Entry[alarmOwner]
 
-type ringer interface{ ring() }
+// An alarmOwner is called when its alarm is due.
+type alarmOwner interface{ onAlarmLocked() }
 
-// schedule has a ring no later than at.
+// schedule makes a fire no later than at.
 func (c *clock) schedule(a *alarm, at time.Duration) { c.alarms.Hasten(a, at) }
 
 func (c *clock) cancel(a *alarm) { c.alarms.Cancel(a) }
 
-func (p *port) setTimer() {
-	at := min(p.handoverAt, p.ackAt)
-	if p.alarms.Len() > 0 {
-		at = min(at, p.alarms.Next())
+// setTimerLocked makes the timer fire no later than the port's earliest deadline.
+func (p *port) setTimerLocked() {
+	c := &p.clock
+	at := min(p.readers.handoverAt, c.sendDelayedAt)
+	if c.alarms.Len() > 0 {
+		at = min(at, c.alarms.Next())
 	}
 	if t := p.cm.Deadline(); !t.IsZero() {
-		at = min(at, t.Sub(p.origin))
+		at = min(at, t.Sub(p.epoch))
 	}
-	if at = max(at, p.caughtUp); at >= p.armed || p.err != nil {
+	at = max(at, c.graceUntil)
+	if at >= c.firesAt || p.err != nil {
 		return
 	}
-	if link, ok := p.link.(TimerPort); ok && p.timer == nil {
-		p.timer = link.NewTimer(p.tick)
+	if link, ok := p.link.(TimerPort); ok && c.timer == nil {
+		c.timer = link.NewTimer(p.onTimer)
 	}
-	if p.armed = at; p.timer == nil {
-		p.timer = time.AfterFunc(at-p.now, p.tick)
+	c.firesAt = at
+	if c.timer == nil {
+		c.timer = time.AfterFunc(at-p.now, p.onTimer)
 	} else {
-		p.timer.Reset(at - p.now)
+		c.timer.Reset(at - p.now)
 	}
 }
 
-func (p *port) tick() {
+// onTimer handles the deadlines that are due.
+func (p *port) onTimer() {
 	p.lock()
 	defer p.unlock()
-	if p.now >= p.handoverAt {
-		p.glance() // the answers that alarms wait for may be there
-		p.handoverAt = rc.Never
-		if p.reader == nil {
-			p.wake(&p.pumper)
+	if p.now >= p.readers.handoverAt {
+		// The ACKs that the alarms wait for may have arrived unread. This releases
+		// p.mu for a moment.
+		p.pollLocked()
+		p.readers.handoverAt = rc.Never
+		if p.readers.current == nil {
+			p.wakeLocked(&p.readers.background)
 		}
 	}
-	if p.now-p.armed > stall && p.armed != p.caughtUp {
-		p.caughtUp = p.now + catchUp
+
+	c := &p.clock
+	// The end of a grace period starts no new one, even if it comes late too.
+	if p.now-c.firesAt > stallThreshold && c.firesAt != c.graceUntil {
+		c.graceUntil = p.now + stallGrace
 	}
-	if p.armed = rc.Never; p.err != nil || p.now < p.caughtUp {
+	c.firesAt = rc.Never
+	if p.err != nil || p.now < c.graceUntil {
 		return
 	}
-	if p.now >= p.ackAt {
-		p.acknowledge()
+
+	if p.now >= c.sendDelayedAt {
+		p.sendDelayedLocked()
 	}
-	p.cm.Advance(p.time())
-	for a := p.alarms.Due(p.now); a != nil; a = p.alarms.Due(p.now) {
-		a.Owner.ring()
+	p.cm.Advance(p.timeLocked())
+	for {
+		a := c.alarms.Due(p.now)
+		if a == nil {
+			return
+		}
+		a.Owner.onAlarmLocked()
 	}
 }

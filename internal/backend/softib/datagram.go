@@ -17,35 +17,40 @@ import (
 const (
 	// datagramDepth is how many datagrams may wait for Receive.
 	datagramDepth = 1024
-	// The MTUs of the routes back to senders are remembered, up to a point.
-	returnMTULife = time.Second
-	maxReturnMTUs = 1024
+	// The MTUs of the routes back to senders are cached. The cache is cleared after
+	// returnMTUMaxAge, or when it has maxReturnMTUs entries.
+	returnMTUMaxAge = time.Second
+	maxReturnMTUs   = 1024
 )
 
-// A datagramQP implements verbs.DatagramQP. What may change is under its port's
-// lock.
+// A datagramQP implements verbs.DatagramQP. It holds a reference to its port until it is
+// closed. The fields that change are guarded by port.mu.
 type datagramQP struct {
 	provider *Provider
 	port     *port
 	qpn      uint32
 	options  verbs.Options
 	service  *cm.Service
-	done     chan struct{}
+	done     chan struct{} // closed by Close
 	closed   bool
 
-	// turn is held by the one call to Receive that may use waiter.
-	turn     chan struct{}
-	waiter   waiter
-	deadline time.Time
-	alarm    alarm
+	// receiving is a semaphore, held by the one call to Receive that may use waiter.
+	receiving chan struct{}
+	waiter    waiter
+	deadline  time.Time
+	alarm     alarm
 
-	head, tail, free *datagram
-	queued           int
+	// The datagrams that wait for Receive are a linked list from head to tail.
+	head, tail *datagram
+	free       *datagram // a list of items whose buffers can be reused
+	queued     int
 
-	returnMTUs map[Route]int
-	forgetAt   time.Duration
+	// returnMTUs is a plain map, so that Receive takes no second lock and reads no clock.
+	returnMTUs         map[Route]int
+	returnMTUsExpireAt time.Duration
 }
 
+// A datagram is an item in the receive queue.
 type datagram struct {
 	verbs.Datagram
 	route   Route
@@ -54,29 +59,36 @@ type datagram struct {
 }
 
 // ListenDatagram implements verbs.DatagramProvider. cfg.Answer runs under the
-// lock of the address, so it must not call the provider or what came from it.
+// lock of the address, so it must not call the provider or any object of the provider's.
 func (pr *Provider) ListenDatagram(addr netip.AddrPort, cfg verbs.DatagramConfig) (verbs.DatagramQP, error) {
 	d := &datagramQP{
-		provider: pr, options: cfg.Options, done: make(chan struct{}), turn: make(chan struct{}, 1),
+		provider:   pr,
+		options:    cfg.Options,
+		done:       make(chan struct{}),
+		receiving:  make(chan struct{}, 1),
 		returnMTUs: make(map[Route]int),
 	}
 	d.alarm.Owner = d
 	answer := func(q cm.Query) (a cm.Answer, accept bool) {
-		a, accept = cm.Answer{QPN: d.qpn, QKey: cm.DatagramQKey}, true
+		a = cm.Answer{QPN: d.qpn, QKey: cm.DatagramQKey}
+		accept = true
 		if cfg.Answer != nil {
 			a.Data, accept = cfg.Answer(q.Remote, q.Data)
 		}
 		return a, accept
 	}
 	err := pr.bind(addr, cfg.Options, func(p *port) (err error) {
-		if d.qpn, err = p.newQPN(); err != nil {
+		d.qpn, err = p.newQPNLocked()
+		if err != nil {
 			return err
 		}
-		if d.service, err = p.cm.Serve(addr, answer); err != nil {
+		d.service, err = p.cm.Serve(addr, answer)
+		if err != nil {
 			p.link.Release()
 			return err
 		}
-		d.port, p.datagrams[d.qpn] = p, d
+		d.port = p
+		p.datagrams[d.qpn] = d
 		return nil
 	})
 	if err != nil {
@@ -96,17 +108,19 @@ func (d *datagramQP) LID() uint16 {
 	return 0
 }
 
-func (d *datagramQP) err() error {
+func (d *datagramQP) errLocked() error {
 	if d.closed {
 		return net.ErrClosed
 	}
 	return d.port.err
 }
 
-func (d *datagramQP) Resolve(ctx context.Context, remote netip.AddrPort, privateData []byte) (verbs.Destination, []byte, error) {
+func (d *datagramQP) Resolve(
+	ctx context.Context, remote netip.AddrPort, privateData []byte,
+) (verbs.Destination, []byte, error) {
 	p := d.port
 	p.mu.Lock()
-	err := cmp.Or(d.err(), ctx.Err(), verbs.CheckSize("private data", len(privateData), verbs.MaxResolveData))
+	err := cmp.Or(d.errLocked(), ctx.Err(), verbs.CheckSize("private data", len(privateData), verbs.MaxResolveData))
 	p.mu.Unlock()
 	if err != nil {
 		return verbs.Destination{}, nil, err
@@ -115,22 +129,24 @@ func (d *datagramQP) Resolve(ctx context.Context, remote netip.AddrPort, private
 	if err != nil {
 		return verbs.Destination{}, nil, err
 	}
-	p.recheck(path, d.options.Class)
+	p.invalidateRoute(path, d.options.Class)
 	route, mtu, err := p.resolve(ctx, path, d.options)
 	if err != nil {
 		return verbs.Destination{}, nil, err
 	}
-	answer, err := d.ask(ctx, cm.Query{Local: d.Addr(), Remote: remote, Route: p.toCM(route, 0), Data: privateData})
+	query := cm.Query{Local: d.Addr(), Remote: remote, Route: p.toCMRoute(route, 0), Data: privateData}
+	answer, err := d.lookUp(ctx, query)
 	if err != nil {
 		return verbs.Destination{}, nil, err
 	}
 	to := p.destination(route, answer.QPN, answer.QKey)
-	to.Addr, to.MTU = remote.Addr(), mtu
+	to.Addr = remote.Addr()
+	to.MTU = mtu
 	return to, answer.Data, nil
 }
 
-// ask sends a SIDR request and waits for the reply.
-func (d *datagramQP) ask(ctx context.Context, query cm.Query) (cm.Answer, error) {
+// lookUp sends a SIDR request and waits for the reply.
+func (d *datagramQP) lookUp(ctx context.Context, query cm.Query) (cm.Answer, error) {
 	type result struct {
 		answer cm.Answer
 		err    error
@@ -139,10 +155,13 @@ func (d *datagramQP) ask(ctx context.Context, query cm.Query) (cm.Answer, error)
 	if err != nil {
 		return cm.Answer{}, err
 	}
-	p, answered := d.port, make(chan result, 1)
+	p := d.port
+	answered := make(chan result, 1)
 	p.lock()
-	lookup, err := p.cm.Resolve(p.time(), query, t.inForce.CM, func(a cm.Answer, err error) { answered <- result{a, err} })
-	p.crowd()
+	lookup, err := p.cm.Resolve(p.timeLocked(), query, t.effective.CM, func(a cm.Answer, err error) {
+		answered <- result{a, err}
+	})
+	p.markContendedLocked() // This goroutine does not read, so another must.
 	p.unlock()
 	if err != nil {
 		return cm.Answer{}, err
@@ -161,11 +180,12 @@ func (d *datagramQP) ask(ctx context.Context, query cm.Query) (cm.Answer, error)
 	p.lock()
 	defer p.unlock()
 	lookup.Cancel()
-	return cm.Answer{}, cmp.Or(d.err(), ctx.Err(), fmt.Errorf("%w: no answer in %v", verbs.ErrUnreachable, t.handshake))
+	timedOut := fmt.Errorf("%w: no answer in %v", verbs.ErrUnreachable, t.handshake)
+	return cm.Answer{}, cmp.Or(d.errLocked(), ctx.Err(), timedOut)
 }
 
 func (p *port) destination(r Route, qpn, qkey uint32) verbs.Destination {
-	if p.infiniBand() {
+	if p.isInfiniBand() {
 		return verbs.Destination{GID: r.Addr, LID: r.RemoteLID, ServiceLevel: r.ServiceLevel, QPN: qpn, QKey: qkey}
 	}
 	return verbs.Destination{Addr: r.Addr, QPN: qpn, QKey: qkey}
@@ -175,28 +195,38 @@ func (d *datagramQP) Send(to verbs.Destination, payload []byte, imm uint32, hasI
 	p := d.port
 	p.lock()
 	defer p.unlock()
-	if err := cmp.Or(d.err(), verbs.CheckSize("datagram", len(payload), min(to.MTU, p.info.MTU))); err != nil {
+	if err := cmp.Or(d.errLocked(), verbs.CheckSize("datagram", len(payload), min(to.MTU, p.info.MTU))); err != nil {
 		return err
 	}
 	route := Route{Addr: to.Addr, TrafficClass: d.options.Class.TrafficClass()}
-	if p.infiniBand() {
-		route.Addr, route.RemoteLID, route.ServiceLevel = to.GID, to.LID, to.ServiceLevel
+	if p.isInfiniBand() {
+		route.Addr = to.GID
+		route.RemoteLID = to.LID
+		route.ServiceLevel = to.ServiceLevel
 	} else if to.Addr.BitLen() != p.addr.BitLen() {
 		return fmt.Errorf("%w: %v cannot send to %v", verbs.ErrUnreachable, p.addr, to.Addr)
 	}
 	packet := ib.Packet{
-		Opcode: ib.UDSend, Migrated: true, PKey: ib.DefaultPKey, DestQP: to.QPN, PSN: p.nextPSN(),
-		QKey: to.QKey, SourceQP: d.qpn, Imm: imm, Payload: payload,
+		Opcode:   ib.UDSend,
+		Migrated: true,
+		PKey:     ib.DefaultPKey,
+		DestQP:   to.QPN,
+		PSN:      p.nextDatagramPSNLocked(),
+		QKey:     to.QKey,
+		SourceQP: d.qpn,
+		Imm:      imm,
+		Payload:  payload,
 	}
 	if hasImm {
 		packet.Opcode = ib.UDSendImm
 	}
-	p.emit(route, &packet)
-	return p.flush()
+	p.emitLocked(route, &packet)
+	return p.flushLocked()
 }
 
-// input queues a datagram, and reports whether it had the right key.
-func (d *datagramQP) input(from Route, packet *ib.Packet) bool {
+// inputLocked queues a datagram if there is room, and reports whether it had the right
+// Q_Key.
+func (d *datagramQP) inputLocked(from Route, packet *ib.Packet) bool {
 	p := d.port
 	if packet.QKey != cm.DatagramQKey {
 		return false
@@ -205,81 +235,96 @@ func (d *datagramQP) input(from Route, packet *ib.Packet) bool {
 		p.counters.Overflowed++
 		return true
 	}
-	g := d.free
-	if g == nil {
-		g = new(datagram)
+	item := d.free
+	if item == nil {
+		item = new(datagram)
 	}
-	d.free = g.next
-	*g = datagram{route: from, payload: append(g.payload[:0], packet.Payload...), Datagram: verbs.Datagram{
-		Len: len(packet.Payload), From: p.destination(from, packet.SourceQP, packet.QKey),
-		Imm: packet.Imm, HasImm: packet.Opcode == ib.UDSendImm,
-	}}
-	if d.queued++; d.queued == 1 {
-		d.head = g
+	d.free = item.next
+	*item = datagram{
+		route:   from,
+		payload: append(item.payload[:0], packet.Payload...),
+		Datagram: verbs.Datagram{
+			Len:    len(packet.Payload),
+			From:   p.destination(from, packet.SourceQP, packet.QKey),
+			Imm:    packet.Imm,
+			HasImm: packet.Opcode == ib.UDSendImm,
+		},
+	}
+	d.queued++
+	if d.queued == 1 {
+		d.head = item
 	} else {
-		d.tail.next = g
+		d.tail.next = item
 	}
-	d.tail = g
-	p.deliver(&d.waiter)
+	d.tail = item
+	p.deliverLocked(&d.waiter)
 	return true
 }
 
+// Receive releases port.mu while it waits.
 func (d *datagramQP) Receive(buf []byte) (verbs.Datagram, error) {
-	// Whatever ends the wait of the call that has the turn ends the others' too.
-	d.turn <- struct{}{}
-	defer func() { <-d.turn }()
-	p, w := d.port, &d.waiter
+	// This wait needs no deadline of its own. A deadline or Close ends the call that
+	// holds the semaphore, and then each of the others in turn.
+	d.receiving <- struct{}{}
+	defer func() { <-d.receiving }()
+	p := d.port
+	w := &d.waiter
 	p.lock()
 	defer p.unlock()
-	w.waiting, w.resigned = true, false
+	w.waiting = true
+	w.yielded = false
 	defer func() { w.waiting = false }()
 	for {
-		if err := d.err(); err != nil {
+		if err := d.errLocked(); err != nil {
 			return verbs.Datagram{}, err
 		}
 		if !d.deadline.IsZero() {
-			left := d.deadline.Sub(p.time())
+			left := d.deadline.Sub(p.timeLocked())
 			if left <= 0 {
 				return verbs.Datagram{}, os.ErrDeadlineExceeded
 			}
-			p.schedule(&d.alarm, p.now+min(left, time.Hour))
+			// The limit of an hour keeps a distant deadline from overflowing.
+			p.clock.schedule(&d.alarm, p.now+min(left, time.Hour))
 		}
 		if d.queued > 0 {
 			break
 		}
-		p.await(w)
+		p.awaitLocked(w)
 	}
-	g := d.head
-	d.head, g.next, d.free = g.next, d.free, g
+	item := d.head
+	d.head = item.next
+	item.next = d.free
+	d.free = item
 	d.queued--
-	copy(buf, g.payload)
-	g.From.MTU = d.returnMTU(g.route)
-	return g.Datagram, nil
+	copy(buf, item.payload)
+	item.From.MTU = d.returnMTULocked(item.route)
+	return item.Datagram, nil
 }
 
-func (d *datagramQP) returnMTU(r Route) int {
+// returnMTULocked returns the MTU for a reply by the route r.
+func (d *datagramQP) returnMTULocked(r Route) int {
 	p := d.port
-	if p.now >= d.forgetAt || len(d.returnMTUs) >= maxReturnMTUs {
+	if p.now >= d.returnMTUsExpireAt || len(d.returnMTUs) >= maxReturnMTUs {
 		clear(d.returnMTUs)
-		d.forgetAt = p.now + returnMTULife
+		d.returnMTUsExpireAt = p.now + returnMTUMaxAge
 	}
 	mtu, ok := d.returnMTUs[r]
 	if !ok {
-		mtu = cmp.Or(p.mtu(r), p.info.MTU)
+		mtu = cmp.Or(p.routeMTU(r), p.info.MTU)
 		d.returnMTUs[r] = mtu
 	}
 	return mtu
 }
 
-func (d *datagramQP) ring() { d.port.wake(&d.waiter) }
+func (d *datagramQP) onAlarmLocked() { d.port.wakeLocked(&d.waiter) }
 
 func (d *datagramQP) SetReadDeadline(t time.Time) error {
 	p := d.port
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	d.deadline = t
-	p.wake(&d.waiter)
-	return d.err()
+	p.wakeLocked(&d.waiter)
+	return d.errLocked()
 }
 
 func (d *datagramQP) Close() error {
@@ -294,9 +339,9 @@ func (d *datagramQP) Close() error {
 	d.service.Close()
 	d.head, d.tail, d.free = nil, nil, nil
 	delete(p.datagrams, d.qpn)
-	p.cancel(&d.alarm)
-	p.wake(&d.waiter)
+	p.clock.cancel(&d.alarm)
+	p.wakeLocked(&d.waiter)
 	p.link.Release()
-	p.users--
+	p.refs--
 	return nil
 }

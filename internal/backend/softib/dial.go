@@ -3,11 +3,9 @@ package softib
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
-	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/cm"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -16,9 +14,10 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
+// An activeQP implements verbs.ActiveQP. It is the dialing end of a connection.
 type activeQP struct {
 	*qp
-	dialed bool
+	dialed bool // Connect has begun a handshake; guarded by port.mu
 	class  qos.Class
 }
 
@@ -38,7 +37,7 @@ func (pr *Provider) NewQP(ctx context.Context, path provider.Path, cfg verbs.QPC
 			}
 			path.Local = found.Local
 		}
-		p, err = pr.hold(path.Local)
+		p, err = pr.acquirePort(path.Local)
 		if errors.Is(err, verbs.ErrNoDevice) && !errors.Is(err, ErrTaken) {
 			return fmt.Errorf("%w: %w", verbs.ErrStalePath, err)
 		}
@@ -61,10 +60,12 @@ func (pr *Provider) NewQP(ctx context.Context, path provider.Path, cfg verbs.QPC
 		p.lock()
 		defer p.unlock()
 		path.Provider = pr
-		if q, err = p.newQP(cfg, path); err == nil {
-			q.follow(route, mtu)
+		q, err = p.newQPLocked(cfg, path)
+		if err != nil {
+			return err
 		}
-		return err
+		q.setRouteLocked(route, mtu)
+		return nil
 	})
 	if err != nil {
 		return nil, err
@@ -72,7 +73,8 @@ func (pr *Provider) NewQP(ctx context.Context, path provider.Path, cfg verbs.QPC
 	return &activeQP{qp: q, class: cfg.Class}, nil
 }
 
-// resolve makes one attempt to find the route of a path, and its MTU.
+// resolve makes one attempt to find the route of a path, and its MTU. It may block, so
+// the caller must not hold p.mu.
 func (p *port) resolve(ctx context.Context, path provider.Path, o verbs.Options) (Route, int, error) {
 	if err := ctx.Err(); err != nil {
 		return Route{}, 0, err
@@ -83,13 +85,15 @@ func (p *port) resolve(ctx context.Context, path provider.Path, o verbs.Options)
 	route, err := p.link.Resolve(attempt, path, o.Class)
 	if err != nil {
 		if ctx.Err() == nil && errors.Is(err, context.DeadlineExceeded) {
-			err = verbs.Transient(fmt.Errorf("%w: no route to %v after %v", verbs.ErrUnreachable, path.Remote.Addr(), timeout))
+			err = fmt.Errorf("%w: no route to %v after %v", verbs.ErrUnreachable, path.Remote.Addr(), timeout)
+			err = verbs.Transient(err)
 		}
 		return Route{}, 0, err
 	}
-	mtu := p.mtu(route)
+	mtu := p.routeMTU(route)
 	if mtu == 0 {
-		return Route{}, 0, fmt.Errorf("%w: no route to %v with an MTU of at least %d", verbs.ErrUnreachable, path.Remote.Addr(), ib.MinMTU)
+		return Route{}, 0, fmt.Errorf("%w: no route to %v with an MTU of at least %d",
+			verbs.ErrUnreachable, path.Remote.Addr(), ib.MinMTU)
 	}
 	if path.MTU.Known() {
 		mtu = min(mtu, cmp.Or(ib.FitMTU(path.MTU.Value), mtu))
@@ -97,20 +101,25 @@ func (p *port) resolve(ctx context.Context, path provider.Path, o verbs.Options)
 	return route, mtu, nil
 }
 
-// recheck is for a path whose peer may have moved without the subnet's saying so.
-func (p *port) recheck(path provider.Path, class qos.Class) {
+// invalidateRoute makes the next resolve of path ask the subnet again. A peer may have
+// moved without any notice from the subnet manager.
+func (p *port) invalidateRoute(path provider.Path, class qos.Class) {
 	if link, ok := p.link.(InfiniBandPort); ok {
 		link.Recheck(path, class)
 	}
 }
 
-// follow gives a dialing queue pair its route.
-func (q *qp) follow(route Route, mtu int) {
-	q.route, q.mtu = route, mtu
+// setRouteLocked gives a dialing queue pair its route.
+func (q *qp) setRouteLocked(route Route, mtu int) {
+	q.route = route
+	q.mtu = mtu
 	path := &q.info.Path
-	if path.InfiniBand == nil && q.port.infiniBand() { // The caller left it to routing.
+	if path.InfiniBand == nil && q.port.isInfiniBand() {
+		// The caller gave only addresses, so report the path that Resolve chose.
 		found := q.port.link.Describe(route)
-		path.InfiniBand, path.Components, path.Bandwidth = found.InfiniBand, found.Components, found.Bandwidth
+		path.InfiniBand = found.InfiniBand
+		path.Components = found.Components
+		path.Bandwidth = found.Bandwidth
 	}
 	if record := path.InfiniBand; record != nil {
 		q.pkey = cmp.Or(record.PartitionKey, q.pkey)
@@ -122,81 +131,7 @@ func (q *qp) follow(route Route, mtu int) {
 	}
 }
 
-// offer returns what this end says in the handshake.
-func (q *qp) offer(params verbs.Params) cm.Params {
-	t := q.timers.inForce.QP
-	return cm.Params{
-		QPN: q.qpn, PSN: uint32(q.port.cfg.Rand()) & ib.Mask24, Data: params.PrivateData,
-		InitiatorDepth: uint8(min(max(params.InitiatorDepth, 0), maxReadDepth)),
-		ResponderDepth: uint8(min(max(params.ResponderDepth, 0), maxReadDepth)),
-		RNRRetries:     uint8(max(t.RNRRetries, 0)), Retries: uint8(max(t.Retries, 0)), AckTimeout: qos.Exponent(t.AckTimeout),
-	}
-}
-
-func peerParams(c *cm.Conn) verbs.Params {
-	return verbs.Params{
-		PrivateData: c.Peer.Data, InitiatorDepth: int(c.Peer.InitiatorDepth), ResponderDepth: int(c.Peer.ResponderDepth),
-	}
-}
-
-// handle is the connection manager's handler, once the transport has started.
-func (q *qp) handle(err error) {
-	if err != nil {
-		// Kin say in their DREQ how far they got, in case the last ACK is lost.
-		if words := q.conn.PeerDisconnectData; len(words) >= 4 && q.peer != nil && q.peer.key.kin() {
-			q.rc.MarkDelivered(q.port.now, binary.BigEndian.Uint32(words))
-		}
-		q.fail(err)
-		return
-	}
-	q.established = true
-	q.port.watch(q)
-	q.port.touch(q)
-}
-
-// A handshake is the wait of Connect or Accept, which hold the lock.
-type handshake struct {
-	ctx   context.Context
-	q     *qp
-	timer *time.Timer
-}
-
-func (q *qp) beginHandshake(ctx context.Context) handshake {
-	q.opening = make(chan struct{}, 1)
-	return handshake{ctx, q, time.NewTimer(q.timers.handshake)}
-}
-
-func (h handshake) end() {
-	h.timer.Stop()
-	h.q.opening = nil
-}
-
-// until waits for done, or else for the queue pair to fail, which it does when
-// time is up.
-func (h handshake) until(done func() bool) error {
-	q, p := h.q, h.q.port
-	for opening := q.opening; !done(); {
-		if err := q.rc.Err(); err != nil {
-			return err
-		}
-		p.crowd()
-		p.unlock()
-		var err error
-		select {
-		case <-opening:
-		case <-h.ctx.Done():
-			err = h.ctx.Err()
-		case <-h.timer.C:
-			err = fmt.Errorf("%w: the handshake did not finish in %v", verbs.ErrUnreachable, q.timers.handshake)
-		}
-		if p.lock(); err != nil {
-			q.fail(err)
-			return q.rc.Err()
-		}
-	}
-	return nil
-}
-
+// Connect releases port.mu whenever it waits for the peer.
 func (q *activeQP) Connect(ctx context.Context, params verbs.Params) (answer verbs.Params, err error) {
 	err = q.trace.Run(verbs.StageConnect, func() error {
 		p := q.port
@@ -209,50 +144,57 @@ func (q *activeQP) Connect(ctx context.Context, params verbs.Params) (answer ver
 			return err
 		}
 		q.dialed = true
-		h := q.beginHandshake(ctx)
-		defer h.end()
-		if answer, err = q.request(h, q.offer(params)); err == nil {
-			err = h.tryMTU(false)
+		h := q.beginHandshakeLocked(ctx)
+		defer h.endLocked()
+		answer, err = q.requestLocked(h, q.localParams(params))
+		if err == nil {
+			err = h.verifyMTULocked(false)
 		}
 		if err != nil {
-			q.fail(err)
+			q.failLocked(err)
 		}
 		return err
 	})
 	if errors.Is(err, verbs.ErrUnreachable) || errors.Is(err, context.DeadlineExceeded) {
-		q.port.recheck(q.Info().Path, q.class)
+		q.port.invalidateRoute(q.Info().Path, q.class)
 	}
 	return answer, err
 }
 
-// request asks for a connection, at ever smaller MTUs if the peer insists.
-func (q *activeQP) request(h handshake, own cm.Params) (verbs.Params, error) {
+// requestLocked asks for a connection, and asks again with a smaller MTU each time that
+// the peer rejects the MTU. It releases port.mu while it waits for the answer.
+func (q *activeQP) requestLocked(h handshake, local cm.Params) (verbs.Params, error) {
 	p := q.port
 	for {
 		var (
-			answer  verbs.Params
-			tooWide *cm.MTUError
-			err     error
+			answer verbs.Params
+			mtuErr *cm.MTUError
+			err    error
 		)
-		q.conn, err = p.cm.Connect(p.time(), cm.Dial{
-			Local: netip.AddrPortFrom(p.addr, 0), Remote: q.info.Path.Remote, Route: p.toCM(q.route, q.pkey),
-			MTU: q.mtu, Timers: q.timers.inForce.CM, Params: own,
-		}, func(err error) {
+		dial := cm.Dial{
+			Local:  netip.AddrPortFrom(p.addr, 0),
+			Remote: q.info.Path.Remote,
+			Route:  p.toCMRoute(q.route, q.pkey),
+			MTU:    q.mtu,
+			Timers: q.timers.effective.CM,
+			Params: local,
+		}
+		q.conn, err = p.cm.Connect(p.timeLocked(), dial, func(err error) {
 			if err == nil {
 				answer = peerParams(q.conn)
-				q.start(own)
-			} else if q.mtu > ib.MinMTU && errors.As(err, &tooWide) {
-				p.touch(q.qp)
+				q.startTransportLocked(local)
+			} else if q.mtu > ib.MinMTU && errors.As(err, &mtuErr) {
+				p.markDirtyLocked(q.qp) // This wakes the wait below without failing the queue pair.
 				return
 			}
-			q.handle(err)
+			q.onCMEventLocked(err)
 		})
 		if err == nil {
-			err = h.until(func() bool { return q.established || tooWide != nil && q.rc.Err() == nil })
+			err = h.waitLocked(func() bool { return q.established || (mtuErr != nil && q.rc.Err() == nil) })
 		}
 		if err != nil || q.established {
 			return answer, err
 		}
-		q.mtu = cmp.Or(tooWide.Supported, q.mtu/2)
+		q.mtu = cmp.Or(mtuErr.Supported, q.mtu/2)
 	}
 }

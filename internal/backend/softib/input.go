@@ -8,15 +8,16 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
-// input handles one arrival.
-func (p *port) input(a *Arrival) {
+// inputLocked passes one packet to its queue pair or to the connection manager, or
+// counts it as dropped.
+func (p *port) inputLocked(a *Arrival) {
 	err := a.Err
 	if err == ErrPortClosed {
-		p.returned(a)
+		p.inputRefusedLocked(a)
 		return
 	}
 	p.counters.Received++
-	packet := &p.packet
+	packet := &p.in
 	if err == nil {
 		err = packet.Parse(a.Packet)
 	}
@@ -35,23 +36,24 @@ func (p *port) input(a *Arrival) {
 
 	switch {
 	case packet.Opcode == ib.CNP:
-		// Nothing that we send is ECN-capable, so there is nothing to slow.
-	case !packet.Opcode.Is(ib.HasDETH):
-		p.inputConnected(&a.From, packet)
+		// A congestion notification is ignored, because no packet is sent as ECN-capable.
+	case !packet.Opcode.Is(ib.HasDETH): // Only datagrams have that header.
+		p.inputConnectedLocked(&a.From, packet)
 	case packet.DestQP == ib.ManagementQPN && packet.QKey == ib.ManagementQKey:
-		p.crowd()
-		p.cm.Receive(p.time(), p.toCM(a.From, packet.PKey), packet.Payload)
+		p.markContendedLocked()
+		p.cm.Receive(p.timeLocked(), p.toCMRoute(a.From, packet.PKey), packet.Payload)
 	default:
-		if d := p.datagrams[packet.DestQP]; d == nil || !d.input(a.From, packet) {
+		d := p.datagrams[packet.DestQP]
+		if d == nil || !d.inputLocked(a.From, packet) {
 			p.counters.Unsolicited++
 		}
 	}
 }
 
-func (p *port) inputConnected(from *Route, packet *ib.Packet) {
-	const membership = 0x8000 // the bit of a P_Key that does not name the partition
+// inputConnectedLocked handles a packet for a connected queue pair.
+func (p *port) inputConnectedLocked(from *Route, packet *ib.Packet) {
 	q := p.qps[packet.DestQP]
-	if q == nil || q.peer == nil || (packet.PKey^q.pkey)&^membership != 0 || !p.sameSender(from, &q.route) {
+	if q == nil || q.peer == nil || !samePartition(packet.PKey, q.pkey) || !p.sameSender(from, &q.route) {
 		p.counters.Unsolicited++
 		return
 	}
@@ -59,27 +61,34 @@ func (p *port) inputConnected(from *Route, packet *ib.Packet) {
 		q.conn.Establish()
 	}
 	if len(packet.Payload) >= ib.MinMTU {
-		p.count(q.peer)
+		p.senders.add(p.now, q.peer)
 	}
-	p.rota.heard(q)
+	p.scheduler.endTurn(q)
 	q.rc.Input(p.now, packet)
-	p.touch(q)
+	p.markDirtyLocked(q)
+}
+
+// samePartition compares two partition keys, apart from the bit that tells full
+// members of a partition from limited ones.
+func samePartition(a, b uint16) bool {
+	const membershipBit = 0x8000
+	return (a^b)&^membershipBit == 0
 }
 
 func (p *port) sameSender(a, b *Route) bool {
-	if p.infiniBand() {
+	if p.isInfiniBand() {
 		return a.RemoteLID == b.RemoteLID
 	}
 	return a.Addr == b.Addr || a.Addr.WithZone("") == b.Addr.WithZone("")
 }
 
-// returned handles a packet that the peer's host has refused. That ends a
-// handshake. An open connection rides it out, as one of TCP's does.
-func (p *port) returned(a *Arrival) {
-	header := ib.UDSend.HeaderLen()
-	if len(a.Packet) > header && ib.Opcode(a.Packet[0]) == ib.UDSend {
+// inputRefusedLocked handles a packet that the peer's host has refused. That ends a
+// handshake. An established connection ignores it, as in TCP.
+func (p *port) inputRefusedLocked(a *Arrival) {
+	headerLen := ib.UDSend.HeaderLen()
+	if len(a.Packet) > headerLen && ib.Opcode(a.Packet[0]) == ib.UDSend {
 		cause := fmt.Errorf("%w: UDP port %d is closed there, so it has no RoCE",
 			&verbs.RejectError{Reason: verbs.RejectNoListener}, ib.UDPPort)
-		p.cm.Undeliverable(p.time(), p.toCM(a.From, 0), a.Packet[header:], cause)
+		p.cm.Undeliverable(p.timeLocked(), p.toCMRoute(a.From, 0), a.Packet[headerLen:], cause)
 	}
 }

@@ -12,13 +12,14 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
+// A listener implements verbs.Listener. It holds a reference to its port until it is closed.
 type listener struct {
 	provider *Provider
 	port     *port
 	cm       *cm.Listener
-	arrived  chan struct{}
-	done     chan struct{}
-	closed   bool
+	arrived  chan struct{} // signalled when the backlog may have a request
+	done     chan struct{} // closed by Close
+	closed   bool          // guarded by port.mu
 }
 
 // Listen implements verbs.Provider.
@@ -35,20 +36,22 @@ func (pr *Provider) Listen(addr netip.AddrPort, cfg verbs.ListenConfig) (verbs.L
 	return l, nil
 }
 
-// bind calls attach on the locked port of addr, which stays held if it succeeds.
+// bind calls attach on the port of addr, with its lock held. If attach succeeds, the
+// caller keeps a reference to the port.
 func (pr *Provider) bind(addr netip.AddrPort, o verbs.Options, attach func(*port) error) error {
 	return o.Trace.Run(verbs.StageBind, func() error {
 		if _, err := newTimers(o); err != nil {
 			return err
 		}
-		p, err := pr.hold(addr.Addr())
+		p, err := pr.acquirePort(addr.Addr())
 		if err != nil {
 			return err
 		}
 		p.lock()
 		defer p.unlock()
-		if err = attach(p); err != nil {
-			p.users--
+		err = attach(p)
+		if err != nil {
+			p.refs--
 		}
 		return err
 	})
@@ -68,10 +71,11 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 		case <-ctx.Done():
 		}
 	}
-	signal(l.arrived) // in case this call took another's token
+	signal(l.arrived) // This call may have consumed a signal that another call needs.
 	return nil, ctx.Err()
 }
 
+// take returns the oldest request in the backlog, or nil if there is none.
 func (l *listener) take() (verbs.Request, error) {
 	p := l.port
 	p.lock()
@@ -89,7 +93,7 @@ func (l *listener) take() (verbs.Request, error) {
 	if l.cm.Len() > 0 {
 		signal(l.arrived)
 	}
-	p.users++
+	p.refs++
 	return &request{provider: l.provider, port: p, conn: c}, nil
 }
 
@@ -100,13 +104,14 @@ func (l *listener) Close() error {
 	if !l.closed {
 		l.closed = true
 		close(l.done)
-		l.cm.Close(p.time())
-		p.users--
+		l.cm.Close(p.timeLocked())
+		p.refs--
 	}
 	return nil
 }
 
-// A request holds its port until it is answered.
+// A request implements verbs.Request. It holds a reference to its port until it is
+// answered. qp and answered are guarded by port.mu.
 type request struct {
 	provider *Provider
 	port     *port
@@ -123,27 +128,32 @@ func (r *request) Params() verbs.Params                  { return peerParams(r.c
 func (r *request) NewQP(cfg verbs.QPConfig) (verbs.QP, error) {
 	var q *qp
 	err := cfg.Trace.Run(verbs.StageQP, func() (err error) {
-		p, c := r.port, r.conn
-		route := fromCM(c.Route)
-		// Linux gives each connection a flow label of its own. Following it would
-		// mean a keepalive, and on UDP a socket, for each.
-		if !(peerKey{guid: c.PeerGUID()}).kin() {
+		p := r.port
+		c := r.conn
+		route := fromCMRoute(c.Route)
+		// Linux gives each connection a flow label of its own. Using that label would
+		// cost a keepalive for each connection, and on UDP a socket too.
+		if !isOurStack(c.PeerGUID()) {
 			route.FlowLabel = 0
 		}
 		path := p.link.Describe(route)
-		path.Provider, path.FlowLabel = r.provider, route.FlowLabel
+		path.Provider = r.provider
+		path.FlowLabel = route.FlowLabel
 
 		p.lock()
 		defer p.unlock()
 		if r.answered {
 			return errAnswered
 		}
-		if q, err = p.newQP(cfg, path); err != nil {
+		q, err = p.newQPLocked(cfg, path)
+		if err != nil {
 			return err
 		}
-		r.qp, q.route, q.pkey = q, route, cmp.Or(c.Route.PKey, q.pkey)
+		r.qp = q
+		q.route = route
+		q.pkey = cmp.Or(c.Route.PKey, q.pkey)
 		q.info.SuggestedAckTimeout = qos.Timeout(c.Peer.AckTimeout)
-		q.takeClass(cfg.Class)
+		q.applyClassLocked(cfg.Class)
 		return nil
 	})
 	if err != nil {
@@ -152,21 +162,24 @@ func (r *request) NewQP(cfg verbs.QPConfig) (verbs.QP, error) {
 	return q, nil
 }
 
-// takeClass gives an accepting queue pair its own class, if it has one, in place
-// of the dialer's.
-func (q *qp) takeClass(class qos.Class) {
-	q.info.PeerClass, _ = qos.NewClass(int(q.route.TrafficClass>>2), 0) // six bits are in range
+// applyClassLocked makes an accepting queue pair send in the listener's class, if one is
+// set. Otherwise it answers in the dialer's.
+func (q *qp) applyClassLocked(class qos.Class) {
+	q.info.PeerClass, _ = qos.NewClass(int(q.route.TrafficClass>>2), 0) // Any six bits are a valid DSCP.
 	switch {
 	case class == qos.DefaultClass:
-	case q.port.infiniBand() && class.QoSClass() == 0: // A DSCP alone, such as the dialer's, asks nothing here.
-	case q.port.infiniBand():
+	case q.port.isInfiniBand() && class.QoSClass() == 0:
+		// A class that is only a DSCP, such as the dialer's, has no meaning on InfiniBand.
+	case q.port.isInfiniBand():
 		q.info.ClassApplied = false
-		q.info.Unapplied = append(q.info.Unapplied, "Class: on InfiniBand the dialer's path sets the service level both ways")
+		q.info.Unapplied = append(q.info.Unapplied,
+			"Class: on InfiniBand the dialer's path sets the service level both ways")
 	default:
 		q.route.TrafficClass = class.TrafficClass()
 	}
 }
 
+// Accept releases port.mu whenever it waits for the peer.
 func (r *request) Accept(ctx context.Context, params verbs.Params) error {
 	p := r.port
 	p.mu.Lock()
@@ -185,30 +198,32 @@ func (r *request) Accept(ctx context.Context, params verbs.Params) error {
 			return err
 		}
 		r.answered = true
-		p.users--
+		p.refs--
 
-		c, own := r.conn, q.offer(params)
-		own.InitiatorDepth = min(own.InitiatorDepth, c.Peer.ResponderDepth)
-		own.ResponderDepth = min(own.ResponderDepth, c.Peer.InitiatorDepth)
+		c := r.conn
+		local := q.localParams(params)
+		local.InitiatorDepth = min(local.InitiatorDepth, c.Peer.ResponderDepth)
+		local.ResponderDepth = min(local.ResponderDepth, c.Peer.InitiatorDepth)
 		q.conn = c
 		err := cmp.Or(q.rc.Err(), ctx.Err())
 		if err == nil {
 			c.Route.TrafficClass = q.route.TrafficClass
-			err = c.Accept(p.time(), own, q.timers.inForce.CM, q.handle)
+			err = c.Accept(p.timeLocked(), local, q.timers.effective.CM, q.onCMEventLocked)
 		}
 		if err != nil {
-			q.fail(err)
+			q.failLocked(err)
 			return err
 		}
-		q.start(own)
-		h := q.beginHandshake(ctx)
-		defer h.end()
-		// Kin try the MTU when they dial.
-		if err = h.until(func() bool { return q.established }); err == nil && q.peer != nil && !q.peer.key.kin() {
-			err = h.tryMTU(true)
+		q.startTransportLocked(local)
+		h := q.beginHandshakeLocked(ctx)
+		defer h.endLocked()
+		err = h.waitLocked(func() bool { return q.established })
+		// Another rdmaconn peer probes the MTU itself when it dials.
+		if err == nil && q.peer != nil && !q.peerIsOurStackLocked() {
+			err = h.verifyMTULocked(true)
 		}
 		if err != nil {
-			q.fail(err)
+			q.failLocked(err)
 		}
 		return err
 	})
@@ -221,10 +236,10 @@ func (r *request) Reject(privateData []byte) error {
 	if r.answered {
 		return nil
 	}
-	if err := r.conn.Reject(p.time(), privateData); err != nil {
+	if err := r.conn.Reject(p.timeLocked(), privateData); err != nil {
 		return err
 	}
 	r.answered = true
-	p.users--
+	p.refs--
 	return nil
 }

@@ -4,94 +4,95 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"sync"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/cache"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
 const (
-	// safeMTU fits any Ethernet. A larger one is tried, up to mtuTrials times,
+	// safeMTU fits any Ethernet. A larger MTU is probed, up to maxMTUProbes times,
 	// before a connection relies on it.
-	safeMTU   = 1024
-	mtuTrials = 4
+	safeMTU      = 1024
+	maxMTUProbes = 4
+	// probedMTUMaxAge is how long the result of a probe is used.
+	probedMTUMaxAge = 10 * time.Minute
 )
 
-// tryMTU checks that full-sized packets arrive. Nothing else would show it:
-// Linux accepts any MTU, and a switch drops long frames in silence.
-func (h handshake) tryMTU(accepting bool) error {
-	q, p := h.q, h.q.port
-	known := &p.cfg.Ports.widths
-	if !p.info.HiddenMTU || q.mtu <= safeMTU || known.get(p.addr, q.route.Addr).mtu >= q.mtu {
+// An mtuCache remembers the results of MTU probes, for cache.DefaultLimit pairs of
+// addresses.
+type mtuCache = cache.Cache[addrPair, probedMTU]
+
+type addrPair struct{ local, remote netip.Addr }
+
+type probedMTU struct {
+	mtu int
+	// isLimit means that a larger MTU is known to fail. Otherwise mtu is known to work.
+	isLimit bool
+}
+
+// lastProbe returns the recent result for remote, or the zero value if there is none.
+func (p *port) lastProbe(remote netip.Addr) probedMTU {
+	result, _ := p.cfg.Ports.mtus.Get(addrPair{p.addr, remote}, probedMTUMaxAge)
+	return result
+}
+
+func (p *port) recordProbe(remote netip.Addr, result probedMTU) {
+	p.cfg.Ports.mtus.Put(addrPair{p.addr, remote}, result)
+}
+
+// routeMTU returns the largest payload that a route is thought to carry, or 0 if the
+// peer is unreachable. It may be called with or without p.mu.
+func (p *port) routeMTU(r Route) int {
+	mtu := min(p.link.Describe(r).MTU.Value, p.info.MTU)
+	if probed := p.lastProbe(r.Addr); probed.isLimit {
+		return min(mtu, probed.mtu)
+	}
+	return mtu
+}
+
+// verifyMTULocked checks that full-sized packets reach the peer. Nothing else would
+// show that they do not: Linux accepts any MTU, and a switch drops long frames
+// silently. It releases port.mu while it waits for ACKs.
+func (h handshake) verifyMTULocked(accepting bool) error {
+	q := h.q
+	p := q.port
+	if !p.info.HiddenMTU || q.mtu <= safeMTU || p.lastProbe(q.route.Addr).mtu >= q.mtu {
 		return nil
 	}
-	if crossed, err := h.try(q.mtu); crossed || err != nil {
+	passed, err := h.probeMTULocked(q.mtu)
+	if passed || err != nil {
 		if q.rc.LargestPayload() == q.mtu {
-			known.set(p.addr, q.route.Addr, q.mtu, false)
+			p.recordProbe(q.route.Addr, probedMTU{mtu: q.mtu})
 		}
 		return err
 	}
-	// A limit shuts out a dialer that cannot lower its MTU, as Linux cannot. So
-	// first make sure that it answers such trials at all.
+	// A limit locks out a dialer that cannot lower its MTU, such as Linux. So first make
+	// sure that the dialer answers probes at all.
 	if accepting {
-		if crossed, err := h.try(ib.MinMTU); !crossed || err != nil || q.rc.Err() != nil {
+		passed, err = h.probeMTULocked(ib.MinMTU)
+		if !passed || err != nil || q.rc.Err() != nil {
 			return err
 		}
 	}
-	known.set(p.addr, q.route.Addr, safeMTU, true)
+	p.recordProbe(q.route.Addr, probedMTU{mtu: safeMTU, isLimit: true})
 	return verbs.Transient(fmt.Errorf("%w: small packets reach %v but those of the MTU, %d bytes, do not; "+
 		"later connections are limited to %d", verbs.ErrUnreachable, q.route.Addr, q.mtu, safeMTU))
 }
 
-// try reports whether packets of a size cross, or no longer need to: a peer that
-// has been quick to close is not the handshake's failure.
-func (h handshake) try(size int) (crossed bool, err error) {
+// probeMTULocked reports whether packets of the given size reach the peer. The probe
+// also passes if the peer has already disconnected, because a quick Close is not a
+// failure of the handshake. It releases port.mu while it waits for ACKs.
+func (h handshake) probeMTULocked(size int) (passed bool, err error) {
 	rc := &h.q.rc
-	for i := 0; i < mtuTrials && err == nil && !crossed; i++ {
+	for i := 0; i < maxMTUProbes && err == nil && !passed; i++ {
 		rc.ProbeMTU(h.q.port.now, size)
-		err = h.until(func() bool { return !rc.Busy() })
-		crossed = rc.LargestPayload() >= size || errors.Is(rc.Err(), verbs.ErrDisconnected)
-		if !crossed && err == nil {
+		err = h.waitLocked(func() bool { return !rc.Busy() })
+		passed = rc.LargestPayload() >= size || errors.Is(rc.Err(), verbs.ErrDisconnected)
+		if !passed && err == nil {
 			err = rc.Err()
 		}
 	}
-	return crossed, err
-}
-
-// widths remembers, for a while, the MTU that has been found to reach a peer.
-// Its lock comes last.
-type widths struct {
-	mu    sync.Mutex
-	known map[[2]netip.Addr]width
-}
-
-type width struct {
-	mtu int
-	// limit means that more is known to fail. Otherwise mtu is known to work.
-	limit   bool
-	expires time.Time
-}
-
-const (
-	widthLife = 10 * time.Minute
-	maxWidths = 4096
-)
-
-func (w *widths) get(local, remote netip.Addr) width {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if known := w.known[[2]netip.Addr{local, remote}]; time.Now().Before(known.expires) {
-		return known
-	}
-	return width{}
-}
-
-func (w *widths) set(local, remote netip.Addr, mtu int, limit bool) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.known == nil || len(w.known) >= maxWidths {
-		w.known = make(map[[2]netip.Addr]width)
-	}
-	w.known[[2]netip.Addr{local, remote}] = width{mtu, limit, time.Now().Add(widthLife)}
+	return passed, err
 }

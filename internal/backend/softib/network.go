@@ -1,9 +1,3 @@
-// Package softib is an InfiniBand channel adapter in software. It joins the
-// reliable transport of package rc and the connection manager of package cm to
-// any [Network] that carries packets, and offers them as a verbs.Provider.
-//
-// It keeps nothing for the whole process and blocks only on channels and
-// timers, so it runs under testing/synctest if its Network does.
 package softib
 
 import (
@@ -30,15 +24,15 @@ type Network interface {
 	Paths(ctx context.Context, q verbs.Query) ([]provider.Path, error)
 	Watch(notify func(verbs.Change)) (stop func(), err error)
 
-	// Open takes the port that has a local address, or fails with
-	// verbs.ErrNoDevice. An address is opened again only once its last Port
+	// Open opens the port that has the given local address, or fails with
+	// verbs.ErrNoDevice. An address is opened again only after its previous Port
 	// has been closed or has reported its removal.
 	Open(addr netip.Addr) (Port, error)
 }
 
 // A Port sends and receives the packets of one local address. A packet runs
-// from the BTH to the end of the ICRC: the Port adds and removes what comes
-// before, and computes and checks the ICRC.
+// from the base transport header (BTH) to the end of its checksum, the ICRC. The
+// Port adds and removes the outer headers, and computes and checks the ICRC.
 //
 // Calls to Send do not overlap each other, nor do calls to Receive. Only Resolve
 // and Receive may block, and no method may call back into the provider.
@@ -46,34 +40,34 @@ type Port interface {
 	// Info returns what is fixed while the port is open.
 	Info() PortInfo
 
-	// Resolve returns the way to send along path, which starts at this port and
-	// may lack everything but its two addresses. It makes one attempt. Errors
-	// are as for verbs.Provider.NewQP.
+	// Resolve returns the route for path, which starts at this port and may have
+	// nothing set but its two addresses. It makes one attempt. Errors are as for
+	// verbs.Provider.NewQP.
 	Resolve(ctx context.Context, path provider.Path, class qos.Class) (Route, error)
-	// Describe returns what is known at once of the path that a route takes.
-	// The MTU must be there: a power of two from 256 to 4096, or else unknown,
-	// which means that the route leads nowhere. The caller fills in Provider,
-	// Local, Remote and FlowLabel.
+	// Describe returns what is known, without waiting, of the path that a route
+	// takes. The MTU must be a power of two from 256 to 4096, or unknown if the
+	// peer is unreachable. The caller fills in Provider, Local, Remote and FlowLabel.
 	Describe(route Route) provider.Path
 
-	// Acquire accounts for a queue pair, or fails with verbs.ErrNoQueuePairs.
-	// Release undoes it.
+	// Acquire counts a new queue pair against the port's limit, or fails with
+	// verbs.ErrNoQueuePairs. Release undoes it.
 	Acquire() error
 	Release()
 
 	// Send sends packets in order, or loses them. It may change them, and does
 	// not keep them. A LocalLID of zero stands for the port's base LID. Its only
 	// error is a *verbs.SizeError, with the route's MTU as the limit, for packets
-	// that the route is known to be too narrow for.
+	// that are known to exceed that MTU.
 	Send(to Route, packets [][]byte) error
 	// Receive returns the packets that have arrived, which are valid until the
 	// next call. If there are none and wait is set, it waits for some or for
 	// Interrupt. An error is final: net.ErrClosed, or verbs.ErrDeviceRemoved.
 	Receive(wait bool) ([]Arrival, error)
-	// Interrupt ends the Receive that is waiting, or else the next that would.
+	// Interrupt ends the Receive that is waiting, or else the next one that would wait.
 	Interrupt()
 
-	// Close frees the address and ends Receive. What Send took is still sent.
+	// Close frees the address and ends Receive. Packets that Send has accepted
+	// are still sent.
 	Close() error
 }
 
@@ -82,15 +76,16 @@ type InfiniBandPort interface {
 	Port
 	// LID returns the base LID, which a subnet manager may change.
 	LID() uint16
-	// Recheck has the next Resolve of path not rely on an old answer.
+	// Recheck makes the next Resolve of path ignore any cached answer.
 	Recheck(path provider.Path, class qos.Class)
 }
 
-// A TimerPort is a Port with a better timer than package time's.
+// A TimerPort is a Port with a more precise timer than package time's.
 type TimerPort interface {
 	Port
-	// NewTimer returns a timer that is not yet set, or nil if there is none.
-	NewTimer(ring func()) Timer
+	// NewTimer returns a timer that is not yet set, or nil if none is available.
+	// The timer calls f each time that it fires.
+	NewTimer(f func()) Timer
 }
 
 // A Timer is like the result of time.AfterFunc, except that Stop is final.
@@ -106,23 +101,23 @@ type PortInfo struct {
 	// Capacity is how many bytes of payload may wait for Receive without loss.
 	// Connections share it.
 	Capacity int
-	// Batch is as in rc.Params.
+	// Batch is as BatchBytes in rc.Params.
 	Batch int
 	// GID is the port's GID on InfiniBand. On Ethernet it is the zero Addr.
 	GID netip.Addr
-	// Direct has goroutines that wait for completions call Receive themselves,
-	// which saves waking a thread. Otherwise one goroutine always does.
+	// Direct lets goroutines that wait for completions call Receive themselves,
+	// which saves waking a thread. Otherwise only the background reader calls it.
 	Direct bool
-	// HiddenMTU means that a route may be narrower than Describe says, so that
-	// large packets are tried before a connection relies on them.
+	// HiddenMTU means that the MTU of a route may be smaller than Describe says.
+	// A large MTU is then probed before a connection relies on it.
 	HiddenMTU bool
 }
 
 // A Route is what a packet's outer headers say, as seen from the local port:
 // the Route of a packet that arrived leads back to its sender.
 type Route struct {
-	// Addr is the peer's IP address on Ethernet, and its GID on InfiniBand,
-	// where a packet that arrived without a GRH leaves it zero.
+	// Addr is the peer's IP address on Ethernet, and its GID on InfiniBand. It is
+	// zero for an InfiniBand packet that arrived without a global route header.
 	Addr netip.Addr
 	// LocalLID, RemoteLID and ServiceLevel are zero on Ethernet.
 	LocalLID, RemoteLID uint16
@@ -132,7 +127,7 @@ type Route struct {
 	FlowLabel    uint32
 }
 
-// An Arrival is a packet that arrived, or news of one.
+// An Arrival is a packet that arrived, or an error about a packet.
 type Arrival struct {
 	From   Route
 	Packet []byte
@@ -140,15 +135,15 @@ type Arrival struct {
 	Err error
 }
 
-// ErrTaken is wrapped, with verbs.ErrNoDevice, by an Open that finds the address
-// there but in another's hands.
+// ErrTaken is wrapped, with verbs.ErrNoDevice, by an Open of an address that
+// exists but that something else is using.
 var ErrTaken = errors.New("address taken")
 
-// What an Arrival may report.
+// The errors that an Arrival may report.
 var (
-	// ErrChecksum stands for a packet with a wrong ICRC.
+	// ErrChecksum means that the packet has a wrong ICRC.
 	ErrChecksum = errors.New("wrong ICRC")
-	// ErrPortClosed means that nothing at From takes RDMA packets. Packet is
-	// as much of the refused packet as came back.
+	// ErrPortClosed means that nothing at From accepts RDMA packets. Packet is
+	// the part of the refused packet that the network returned.
 	ErrPortClosed = errors.New("port unreachable")
 )

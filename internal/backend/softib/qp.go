@@ -15,10 +15,9 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 	"github.com/rdmaconn/rdmaconn/provider"
-	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// Limits. Queues take memory only for the work that is on them.
+// These limits can be generous, because a queue uses memory only for the work on it.
 const (
 	maxQueuePairs = 1 << 20 // on one address
 	maxDepth      = 1 << 16
@@ -26,7 +25,7 @@ const (
 	maxReadDepth  = 128
 )
 
-// A qp implements verbs.QP. What may change is under its port's lock.
+// A qp implements verbs.QP. The fields from info onwards are guarded by port.mu.
 type qp struct {
 	port     *port
 	qpn      uint32
@@ -37,29 +36,35 @@ type qp struct {
 	busyPoll time.Duration
 	info     verbs.Info
 
-	rc    rc.QP
-	route Route
-	pkey  uint16
-	mtu   int
-	conn  *cm.Conn
-	peer  *peer // from the handshake until the queue pair fails
-	watch *watch
-	place int // in watch.qps
-	alarm alarm
+	rc             rc.QP
+	route          Route
+	pkey           uint16
+	mtu            int
+	conn           *cm.Conn
+	peer           *peer // set from the handshake until the queue pair fails
+	keepalive      *keepaliveGroup
+	keepaliveIndex int // the index in keepalive.qps
+	alarm          alarm
 
 	waiter waiter
-	// opening is signalled at each event of the handshake.
-	opening chan struct{}
-	// doom is an error that the queue pair is about to fail with.
-	doom error
+	// handshakeEvent is signalled when the queue pair changes during a handshake. It is
+	// nil at other times.
+	handshakeEvent chan struct{}
+	// pendingErr is an error with which processLocked is to fail the queue pair.
+	pendingErr error
 
-	established, interrupted, closed bool
-	touched, owing                   bool
-	inLine, inTurn                   bool // in the rota
+	established bool // the handshake has completed, even if the queue pair has failed since
+	interrupted bool // Interrupt has been called, and no Wait has yet returned for it
+	closed      bool
+
+	// These say which of the port's lists hold the queue pair.
+	dirty   bool
+	delayed bool
+	turn    turnState
 }
 
-// newQP makes a queue pair on a port that is held and locked.
-func (p *port) newQP(cfg verbs.QPConfig, path provider.Path) (*qp, error) {
+// newQPLocked makes a queue pair, which holds a reference to the port until it is closed.
+func (p *port) newQPLocked(cfg verbs.QPConfig, path provider.Path) (*qp, error) {
 	t, err := newTimers(cfg.Options)
 	if err != nil {
 		return nil, err
@@ -68,22 +73,35 @@ func (p *port) newQP(cfg verbs.QPConfig, path provider.Path) (*qp, error) {
 	if err != nil {
 		return nil, err
 	}
-	qpn, err := p.newQPN()
+	qpn, err := p.newQPNLocked()
 	if err != nil {
 		return nil, err
 	}
 	segments := min(max(cfg.MaxSegments, 1), maxSegments)
 	q := &qp{
-		port: p, qpn: qpn, domain: domain, timers: t, trace: cfg.Trace, pkey: ib.DefaultPKey,
+		port:   p,
+		qpn:    qpn,
+		domain: domain,
+		timers: t,
+		trace:  cfg.Trace,
+		pkey:   ib.DefaultPKey,
 		caps: verbs.Caps{
 			Limits: verbs.Limits{
-				SendDepth: min(max(cfg.SendDepth, 1), maxDepth), RecvDepth: min(max(cfg.RecvDepth, 1), maxDepth),
-				MaxSegments: segments, MaxReadSegments: segments, MaxInline: rc.MaxInline, MaxMessage: rc.MaxMessage,
+				SendDepth:       min(max(cfg.SendDepth, 1), maxDepth),
+				RecvDepth:       min(max(cfg.RecvDepth, 1), maxDepth),
+				MaxSegments:     segments,
+				MaxReadSegments: segments,
+				MaxInline:       rc.MaxInline,
+				MaxMessage:      rc.MaxMessage,
 			},
 			Features: verbs.Features{Immediate: true, ReceiverNotReady: true, Invalidate: true, Unregistered: true},
 		},
 		info: verbs.Info{
-			Path: path, Timers: t.inForce, DetectionTime: t.detection, ClassApplied: true, Unapplied: t.unapplied,
+			Path:          path,
+			Timers:        t.effective,
+			DetectionTime: t.detection,
+			ClassApplied:  true,
+			Unapplied:     t.unapplied,
 		},
 	}
 	if p.info.Direct {
@@ -91,93 +109,84 @@ func (p *port) newQP(cfg verbs.QPConfig, path provider.Path) (*qp, error) {
 	}
 	q.alarm.Owner = q
 	_, q.caps.RealTime = p.link.(TimerPort)
-	q.rc.Init(q, domain, &p.stats)
+	q.rc.Init(q, domain, &p.rcStats)
 	p.qps[qpn] = q
-	p.users++
+	p.refs++
 	return q, nil
 }
 
-// start opens the transport, on the terms of the handshake.
-func (q *qp) start(own cm.Params) {
-	p, c := q.port, q.conn
-	q.mtu, q.peer = c.MTU, p.holdPeer(peerKey{q.route.Addr, c.PeerGUID()})
-	info := &q.info
-	info.Local, info.Remote = c.Local, c.Remote
-	info.Path.Local, info.Path.Remote = c.Local.Addr(), c.Remote
-	info.Path.MTU = qos.Figure[int]{Value: c.MTU, Source: qos.Reported}
-	info.InitiatorDepth = int(min(own.InitiatorDepth, c.Peer.ResponderDepth))
-	info.ResponderDepth = int(min(own.ResponderDepth, c.Peer.InitiatorDepth))
-	q.rc.Start(p.now, rc.Params{
-		Peer: &q.peer.Peer, RemoteQPN: c.Peer.QPN, PKey: q.pkey, SendPSN: c.Peer.PSN, RecvPSN: own.PSN, MTU: c.MTU, BatchBytes: p.info.Batch,
-		InitiatorDepth: info.InitiatorDepth, ResponderDepth: int(own.ResponderDepth), Timers: q.timers.Timers,
-	})
-}
+// Emit implements rc.Host. The caller holds port.mu.
+func (q *qp) Emit(packet *ib.Packet) { q.port.emitLocked(q.route, packet) }
 
-// Emit implements rc.Host.
-func (q *qp) Emit(packet *ib.Packet) { q.port.emit(q.route, packet) }
+// Schedule implements rc.Host. The caller holds port.mu.
+func (q *qp) Schedule(at time.Duration) { q.port.clock.schedule(&q.alarm, at) }
 
-// Schedule implements rc.Host.
-func (q *qp) Schedule(at time.Duration) { q.port.schedule(&q.alarm, at) }
-
-func (q *qp) ring() {
+func (q *qp) onAlarmLocked() {
 	q.rc.Expire(q.port.now)
-	q.port.touch(q)
+	q.port.markDirtyLocked(q)
 }
 
-func (q *qp) fail(cause error) {
+func (q *qp) failLocked(cause error) {
 	q.rc.Fail(cause)
-	q.port.touch(q)
+	q.port.markDirtyLocked(q)
 }
 
-// settle draws the consequences of what has happened to the queue pair.
-func (q *qp) settle() {
+// processLocked acts on the changes to a dirty queue pair. It sends what is due,
+// disconnects if the queue pair has failed, and wakes whoever waits on it.
+func (q *qp) processLocked() {
 	p := q.port
-	if q.doom != nil {
-		q.rc.Fail(q.doom)
+	if q.pendingErr != nil {
+		q.rc.Fail(q.pendingErr)
 	}
 	if q.peer != nil {
-		p.grant(q.peer)
+		p.grantShareLocked(q.peer)
 	}
-	p.rota.settle(q)
+	p.scheduler.update(q)
 	q.rc.Flush(p.now)
 	if q.rc.HasDelayed() {
-		p.owe(q)
+		p.noteDelayedLocked(q)
 	}
 	switch {
 	case q.rc.Err() != nil:
-		q.disconnect()
-		p.wake(&q.waiter)
+		q.disconnectLocked()
+		p.wakeLocked(&q.waiter)
 	case q.rc.Ready():
-		p.deliver(&q.waiter)
+		p.deliverLocked(&q.waiter)
 	}
-	signal(q.opening)
+	signal(q.handshakeEvent)
 }
 
-// disconnect tells the peer, unless it knows, and leaves what is shared.
-func (q *qp) disconnect() {
+// peerIsOurStackLocked reports whether q has a peer, and that peer runs this package.
+func (q *qp) peerIsOurStackLocked() bool { return q.peer != nil && isOurStack(q.peer.key.guid) }
+
+// disconnectLocked tells the peer that the connection has ended, unless the peer knows,
+// and removes the queue pair from the state that it shares with others.
+func (q *qp) disconnectLocked() {
 	p := q.port
 	if q.conn != nil {
-		if q.peer != nil && q.peer.key.kin() {
+		if q.peerIsOurStackLocked() {
+			// The DREQ says how much has arrived, in case the last ACK is lost.
 			q.conn.DisconnectData = binary.BigEndian.AppendUint32(nil, q.rc.ExpectedPSN())
-			// At the peer, the keepalives of our other connections vouch for this one.
+			// While other connections to the peer answer its keepalives, it would be slow
+			// to notice that this one has gone. So the DREQ must not give up before they do.
 			key := q.peer.key
 			q.conn.KeepRetrying = func() bool { return p.peers[key] != nil }
 		}
-		q.conn.Close(p.time())
+		q.conn.Close(p.timeLocked())
 		q.conn = nil
 	}
 	if q.peer != nil {
-		p.releasePeer(q.peer)
+		p.releasePeerLocked(q.peer)
 		q.peer = nil
 	}
-	p.unwatch(q)
-	p.cancel(&q.alarm)
-	if p.favourite == &q.waiter {
-		p.favourite = nil
+	p.stopKeepaliveLocked(q)
+	p.clock.cancel(&q.alarm)
+	if p.readers.lastWaiter == &q.waiter {
+		p.readers.lastWaiter = nil
 	}
 }
 
-// signal leaves a token in c, if c is not nil and has none.
+// signal sends on c without blocking. It does nothing if c is nil or full.
 func signal(c chan struct{}) {
 	if c != nil {
 		select {
@@ -204,25 +213,26 @@ func (q *qp) PostSend(wrs []verbs.SendWR) error {
 	p := q.port
 	p.lock()
 	defer p.unlock()
-	// A keepalive may have one place.
+	// The queue has one extra place, because a keepalive may be on it.
 	if q.rc.SendQueueLen()+len(wrs) > q.caps.SendDepth+1 {
-		q.fail(fmt.Errorf("%w: the send queue has %d places", errOverrun, q.caps.SendDepth))
+		q.failLocked(fmt.Errorf("%w: the send queue has %d places", errOverrun, q.caps.SendDepth))
 	}
 	if err := q.rc.PostSend(p.now, wrs); err != nil {
-		p.touch(q)
+		p.markDirtyLocked(q)
 		return err
 	}
 	if q.rc.Blocked() {
-		p.glance()
+		p.pollLocked() // An ACK that opens the window may be unread. This releases p.mu for a moment.
 	}
 	if q.rc.HasDelayed() {
-		p.owe(q)
+		p.noteDelayedLocked(q)
 	}
 	return nil
 }
 
 func (q *qp) PostRecv(wrs []verbs.RecvWR) error {
 	p := q.port
+	// Posting a receive sends nothing, so it can skip the work of lock and unlock.
 	p.mu.Lock()
 	if q.rc.RecvQueueLen()+len(wrs) <= q.caps.RecvDepth {
 		defer p.mu.Unlock()
@@ -232,7 +242,7 @@ func (q *qp) PostRecv(wrs []verbs.RecvWR) error {
 
 	p.lock()
 	defer p.unlock()
-	q.fail(fmt.Errorf("%w: the receive queue has %d places", errOverrun, q.caps.RecvDepth))
+	q.failLocked(fmt.Errorf("%w: the receive queue has %d places", errOverrun, q.caps.RecvDepth))
 	return q.rc.Err()
 }
 
@@ -241,26 +251,33 @@ func (q *qp) Poll(cs []verbs.Completion) (int, error) {
 	p.lock()
 	defer p.unlock()
 	if !q.rc.Ready() {
-		p.glance()
+		p.pollLocked() // This releases p.mu for a moment.
 	}
 	return q.rc.Poll(cs)
 }
 
+// Wait spins for up to busyPoll, and then blocks. It releases port.mu in each iteration.
 func (q *qp) Wait(cs []verbs.Completion) (int, error) {
-	p, w := q.port, &q.waiter
+	p := q.port
+	w := &q.waiter
 	p.lock()
 	defer p.unlock()
-	w.waiting, w.resigned = true, false
+	w.waiting = true
+	w.yielded = false
 	var loop spin.Loop
-	for spinUntil := p.now + q.busyPoll; !q.rc.Ready(); {
+	spinUntil := p.now + q.busyPoll
+	for !q.rc.Ready() {
 		if q.interrupted {
 			q.interrupted = false
 			break
 		}
 		if p.now >= spinUntil {
-			p.await(w)
-		} else if p.glance(); !q.rc.Ready() {
-			p.acknowledge()
+			p.awaitLocked(w)
+			continue
+		}
+		p.pollLocked()
+		if !q.rc.Ready() {
+			p.sendDelayedLocked()
 			p.unlock()
 			loop.Yield()
 			p.lock()
@@ -275,7 +292,7 @@ func (q *qp) Interrupt() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	q.interrupted = true
-	p.wake(&q.waiter)
+	p.wakeLocked(&q.waiter)
 }
 
 func (q *qp) Close() error {
@@ -286,12 +303,13 @@ func (q *qp) Close() error {
 		return nil
 	}
 	q.closed = true
+	// Acknowledge what has arrived, so that the peer's work does not fail.
 	q.rc.ReleaseAck()
 	q.rc.SendAck()
 	q.rc.Close(net.ErrClosed)
-	p.touch(q)
+	p.markDirtyLocked(q)
 	delete(p.qps, q.qpn)
 	p.link.Release()
-	p.users--
+	p.refs--
 	return nil
 }

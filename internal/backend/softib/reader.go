@@ -4,161 +4,158 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/rc"
-	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
-// Who reads a port.
+// This file decides which goroutine receives the packets of a port.
 //
-// One goroutine at a time does. Handing a completion to another costs more than
-// the rest of a round trip, so while a single queue pair is getting all the
-// completions, the role is kept vacant for its waiter: whoever else delivers to
-// it steps down. A role that stays vacant for handoverDelay goes to the port's
-// own goroutine, the pump. While several queue pairs are active, or connections
-// are being made, the port is crowded, and the pump fills a vacancy at once.
+// Only one goroutine at a time is the reader. Handing a completion to another goroutine
+// costs more than the rest of a round trip. So while one queue pair gets all the
+// completions, the role is left free for the goroutine that waits on that queue pair,
+// and any other reader yields after delivering to it. If there has been no reader for
+// handoverDelay, the port's background reader takes over.
+//
+// While several queue pairs are active, or connections are being made, the port is
+// contended, and the background reader takes over as soon as there is no reader.
+
 const (
 	handoverDelay = time.Millisecond
-	crowdLife     = 5 * time.Millisecond
+	// contentionPeriod is how long a port stays contended after the last sign of it.
+	contentionPeriod = 5 * time.Millisecond
 )
 
-type readers struct {
-	reader *waiter // nil if the role is vacant
-	pumper waiter
-	// errand stands for a goroutine that reads in passing, and does not wait.
-	errand waiter
+// A readerState says who receives a port's packets.
+type readerState struct {
+	current    *waiter // the reader, or nil if there is none
+	background waiter  // the background reader
+	// inlinePoller stands for a reader that does not block, and so is never parked.
+	inlinePoller waiter
 
-	favourite    *waiter // the last to get a completion
-	crowdedUntil time.Duration
-	// served means that the batch in hand has woken the favourite.
-	served     bool
-	handoverAt time.Duration
-	ackAt      time.Duration
-
-	packet ib.Packet
+	lastWaiter     *waiter // the last to get a completion
+	contendedUntil time.Duration
+	// servedWaiter means that the present batch of packets has delivered a completion
+	// to lastWaiter while it was waiting.
+	servedWaiter bool
+	handoverAt   time.Duration // when the background reader takes over, or rc.Never
 }
 
-// A waiter is a goroutine's place on a port.
+// A waiter is the state of a goroutine that waits for packets on a port.
 type waiter struct {
-	wakeup chan struct{}
-	// waiting is true while it is inside a call that waits, and parked while it
-	// is blocked on wakeup.
-	waiting, parked bool
-	// resigned means that it leaves the role to another until it is woken.
-	resigned bool
+	wakeup  chan struct{}
+	waiting bool // the goroutine is inside Wait or Receive
+	parked  bool // it is blocked on wakeup
+	yielded bool // it does not become the reader again until it has parked
 }
 
-// wake has w look again at what it waits for.
-func (p *port) wake(w *waiter) {
+// wakeLocked makes w check again for what it waits for.
+func (p *port) wakeLocked(w *waiter) {
 	switch {
 	case w.parked:
 		w.parked = false
 		w.wakeup <- struct{}{}
-	case w == p.reader:
+	case w == p.readers.current:
 		p.link.Interrupt()
 	}
 }
 
-// deliver is wake for a waiter that has something to collect.
-func (p *port) deliver(w *waiter) {
-	if p.favourite != w {
-		if p.favourite != nil {
-			p.crowd()
+// deliverLocked wakes a waiter that has a completion or a datagram to collect.
+func (p *port) deliverLocked(w *waiter) {
+	r := &p.readers
+	if r.lastWaiter != w {
+		if r.lastWaiter != nil {
+			p.markContendedLocked()
 		}
-		p.favourite = w
+		r.lastWaiter = w
 	}
-	p.served = w.waiting
-	p.wake(w)
+	r.servedWaiter = w.waiting
+	p.wakeLocked(w)
 }
 
-// crowd notes that more than one goroutine is in a hurry for packets.
-func (p *port) crowd() {
-	p.crowdedUntil = p.now + crowdLife
-	p.vacate()
+// markContendedLocked notes that more than one goroutine needs packets promptly.
+func (p *port) markContendedLocked() {
+	p.readers.contendedUntil = p.now + contentionPeriod
+	p.ensureReaderLocked()
 }
 
-// vacate sees to it that the role does not stay vacant.
-func (p *port) vacate() {
+// ensureReaderLocked makes the background reader take over if there is no reader: at
+// once if the port is contended, and otherwise after handoverDelay.
+func (p *port) ensureReaderLocked() {
+	r := &p.readers
 	switch {
-	case p.reader != nil:
-	case p.now < p.crowdedUntil:
-		p.wake(&p.pumper)
-	case p.handoverAt == rc.Never:
-		p.handoverAt = p.now + handoverDelay
+	case r.current != nil:
+	case p.now < r.contendedUntil:
+		p.wakeLocked(&r.background)
+	case r.handoverAt == rc.Never:
+		r.handoverAt = p.now + handoverDelay
 	}
 }
 
-// await returns when what w waits for may have happened. It drops the lock.
-func (p *port) await(w *waiter) {
-	if p.reader == nil && p.err == nil && !w.resigned && (p.info.Direct || w == &p.pumper) {
-		p.read(w, true)
+// awaitLocked returns when what w waits for may have happened. The goroutine becomes
+// the reader if it can, and otherwise parks. It releases p.mu while it waits.
+func (p *port) awaitLocked(w *waiter) {
+	mayRead := !w.yielded && (p.info.Direct || w == &p.readers.background)
+	if mayRead && p.readers.current == nil && p.err == nil {
+		p.readBatchLocked(w, true)
 		return
 	}
 	if w.wakeup == nil {
 		w.wakeup = make(chan struct{}, 1)
 	}
-	if !w.resigned {
-		p.acknowledge()
+	// A goroutine that has yielded leaves delayed ACKs to go with the reply of the
+	// waiter that it woke.
+	if !w.yielded {
+		p.sendDelayedLocked()
 	}
-	w.parked, w.resigned = true, false
+	w.parked = true
+	w.yielded = false
 	p.unlock()
 	<-w.wakeup
 	p.lock()
 }
 
-// glance reads what has arrived, if nobody else is reading. It drops the lock.
-func (p *port) glance() {
-	if p.reader == nil && p.err == nil && p.info.Direct {
-		p.read(&p.errand, false)
+// pollLocked handles the packets that have already arrived, unless there is a reader.
+// It releases p.mu while it receives them.
+func (p *port) pollLocked() {
+	if p.readers.current == nil && p.err == nil && p.info.Direct {
+		p.readBatchLocked(&p.readers.inlinePoller, false)
 	}
 }
 
-// read takes the vacant role for one batch. It drops the lock.
-func (p *port) read(w *waiter, wait bool) {
+// readBatchLocked makes w the reader for one batch of packets. There must be no other
+// reader. It releases p.mu while it receives.
+func (p *port) readBatchLocked(w *waiter, wait bool) {
+	r := &p.readers
 	if wait {
-		p.acknowledge()
+		p.sendDelayedLocked()
 	}
-	p.reader, p.handoverAt = w, rc.Never
+	r.current = w
+	r.handoverAt = rc.Never
 	p.unlock()
 	arrivals, err := p.link.Receive(wait)
 	p.lock()
 
 	for i := 0; i < len(arrivals) && p.err == nil; i++ {
-		p.input(&arrivals[i])
+		p.inputLocked(&arrivals[i])
 	}
 	if err != nil {
-		p.shutDown(err)
+		p.shutDownLocked(err)
 	}
-	// The role is held until here, so that nobody is woken to fill it, but
-	// under another name, since w needs no interrupting.
-	p.reader, p.served = &p.errand, false
-	p.settle()
-	w.resigned = wait && p.info.Direct && p.served && p.favourite != w && p.now >= p.crowdedUntil
-	p.reader, p.served = nil, false
-	p.vacate()
+	// The role stays taken while completions are delivered, so that nobody is woken to
+	// fill it. It passes to inlinePoller so that waking w does not interrupt the link.
+	r.current = &r.inlinePoller
+	r.servedWaiter = false
+	p.processDirtyLocked()
+	servedAnother := r.servedWaiter && r.lastWaiter != w
+	w.yielded = wait && p.info.Direct && servedAnother && p.now >= r.contendedUntil
+	r.current = nil
+	r.servedWaiter = false
+	p.ensureReaderLocked()
 }
 
-// pump reads the port whenever nobody else will, until it shuts down.
-func (p *port) pump() {
+// readInBackground is the background reader. It returns when the port shuts down.
+func (p *port) readInBackground() {
 	p.lock()
 	defer p.unlock()
 	for p.err == nil {
-		p.await(&p.pumper)
+		p.awaitLocked(&p.readers.background)
 	}
-}
-
-// owe notes that q is putting something off.
-func (p *port) owe(q *qp) {
-	if !q.owing {
-		q.owing = true
-		p.owing = append(p.owing, q)
-	}
-	p.ackAt = min(p.ackAt, p.now+rc.MaxAckDelay)
-}
-
-// acknowledge sends what has been put off, and nothing has taken along.
-func (p *port) acknowledge() {
-	for i, q := range p.owing {
-		q.rc.SendDelayed(p.now)
-		q.owing, p.owing[i] = false, nil
-	}
-	p.owing, p.ackAt = p.owing[:0], rc.Never
 }

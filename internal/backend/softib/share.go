@@ -5,93 +5,120 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/rc"
+	"github.com/rdmaconn/rdmaconn/internal/base/ring"
 )
 
-// Sharing the receive buffer.
+// This file divides a port's receive buffer among the peers that send to it.
 //
-// The peers that are sending in bulk get equal parts of it. When those would be
-// too small to fill a batch, they take turns: each may send one quantum, and the
-// acknowledgement that lets it send the next waits until there is room for that.
+// The peers that are sending in bulk get equal shares. If a share would be too small to
+// fill a batch, they take turns instead. Each may then send one rc.Quantum, and the ACK
+// that lets it send the next is withheld until the buffer has room for that.
+
 const (
-	censusPeriod = 25 * time.Millisecond
-	// turnLife is how long room is kept for a sender that does not use it.
-	turnLife = 2 * time.Millisecond
+	// senderCountPeriod is the period over which bulk senders are counted.
+	senderCountPeriod = 25 * time.Millisecond
+	// turnTimeout is how long room is reserved for a sender that does not use it.
+	turnTimeout = 2 * time.Millisecond
 )
 
-// A census counts the peers that are sending in bulk.
-type census struct {
-	period          int64
-	senders, before int
+// A senderCount counts the peers that are sending in bulk. Its methods need port.mu.
+type senderCount struct {
+	period            int64 // the number of the present period
+	current, previous int   // the senders in that period, and in the one before
 }
 
-func (p *port) count(sender *peer) {
-	if period := int64(p.now / censusPeriod); period != p.period {
-		if p.before = 0; period == p.period+1 {
-			p.before = p.senders
+// add counts sender, unless it has been counted in the present period.
+func (c *senderCount) add(now time.Duration, sender *peer) {
+	if period := int64(now / senderCountPeriod); period != c.period {
+		c.previous = 0
+		if period == c.period+1 {
+			c.previous = c.current
 		}
-		p.period, p.senders = period, 0
+		c.period = period
+		c.current = 0
 	}
-	if sender.counted != p.period+1 {
-		sender.counted = p.period + 1
-		p.senders++
+	if sender.countedIn != c.period+1 {
+		sender.countedIn = c.period + 1
+		c.current++
 	}
 }
 
-// grant gives a peer its share.
-func (p *port) grant(r *peer) {
-	share := p.info.Capacity / max(p.senders, p.before, 1)
-	least := min(rc.Quantum, p.info.Capacity)
-	r.Grant(max(share, least), share < least && least == rc.Quantum)
+// grantShareLocked sets the receive window that is advertised to a peer.
+func (p *port) grantShareLocked(r *peer) {
+	share := p.info.Capacity / max(p.senders.current, p.senders.previous, 1)
+	minShare := min(rc.Quantum, p.info.Capacity)
+	takeTurns := share < minShare && minShare == rc.Quantum
+	r.Grant(max(share, minShare), takeTurns)
 }
 
-// A rota holds the queue pairs that wait for a turn, and those that have one,
-// oldest first.
-type rota struct {
-	port             *port
-	alarm            alarm
-	waiting, sending []turn
+// A sendScheduler decides whose peer may send next, when peers take turns. Its methods
+// need port.mu.
+type sendScheduler struct {
+	port  *port
+	alarm alarm
+	// Both are in order of age, oldest first.
+	waiting ring.Queue[turn]
+	granted []turn
 }
 
+// A turn is a queue pair's entry in a sendScheduler.
 type turn struct {
-	qp    *qp
-	until time.Duration
+	qp *qp
+	// deadline is when a waiting turn is granted even without room, or when a granted
+	// turn expires.
+	deadline time.Duration
 }
 
-// heard notes that a packet has come for q, whose turn is thereby used.
-func (r *rota) heard(q *qp) {
-	if q.inTurn {
-		q.inTurn = false
-		r.sending = slices.DeleteFunc(r.sending, func(t turn) bool { return t.qp == q })
+// A turnState says where a queue pair is in the sendScheduler.
+type turnState uint8
+
+const (
+	turnNone    turnState = iota
+	turnWaiting           // its ACK is withheld
+	turnGranted           // its ACK has been sent, and room is reserved for the peer's data
+)
+
+// endTurn frees the room that is reserved for q, if there is any. It is called when a
+// packet arrives for q, and when the turn expires.
+func (s *sendScheduler) endTurn(q *qp) {
+	if q.turn == turnGranted {
+		q.turn = turnNone
+		s.granted = slices.DeleteFunc(s.granted, func(t turn) bool { return t.qp == q })
 	}
 }
 
-// settle has q wait, if its peer has more to send, and fills the room that there is.
-func (r *rota) settle(q *qp) {
-	if q.rc.WithholdAck() && !q.inLine {
-		q.inLine = true
-		r.waiting = append(r.waiting, turn{q, r.port.now + rc.MaxAckWithhold})
+// update makes q wait for a turn if its peer has more to send, and grants the turns for
+// which there is room.
+func (s *sendScheduler) update(q *qp) {
+	withheld := q.rc.WithholdAck()
+	if withheld && q.turn != turnWaiting {
+		q.turn = turnWaiting
+		s.waiting.Push(turn{q, s.port.now + rc.MaxAckWithhold})
 	}
-	r.admit()
+	s.grantTurns()
 }
 
-func (r *rota) ring() { r.admit() }
+func (s *sendScheduler) onAlarmLocked() { s.grantTurns() }
 
-func (r *rota) admit() {
-	p := r.port
-	for len(r.sending) > 0 && r.sending[0].until <= p.now {
-		r.heard(r.sending[0].qp)
+// grantTurns releases the withheld ACKs for which there is room, and those that may not
+// be withheld any longer.
+func (s *sendScheduler) grantTurns() {
+	p := s.port
+	for len(s.granted) > 0 && s.granted[0].deadline <= p.now {
+		s.endTurn(s.granted[0].qp)
 	}
-	for len(r.waiting) > 0 {
-		next := r.waiting[0]
-		if len(r.sending) >= max(p.info.Capacity/rc.Quantum, 1) && next.until > p.now {
-			p.schedule(&r.alarm, min(next.until, r.sending[0].until))
+	for s.waiting.Len() > 0 {
+		deadline := s.waiting.At(0).deadline
+		full := len(s.granted) >= max(p.info.Capacity/rc.Quantum, 1)
+		if full && deadline > p.now {
+			p.clock.schedule(&s.alarm, min(deadline, s.granted[0].deadline))
 			return
 		}
-		r.waiting[0], r.waiting = turn{}, r.waiting[1:]
-		q := next.qp
-		if q.inLine = false; q.rc.ReleaseAck() {
-			q.inTurn = true
-			r.sending = append(r.sending, turn{q, p.now + turnLife})
+		q := s.waiting.Pop().qp
+		q.turn = turnNone
+		if q.rc.ReleaseAck() {
+			q.turn = turnGranted
+			s.granted = append(s.granted, turn{q, p.now + turnTimeout})
 		}
 	}
 }

@@ -9,19 +9,18 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// timers are a user's options in the form that the engines take.
+// timers are a user's options in the form that packages rc and cm take.
 type timers struct {
-	rc.Timers
-	inForce   qos.Timers
-	keepalive time.Duration
-	// handshake bounds one handshake, and detection the time to notice a dead
-	// peer, unless it is zero.
-	handshake, detection time.Duration
-	unapplied            []string
+	rc        rc.Timers
+	effective qos.Timers    // the user's timers, with the unset ones derived
+	keepalive time.Duration // the interval, or not positive if keepalives are off
+	handshake time.Duration // bounds one handshake
+	detection time.Duration // bounds the time to notice a dead peer, unless it is zero
+	unapplied []string      // describes each setting that had to be shortened
 }
 
-// newTimers derives the timers that o leaves open. Those that it sets hold as
-// they are, except that none may outlast a FailureTimeout that is set too.
+// newTimers derives the timers that o does not set. Those that it sets are used as they
+// are, except that none may outlast a FailureTimeout that is also set.
 func newTimers(o verbs.Options) (timers, error) {
 	if err := o.Timers.Validate(); err != nil {
 		return timers{}, err
@@ -29,41 +28,53 @@ func newTimers(o verbs.Options) (timers, error) {
 	if o.FailureTimeout < 0 {
 		return timers{}, fmt.Errorf("FailureTimeout %v is negative", o.FailureTimeout)
 	}
-	set, bound, bounded := o.Timers, o.Timeout(), o.FailureTimeout != 0
-	all := set.Derive(bound)
-	t := timers{handshake: bound, Timers: rc.Timers{
-		AckTimeout: all.QP.AckTimeout, FixedTimeout: set.QP.AckTimeout != 0 || set.QP.Retries != 0,
-		RNRCode: qos.RNRCode(all.QP.RNRDelay), RNRRetries: max(all.QP.RNRRetries, 0),
-	}}
-	overruled := func(name string, asked, got time.Duration) {
+	explicit := o.Timers
+	timeout := o.Timeout()
+	timeoutIsSet := o.FailureTimeout != 0
+	derived := explicit.Derive(timeout)
+	t := timers{
+		handshake: timeout,
+		rc: rc.Timers{
+			AckTimeout:   derived.QP.AckTimeout,
+			FixedTimeout: explicit.QP.AckTimeout != 0 || explicit.QP.Retries != 0,
+			RNRCode:      qos.RNRCode(derived.QP.RNRDelay),
+			RNRRetries:   max(derived.QP.RNRRetries, 0),
+		},
+	}
+	noteShortened := func(name string, asked, got time.Duration) {
 		t.unapplied = append(t.unapplied, fmt.Sprintf("%s: %v was cut to %v to fit FailureTimeout", name, asked, got))
 	}
 
-	if set.CM.ResponseTimeout != 0 || set.CM.Retries != 0 {
-		switch asked := all.CM.GiveUp(); {
-		case !bounded:
-			t.handshake = max(bound, asked)
-		case asked > bound && set.CM.ResponseTimeout != 0 && set.CM.Retries != 0:
-			overruled("Timers.CM.Retries", asked, bound)
+	if explicit.CM.ResponseTimeout != 0 || explicit.CM.Retries != 0 {
+		asked := derived.CM.GiveUp()
+		switch {
+		case !timeoutIsSet:
+			t.handshake = max(timeout, asked)
+		case asked > timeout && explicit.CM.ResponseTimeout != 0 && explicit.CM.Retries != 0:
+			noteShortened("Timers.CM.Retries", asked, timeout)
 		}
 	}
-	if bounded && all.Keepalive > bound/2 {
-		overruled("Timers.Keepalive", all.Keepalive, bound/2)
-		all.Keepalive = bound / 2
+	if timeoutIsSet && derived.Keepalive > timeout/2 {
+		noteShortened("Timers.Keepalive", derived.Keepalive, timeout/2)
+		derived.Keepalive = timeout / 2
 	}
 
-	// The margin is for answers in flight, and for timers that ring late.
-	patience := set.Patience(bound)
-	t.ProgressTimeout = patience - patience/16
-	if asked := all.QP.GiveUp(); t.FixedTimeout {
-		if bounded && asked > patience {
-			overruled("Timers.QP.AckTimeout × (Timers.QP.Retries + 1)", asked, patience)
+	// The margin of 1/16 allows for ACKs in flight, and for timers that fire late.
+	maxSilence := explicit.Patience(timeout)
+	t.rc.ProgressTimeout = maxSilence - maxSilence/16
+	if t.rc.FixedTimeout {
+		asked := derived.QP.GiveUp()
+		if timeoutIsSet && asked > maxSilence {
+			noteShortened("Timers.QP.AckTimeout × (Timers.QP.Retries + 1)", asked, maxSilence)
 		} else {
-			t.ProgressTimeout, patience = asked, asked
+			t.rc.ProgressTimeout = asked
+			maxSilence = asked
 		}
 	}
-	if t.inForce, t.keepalive = all, all.Keepalive; t.keepalive > 0 {
-		t.detection = t.keepalive + patience
+	t.effective = derived
+	t.keepalive = derived.Keepalive
+	if t.keepalive > 0 {
+		t.detection = t.keepalive + maxSilence
 	}
 	return t, nil
 }

@@ -66,7 +66,8 @@ func (m *Manager) onSIDRReq(from Route, tid uint64, req *mad.SIDRReq) {
 	case s == nil:
 		rep.Status = mad.SIDRNoListener
 	default:
-		a, accept := s.answer(Query{Local: s.addr, Remote: addrs.remote, Route: from, Data: req.Data[mad.IPHeaderSize:]})
+		query := Query{Local: s.addr, Remote: addrs.remote, Route: from, Data: req.Data[mad.IPHeaderSize:]}
+		a, accept := s.answer(query)
 		copy(rep.Data[:], a.Data)
 		if accept {
 			rep.Status = mad.SIDRSuccess

@@ -16,6 +16,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
+	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -29,10 +30,10 @@ func address(n int) netip.Addr { return netip.AddrFrom4([4]byte{192, 0, 2, byte(
 
 var serverAddr, clientAddr = address(1), address(2)
 
-// A network is one that a test can read and write packet by packet. It belongs in
-// a synctest bubble.
+// A network is a softib.Network on which a test can inspect, drop and inject single
+// packets. It must be used in a synctest bubble.
 type network struct {
-	unused
+	unimplemented
 
 	t *testing.T
 	// delay is the time from Send to arrival.
@@ -45,7 +46,7 @@ type network struct {
 	lost func(record) bool
 }
 
-type unused = softib.Network // for the methods that no test calls
+type unimplemented = softib.Network // supplies the methods that no test calls
 
 // A record is a packet that was sent.
 type record struct {
@@ -82,7 +83,7 @@ func (n *network) sent() []record {
 	return log
 }
 
-// inject has a packet arrive at once, and waits for its effects.
+// inject delivers a packet at once, and waits for its effects.
 func (n *network) inject(to netip.Addr, a softib.Arrival) {
 	n.arrive(to, a)
 	synctest.Wait()
@@ -107,17 +108,18 @@ func (*network) Route(_ context.Context, q verbs.Query) (provider.Path, error) {
 func (n *network) Open(addr netip.Addr) (softib.Port, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.ports[addr] = &port{network: n, addr: addr, stirred: make(chan struct{}, 1), closed: make(chan struct{})}
-	return n.ports[addr], nil
+	p := &port{network: n, addr: addr, interrupted: make(chan struct{}, 1), closed: make(chan struct{})}
+	n.ports[addr] = p
+	return p, nil
 }
 
 type port struct {
-	network         *network
-	addr            netip.Addr
-	queue           []softib.Arrival
-	stirred, closed chan struct{}
-	stoppedUntil    time.Time
-	lastSend        chan struct{} // closed when its packets have arrived
+	network             *network
+	addr                netip.Addr
+	queue               []softib.Arrival
+	interrupted, closed chan struct{}
+	stoppedUntil        time.Time
+	lastSend            chan struct{} // closed when the packets of the last Send have arrived
 }
 
 func (*port) Info() softib.PortInfo {
@@ -140,11 +142,13 @@ func (p *port) Send(to softib.Route, packets [][]byte) error {
 	var arrivals []softib.Arrival
 	n.mu.Lock()
 	for _, b := range packets {
-		b, r := slices.Clone(b), record{from: p.addr, to: to.Addr}
+		b := slices.Clone(b)
+		r := record{from: p.addr, to: to.Addr}
 		if err := r.Parse(b); err != nil {
 			n.t.Errorf("%v sent % x: %v", p.addr, b, err)
 		}
-		if n.log = append(n.log, r); n.lost == nil || !n.lost(r) {
+		n.log = append(n.log, r)
+		if n.lost == nil || !n.lost(r) {
 			arrivals = append(arrivals, softib.Arrival{From: softib.Route{Addr: p.addr}, Packet: b})
 		}
 	}
@@ -153,7 +157,7 @@ func (p *port) Send(to softib.Route, packets [][]byte) error {
 		n.arrive(to.Addr, arrivals...)
 		return nil
 	}
-	// Timers that are due together ring in any order.
+	// Timers that are due together fire in any order, so each waits for the one before.
 	before, done := p.lastSend, make(chan struct{})
 	p.lastSend = done
 	time.AfterFunc(n.delay, func() {
@@ -169,11 +173,11 @@ func (p *port) Send(to softib.Route, packets [][]byte) error {
 func (p *port) Receive(wait bool) ([]softib.Arrival, error) {
 	if wait {
 		select {
-		case <-p.stirred:
+		case <-p.interrupted:
 		case <-p.closed:
 			return nil, net.ErrClosed
 		}
-		p.sleepIfStopped(100 * time.Microsecond) // so that the timer comes first
+		p.sleepIfStopped(100 * time.Microsecond) // The extra time lets the port's timer fire first.
 	}
 	p.network.mu.Lock()
 	defer p.network.mu.Unlock()
@@ -198,16 +202,16 @@ func (p *port) sleepIfStopped(more time.Duration) {
 	}
 }
 
-func (p *port) NewTimer(ring func()) softib.Timer {
+func (p *port) NewTimer(f func()) softib.Timer {
 	return time.AfterFunc(time.Hour, func() {
 		p.sleepIfStopped(0)
-		ring()
+		f()
 	})
 }
 
 func (p *port) Interrupt() {
 	select {
-	case p.stirred <- struct{}{}:
+	case p.interrupted <- struct{}{}:
 	default:
 	}
 }
@@ -217,7 +221,7 @@ func (p *port) Close() error {
 	return nil
 }
 
-// flush checks that a connection works, and returns the packet that asked.
+// flush checks that a connection works, and returns the request packet that it sent.
 func (n *network) flush(e *conformance.End) ib.Packet {
 	n.sent()
 	e.Do(verbs.SendWR{Op: verbs.OpFlush})
@@ -226,6 +230,27 @@ func (n *network) flush(e *conformance.End) ib.Packet {
 	return sent[0].Packet
 }
 
+// from returns p as it arrives from addr.
 func from(addr netip.Addr, p ib.Packet) softib.Arrival {
 	return softib.Arrival{From: softib.Route{Addr: addr}, Packet: p.Append(nil)}
+}
+
+// management returns a packet for the connection manager.
+func management(payload []byte) ib.Packet {
+	return ib.Packet{
+		Opcode: ib.UDSend, PKey: ib.DefaultPKey, DestQP: ib.ManagementQPN, QKey: ib.ManagementQKey,
+		SourceQP: ib.ManagementQPN, Payload: payload,
+	}
+}
+
+// requests returns the REQs among some packets.
+func requests(sent []record) (all []*mad.REQ) {
+	for _, r := range sent {
+		if _, msg, err := mad.Decode(r.Payload); err == nil {
+			if req, ok := msg.(*mad.REQ); ok {
+				all = append(all, req)
+			}
+		}
+	}
+	return all
 }

@@ -1,0 +1,63 @@
+package softib_test
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// However many peers send at once, the data in flight fits the receive buffer, nothing
+// is retransmitted, and each peer gets its share.
+func TestSendersShareTheBuffer(t *testing.T) {
+	for _, senders := range []int{1, 3, 5, 40} {
+		synctest.Test(t, func(t *testing.T) {
+			n := newNetwork(t)
+			n.delay = 100 * time.Microsecond
+			s, client, _ := n.setup()
+			var starts []func()
+			source, sink := make([]byte, 1<<20), make([]byte, 1<<20)
+			for i := range senders {
+				s.Local = address(10 + i)
+				sender, receiver := conformance.Connect(t, s)
+				target := receiver.Register(sink, verbs.RemoteWrite)
+				wr := verbs.SendWR{
+					Op: verbs.OpWrite, Flags: verbs.Divisible, RemoteAddr: target.Addr, RemoteKey: target.RemoteKey,
+					Segments: []verbs.Segment{{Buf: source}},
+				}
+				starts = append(starts, func() { sender.Post(slices.Repeat([]verbs.SendWR{wr}, 24)...) })
+			}
+			for _, start := range starts {
+				start()
+			}
+			time.Sleep(5 * time.Millisecond)
+			n.sent()
+
+			const trips = 50
+			total, shares := 0, map[netip.Addr]int{}
+			for range trips {
+				time.Sleep(2 * n.delay)
+				before := total
+				for _, r := range n.sent() {
+					if r.to == serverAddr {
+						shares[r.from] += len(r.Payload)
+						total += len(r.Payload)
+					}
+				}
+				require.LessOrEqual(t, total-before, capacity, "%d senders", senders)
+			}
+			require.Greater(t, total, trips*capacity*2/3, "%d senders", senders)
+			require.Len(t, shares, senders)
+			for _, share := range shares {
+				require.InEpsilon(t, total/senders, share, 0.25, "%d senders", senders)
+			}
+			require.Zero(t, client.Counters().Retransmitted)
+		})
+	}
+}
