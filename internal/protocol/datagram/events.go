@@ -1,9 +1,11 @@
 package datagram
 
+import "github.com/rdmaconn/rdmaconn/internal/base/eventqueue"
+
 // An EventKind says what happened to a peer.
 type EventKind uint8
 
-// The kinds of event. Package conn explains them.
+// The kinds of event. Their values are those of conn.PeerEventKind, which explains them.
 const (
 	Changed EventKind = iota + 1
 	Lost
@@ -13,23 +15,15 @@ const (
 	ModeChanged
 )
 
-// An Event is something that happened to a peer, and its state afterwards.
+// An Event is something that happened to a peer, with the peer's state afterwards.
 type Event struct {
 	Kind  EventKind
 	State State
 	Cause error
 }
 
-// State is what is known of a peer.
-type State struct {
-	Addr      *Addr
-	Connected bool
-	MaxSize   int
-	QPN       uint32
-	Err       error
-}
-
-// Counters are conn.PacketStats.
+// Counters count a table's peers, messages and events. conn.PacketStats explains
+// the fields.
 type Counters struct {
 	Peers, Connections int
 
@@ -46,58 +40,61 @@ func (t *Table) Counters() Counters {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	c := t.counters
-	c.Sent, c.Received = t.sent.Load(), t.received.Load()
+	c.Sent = t.sent.Load()
+	c.Received = t.received.Load()
 	return c
 }
 
-// count adds one to a field of t.counters, for a caller without the lock.
-func (t *Table) count(counter *int64) {
+// increment adds one to a field of t.counters. It takes t.mu.
+func (t *Table) increment(counter *int64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	*counter++
 }
 
-func (c *Counters) of(kind EventKind) *int64 {
-	return [...]*int64{
-		Changed: &c.Changes, Lost: &c.Losses, Returned: &c.Returns,
-		Evicted: &c.Evictions, Shortage: &c.Shortages, ModeChanged: &c.ModeChanges,
-	}[kind]
+func (c *Counters) countEvent(kind EventKind) {
+	switch kind {
+	case Changed:
+		c.Changes++
+	case Lost:
+		c.Losses++
+	case Returned:
+		c.Returns++
+	case Evicted:
+		c.Evictions++
+	case Shortage:
+		c.Shortages++
+	case ModeChanged:
+		c.ModeChanges++
+	}
 }
 
-// The events that wait for Notify are bounded, with room for a few for each peer.
+// The queue of events has room for a few for each peer, and some more.
 const (
 	eventsPerPeer = 4
 	spareEvents   = 1024
 )
 
-// emit reports an event, with the table locked.
-func (t *Table) emit(kind EventKind, p *peer, cause error) {
+// newEventQueue returns the queue for cfg.Notify, or nil if that is nil. Table.Close
+// does not wait for the queue, so Notify may call Close.
+func newEventQueue(cfg Config) *eventqueue.Queue[Event] {
+	if cfg.Notify == nil {
+		return nil
+	}
+	return eventqueue.New(cfg.Notify, eventsPerPeer*cfg.MaxPeers+spareEvents, eventqueue.DropNewest)
+}
+
+// emitLocked counts an event, and queues it for Config.Notify.
+func (t *Table) emitLocked(kind EventKind, p *peer, cause error) {
 	if t.closed {
 		return
 	}
-	*t.counters.of(kind)++
-	switch {
-	case t.cfg.Notify == nil:
-	case len(t.events) >= eventsPerPeer*t.cfg.MaxPeers+spareEvents:
+	t.counters.countEvent(kind)
+	if t.events == nil {
+		return
+	}
+	dropped := t.events.Push(Event{Kind: kind, State: p.state(), Cause: cause})
+	if dropped {
 		t.counters.DroppedEvents++
-	default:
-		t.events = append(t.events, Event{Kind: kind, State: p.state(), Cause: cause})
-		if !t.notifying {
-			t.notifying = true
-			go t.notify() // Close does not wait for it, so Notify may call that too
-		}
 	}
-}
-
-func (t *Table) notify() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for len(t.events) > 0 {
-		e := t.events[0]
-		t.events = t.events[1:]
-		t.mu.Unlock()
-		t.cfg.Notify(e)
-		t.mu.Lock()
-	}
-	t.events, t.notifying = nil, false
 }

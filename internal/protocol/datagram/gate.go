@@ -7,26 +7,38 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs/progress"
 )
 
-// longAgo is a deadline that has passed.
+// longAgo is a time in the past. As a deadline, it ends a wait at once.
 var longAgo = time.Unix(1, 0)
 
-// A gate holds a table's deadlines, and passes them on to the queue pair and the
-// streams in which its callers wait. Its lock comes before theirs.
-type gate struct {
-	passing     sync.Mutex
-	read, write deadline
-	isShut      bool
+// SetReadDeadline is like the method of net.PacketConn.
+func (t *Table) SetReadDeadline(at time.Time) { t.gate.setReadDeadline(at) }
 
-	// direct is the socket that readers wait in themselves, or nil while they
-	// wait for the inbox. redirected is closed when it becomes a socket.
-	direct     *Socket
-	redirected chan struct{}
-	writing    map[*link]struct{}
+// SetWriteDeadline is like the method of net.PacketConn.
+func (t *Table) SetWriteDeadline(at time.Time) { t.gate.setWriteDeadline(at) }
+
+// A gate holds a table's deadlines. It knows the queue pair and the streams in
+// which callers are blocked, and passes the deadlines on to them.
+//
+// Readers normally wait for the table's inbox. But if one queue pair is the only
+// source of messages, they read directly from it, which saves a goroutine switch.
+type gate struct {
+	mu          sync.Mutex
+	read, write deadline
+	closed      bool
+
+	// direct is the socket from which readers read directly, or nil.
+	direct *Socket
+	// directStarted is closed and replaced when direct is set, to wake the readers
+	// that are waiting for the inbox.
+	directStarted chan struct{}
+	// writing holds the links in whose streams a write is in progress.
+	writing map[*link]struct{}
 }
 
-// A deadline closes a channel when it expires. It is a progress.Waker.
+// A deadline closes a channel when it expires. It implements progress.Waker.
 type deadline struct {
-	*sync.Mutex
+	*sync.Mutex // the gate's, which the methods need
+
 	at      time.Time
 	timer   progress.Deadline
 	expired chan struct{}
@@ -55,118 +67,124 @@ func isClosed(c <-chan struct{}) bool {
 	}
 }
 
-func (g *gate) initGate() {
-	for _, d := range []*deadline{&g.read, &g.write} {
-		d.Mutex, d.expired = &g.passing, make(chan struct{})
-	}
-	g.redirected, g.writing = make(chan struct{}), make(map[*link]struct{})
+func (g *gate) init() {
+	g.read = deadline{Mutex: &g.mu, expired: make(chan struct{})}
+	g.write = deadline{Mutex: &g.mu, expired: make(chan struct{})}
+	g.directStarted = make(chan struct{})
+	g.writing = make(map[*link]struct{})
 }
 
-// SetReadDeadline is as for net.PacketConn.
-func (g *gate) SetReadDeadline(at time.Time) {
-	g.passing.Lock()
-	defer g.passing.Unlock()
-	if g.isShut {
-		return
+func (g *gate) setReadDeadline(at time.Time) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if !g.closed {
+		g.applyReadDeadline(at)
 	}
+}
+
+func (g *gate) setWriteDeadline(at time.Time) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if !g.closed {
+		g.applyWriteDeadline(at)
+	}
+}
+
+// close makes both deadlines expire, and ignores later ones.
+func (g *gate) close() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.closed = true
+	g.applyReadDeadline(longAgo)
+	g.applyWriteDeadline(longAgo)
+}
+
+// applyReadDeadline needs g.mu.
+func (g *gate) applyReadDeadline(at time.Time) {
 	g.read.set(at)
 	if g.direct != nil {
 		_ = g.direct.qp.SetReadDeadline(at) // Receive reports a queue pair that has failed
 	}
 }
 
-// SetWriteDeadline is as for net.PacketConn.
-func (g *gate) SetWriteDeadline(at time.Time) {
-	g.passing.Lock()
-	defer g.passing.Unlock()
-	if g.isShut {
-		return
-	}
+// applyWriteDeadline needs g.mu.
+func (g *gate) applyWriteDeadline(at time.Time) {
 	g.write.set(at)
 	for l := range g.writing {
 		_ = l.conn.SetWriteDeadline(at) // Write reports a stream that has failed
 	}
 }
 
-// shutGate lets both deadlines expire for good.
-func (g *gate) shutGate() {
-	g.passing.Lock()
-	defer g.passing.Unlock()
-	g.isShut = true
-	g.read.set(longAgo)
-	g.write.set(longAgo)
-	if g.direct != nil {
-		_ = g.direct.qp.SetReadDeadline(longAgo)
-	}
-	for l := range g.writing {
-		_ = l.conn.SetWriteDeadline(longAgo)
-	}
-}
-
+// writeExpired returns a channel that is closed when the write deadline expires.
 func (g *gate) writeExpired() <-chan struct{} {
-	g.passing.Lock()
-	defer g.passing.Unlock()
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	return g.write.expired
 }
 
-// writeTo writes to a link's stream under the write deadline.
+// writeTo writes to a link's stream under the write deadline, even if that changes
+// during the write.
 func (g *gate) writeTo(l *link, b []byte) (int, error) {
-	g.passing.Lock()
+	g.mu.Lock()
 	g.writing[l] = struct{}{}
 	_ = l.conn.SetWriteDeadline(g.write.at)
-	g.passing.Unlock()
+	g.mu.Unlock()
 	defer func() {
-		g.passing.Lock()
-		defer g.passing.Unlock()
+		g.mu.Lock()
+		defer g.mu.Unlock()
 		delete(g.writing, l)
 	}()
 	return l.conn.Write(b)
 }
 
-// enter returns what a reader waits in: a socket, of whose readers it is then
-// one, or else the inbox until a channel is closed.
-func (g *gate) enter() (direct *Socket, expired, redirected <-chan struct{}) {
-	g.passing.Lock()
-	defer g.passing.Unlock()
+// beginRead tells a reader where to wait. If direct is not nil, the reader reads
+// from it and then calls direct.readers.Done. Otherwise it waits for the inbox until
+// one of the channels is closed.
+func (g *gate) beginRead() (direct *Socket, expired, directStarted <-chan struct{}) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	if g.direct != nil && g.direct.ctx.Err() == nil {
 		direct = g.direct
 		direct.readers.Add(1)
 	}
-	return direct, g.read.expired, g.redirected
+	return direct, g.read.expired, g.directStarted
 }
 
-// claim has readers wait in s if alone says so. Otherwise it tells the socket
-// that they do wait in to give way.
-func (g *gate) claim(s *Socket, alone func() bool) bool {
-	g.passing.Lock()
-	defer g.passing.Unlock()
+// startDirectReads makes readers read directly from s if it is the only source of
+// messages, and reports whether it did. If they are reading from another socket,
+// it tells that socket to stop them.
+func (g *gate) startDirectReads(s *Socket) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	if other := g.direct; other != nil {
-		if !isClosed(other.crowded) {
-			close(other.crowded)
+		if !isClosed(other.anotherSocket) {
+			close(other.anotherSocket)
 		}
 		return false
 	}
-	if !alone() {
+	if !s.isOnlySource() {
 		return false
 	}
 	_ = s.qp.SetReadDeadline(g.read.at)
-	close(g.redirected)
-	g.direct, g.redirected = s, make(chan struct{})
+	g.direct = s
+	close(g.directStarted)
+	g.directStarted = make(chan struct{})
 	return true
 }
 
-// yield undoes claim, and returns once the readers have left s.
-func (g *gate) yield(s *Socket) {
-	g.passing.Lock()
+// stopDirectReads undoes startDirectReads, and returns once the readers have left s.
+func (g *gate) stopDirectReads(s *Socket) {
+	g.mu.Lock()
 	g.direct = nil
-	g.passing.Unlock()
+	g.mu.Unlock()
 	_ = s.qp.SetReadDeadline(longAgo)
 	s.readers.Wait()
 	_ = s.qp.SetReadDeadline(time.Time{})
 }
 
+// isDirect reports whether readers read directly from s.
 func (g *gate) isDirect(s *Socket) bool {
-	g.passing.Lock()
-	defer g.passing.Unlock()
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	return g.direct == s
 }

@@ -7,115 +7,143 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// linkOptions leave a quarter of the failure timeout for finding the peer again.
+// A handshakeRole says which end asked for a link.
+type handshakeRole uint8
+
+const (
+	asAcceptor handshakeRole = iota
+	asDialer
+)
+
+// A handshakeFunc dials or accepts the stream of a link. Its stream is counted in
+// Counters.Connections.
+type handshakeFunc func(context.Context) (*stream.Conn, error)
+
+// linkOptions returns the options of a link. It gets three quarters of the failure
+// timeout, which leaves a quarter for finding the peer again.
 func (t *Table) linkOptions() verbs.Options {
 	o := t.cfg.Options
 	o.FailureTimeout = o.Timeout() - o.Timeout()/4
 	return o
 }
 
-// linkConfig marks the stream as a probe. If the port has passed to a stream
-// listener, that keeps the connection from its application.
+// linkConfig returns the settings of a stream to the given instance of a peer.
 func (s *Socket) linkConfig(peerInstance uint32) stream.Config {
 	return stream.Config{
-		Options: s.table.linkOptions(), MaxWindow: s.table.cfg.MaxWindow, Probe: true, NoPostCloseWrite: true,
-		Extension: token{port: s.own.port, from: s.own.instance, to: peerInstance}.extension(),
+		Options:   s.table.linkOptions(),
+		MaxWindow: s.table.cfg.MaxWindow,
+		// The peer's port may since have been taken by a stream listener, which does
+		// not pass a connection that is marked as a probe to its application.
+		Probe: true,
+		// A write after the peer has closed must fail, so that it is sent another way.
+		NoPostCloseWrite: true,
+		Extension:        token{port: s.own.port, from: s.own.instance, to: peerInstance}.extension(),
 	}
 }
 
-// open counts a connection against the limit, and makes it.
-func (t *Table) open(handshake func() (*stream.Conn, error)) (*stream.Conn, error) {
+// openCounted calls open if MaxConnections allows another stream, and counts the
+// stream from before the call. It takes t.mu.
+func (t *Table) openCounted(open func() (*stream.Conn, error)) (*stream.Conn, error) {
 	t.mu.Lock()
-	room := t.counters.Connections < t.cfg.MaxConnections
-	if room {
+	hasRoom := t.counters.Connections < t.cfg.MaxConnections
+	if hasRoom {
 		t.counters.Connections++
 	}
 	t.mu.Unlock()
-	if !room {
-		return nil, fmt.Errorf("%w: all %d connections are in use (see MaxConnections)", verbs.ErrNoQueuePairs, t.cfg.MaxConnections)
+	if !hasRoom {
+		return nil, fmt.Errorf("%w: all %d connections are in use (see MaxConnections)",
+			verbs.ErrNoQueuePairs, t.cfg.MaxConnections)
 	}
-	conn, err := handshake()
+	conn, err := open()
 	if err != nil {
-		t.discard(nil)
+		t.uncountConnection()
 	}
 	return conn, err
 }
 
-// discard undoes open.
-func (t *Table) discard(conn *stream.Conn) {
-	if conn != nil {
-		conn.Abort()
-	}
+// uncountConnection makes room for another stream. It takes t.mu.
+func (t *Table) uncountConnection() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.counters.Connections--
 }
 
-// startOpening runs a handshake for p in place of any other, and has failed judge
-// its failure. The table is locked, also for failed.
-func (t *Table) startOpening(p *peer, handshake func(context.Context) (*stream.Conn, error), failed func(error)) {
-	earlier, s := p.opening, p.addr.via
-	abandon(&p.opening)
-	p.opening = t.start(func(ctx context.Context, k *task) {
+// discard aborts a stream from openCounted that did not become a link. It takes t.mu.
+func (t *Table) discard(conn *stream.Conn) {
+	conn.Abort()
+	t.uncountConnection()
+}
+
+// startHandshakeLocked runs a handshake for p, and cancels any earlier one. If it
+// fails, onFailure is called with t.mu held.
+func (t *Table) startHandshakeLocked(p *peer, role handshakeRole, handshake handshakeFunc, onFailure func(error)) {
+	s := p.addr.via
+	earlier := p.handshake
+	p.cancelHandshake()
+	p.role = role
+	p.handshake = t.startTaskLocked(func(ctx context.Context, self *task) {
 		if earlier != nil {
 			<-earlier.done // it may hold the last queue pair
 		}
-		lid := s.qp.LID()
+		localLID := s.qp.LID()
 		conn, err := handshake(ctx)
+
 		t.mu.Lock()
-		wanted := p.opening == k && !t.closed
-		if wanted {
-			if p.opening = nil; err == nil {
-				t.attach(p, t.addLink(p, conn, lid))
-			} else {
-				failed(err)
-				p.wake()
+		if p.handshake != self || t.closed {
+			t.mu.Unlock()
+			if err == nil {
+				t.discard(conn)
 			}
+			return
 		}
-		t.mu.Unlock()
-		if !wanted && err == nil {
-			t.discard(conn)
+		defer t.mu.Unlock()
+		p.handshake = nil
+		if err != nil {
+			onFailure(err)
+			p.wake()
+			return
 		}
+		l := t.startLinkLocked(p, conn, localLID)
+		t.setLinkLocked(p, l)
 	})
 }
 
-func (t *Table) startDial(p *peer) {
-	s, ip, id := p.addr.via, p.addr.remote.Addr(), p.id
-	p.dialing = true
-	t.startOpening(p,
-		func(ctx context.Context) (*stream.Conn, error) {
-			return t.open(func() (*stream.Conn, error) { return s.dial(ctx, netip.AddrPortFrom(ip, id.linkPort), id.instance) })
-		},
-		func(err error) { t.dialFailed(p, err) })
+func (t *Table) startDialLocked(p *peer) {
+	s := p.addr.via
+	remote := netip.AddrPortFrom(p.addr.remote.Addr(), p.id.linkPort)
+	instance := p.id.instance
+	dial := func(ctx context.Context) (*stream.Conn, error) {
+		return t.openCounted(func() (*stream.Conn, error) { return s.dial(ctx, remote, instance) })
+	}
+	t.startHandshakeLocked(p, asDialer, dial, func(err error) { t.dialFailedLocked(p, err) })
 }
 
-// dial connects to the instance that has advertised remote.
+// dial connects to the instance of a peer that has advertised remote. It retries
+// failures that may be temporary, until the link's failure timeout.
 func (s *Socket) dial(ctx context.Context, remote netip.AddrPort, instance uint32) (*stream.Conn, error) {
 	cfg := s.linkConfig(instance)
 	ctx, cancel := context.WithTimeout(ctx, cfg.Timeout())
 	defer cancel()
-	for wait := s.table.timing.step / 16; ctx.Err() == nil; wait = min(2*wait, s.table.timing.step) {
+	maxWait := s.table.timing.firstRetry
+	var wait time.Duration
+	for ctx.Err() == nil {
 		conn, err := s.dialOnce(ctx, remote, cfg)
-		switch why := stream.Refused(err); {
-		case err == nil:
-			if k, ok := parseToken(conn.Peer().Extension); !ok || k.from != instance {
-				conn.Abort()
-				return nil, verbs.AtStage(verbs.StageConnect, &verbs.RejectError{Reason: verbs.RejectNoListener})
-			}
-			return conn, nil
-		case isShortage(why):
-			return nil, fmt.Errorf("the peer is %w", why)
-		case !verbs.Retryable(err) && !errors.Is(err, context.DeadlineExceeded):
-			return nil, s.explain(err)
+		if err == nil {
+			return checkInstance(conn, instance)
 		}
-		select {
-		case <-time.After(jitter(wait)):
-		case <-ctx.Done():
+		if refusal := stream.Refused(err); isShortage(refusal) {
+			return nil, fmt.Errorf("the peer is %w", refusal)
 		}
+		if !verbs.Retryable(err) && !errors.Is(err, context.DeadlineExceeded) {
+			return nil, s.handleError(err)
+		}
+		wait = backoff.Next(wait, maxWait/16, maxWait)
+		_ = backoff.Sleep(ctx, jitter(wait)) // the loop checks ctx
 	}
 	return nil, verbs.AtStage(verbs.StageConnect,
 		fmt.Errorf("%w: no connection within %v (see FailureTimeout)", verbs.ErrUnreachable, cfg.Timeout()))
@@ -129,89 +157,108 @@ func (s *Socket) dialOnce(ctx context.Context, remote netip.AddrPort, cfg stream
 	return stream.Dial(ctx, s.provider, path, cfg)
 }
 
-// accept takes up requests until the socket ends.
-func (s *Socket) accept() {
+// checkInstance returns conn if the expected instance has accepted it. Otherwise
+// the port has passed to another program, and it aborts conn.
+func checkInstance(conn *stream.Conn, instance uint32) (*stream.Conn, error) {
+	theirs, ok := parseToken(conn.Peer().Extension)
+	if !ok || theirs.from != instance {
+		conn.Abort()
+		return nil, verbs.AtStage(verbs.StageConnect, &verbs.RejectError{Reason: verbs.RejectNoListener})
+	}
+	return conn, nil
+}
+
+// acceptLinks answers connection requests until the socket ends.
+func (s *Socket) acceptLinks() {
 	for {
 		req, err := s.listener.Next(s.ctx)
 		if err != nil {
-			s.fail(s.explain(err))
+			s.fail(s.handleError(err))
 			return
 		}
-		if err := s.admit(req); err != nil {
-			_ = req.Reject(stream.Refusal(err)) // the dialer gives up in any case
+		if err := s.startAccept(req); err != nil {
+			_ = req.Reject(stream.Refusal(err)) // if this fails, the dialer times out
 		}
 	}
 }
 
-// admit starts to accept a request, or returns the reason for refusing it.
-func (s *Socket) admit(req verbs.Request) error {
+// startAccept starts to accept a request, or returns the reason for refusing it.
+func (s *Socket) startAccept(req verbs.Request) error {
 	hello, err := stream.ParseHello(req.Params().PrivateData)
 	if err != nil {
 		return err
 	}
 	t := s.table
 	_, from := req.Addrs()
-	k, ok := parseToken(hello.Extension)
-	remote := s.name(from.Addr(), k.port)
-	if !ok || k.to != s.own.instance || !t.Admits(remote) {
+	theirs, ok := parseToken(hello.Extension)
+	remote := s.peerAddrPort(from.Addr(), theirs.port)
+	if !ok || theirs.to != s.own.instance || !t.Admits(remote) {
 		return verbs.ErrProtocol
 	}
-	handshake := func(ctx context.Context) (*stream.Conn, error) {
-		if err := ctx.Err(); err != nil {
-			// Requests may come faster than queue pairs can be made.
-			_ = req.Reject(stream.Refusal(stream.ErrBacklog)) // the dialer tries again in any case
-			return nil, err
-		}
-		cfg := s.linkConfig(k.from)
-		cfg.Class = hello.ClassFor(cfg.Class)
-		conn, err := t.open(func() (*stream.Conn, error) { return stream.Accept(ctx, req, hello, cfg) })
-		if err != nil {
-			_ = req.Reject(stream.Refusal(err)) // unless Accept has answered
-		}
-		return conn, err
-	}
+	accept := func(ctx context.Context) (*stream.Conn, error) { return s.accept(ctx, req, hello, theirs.from) }
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	p := t.meet(s, remote)
+	p := t.inboundEntryLocked(s, remote)
 	switch {
 	case t.closed || s.closed:
 		return verbs.ErrProtocol
 	case p == nil:
 		err := fmt.Errorf("%w: the table is full (see MaxPeers)", verbs.ErrNoQueuePairs)
-		t.emit(Shortage, &peer{addr: &Addr{network: t.cfg.Network, remote: remote, via: s}}, err)
+		t.emitLocked(Shortage, &peer{addr: &Addr{network: t.cfg.Network, remote: remote, via: s}}, err)
 		return err
-	case k.from == s.own.instance:
-		t.acceptOwn(p, handshake)
+	case theirs.from == s.own.instance:
+		t.acceptFromSelfLocked(p, accept)
 		return nil
-	case p.id.instance != k.from:
-		t.recognise(p, advert{port: k.port, instance: k.from})
-	case p.opening != nil && p.dialing && s.own.instance < k.from:
-		return stream.ErrBacklog // the requests have crossed, and the lower instance's counts
+	case theirs.from != p.id.instance:
+		t.requestedByLocked(p, advert{port: theirs.port, instance: theirs.from})
+	case p.handshake != nil && p.role == asDialer && s.own.instance < theirs.from:
+		// Both ends are dialing, and the request from the lower instance wins.
+		return stream.ErrBacklog
 	}
-	p.dialing = false
-	t.startOpening(p, handshake, func(err error) {
-		if isShortage(err) {
-			t.emit(Shortage, p, err)
-		}
-		if p.fallen && t.cfg.Policy == Recover { // this may have displaced an attempt of ours
-			t.scheduleRecovery(p, max(time.Until(p.redialAt), t.timing.step))
-		}
-	})
+	t.startHandshakeLocked(p, asAcceptor, accept, func(err error) { t.acceptFailedLocked(p, err) })
 	return nil
 }
 
-// acceptOwn accepts a socket's connection to itself, whose other end does the sending.
-func (t *Table) acceptOwn(p *peer, handshake func(context.Context) (*stream.Conn, error)) {
-	t.start(func(ctx context.Context, _ *task) {
-		conn, err := handshake(ctx)
+// accept accepts req, or rejects it if that fails.
+func (s *Socket) accept(ctx context.Context, req verbs.Request, hello stream.Hello, from uint32) (*stream.Conn, error) {
+	if err := ctx.Err(); err != nil {
+		// Requests can arrive faster than queue pairs are made, so none is made for a
+		// request that has been cancelled.
+		_ = req.Reject(stream.Refusal(stream.ErrBacklog)) // the dialer tries again in any case
+		return nil, err
+	}
+	cfg := s.linkConfig(from)
+	cfg.Class = hello.ClassFor(cfg.Class)
+	conn, err := s.table.openCounted(func() (*stream.Conn, error) { return stream.Accept(ctx, req, hello, cfg) })
+	if err != nil {
+		_ = req.Reject(stream.Refusal(err)) // this fails if Accept has already answered
+	}
+	return conn, err
+}
+
+func (t *Table) acceptFailedLocked(p *peer, err error) {
+	if isShortage(err) {
+		t.emitLocked(Shortage, p, err)
+	}
+	if p.fellBack && t.cfg.Policy == Recover {
+		// Accepting may have cancelled this end's own attempt to recover.
+		t.scheduleRecoveryLocked(p, max(time.Until(p.redialAt), t.timing.firstRetry))
+	}
+}
+
+// acceptFromSelfLocked accepts a socket's connection to itself. This end of the
+// connection only reads, and the dialing end becomes the link of p.
+func (t *Table) acceptFromSelfLocked(p *peer, accept handshakeFunc) {
+	t.startTaskLocked(func(ctx context.Context, _ *task) {
+		conn, err := accept(ctx)
 		if err != nil {
 			return // the dialing end reports it
 		}
 		t.mu.Lock()
 		closed := t.closed
 		if !closed {
-			t.addLink(p, conn, 0)
+			t.startLinkLocked(p, conn, 0)
 		}
 		t.mu.Unlock()
 		if closed {

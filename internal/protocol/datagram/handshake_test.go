@@ -15,7 +15,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
-// A slowRequest takes as long to make its queue pair as a device may.
+// A slowRequest takes a millisecond to make its queue pair, as a device may.
 type slowRequest struct {
 	verbs.Request
 	made *atomic.Int32
@@ -27,11 +27,14 @@ func (r slowRequest) NewQP(cfg verbs.QPConfig) (verbs.QP, error) {
 	return r.Request.NewQP(cfg)
 }
 
+// A peer's new request cancels its earlier one. Those that are cancelled while they
+// wait for their turn are rejected before a queue pair is made.
 func TestDisplacedRequestsCostNoQueuePair(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f, a, b := simfabric.Pair(simfabric.Config{}, 1)
 		defer f.Close()
-		dialer, n := startNode(t, a, 1, Fail), startNode(t, b, 1, Fail)
+		dialer := startNode(t, a, 1, Fail)
+		n := startNode(t, b, 1, Fail)
 		defer dialer.stop()
 		defer n.stop()
 		l, err := n.socket.provider.Listen(netip.AddrPortFrom(b.Port(0).Addr(), 9), verbs.ListenConfig{})
@@ -53,7 +56,7 @@ func TestDisplacedRequestsCostNoQueuePair(t *testing.T) {
 			}()
 			req, err := l.Next(ctx)
 			require.NoError(t, err)
-			require.NoError(t, n.socket.admit(slowRequest{req, &made}))
+			require.NoError(t, n.socket.startAccept(slowRequest{req, &made}))
 			synctest.Wait()
 		}
 		time.Sleep(time.Second)

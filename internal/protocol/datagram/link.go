@@ -8,207 +8,238 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// A link carries one peer's messages, both ways, as frames on a stream.
+var errPeerClosed = errors.New("the peer closed the connection")
+
+// A link carries one peer's messages, in both directions, as frames on a stream.
 type link struct {
-	table  *Table
-	peer   *peer
-	addr   *Addr
-	conn   *stream.Conn
-	ownLID uint16
-	// turn is held while a frame is being written.
-	turn chan struct{}
+	table *Table
+	peer  *peer
+	addr  *Addr
+	conn  *stream.Conn
+	// localLID is the LID that the socket had when the link was made.
+	localLID uint16
+	// writeLock is held, by sending to it, while a frame is written. It is a channel
+	// so that a deadline can end the wait for it.
+	writeLock chan struct{}
 	// retired is closed when the link takes no more messages.
 	retired chan struct{}
-	// reported means that an event has told of its loss. It is under the table's lock.
-	reported bool
-	// closed and closeErr go with the turn.
+	// lossReported means that an event has already said that messages may have been
+	// lost. Table.mu guards it.
+	lossReported bool
+	// writeLock guards closed and closeErr.
 	closed   bool
 	closeErr error
 }
 
-// addLink starts to receive from conn. The table is locked.
-func (t *Table) addLink(p *peer, conn *stream.Conn, ownLID uint16) *link {
+// A retireMode says how a link that is retired treats a write in progress.
+type retireMode uint8
+
+const (
+	// afterWriter lets the write finish, since the peer is expected to read it.
+	afterWriter retireMode = iota
+	// interruptWriter ends the write, which might otherwise wait for a dead peer. That
+	// can lose a message whose write succeeded, so the caller must emit an event.
+	interruptWriter
+)
+
+// startLinkLocked makes a link of conn, and starts to receive from it.
+func (t *Table) startLinkLocked(p *peer, conn *stream.Conn, localLID uint16) *link {
 	l := &link{
-		table: t, peer: p, addr: p.addr, conn: conn, ownLID: ownLID,
-		turn: make(chan struct{}, 1), retired: make(chan struct{}),
+		table:     t,
+		peer:      p,
+		addr:      p.addr,
+		conn:      conn,
+		localLID:  localLID,
+		writeLock: make(chan struct{}, 1),
+		retired:   make(chan struct{}),
 	}
 	t.links[l] = struct{}{}
 	t.running.Go(l.run)
 	return l
 }
 
-func (l *link) inTurn(do func() error) error {
-	l.turn <- struct{}{}
-	defer func() { <-l.turn }()
-	return do()
-}
+func (l *link) lockWrites()   { l.writeLock <- struct{}{} }
+func (l *link) unlockWrites() { <-l.writeLock }
 
-// close waits for the frame in hand, and for all to have reached the peer.
-func (l *link) close() error {
-	return l.inTurn(func() error {
-		if !l.closed {
-			l.closed, l.closeErr = true, l.conn.Close()
-		}
-		return l.closeErr
-	})
-}
-
+// run receives messages until the stream ends, and then frees the link.
 func (l *link) run() {
-	t := l.table
 	err := readFrames(l.conn, l.deliver)
-	l.ended(err)
+	l.streamEnded(err)
 	if errors.Is(err, verbs.ErrProtocol) {
 		l.conn.Abort()
 		_ = l.close() // this only waits for the writer
 	} else {
 		err = l.close()
 	}
+
+	t, p := l.table, l.peer
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	// A link that was retired in good order may have failed to deliver since.
-	if p := l.peer; err != nil && !l.reported && !p.announced {
-		if t.emit(Lost, p, err); t.holds(p) {
-			t.emit(Returned, p, nil) // writes to it never stopped
+	// A link that was retired without an event may since have failed to deliver.
+	if err != nil && !l.lossReported && !p.lossReported {
+		t.emitLocked(Lost, p, err)
+		if t.containsLocked(p) {
+			t.emitLocked(Returned, p, nil) // writes to the peer never stopped working
 		}
 	}
 	delete(t.links, l)
 	t.counters.Connections--
 }
 
-// readFrames passes on each message until r ends. An end in mid-frame is how a
-// writer withdraws one, and so is io.EOF too.
-func readFrames(r io.Reader, deliver func(*message)) error {
-	header := new([headerLen]byte)
-	read := func(b []byte) error {
-		if _, err := io.ReadFull(r, b); err != io.ErrUnexpectedEOF {
-			return err
-		}
-		return io.EOF
+// deliver passes a received message to the inbox, and waits if that is full.
+func (l *link) deliver(payload *bufpool.Buffer) {
+	t, p := l.table, l.peer
+	t.mu.Lock()
+	if p.link == l {
+		t.markUsedLocked(p, time.Now())
+		t.confirmLocked(p)
 	}
+	t.mu.Unlock()
+	select {
+	case t.inbox <- message{payload: payload, from: l.addr}:
+	case <-t.ctx.Done():
+		payload.Release() // reading continues, so that the peer's Close can finish too
+	}
+}
+
+// streamEnded tells the table that a read or a write has failed with err. It takes
+// Table.mu.
+func (l *link) streamEnded(err error) {
+	t, p := l.table, l.peer
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if p.link != l || t.closed {
+		return
+	}
+	if err == io.EOF || errors.Is(err, syscall.EPIPE) {
+		// The peer has probably closed its port too, which the next write will find out.
+		p.resolved = false
+		t.disconnectLocked(p, errPeerClosed, afterWriter)
+		return
+	}
+	t.markLostLocked(p, err)
+}
+
+// retireLocked shuts down writing, in the background. The peer then reads what has
+// been written and closes its end, which ends run.
+func (l *link) retireLocked(mode retireMode) {
+	l.lossReported = mode == interruptWriter
+	close(l.retired)
+	l.table.running.Go(func() {
+		if mode == afterWriter {
+			l.lockWrites()
+			defer l.unlockWrites()
+		}
+		_ = l.conn.CloseWrite() // run reports a stream that has failed
+	})
+}
+
+// send writes one message. canRetry means that the message has not arrived and never
+// will, and that there may be another way to the peer by now.
+func (l *link) send(b []byte, expired <-chan struct{}) (canRetry bool, err error) {
+	if err := verbs.CheckSize("message", len(b), MaxMessage); err != nil {
+		return false, err
+	}
+	t := l.table
+	select {
+	case l.writeLock <- struct{}{}:
+	case <-l.retired:
+		return true, fmt.Errorf("%w: connections to it keep ending", verbs.ErrPeerLost)
+	case <-expired:
+		return false, t.deadlineErr()
+	}
+	frame := bufpool.Get(headerLen + len(b))
+	frame.Bytes = appendFrame(frame.Bytes[:0], b)
+	n, err := t.gate.writeTo(l, frame.Bytes)
+	timedOut := errors.Is(err, os.ErrDeadlineExceeded)
+	if timedOut && n > 0 {
+		go l.finishFrame(frame, n) // it keeps writeLock, so close waits for it
+		return false, nil
+	}
+	frame.Release()
+	l.unlockWrites()
+	switch {
+	case err == nil:
+		return false, nil
+	case timedOut || t.Err() != nil:
+		return false, t.deadlineErr()
+	}
+	l.streamEnded(err)
+	return true, fmt.Errorf("%w: %s", verbs.ErrPeerLost, err.Error())
+}
+
+// finishFrame writes the rest of a frame that a deadline has interrupted. The part
+// that was written cannot be taken back, and would corrupt the next frame. It needs
+// writeLock, and releases both that and frame.
+func (l *link) finishFrame(frame *bufpool.Buffer, written int) {
+	_ = l.conn.SetWriteDeadline(time.Time{})
+	if _, err := l.conn.Write(frame.Bytes[written:]); err != nil {
+		l.streamEnded(err)
+	}
+	frame.Release()
+	l.unlockWrites()
+}
+
+// close waits for the frame that is being written, and then until all frames have
+// reached the peer. Later calls return the same result.
+func (l *link) close() error {
+	l.lockWrites()
+	defer l.unlockWrites()
+	if !l.closed {
+		l.closed = true
+		l.closeErr = l.conn.Close()
+	}
+	return l.closeErr
+}
+
+// closeWithin is like close, but aborts the stream after timeout, in case the peer
+// has stopped reading.
+func (l *link) closeWithin(timeout time.Duration) error {
+	abort := time.AfterFunc(timeout, l.conn.Abort)
+	err := l.close()
+	aborted := !abort.Stop()
+	if err == nil {
+		return nil
+	}
+	if aborted {
+		err = fmt.Errorf("its last message was not taken within %v", timeout)
+	}
+	return fmt.Errorf("connection to %v: %w", l.addr, err)
+}
+
+// readFrames passes each message to deliver, which must release it, until r ends. A
+// writer withdraws a frame by ending the stream in the middle of it, so that gives
+// io.EOF too.
+func readFrames(r io.Reader, deliver func(*bufpool.Buffer)) error {
+	readFull := func(b []byte) error {
+		_, err := io.ReadFull(r, b)
+		if err == io.ErrUnexpectedEOF {
+			return io.EOF
+		}
+		return err
+	}
+	header := new([headerLen]byte)
 	for {
-		if err := read(header[:]); err != nil {
+		if err := readFull(header[:]); err != nil {
 			return err
 		}
 		kind, size, err := parseHeader(header)
 		if err != nil {
 			return err
 		}
-		m := newMessage(size)
-		if err := read(m.data); err != nil {
+		payload := bufpool.Get(size)
+		if err := readFull(payload.Bytes); err != nil {
 			return err
 		}
 		if kind == frameMessage {
-			deliver(m)
+			deliver(payload)
 		} else {
-			m.free()
+			payload.Release()
 		}
 	}
-}
-
-func (l *link) deliver(m *message) {
-	t := l.table
-	t.mu.Lock()
-	if p := l.peer; p.link == l {
-		t.touch(p, time.Now())
-		t.confirm(p)
-	}
-	t.mu.Unlock()
-	m.from = l.addr
-	select {
-	case t.inbox <- m:
-	case <-t.ctx.Done(): // reading goes on, so that the peer's Close can finish too
-		m.free()
-	}
-}
-
-var errPeerClosed = errors.New("the peer closed the connection")
-
-// ended tells the table that reading or writing has met err.
-func (l *link) ended(err error) {
-	t, p := l.table, l.peer
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	switch {
-	case p.link != l || t.closed:
-	case err == io.EOF || errors.Is(err, syscall.EPIPE):
-		// It has probably closed its port too, which the next write will find out.
-		p.resolved = false
-		t.disconnect(p, errPeerClosed, false)
-	default:
-		t.lose(p, err)
-	}
-}
-
-// retire has the peer read what has been written, and then close. If it is not
-// expected to, urgent cuts short a writer that would wait for it. That may cost a
-// message whose write succeeded, so the caller must emit an event.
-func (l *link) retire(urgent bool) {
-	l.reported = urgent
-	close(l.retired)
-	l.table.running.Go(func() {
-		// Reading reports a failure.
-		if urgent {
-			_ = l.conn.CloseWrite()
-		} else {
-			_ = l.inTurn(l.conn.CloseWrite)
-		}
-	})
-}
-
-// send writes one message. again means that it has not arrived and never will,
-// and that there may be another way by now.
-func (l *link) send(b []byte, expired <-chan struct{}) (again bool, err error) {
-	t := l.table
-	select {
-	case l.turn <- struct{}{}:
-	case <-l.retired:
-		return true, fmt.Errorf("%w: connections to it keep ending", verbs.ErrPeerLost)
-	case <-expired:
-		return false, t.whyExpired()
-	}
-	m := newMessage(headerLen + len(b))
-	n, err := t.writeTo(l, appendFrame(m.data[:0], b))
-	timedOut := errors.Is(err, os.ErrDeadlineExceeded)
-	if timedOut && n > 0 {
-		go l.finish(m, n) // close waits for it
-		return false, nil
-	}
-	m.free()
-	<-l.turn
-	switch {
-	case err == nil:
-		return false, nil
-	case timedOut || t.Err() != nil:
-		return false, t.whyExpired()
-	}
-	l.ended(err)
-	return true, fmt.Errorf("%w: %s", verbs.ErrPeerLost, err.Error())
-}
-
-// finish writes the rest of a frame that a deadline has cut, which can be neither
-// taken back nor left as it is.
-func (l *link) finish(m *message, written int) {
-	_ = l.conn.SetWriteDeadline(time.Time{})
-	if _, err := l.conn.Write(m.data[written:]); err != nil {
-		l.ended(err)
-	}
-	m.free()
-	<-l.turn
-}
-
-// closeWithin is close with a bound, for a peer that has stopped reading.
-func (l *link) closeWithin(timeout time.Duration) error {
-	limit := time.AfterFunc(timeout, l.conn.Abort)
-	err := l.close()
-	if !limit.Stop() && err != nil {
-		err = fmt.Errorf("its last message was not taken within %v", timeout)
-	}
-	if err != nil {
-		return fmt.Errorf("connection to %v: %w", l.addr, err)
-	}
-	return nil
 }

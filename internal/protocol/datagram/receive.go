@@ -4,52 +4,37 @@ import (
 	"errors"
 	"net/netip"
 	"os"
-	"sync"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// inboxDepth is how many messages wait for Read beyond those in queue pairs and
-// streams. When it is full, the first drop what comes and the second hold it back.
+// inboxDepth is how many messages wait for Read, apart from those in queue pairs and
+// streams. While the inbox is full, a queue pair drops what it has no room for, and
+// a stream makes its peer wait.
 const inboxDepth = 128
 
-// A message is a pooled buffer.
+// A message is a received message that waits in the inbox.
 type message struct {
-	data []byte
-	from *Addr
+	payload *bufpool.Buffer
+	from    *Addr
 }
 
-var small, large sync.Pool
-
-func newMessage(size int) *message {
-	pool, capacity := poolFor(size)
-	m, ok := pool.Get().(*message)
-	if !ok {
-		m = &message{data: make([]byte, capacity)}
-	}
-	m.data = m.data[:size]
-	return m
-}
-
-func (m *message) free() {
-	pool, _ := poolFor(cap(m.data))
-	m.from = nil
-	pool.Put(m)
-}
-
-func poolFor(size int) (pool *sync.Pool, capacity int) {
-	if size <= headerLen+maxMTU {
-		return &small, headerLen + maxMTU
-	}
-	return &large, headerLen + MaxMessage
+// consume copies as much of the message as fits to b, releases the message, and
+// returns its whole size.
+func (m message) consume(b []byte) (size int) {
+	size = len(m.payload.Bytes)
+	copy(b, m.payload.Bytes)
+	m.payload.Release()
+	return size
 }
 
 // Read receives one message. If b is too short for it, b is filled and the error
 // is a *verbs.SizeError.
 func (t *Table) Read(b []byte) (int, *Addr, error) {
 	for {
-		size, from, err := t.next(b)
+		size, from, err := t.tryRead(b)
 		if err != nil {
 			return 0, nil, err
 		}
@@ -58,99 +43,99 @@ func (t *Table) Read(b []byte) (int, *Addr, error) {
 		}
 		t.received.Add(1)
 		if size > len(b) {
-			t.count(&t.counters.Truncated)
+			t.increment(&t.counters.Truncated)
 			return len(b), from, &verbs.SizeError{What: "received message", Size: size, Limit: len(b)}
 		}
 		return size, from, nil
 	}
 }
 
-// next waits once. With no sender and no error, it must be called again.
-func (t *Table) next(b []byte) (size int, from *Addr, err error) {
-	s, expired, redirected := t.enter()
-	if s != nil {
-		defer s.readers.Done()
+// tryRead waits once for a message. If it returns no sender and no error, the caller
+// must call it again.
+func (t *Table) tryRead(b []byte) (size int, from *Addr, err error) {
+	direct, expired, directStarted := t.gate.beginRead()
+	if direct != nil {
+		defer direct.readers.Done()
 	}
 	if isClosed(expired) || t.ctx.Err() != nil {
-		return 0, nil, t.whyExpired()
+		return 0, nil, t.deadlineErr()
 	}
-	if s != nil {
+	if direct != nil {
 		select {
-		case m := <-t.inbox: // left by an earlier socket
-			return m.take(b)
+		case m := <-t.inbox: // it was left there by an earlier socket
+			return m.consume(b), m.from, nil
 		default:
-			return s.receive(b)
+			return direct.tryReadDirectly(b)
 		}
 	}
 	select {
 	case m := <-t.inbox:
-		return m.take(b)
+		return m.consume(b), m.from, nil
 	case <-expired:
-	case <-redirected:
+	case <-directStarted:
 	case <-t.ctx.Done():
 	}
 	return 0, nil, nil
 }
 
-func (m *message) take(b []byte) (size int, from *Addr, err error) {
-	defer m.free()
-	copy(b, m.data)
-	return len(m.data), m.from, nil
-}
-
-// receive is next for a reader that waits in the queue pair.
-func (s *Socket) receive(b []byte) (size int, from *Addr, err error) {
+// tryReadDirectly is tryRead for a reader that waits in the socket's queue pair.
+func (s *Socket) tryReadDirectly(b []byte) (size int, from *Addr, err error) {
 	d, err := s.qp.Receive(b)
 	switch {
 	case err == nil:
-		return d.Len, s.table.hear(s, d.From), nil
+		return d.Len, s.table.recordDatagram(s, d.From), nil
 	case !errors.Is(err, os.ErrDeadlineExceeded):
-		s.fail(s.explain(err))
-	case s.table.isDirect(s):
-		return 0, nil, s.table.whyExpired()
+		s.fail(s.handleError(err))
+	case s.table.gate.isDirect(s):
+		// The deadline is the caller's, and not the one that stops direct reads.
+		return 0, nil, s.table.deadlineErr()
 	}
 	return 0, nil, nil
 }
 
-// pump moves datagrams to the inbox until the socket ends.
-func (s *Socket) pump() {
+// receiveIntoInbox moves datagrams to the inbox until the socket ends.
+func (s *Socket) receiveIntoInbox() {
 	for s.ctx.Err() == nil {
-		m := newMessage(maxMTU)
-		d, err := s.qp.Receive(m.data)
+		payload := bufpool.Get(maxMTU)
+		d, err := s.qp.Receive(payload.Bytes)
 		if err != nil {
-			s.fail(s.explain(err))
+			s.fail(s.handleError(err))
 			return
 		}
-		if m.data, m.from = m.data[:min(d.Len, maxMTU)], s.table.hear(s, d.From); m.from == nil {
-			m.free()
+		payload.Bytes = payload.Bytes[:min(d.Len, maxMTU)]
+		from := s.table.recordDatagram(s, d.From)
+		if from == nil {
+			payload.Release()
 			continue
 		}
 		select {
-		case s.table.inbox <- m:
+		case s.table.inbox <- message{payload: payload, from: from}:
 		case <-s.ctx.Done():
 		}
 	}
 }
 
-// hear returns the address of a datagram's sender, or nil if it is not wanted.
-func (t *Table) hear(s *Socket, from verbs.Destination) *Addr {
+// recordDatagram confirms the sender of a datagram and returns its address. It
+// returns nil if the datagram must be dropped. It takes t.mu.
+func (t *Table) recordDatagram(s *Socket, from verbs.Destination) *Addr {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if p := t.senders[s.sender(from.Addr, from.LID, from.QPN)]; p != nil {
+	if p := t.senders[s.senderKey(from.Addr, from.LID, from.QPN)]; p != nil {
 		if !p.resolved {
 			p.setDestination(from)
 		}
-		t.touch(p, time.Now())
-		t.confirm(p)
+		t.markUsedLocked(p, time.Now())
+		t.confirmLocked(p)
 		return p.addr
 	}
-	// Queue pairs 0 and 1 are the fabric's own, and a reply must not go to them.
-	if t.cfg.Only.IsValid() || from.QPN <= 1 {
+	// A reply must not go to one of the fabric's management queue pairs.
+	if t.cfg.Only.IsValid() || from.QPN < minQPN {
 		t.counters.Filtered++
 		return nil
 	}
-	if s.nameless == nil || s.nameless.back != from {
-		s.nameless = &Addr{network: t.cfg.Network, remote: netip.AddrPortFrom(from.Addr, 0), via: s, back: from}
+	if s.lastPortless == nil || s.lastPortless.replyTo != from {
+		remote := netip.AddrPortFrom(from.Addr, 0)
+		s.lastPortless = &Addr{network: t.cfg.Network, remote: remote, via: s, replyTo: from}
 	}
-	return s.nameless
+	return s.lastPortless
 }

@@ -11,148 +11,162 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// maxTries bounds the connections that fail under one write.
-const maxTries = 3
+// maxLinkTries bounds the number of links that one write tries, if each of them fails.
+const maxLinkTries = 3
 
-// A way is how a message goes: by link, or else from via to a destination.
-type way struct {
+// A sendPath says how to send one message: over link if that is not nil, and
+// otherwise as a datagram from via to dest. It is used without Table.mu.
+type sendPath struct {
 	link *link
 	via  *Socket
-	to   verbs.Destination
-	// shortage is why there is no link, if that is the reason.
+	dest verbs.Destination
+	// shortage, if not nil, is why the message is not sent over a link.
 	shortage error
 }
 
 // Write sends one message.
 func (t *Table) Write(b []byte, a *Addr) error {
-	expired := t.writeExpired()
+	expired := t.gate.writeExpired()
 	for try := 1; ; try++ {
 		if isClosed(expired) {
-			return t.whyExpired()
+			return t.deadlineErr()
 		}
-		w, err := t.await(a, expired, nil)
+		path, err := t.awaitPath(a, expired, nil)
 		if err != nil {
 			return err
 		}
-		var again bool
-		if w.link == nil {
-			err = w.send(b)
-		} else if err = verbs.CheckSize("message", len(b), MaxMessage); err == nil {
-			again, err = w.link.send(b, expired)
+		canRetry := false
+		if path.link == nil {
+			err = path.sendDatagram(b)
+		} else {
+			canRetry, err = path.link.send(b, expired)
 		}
 		switch {
 		case err == nil:
 			t.sent.Add(1)
-		case again && try < maxTries:
+		case canRetry && try < maxLinkTries:
 			continue
 		case errors.Is(err, syscall.EMSGSIZE):
-			t.count(&t.counters.Oversized)
+			t.increment(&t.counters.Oversized)
 		}
 		return err
 	}
 }
 
-// send sends a datagram. C programs such as udaddy take the queue pair that they
-// reply to from the immediate data.
-func (w *way) send(b []byte) error {
-	err := w.via.qp.Send(w.to, b, w.via.own.qpn, true)
+func (path *sendPath) sendDatagram(b []byte) error {
+	// The immediate data is this end's queue pair number, because C programs such as
+	// udaddy take from it the queue pair to which they reply.
+	err := path.via.qp.Send(path.dest, b, path.via.own.qpn, true)
 	if err == nil {
 		return nil
 	}
-	if w.shortage != nil && errors.Is(err, syscall.EMSGSIZE) {
-		return fmt.Errorf("%w, after a fall back from connected mode (%s)", err, w.shortage.Error())
+	if path.shortage != nil && errors.Is(err, syscall.EMSGSIZE) {
+		return fmt.Errorf("%w, after a fall back from connected mode (%s)", err, path.shortage.Error())
 	}
-	return w.via.explain(err)
+	return path.via.handleError(err)
 }
 
-// whyExpired tells a deadline of the caller's from the one that Close sets.
-func (t *Table) whyExpired() error {
-	if err := t.Err(); err != nil {
-		return err
-	}
-	return os.ErrDeadlineExceeded
-}
-
-// Resolve does all that a write does, short of sending.
+// Resolve does everything that Write does except send, and returns the peer's state.
 func (t *Table) Resolve(ctx context.Context, a *Addr) (State, error) {
 	var state State
 	if err := ctx.Err(); err != nil {
 		return state, err
 	}
-	_, err := t.await(a, ctx.Done(), &state)
+	_, err := t.awaitPath(a, ctx.Done(), &state)
 	if err == os.ErrDeadlineExceeded {
 		err = ctx.Err()
 	}
 	return state, err
 }
 
-// await returns the way to a peer once there is one. The caller is about to
-// write, unless it asks for the peer's state.
-func (t *Table) await(a *Addr, expired <-chan struct{}, state *State) (way, error) {
-	if a.Nameless() {
-		if a.via.table != t {
-			return way{}, fmt.Errorf("%w: an address without a port serves only the PacketConn that it came from", syscall.EINVAL)
-		}
-		if state != nil {
-			*state = a.namelessState()
-		}
-		return way{via: a.via, to: a.back}, t.Err()
+// awaitPath returns the path to a peer. It starts any probe or dial that is needed,
+// and waits for those until expired is closed. If state is nil, the caller is about
+// to send. Otherwise it only wants the peer's state, which is stored there.
+//
+// It takes t.mu, and releases it while it waits.
+func (t *Table) awaitPath(a *Addr, expired <-chan struct{}, state *State) (sendPath, error) {
+	if a.portless() {
+		return t.portlessPath(a, state)
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for dials := 0; ; {
+	handshakeWaits := 0
+	for {
 		if err := t.Err(); err != nil {
-			return way{}, err
+			return sendPath{}, err
 		}
+		// The entry may have been removed during the last wait, so it is looked up again.
 		now := time.Now()
-		p, err := t.use(a, now)
+		p, err := t.outboundEntryLocked(a, now)
 		if err != nil {
-			return way{}, err
+			return sendPath{}, err
 		}
-		if p.lost != nil && dials > 0 && (dials > 1 || !errors.Is(p.lost, syscall.ECONNREFUSED)) {
-			return way{}, p.lost // only a refusal is quick, and may mean that the advert was old
+		if p.lostErr != nil && handshakeWaits > 0 {
+			// A refusal is quick, and may only mean that the peer's advert was out of
+			// date. So it is the one failure that is followed by a second try.
+			tryAgain := handshakeWaits == 1 && errors.Is(p.lostErr, syscall.ECONNREFUSED)
+			if !tryAgain {
+				return sendPath{}, p.lostErr
+			}
 		}
-		t.examine(p, now)
+		t.maybeProbeLocked(p, now)
 
-		var until time.Time
+		var waitUntil time.Time
 		switch {
-		case p.probe != nil && p.lost == nil && !p.resolved && !p.connected():
-		case p.probe != nil && now.Before(p.holdUntil):
-			until = p.holdUntil
-		case p.lost != nil:
-			return way{}, p.lost
+		case p.probe != nil && p.lostErr == nil && !p.hasPath():
+			// There is nowhere to send until the probe ends, so the wait has no limit.
+		case p.probe != nil && now.Before(p.holdWritesUntil):
+			waitUntil = p.holdWritesUntil
+		case p.lostErr != nil:
+			return sendPath{}, p.lostErr
 		default:
-			wait, err := t.connect(p, now)
+			mustWait, err := t.maybeConnectLocked(p, now)
 			if err != nil {
-				return way{}, err
+				return sendPath{}, err
 			}
-			if !wait {
-				return p.way(now, state), nil
+			if !mustWait {
+				return p.usePath(now, state), nil
 			}
-			dials++
+			handshakeWaits++
 		}
-		if !t.wait(p, until, expired) {
-			return way{}, t.whyExpired()
+		timedOut := t.waitLocked(p, waitUntil, expired)
+		if timedOut {
+			return sendPath{}, t.deadlineErr()
 		}
 	}
 }
 
-func (p *peer) way(now time.Time, state *State) way {
+// portlessPath is awaitPath for a peer that is known only by its queue pair.
+func (t *Table) portlessPath(a *Addr, state *State) (sendPath, error) {
+	if a.via.table != t {
+		return sendPath{}, fmt.Errorf("%w: an address without a port serves only the PacketConn that it came from",
+			syscall.EINVAL)
+	}
+	if state != nil {
+		*state = a.portlessState()
+	}
+	return sendPath{via: a.via, dest: a.replyTo}, t.Err()
+}
+
+// usePath returns the peer's path, and treats state as awaitPath does. If a datagram
+// is about to be sent, it starts the time after which silence leads to a probe.
+func (p *peer) usePath(now time.Time, state *State) sendPath {
 	if state != nil {
 		*state = p.state()
 	}
 	if p.connected() {
-		return way{link: p.link}
+		return sendPath{link: p.link}
 	}
-	if state == nil && p.unanswered.IsZero() {
-		p.unanswered = now
+	if state == nil && p.unansweredSince.IsZero() {
+		p.unansweredSince = now
 	}
-	return way{via: p.addr.via, to: p.to, shortage: p.shortage}
+	return sendPath{via: p.addr.via, dest: p.dest, shortage: p.shortage}
 }
 
-// wait unlocks the table until p changes, or until a time if that is not zero.
-// It reports false if expired is closed first.
-func (t *Table) wait(p *peer, until time.Time, expired <-chan struct{}) bool {
+// waitLocked waits until p changes, the table ends, expired is closed, or the time
+// until has come, unless that is zero. It reports whether expired ended the wait. It
+// releases t.mu while it waits.
+func (t *Table) waitLocked(p *peer, until time.Time, expired <-chan struct{}) (timedOut bool) {
 	if p.changed == nil {
 		p.changed = make(chan struct{})
 	}
@@ -163,16 +177,16 @@ func (t *Table) wait(p *peer, until time.Time, expired <-chan struct{}) bool {
 		t.mu.Lock()
 		p.waiters--
 	}()
-	var held <-chan time.Time
+	var due <-chan time.Time
 	if !until.IsZero() {
-		held = time.After(time.Until(until))
+		due = time.After(time.Until(until))
 	}
 	select {
 	case <-changed:
-	case <-held:
+	case <-due:
 	case <-t.ctx.Done():
 	case <-expired:
-		return false
+		return true
 	}
-	return true
+	return false
 }

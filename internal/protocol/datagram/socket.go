@@ -16,80 +16,78 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// A Socket is a table's hold on one address of one provider.
+// A Socket is a table's binding to one address of one provider.
 type Socket struct {
 	table    *Table
 	provider verbs.Provider
 	qp       verbs.DatagramQP
-	listener verbs.Listener // for connected mode
+	listener verbs.Listener // accepts links, and is nil without connected mode
 	addr     netip.AddrPort
-	iface    string
-	own      advert // but for its lid
-	// ready is set once the fields above are.
+	iface    string // the interface that has addr, or "" if that is unknown
+	own      advert // without the LID, which can change
+	// ready is set once the fields above are. A SIDR request can arrive before that.
 	ready atomic.Bool
 
-	// ctx ends when the socket is of no more use, with the reason as its cause.
+	// ctx ends when the socket fails or is closed, with the reason as its cause.
 	ctx       context.Context
 	fail      context.CancelCauseFunc
 	stopWatch func()
 
+	// readers counts the goroutines that are reading directly from qp.
 	readers sync.WaitGroup
-	crowded chan struct{}
+	// anotherSocket is closed when a second socket is served, which ends direct reads.
+	anotherSocket chan struct{}
 
-	// Under the table's lock.
+	// Table.mu guards the fields below.
 	closed bool
-	// moves counts the changes that put every peer in doubt, and reroutes those
-	// that traffic from a peer disproves.
-	moves, reroutes uint32
-	// nameless is the last such sender's address, kept to spare an allocation.
-	nameless *Addr
+	// changes counts the changes to the network that concern all of the socket's peers.
+	changes changeCounts
+	// lastPortless is the address of the last portless sender, kept to save an allocation.
+	lastPortless *Addr
 }
 
-// ErrNoDatagrams is the error of a provider that has none. It matches
-// errors.ErrUnsupported, and verbs.ErrNoDevice so that other providers' come first.
-var ErrNoDatagrams error = noDatagrams{}
+// ErrNoDatagrams is the error of a provider that has no datagrams. It matches
+// errors.ErrUnsupported. It also matches verbs.ErrNoDevice, so that the errors of
+// other providers are reported in preference to it.
+var ErrNoDatagrams error = noDatagramsError{}
 
-type noDatagrams struct{}
+type noDatagramsError struct{}
 
-func (noDatagrams) Error() string { return "iWARP has no datagrams" }
+func (noDatagramsError) Error() string { return "iWARP has no datagrams" }
 
-func (noDatagrams) Is(target error) bool {
+func (noDatagramsError) Is(target error) bool {
 	return target == errors.ErrUnsupported || target == verbs.ErrNoDevice
 }
 
 // Bind adds a socket, which the caller must Serve and Close.
 func (t *Table) Bind(p verbs.Provider, addr netip.AddrPort) (*Socket, error) {
-	dp, ok := p.(verbs.DatagramProvider)
-	if !ok {
-		return nil, ErrNoDatagrams
-	}
-	s := &Socket{table: t, provider: p, crowded: make(chan struct{}), stopWatch: func() {}}
-	// The table repeats requests itself, so that it can back off.
-	options := t.cfg.Options
-	options.Timers.CM.ResponseTimeout = min(options.Timeout(), time.Hour)
-	var err error
-	s.qp, err = dp.ListenDatagram(addr, verbs.DatagramConfig{Options: options, Answer: s.answer})
-	if errors.Is(err, errors.ErrUnsupported) && !errors.Is(err, verbs.ErrNoDevice) {
-		return nil, ErrNoDatagrams
-	}
-	if err != nil {
-		return nil, verbs.AtStage(verbs.StageBind, err)
+	s := &Socket{table: t, provider: p, anotherSocket: make(chan struct{}), stopWatch: func() {}}
+	if err := s.openQP(addr); err != nil {
+		return nil, err
 	}
 	s.addr = s.qp.Addr()
 	s.iface = interfaceOf(p, s.addr.Addr())
-	s.own = advert{port: s.addr.Port(), instance: 1 + rand.Uint32N(math.MaxUint32), qpn: s.qp.QPN(), mtu: uint16(s.qp.MTU())}
+	s.own = advert{
+		port:     s.addr.Port(),
+		instance: 1 + rand.Uint32N(math.MaxUint32),
+		qpn:      s.qp.QPN(),
+		mtu:      uint16(s.qp.MTU()),
+	}
 	if t.cfg.Policy != NeverConnect {
-		if err := s.listen(); err != nil {
+		listener, err := s.listenForLinks()
+		if err != nil {
 			s.qp.Close()
 			return nil, verbs.AtStage(verbs.StageBind, err)
 		}
-		s.own.linkPort = s.listener.Addr().Port()
+		s.listener = listener
+		s.own.linkPort = listener.Addr().Port()
 	}
 	s.ctx, s.fail = context.WithCancelCause(t.ctx)
-	// Without news of changes, probes still find them.
-	if stop, err := p.Watch(s.changed); err == nil {
+	// If the provider cannot report changes, probes still find them, only later.
+	if stop, err := p.Watch(s.networkChanged); err == nil {
 		s.stopWatch = stop
 	}
+
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.sockets = append(t.sockets, s)
@@ -97,22 +95,46 @@ func (t *Table) Bind(p verbs.Provider, addr netip.AddrPort) (*Socket, error) {
 	return s, nil
 }
 
-// listen takes any port for connections but the socket's own number, which is
-// left to a stream listener.
-func (s *Socket) listen() (err error) {
-	anyPort, cfg := netip.AddrPortFrom(s.addr.Addr(), 0), verbs.ListenConfig{Options: s.table.linkOptions()}
-	if s.listener, err = s.provider.Listen(anyPort, cfg); err == nil && s.listener.Addr().Port() == s.addr.Port() {
-		defer s.listener.Close()
-		s.listener, err = s.provider.Listen(anyPort, cfg)
+// openQP sets s.qp to a datagram queue pair that is bound to addr.
+func (s *Socket) openQP(addr netip.AddrPort) error {
+	p, ok := s.provider.(verbs.DatagramProvider)
+	if !ok {
+		return ErrNoDatagrams
 	}
-	return err
+	// The table repeats SIDR requests itself, so that it can back off. A long response
+	// timeout keeps the back end from repeating them too.
+	options := s.table.cfg.Options
+	options.Timers.CM.ResponseTimeout = min(options.Timeout(), time.Hour)
+	qp, err := p.ListenDatagram(addr, verbs.DatagramConfig{Options: options, Answer: s.answerRequest})
+	if errors.Is(err, errors.ErrUnsupported) && !errors.Is(err, verbs.ErrNoDevice) {
+		return ErrNoDatagrams
+	}
+	if err != nil {
+		return verbs.AtStage(verbs.StageBind, err)
+	}
+	s.qp = qp
+	return nil
+}
+
+// listenForLinks listens on any port whose number is not the socket's own. That
+// number is left free for the application's stream listener.
+func (s *Socket) listenForLinks() (verbs.Listener, error) {
+	anyPort := netip.AddrPortFrom(s.addr.Addr(), 0)
+	cfg := verbs.ListenConfig{Options: s.table.linkOptions()}
+	first, err := s.provider.Listen(anyPort, cfg)
+	if err != nil || first.Addr().Port() != s.addr.Port() {
+		return first, err
+	}
+	defer first.Close() // until then it keeps the second listener off that port
+	return s.provider.Listen(anyPort, cfg)
 }
 
 // interfaceOf returns the name of the interface that has addr, or "".
 func interfaceOf(p verbs.Provider, addr netip.Addr) string {
-	devices, _ := p.Devices() // without the name, every interface's changes count
+	matches := func(a netip.Addr) bool { return a == addr || (a.IsLoopback() && addr.IsLoopback()) }
+	devices, _ := p.Devices() // without the name, the changes of every interface count
 	for _, d := range devices {
-		if slices.ContainsFunc(d.Addrs, func(a netip.Addr) bool { return a == addr || a.IsLoopback() && addr.IsLoopback() }) {
+		if slices.ContainsFunc(d.Addrs, matches) {
 			return d.Interface
 		}
 	}
@@ -122,43 +144,16 @@ func interfaceOf(p verbs.Provider, addr netip.Addr) string {
 // Addr returns the address and port that are bound.
 func (s *Socket) Addr() netip.AddrPort { return s.addr }
 
+// advert returns what the socket says about itself in SIDR.
 func (s *Socket) advert() advert {
 	a := s.own
 	a.lid = s.qp.LID()
 	return a
 }
 
-// name returns the address of the peer that has a port at ip.
-func (s *Socket) name(ip netip.Addr, port uint16) netip.AddrPort {
-	if ip.Is6() && ip.IsLinkLocalUnicast() {
-		ip = ip.WithZone(s.addr.Addr().Zone())
-	}
-	return netip.AddrPortFrom(ip.Unmap(), port)
-}
-
-// answer decides a SIDR request.
-func (s *Socket) answer(from netip.AddrPort, data []byte) (reply []byte, accept bool) {
-	if !s.ready.Load() {
-		return nil, false
-	}
-	a, ours := parseAdvert(data)
-	remote := s.name(from.Addr(), a.port)
-	if !s.table.Admits(remote) {
-		return nil, false
-	}
-	if ours {
-		s.table.introduce(s, remote, a)
-	}
-	return s.advert().marshal(), true
-}
-
-// Admits reports whether the table speaks to remote.
-func (t *Table) Admits(remote netip.AddrPort) bool {
-	return !t.cfg.Only.IsValid() || remote == t.cfg.Only
-}
-
-// changed invalidates entries. Each finds that out when it is next written to.
-func (s *Socket) changed(c verbs.Change) {
+// networkChanged counts a change. Each peer that it concerns is probed by the next
+// write to that peer.
+func (s *Socket) networkChanged(c verbs.Change) {
 	if c.Interface != "" && s.iface != "" && c.Interface != s.iface {
 		return
 	}
@@ -167,55 +162,59 @@ func (s *Socket) changed(c verbs.Change) {
 	defer t.mu.Unlock()
 	switch {
 	case c.Kind == verbs.PathChanged:
-		s.reroutes++
+		s.changes.routes++
 	case c.Kind == verbs.NeighbourChanged && c.Addr.IsValid():
 		if h := t.hosts[c.Addr.WithZone("")]; h != nil {
 			h.moves++
 		}
-	case c.Kind != verbs.AddressChanged || !c.Addr.IsValid() || c.Addr == s.addr.Addr():
-		s.moves++
+	case c.Kind == verbs.AddressChanged && c.Addr.IsValid() && c.Addr != s.addr.Addr():
+		// Another address of the interface does not concern this socket.
+	default:
+		s.changes.moves++
 	}
 }
 
 // Serve receives until the socket is closed or fails, and returns why.
 func (s *Socket) Serve() error {
 	t := s.table
-	var serving sync.WaitGroup
+	var accepting sync.WaitGroup
 	if s.listener != nil {
-		serving.Go(s.accept)
+		accepting.Go(s.acceptLinks)
 	}
-	if t.claim(s, s.alone) {
+	direct := t.gate.startDirectReads(s)
+	if direct {
 		select {
 		case <-s.ctx.Done():
-		case <-s.crowded:
+		case <-s.anotherSocket:
 		}
-		t.yield(s)
+		t.gate.stopDirectReads(s)
 	}
 	stop := context.AfterFunc(s.ctx, func() { _ = s.qp.SetReadDeadline(longAgo) })
 	defer stop()
-	s.pump()
-	serving.Wait()
+	s.receiveIntoInbox()
+	accepting.Wait()
+
 	err := context.Cause(s.ctx)
 	if t.cfg.Only.IsValid() {
-		t.end(err)
+		t.cancel(err)
 	}
 	return err
 }
 
-// alone reports whether all that the table receives comes from the queue pair of
-// s. Readers then wait in it themselves, which saves a hand-off.
-func (s *Socket) alone() bool {
+// isOnlySource reports whether all that the table receives comes from the queue
+// pair of s. It takes Table.mu.
+func (s *Socket) isOnlySource() bool {
 	s.table.mu.Lock()
 	defer s.table.mu.Unlock()
 	return s.listener == nil && len(s.table.sockets) == 1
 }
 
-// explain returns what err, from the queue pair, means to the table's caller,
-// and ends the socket if it is final.
-func (s *Socket) explain(err error) error {
+// handleError converts an error of the back end to the one that the table's caller
+// gets. If the device or the address has gone, it also ends the socket.
+func (s *Socket) handleError(err error) error {
 	if errors.Is(err, net.ErrClosed) {
-		if ended := s.table.Err(); ended != nil {
-			return ended
+		if tableErr := s.table.Err(); tableErr != nil {
+			return tableErr
 		}
 		err = fmt.Errorf("%w: %v is no longer served", verbs.ErrDeviceRemoved, s.addr.Addr())
 	}
@@ -225,15 +224,16 @@ func (s *Socket) explain(err error) error {
 	return err
 }
 
-// Close frees the socket. Its peers are resolved again through another.
+// Close frees the socket. Its peers are resolved again through another socket.
 func (s *Socket) Close() error {
 	t := s.table
 	t.mu.Lock()
 	s.closed = true
 	t.sockets = slices.DeleteFunc(slices.Clone(t.sockets), func(other *Socket) bool { return other == s })
-	t.evacuate(s)
+	t.detachPeersLocked(s)
 	t.mu.Unlock()
-	_ = s.explain(net.ErrClosed)
+
+	_ = s.handleError(net.ErrClosed) // this ends s.ctx, unless the table's end already has
 	s.stopWatch()
 	if s.listener != nil {
 		s.listener.Close()
@@ -241,30 +241,36 @@ func (s *Socket) Close() error {
 	return s.qp.Close()
 }
 
-// route returns the one of sockets that reaches remote: that of the system's
-// choice of source address if there is one, and otherwise any that can.
-func route(ctx context.Context, sockets []*Socket, remote netip.AddrPort) (*Socket, error) {
+// chooseSocket returns the socket through which to reach remote. It prefers the one
+// with the source address that the system would choose, and otherwise takes the
+// first that has a route.
+func chooseSocket(ctx context.Context, sockets []*Socket, remote netip.AddrPort) (*Socket, error) {
 	if len(sockets) == 1 {
 		return sockets[0], nil
 	}
+	ip := remote.Addr()
 	var usable *Socket
 	for _, s := range sockets {
-		local, ip := s.addr.Addr(), remote.Addr()
-		if local.Is4() != ip.Is4() || local.IsLoopback() != ip.IsLoopback() || ip.Zone() != local.Zone() {
+		local := s.addr.Addr()
+		if local.Is4() != ip.Is4() || local.IsLoopback() != ip.IsLoopback() || local.Zone() != ip.Zone() {
 			continue
 		}
-		q := verbs.Query{Remote: remote, Class: s.table.cfg.Class}
-		if path, err := s.provider.Route(ctx, q); err == nil && path.Local == local {
+		query := verbs.Query{Remote: remote, Class: s.table.cfg.Class}
+		path, err := s.provider.Route(ctx, query)
+		if err == nil && path.Local == local {
 			return s, nil
 		}
-		if q.Local = local; usable == nil {
-			if _, err := s.provider.Route(ctx, q); err == nil {
-				usable = s
-			}
+		if usable != nil {
+			continue
+		}
+		query.Local = local
+		if _, err := s.provider.Route(ctx, query); err == nil {
+			usable = s
 		}
 	}
 	if usable == nil {
-		return nil, fmt.Errorf("%w: none of the %d addresses that are bound leads to %v", verbs.ErrNoDevice, len(sockets), remote.Addr())
+		return nil, fmt.Errorf("%w: none of the %d addresses that are bound leads to %v",
+			verbs.ErrNoDevice, len(sockets), ip)
 	}
 	return usable, nil
 }

@@ -4,7 +4,7 @@ import (
 	"context"
 	"flag"
 	"math/rand/v2"
-	"net/netip"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -12,57 +12,25 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
 var scripts = flag.Int("scripts", 60, "the number of seeded scripts for FuzzTable")
 
-// A node is a table with one socket, which a test may replace.
-type node struct {
-	*Table
-	socket  *Socket
-	serving sync.WaitGroup
-}
-
-func startNode(t *testing.T, h *simfabric.Host, port uint16, policy Policy) *node {
-	n := &node{Table: New(Config{
-		MaxPeers: 2, Policy: policy, MaxConnections: 2, MaxBackoff: 2 * time.Second, HoldDown: time.Second,
-	})}
-	var err error
-	n.socket, err = n.Bind(h.Providers()[0].(verbs.Provider), netip.AddrPortFrom(h.Port(0).Addr(), port))
-	require.NoError(t, err)
-	n.serving.Go(func() { _ = n.socket.Serve() })
-	n.serving.Go(func() {
-		for buf := make([]byte, MaxMessage); n.Err() == nil; {
-			_, _, _ = n.Read(buf)
-		}
-	})
-	return n
-}
-
-func (n *node) stop() {
-	_ = n.Close(func() { n.socket.Close(); n.serving.Wait() }) // a fault may have cost messages
-}
-
-func (n *node) addr() *Addr {
-	a := At(n.socket.addr)
-	return &a
-}
-
-// requireSound checks that the table's indexes agree with its entries.
-func (n *node) requireSound(t *testing.T) {
+// requireConsistent checks that the table's indexes agree with its entries.
+func (n *node) requireConsistent(t *testing.T) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	var peers, listed, senders, atHosts int
 	for remote, entries := range n.peers {
 		for _, p := range entries {
 			require.Equal(t, remote, p.addr.remote)
-			require.Equal(t, p.connected(), p.reported)
-			if peers++; p.order != nil {
+			require.Equal(t, p.connected(), p.reportedConnected)
+			peers++
+			if p.lru != nil {
 				listed++
 			}
-			if p.sender != (sender{}) {
+			if p.sender != (senderKey{}) {
 				senders++
 				require.Same(t, p, n.senders[p.sender])
 			}
@@ -71,15 +39,17 @@ func (n *node) requireSound(t *testing.T) {
 	for _, h := range n.hosts {
 		atHosts += h.peers
 	}
-	require.Equal(t, [4]int{peers, peers, listed, senders},
-		[4]int{n.counters.Peers, atHosts, n.strangers.Len() + n.regulars.Len(), len(n.senders)})
+	require.Equal(t, peers, n.counters.Peers)
+	require.Equal(t, peers, atHosts)
+	require.Equal(t, listed, n.unused.Len()+n.used.Len())
+	require.Len(t, n.senders, senders)
 	require.LessOrEqual(t, peers, n.cfg.MaxPeers)
 	require.LessOrEqual(t, len(n.links), n.counters.Connections)
 	require.LessOrEqual(t, n.counters.Connections, n.cfg.MaxConnections)
 }
 
-// FuzzTable runs a script of calls, faults and odd adverts on three tables. When
-// the faults end every table must reach the others, and free all that it took.
+// FuzzTable runs a script of calls, faults and wrong adverts on three tables. After
+// the faults, each table must reach the next, and closing must free every queue pair.
 func FuzzTable(f *testing.F) {
 	for seed := range *scripts {
 		script := make([]byte, 120)
@@ -94,8 +64,13 @@ func FuzzTable(f *testing.F) {
 	})
 }
 
+// runScript takes the kind of fabric from the first byte and the policies from the
+// second. Each later pair of bytes is an action, and then its node and argument.
 func runScript(t *testing.T, script []byte) {
-	f, a, b := simfabric.Pair(simfabric.Config{Kind: simfabric.Kind(script[0] % 2), Faults: simfabric.Faults{Delay: 10 * time.Microsecond}}, 1)
+	f, a, b := simfabric.Pair(simfabric.Config{
+		Kind:   simfabric.Kind(script[0] % 2),
+		Faults: simfabric.Faults{Delay: 10 * time.Microsecond},
+	}, 1)
 	defer f.Close()
 	hosts := []*simfabric.Host{a, b, b}
 	var nodes [3]*node
@@ -104,10 +79,13 @@ func runScript(t *testing.T, script []byte) {
 		defer func() { nodes[i].stop() }()
 	}
 	var writers sync.WaitGroup
-	for script = script[2:]; len(script) >= 2; script = script[2:] {
-		i, arg := int(script[1]%3), script[1]/3
+	for step := range slices.Chunk(script[2:], 2) {
+		if len(step) < 2 {
+			break
+		}
+		i, arg := int(step[1]%3), step[1]/3
 		n, peer, port := nodes[i], nodes[arg%3], hosts[i].Port(0)
-		switch script[0] % 16 {
+		switch step[0] % 16 {
 		default:
 			writers.Go(func() { _ = n.Write(make([]byte, int(arg)*int(arg)), peer.addr()) })
 		case 0:
@@ -128,15 +106,17 @@ func runScript(t *testing.T, script []byte) {
 				port.ChangeLID()
 			}
 		case 6:
-			odd := peer.socket.advert()
-			odd.instance, odd.qpn, odd.linkPort = odd.instance^uint32(arg&1), odd.qpn^uint32(arg&2), odd.linkPort^uint16(arg&4)
-			n.socket.answer(peer.socket.addr, odd.marshal())
+			wrong := peer.socket.advert()
+			wrong.instance ^= uint32(arg & 1)
+			wrong.qpn ^= uint32(arg & 2)
+			wrong.linkPort ^= uint16(arg & 4)
+			n.socket.answerRequest(peer.socket.addr, wrong.marshal())
 		case 7, 8:
 			time.Sleep(time.Duration(arg) * 3 * time.Microsecond)
 		case 9:
 			time.Sleep(time.Duration(arg) * 50 * time.Millisecond)
 		}
-		n.requireSound(t)
+		n.requireConsistent(t)
 	}
 	writers.Wait()
 	a.Port(0).Device().LimitQueuePairs(-1)
@@ -147,14 +127,17 @@ func runScript(t *testing.T, script []byte) {
 		to := nodes[(i+1)%3]
 		ctx, cancel := context.WithTimeout(t.Context(), n.cfg.Timeout())
 		var err error
-		for before := to.Counters().Received; to.Counters().Received == before; time.Sleep(200 * time.Millisecond) {
+		before := to.Counters().Received
+		for to.Counters().Received == before {
 			require.NoError(t, ctx.Err(), "node %d does not reach the next: %v", i, err)
-			if err = n.Write(nil, to.addr()); isShortage(err) {
+			err = n.Write(nil, to.addr())
+			if isShortage(err) {
 				break // its two connections may be in use
 			}
+			time.Sleep(200 * time.Millisecond)
 		}
 		cancel()
-		n.requireSound(t)
+		n.requireConsistent(t)
 	}
 	for _, n := range nodes {
 		n.stop()

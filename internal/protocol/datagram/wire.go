@@ -15,33 +15,37 @@ const (
 	advertTag = "RDMG"
 	advertLen = 24
 
-	// tokenKind is connected mode's kind of stream.Extension.
+	// tokenKind is the kind of stream.Extension that holds a token.
 	tokenKind = 0x44
 
 	// MaxMessage is the longest message in connected mode.
 	MaxMessage = 64 << 10
+	// A frame's header has one byte for its type and three for its length.
 	headerLen  = 4
-	// frameMessage is the one type of frame so far.
+	lengthBits = 24
+	// frameMessage is the only type of frame. A reader skips other types.
 	frameMessage = 0
 )
 
 const (
 	minMTU = 256
 	maxMTU = 4096
+	// Queue pairs 0 and 1 are reserved for the management of the fabric.
+	minQPN = 2
 	maxQPN = 1<<24 - 1
 )
 
-// An advert is what a socket says of itself in the private data of SIDR requests
-// and replies. Of a peer that is not ours, only qpn and lid are known.
+// An advert is what a socket says about itself in the private data of SIDR requests
+// and replies. Other programs send none, so only their qpn and lid are known.
 type advert struct {
 	port uint16
-	// instance is drawn anew for each socket, and is never zero. It shows a
-	// restart that got the same queue pair number.
+	// instance is a random number for each socket, and is never zero. It reveals a
+	// restart even if the new socket has the same queue pair number.
 	instance uint32
 	qpn      uint32
 	lid      uint16
 	mtu      uint16
-	// linkPort takes connections, unless it is zero.
+	// linkPort is the port that accepts links, or zero if there is none.
 	linkPort uint16
 }
 
@@ -54,10 +58,11 @@ func (a advert) marshal() []byte {
 	b = binary.BigEndian.AppendUint16(b, a.lid)
 	b = binary.BigEndian.AppendUint16(b, a.mtu)
 	b = binary.BigEndian.AppendUint16(b, a.linkPort)
-	return b[:advertLen]
+	return b[:advertLen] // the rest is reserved, and zero
 }
 
-// parseAdvert takes later versions too, since they may only add.
+// parseAdvert reports whether b begins with a valid advert. It accepts later
+// versions too, because they may only add fields.
 func parseAdvert(b []byte) (advert, bool) {
 	if len(b) < advertLen || string(b[:len(advertTag)]) != advertTag || b[4] < wireVersion {
 		return advert{}, false
@@ -70,16 +75,16 @@ func parseAdvert(b []byte) (advert, bool) {
 		mtu:      binary.BigEndian.Uint16(b[18:]),
 		linkPort: binary.BigEndian.Uint16(b[20:]),
 	}
-	if a.port == 0 || a.instance == 0 || a.qpn <= 1 || a.qpn > maxQPN || a.mtu < minMTU {
+	if a.port == 0 || a.instance == 0 || a.qpn < minQPN || a.qpn > maxQPN || a.mtu < minMTU {
 		return advert{}, false
 	}
 	return a, true
 }
 
-// A token is what each end of a connection says in the stream's handshake.
+// A token is what each end of a link sends in the stream's handshake.
 type token struct {
-	// port and from are the speaker's port and instance, and to is the instance
-	// that it takes the other end for.
+	// port and from are the sender's port and instance, and to is the instance that
+	// it expects at the other end.
 	port     uint16
 	from, to uint32
 }
@@ -93,6 +98,7 @@ func (k token) extension() stream.Extension {
 	return e
 }
 
+// parseToken reports whether e holds a valid token, of this version or a later one.
 func parseToken(e stream.Extension) (token, bool) {
 	k := token{
 		port: binary.BigEndian.Uint16(e.Token[2:]),
@@ -103,11 +109,13 @@ func parseToken(e stream.Extension) (token, bool) {
 }
 
 func appendFrame(b, payload []byte) []byte {
-	return append(binary.BigEndian.AppendUint32(b, frameMessage<<24|uint32(len(payload))), payload...)
+	b = binary.BigEndian.AppendUint32(b, frameMessage<<lengthBits|uint32(len(payload)))
+	return append(b, payload...)
 }
 
 func parseHeader(b *[headerLen]byte) (kind uint8, size int, err error) {
-	if size = int(binary.BigEndian.Uint32(b[:]) & (1<<24 - 1)); size > MaxMessage {
+	size = int(binary.BigEndian.Uint32(b[:]) & (1<<lengthBits - 1))
+	if size > MaxMessage {
 		err = fmt.Errorf("%w: a frame of %d bytes is over the limit of %d", verbs.ErrProtocol, size, MaxMessage)
 	}
 	return b[0], size, err

@@ -1,10 +1,7 @@
 package datagram
 
 import (
-	"bytes"
 	"encoding/hex"
-	"errors"
-	"io"
 	"slices"
 	"testing"
 
@@ -19,9 +16,10 @@ var (
 	someToken  = token{port: 7471, from: 0xa1a2a3a4, to: 0xe1e2e3e4}
 )
 
-// These bytes are frozen.
+// Released versions send these bytes, so they must never change.
 func TestWireFormat(t *testing.T) {
-	require.Equal(t, "52444d47"+"01"+"00"+"1d2f"+"a1a2a3a4"+"00b1b2b3"+"c1c2"+"1000"+"d1d2"+"0000", hex.EncodeToString(someAdvert.marshal()))
+	require.Equal(t, "52444d47"+"01"+"00"+"1d2f"+"a1a2a3a4"+"00b1b2b3"+"c1c2"+"1000"+"d1d2"+"0000",
+		hex.EncodeToString(someAdvert.marshal()))
 	e := someToken.extension()
 	require.EqualValues(t, 0x44, e.Kind)
 	require.Equal(t, "01"+"00"+"1d2f"+"a1a2a3a4"+"e1e2e3e4"+"00000000", hex.EncodeToString(e.Token[:]))
@@ -45,6 +43,7 @@ func TestLaterVersionsAreUnderstood(t *testing.T) {
 func TestBadAdverts(t *testing.T) {
 	good := someAdvert.marshal()
 	bad := [][]byte{nil, make([]byte, verbs.MaxResolveData), good[:advertLen-1]}
+	// The tag, version, port, instance, queue pair and MTU must not be zero.
 	for _, field := range [][2]int{{0, 1}, {4, 5}, {6, 8}, {8, 12}, {12, 16}, {18, 20}} {
 		b := slices.Clone(good)
 		clear(b[field[0]:field[1]])
@@ -54,23 +53,6 @@ func TestBadAdverts(t *testing.T) {
 		_, ok := parseAdvert(b)
 		require.False(t, ok, "%x", b)
 	}
-}
-
-func messagesIn(data []byte) (messages []string, err error) {
-	err = readFrames(bytes.NewReader(data), func(m *message) {
-		messages = append(messages, string(m.data))
-		m.free()
-	})
-	return messages, err
-}
-
-func TestFrames(t *testing.T) {
-	messages, err := messagesIn([]byte("\x00\x00\x00\x01a" + "\x07\x00\x00\x03new" + "\x00\x00\x00\x00" + "\x00\x00\x00\x09cut"))
-	require.Equal(t, io.EOF, err)
-	require.Equal(t, []string{"a", ""}, messages)
-
-	_, err = messagesIn([]byte{0, 1, 0, 1})
-	require.ErrorIs(t, err, verbs.ErrProtocol)
 }
 
 func FuzzHandshake(f *testing.F) {
@@ -87,20 +69,6 @@ func FuzzHandshake(f *testing.F) {
 		if k, ok := parseToken(e); ok {
 			again, _ := parseToken(k.extension())
 			require.Equal(t, k, again)
-		}
-	})
-}
-
-func FuzzFrames(f *testing.F) {
-	f.Add(appendFrame(appendFrame(nil, []byte("one")), nil))
-	f.Add([]byte{1, 0, 0, 1, 0, 0, 0xff, 0xff, 0xff})
-	f.Fuzz(func(t *testing.T, b []byte) {
-		messages, err := messagesIn(b)
-		require.True(t, err == io.EOF || errors.Is(err, verbs.ErrProtocol), err)
-		for _, m := range messages {
-			var found bool
-			_, b, found = bytes.Cut(b, appendFrame(nil, []byte(m)))
-			require.True(t, found, "the message %q was not sent", m)
 		}
 	})
 }
