@@ -12,7 +12,7 @@ type Measurement struct {
 	Name string
 	// Size is the bytes in one operation.
 	Size int
-	// Contenders come baseline first.
+	// The first of the Contenders is the baseline.
 	Contenders []Contender
 }
 
@@ -30,14 +30,14 @@ type Comparison struct {
 	Results []Result `json:"results"`
 }
 
-// A Result sums up one contender's rounds, by their medians.
+// A Result holds the medians of one contender's rounds.
 type Result struct {
 	Name                string  `json:"name"`
 	OperationsPerSecond float64 `json:"operations_per_second"`
 	BytesPerSecond      float64 `json:"bytes_per_second"`
-	// Speed is the rate over the baseline's in the same round.
+	// Speed is the rate divided by the baseline's in the same round.
 	Speed float64 `json:"speed_ratio"`
-	// Spread is the range of the middle half of the rates, over their median.
+	// Spread is the interquartile range of the rates, divided by their median.
 	Spread float64 `json:"spread"`
 	// Cores is how many processors the two ends kept busy.
 	Cores   float64  `json:"cores"`
@@ -64,7 +64,8 @@ type Schedule struct {
 // Compare runs every test once to warm up, and then once in each round. The
 // contenders take turns going first, so that drift favours none.
 func (s Schedule) Compare(ctx context.Context, measurements []Measurement) ([]Comparison, error) {
-	samples, total, done := make([][][]Sample, len(measurements)), 0, 0
+	samples := make([][][]Sample, len(measurements)) // by measurement, contender and round
+	total, done := 0, 0
 	for i, m := range measurements {
 		samples[i] = make([][]Sample, len(m.Contenders))
 		total += len(m.Contenders) * (1 + s.Rounds)
@@ -78,9 +79,11 @@ func (s Schedule) Compare(ctx context.Context, measurements []Measurement) ([]Co
 					s.Progress(done, total, name)
 				}
 				sample, err := m.Contenders[j].Test(s.Each)
-				if done++; ctx.Err() != nil {
+				done++
+				if ctx.Err() != nil {
 					return nil, ctx.Err()
-				} else if err != nil {
+				}
+				if err != nil {
 					return nil, fmt.Errorf("%s: %w", name, err)
 				}
 				if round > 0 {
@@ -112,8 +115,11 @@ func summarise(name string, rounds, baseline []Sample) Result {
 		latencies = append(latencies, s.Latencies...)
 	}
 	r := Result{
-		Name: name, OperationsPerSecond: Quantile(rates, 0.5), BytesPerSecond: Quantile(throughputs, 0.5),
-		Speed: Quantile(speeds, 0.5), Cores: Quantile(cores, 0.5),
+		Name:                name,
+		OperationsPerSecond: Quantile(rates, 0.5),
+		BytesPerSecond:      Quantile(throughputs, 0.5),
+		Speed:               Quantile(speeds, 0.5),
+		Cores:               Quantile(cores, 0.5),
 	}
 	r.Spread = (Quantile(rates, 0.75) - Quantile(rates, 0.25)) / r.OperationsPerSecond
 	if len(latencies) > 0 {
@@ -125,11 +131,12 @@ func summarise(name string, rounds, baseline []Sample) Result {
 	return r
 }
 
-// Quantile sorts values, and returns the one a fraction q of the way up,
-// interpolating between neighbours.
+// Quantile sorts values, and returns their quantile q, from 0 to 1. It interpolates
+// between neighbours.
 func Quantile[T float64 | time.Duration](values []T, q float64) T {
 	slices.Sort(values)
 	at := q * float64(len(values)-1)
-	low, high := values[int(at)], values[min(int(at)+1, len(values)-1)]
-	return low + T(float64(high-low)*(at-float64(int(at))))
+	i := int(at)
+	low, high := values[i], values[min(i+1, len(values)-1)]
+	return low + T(float64(high-low)*(at-float64(i)))
 }

@@ -11,10 +11,12 @@ import (
 	"github.com/rdmaconn/rdmaconn/conn"
 )
 
-// An endpoint serves one test. Its private data is a request, and the answer is
-// a grant. Messages of the request's size are then blocks, and an empty one asks
-// for the server's processor time. A server that drops blocks sends an empty
-// message, a credit, each time that it has taken a quarter of its window.
+// A grant is the server's private data when it accepts an endpoint.
+//
+// An endpoint serves one test, and the client's private data is the request for it. After
+// that, each message of the request's size is a block. An empty message asks for the
+// server's processor time. A server that drops blocks returns credit: it sends an empty
+// message each time that it has received a quarter of its window.
 type grant struct {
 	// Block is as large as the request's size, for Writes and Reads.
 	Block  conn.Remote
@@ -26,13 +28,13 @@ const (
 	window = 1024
 	// creditsPerWindow is how many credits add up to a window.
 	creditsPerWindow = 4
-	// batch is the most works posted in one call.
+	// batch is the most work requests posted in one call.
 	batch = 128
 	// pipelineBytes bounds the data in flight, so that a test ends on time.
 	pipelineBytes = 8 << 20
 )
 
-// An Endpoint is the active end of tests on blocks of one size.
+// An Endpoint is the client's end of tests on blocks of one size.
 type Endpoint struct {
 	*conn.Endpoint
 	ctx   context.Context
@@ -42,34 +44,41 @@ type Endpoint struct {
 	credit int
 }
 
-// DialEndpoint connects to a Server's endpoint listener, for one of the tests on
-// blocks of size bytes. Only Echo needs echo. ctx bounds the tests too.
-func DialEndpoint(ctx context.Context, d *conn.Dialer, network, address string, size int, echo bool) (*Endpoint, error) {
-	k, replies := kindSink, conn.EndpointConfig{ReceiveDepth: creditsPerWindow + 1, ReceiveSize: durationLen}
+// DialEndpoint connects to a Server's endpoint listener, for one test on blocks of size
+// bytes. echo makes the server send each block back, which the round trip of a Send
+// needs. ctx also bounds the tests.
+func DialEndpoint(
+	ctx context.Context, d *conn.Dialer, network, address string, size int, echo bool,
+) (*Endpoint, error) {
+	k := kindSink
+	config := conn.EndpointConfig{ReceiveDepth: creditsPerWindow + 1, ReceiveSize: durationLen}
 	if echo {
-		k, replies = kindEcho, conn.EndpointConfig{ReceiveDepth: 1, ReceiveSize: max(size, durationLen)}
+		k = kindEcho
+		config = conn.EndpointConfig{ReceiveDepth: 1, ReceiveSize: max(size, durationLen)}
 	}
-	replies.PrivateData, replies.SendDepth = request(k, size), 2*batch
-	ep, err := d.DialEndpoint(ctx, network, address, replies)
+	config.PrivateData = request(k, size)
+	config.SendDepth = 2 * batch
+	ep, err := d.DialEndpoint(ctx, network, address, config)
 	if err != nil {
 		return nil, err
 	}
 	e := &Endpoint{Endpoint: ep, ctx: ctx}
 	region, err := ep.Alloc(size)
-	if _, short := binary.Decode(ep.PrivateData(), binary.BigEndian, &e.grant); short != nil ||
-		e.grant.Window <= creditsPerWindow || e.grant.Window > window {
+	_, decodeErr := binary.Decode(ep.PrivateData(), binary.BigEndian, &e.grant)
+	if decodeErr != nil || e.grant.Window <= creditsPerWindow || e.grant.Window > window {
 		err = fmt.Errorf("%q is no answer of this version's bench", ep.PrivateData())
 	}
 	if err != nil {
 		ep.Abort()
 		return nil, err
 	}
-	e.block, e.credit = region.Bytes(), int(e.grant.Window)
+	e.block = region.Bytes()
+	e.credit = int(e.grant.Window)
 	return e, nil
 }
 
 // serverTime returns the processor time that the server has used, once it has
-// dealt with all that was sent.
+// handled everything that was sent.
 func (e *Endpoint) serverTime() (d time.Duration, err error) {
 	if err := e.Send(e.ctx); err != nil {
 		return 0, err
@@ -80,7 +89,8 @@ func (e *Endpoint) serverTime() (d time.Duration, err error) {
 	return d, err
 }
 
-// nextReply returns a processor time, which is above zero, or takes a credit.
+// nextReply receives one message. If that is a credit, it adds to e.credit and returns
+// zero. Otherwise it returns the server's processor time, which is never zero.
 func (e *Endpoint) nextReply() (time.Duration, error) {
 	var reply [durationLen]byte
 	n, err := e.Receive(e.ctx, reply[:])
@@ -90,7 +100,8 @@ func (e *Endpoint) nextReply() (time.Duration, error) {
 	return time.Duration(binary.BigEndian.Uint64(reply[:])), err
 }
 
-// test frames run as one test.
+// test returns a Test that calls run, and asks for the server's processor time before
+// and after.
 func (e *Endpoint) test(run func(s *Sample, d time.Duration) error) Test {
 	return func(d time.Duration) (Sample, error) {
 		before, err := e.serverTime()
@@ -102,7 +113,8 @@ func (e *Endpoint) test(run func(s *Sample, d time.Duration) error) Test {
 				return err
 			}
 			after, err := e.serverTime()
-			s.CPU, s.Bytes = after-before, s.Operations*int64(len(e.block))
+			s.CPU = after - before
+			s.Bytes = s.Operations * int64(len(e.block))
 			return err
 		})
 	}
@@ -124,7 +136,7 @@ func (e *Endpoint) RoundTrip(op conn.Op) Test {
 	return e.test(func(s *Sample, d time.Duration) error { return s.TimeEach(d, once) })
 }
 
-// exchange does one or two works, and receives the reply.
+// exchange posts one or two work requests, waits for them, and receives the reply.
 func (e *Endpoint) exchange(reply []byte, works ...conn.Work) error {
 	if err := e.Post(works...); err != nil {
 		return err
@@ -132,9 +144,10 @@ func (e *Endpoint) exchange(reply []byte, works ...conn.Work) error {
 	var done [2]conn.Completion
 	for left := len(works); left > 0; {
 		n, err := e.wait(done[:])
-		if left -= n; err != nil {
+		if err != nil {
 			return err
 		}
+		left -= n
 	}
 	_, err := e.Receive(e.ctx, reply)
 	return err
@@ -143,7 +156,7 @@ func (e *Endpoint) exchange(reply []byte, works ...conn.Work) error {
 func (e *Endpoint) wait(done []conn.Completion) (int, error) {
 	n, err := e.Wait(e.ctx, done)
 	if n > 0 {
-		err = done[n-1].Err // after one failure, all fail
+		err = done[n-1].Err // after one failure, all later work fails too
 	}
 	return n, err
 }
@@ -155,8 +168,11 @@ func (e *Endpoint) Pipeline(op conn.Op) Test {
 	works := slices.Repeat([]conn.Work{{Op: op, Buf: e.block, Remote: e.grant.Block}}, min(batch, depth))
 	done := make([]conn.Completion, depth)
 	return e.test(func(s *Sample, d time.Duration) error {
-		for start, flying := time.Now(), 0; ; {
-			n, running := min(len(works), depth-flying), time.Since(start) < d || s.Operations == 0
+		start := time.Now()
+		inFlight := 0
+		for {
+			n := min(len(works), depth-inFlight)
+			running := time.Since(start) < d || s.Operations == 0
 			if op == conn.OpSend {
 				n = min(n, e.credit)
 			}
@@ -164,17 +180,16 @@ func (e *Endpoint) Pipeline(op conn.Op) Test {
 			switch {
 			case running && n > 0:
 				err = e.Post(works[:n]...)
-				flying, s.Operations = flying+n, s.Operations+int64(n)
+				inFlight += n
+				s.Operations += int64(n)
 				if op == conn.OpSend {
 					e.credit -= n
 				}
 			case running && op == conn.OpSend && e.credit == 0:
-				if d, failed := e.nextReply(); d != 0 || failed != nil {
-					err = errors.Join(errors.New("no credit came"), failed)
-				}
-			case flying > 0:
+				err = e.waitForCredit()
+			case inFlight > 0:
 				n, err = e.wait(done)
-				flying -= n
+				inFlight -= n
 			default:
 				return nil
 			}
@@ -183,4 +198,13 @@ func (e *Endpoint) Pipeline(op conn.Op) Test {
 			}
 		}
 	})
+}
+
+// waitForCredit receives the next reply, which must be a credit.
+func (e *Endpoint) waitForCredit() error {
+	cpuTime, err := e.nextReply()
+	if cpuTime != 0 || err != nil {
+		return errors.Join(errors.New("no credit came"), err)
+	}
+	return nil
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 )
 
-// serveEndpoints returns the address of a server, and its complaints.
+// serveEndpoints returns the address of a server, and the errors that it reports.
 func serveEndpoints(tb testing.TB) (string, <-chan error) {
 	l, err := new(conn.ListenConfig).ListenEndpoint(tb.Context(), "iwarp", netip.AddrPortFrom(conntest.Loopback(), 0).String())
 	require.NoError(tb, err)
@@ -30,15 +30,15 @@ func TestPipelineCountsWhatWasDone(t *testing.T) {
 	for _, op := range []conn.Op{conn.OpSend, conn.OpWrite, conn.OpRead} {
 		e, err := DialEndpoint(t.Context(), new(conn.Dialer), "iwarp", address, 100, false)
 		require.NoError(t, err)
-		var operations, questions int64
-		for test := e.Pipeline(op); operations < 5*window; questions += 2 {
+		var operations, timeRequests int64
+		for test := e.Pipeline(op); operations < 5*window; timeRequests += 2 {
 			s, err := test(time.Millisecond)
 			require.NoError(t, err)
 			require.Equal(t, 100*s.Operations, s.Bytes)
 			operations += s.Operations
 		}
 		stats := e.Stats()
-		require.Equal(t, operations, stats.Sends-questions+stats.Writes+stats.Reads)
+		require.Equal(t, operations, stats.Sends-timeRequests+stats.Writes+stats.Reads)
 		require.NoError(t, e.Close())
 	}
 }

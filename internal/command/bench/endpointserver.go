@@ -25,19 +25,23 @@ func (s *Server) ServeEndpoints(ctx context.Context, l *conn.EndpointListener) e
 			return errors.Join(err, clients.Wait())
 		}
 		started := clients.TryGo(func() error {
-			if err := serveEndpoint(ctx, req); !errors.Is(err, conn.ErrDisconnected) && ctx.Err() == nil {
+			err := serveEndpoint(ctx, req)
+			if !errors.Is(err, conn.ErrDisconnected) && ctx.Err() == nil {
 				s.Failed(req.RemoteAddr, err)
 			}
 			return nil
 		})
 		if !started {
-			s.Failed(req.RemoteAddr, errors.Join(fmt.Errorf("there are %d clients already", maxClients), req.Reject(nil)))
+			full := fmt.Errorf("there are %d clients already", maxClients)
+			rejectErr := req.Reject(nil)
+			s.Failed(req.RemoteAddr, errors.Join(full, rejectErr))
 		}
 	}
 }
 
-// A passiveEnd has all its receives land in one block, as a stream's reads do.
-type passiveEnd struct {
+// A serverEnd is the server's state for one endpoint. It receives every message into the
+// same block, as the stream server does.
+type serverEnd struct {
 	block   []byte
 	echo    bool
 	window  int
@@ -49,9 +53,14 @@ func serveEndpoint(ctx context.Context, req *conn.EndpointRequest) error {
 	if err != nil {
 		return errors.Join(err, req.Reject(nil))
 	}
-	p := passiveEnd{block: make([]byte, size), echo: k == kindEcho}
-	// One more receive is for the question that follows a full window.
-	ep, err := req.Accept(ctx, conn.EndpointConfig{DirectReceives: true, ReceiveDepth: window + 1, MaxSegments: 1, Prepare: p.prepare})
+	p := serverEnd{block: make([]byte, size), echo: k == kindEcho}
+	ep, err := req.Accept(ctx, conn.EndpointConfig{
+		DirectReceives: true,
+		// The extra receive is for a request for the processor time after a full window.
+		ReceiveDepth: window + 1,
+		MaxSegments:  1,
+		Prepare:      p.prepare,
+	})
 	if err != nil {
 		return err
 	}
@@ -61,13 +70,16 @@ func serveEndpoint(ctx context.Context, req *conn.EndpointRequest) error {
 	defer cancel()
 	limit := time.AfterFunc(maxTest, cancel)
 	defer limit.Stop()
-	done, works := make([]conn.Completion, 2*batch), []conn.Work(nil)
-	for renewed := time.Now(); ; {
+	done := make([]conn.Completion, 2*batch)
+	var works []conn.Work
+	renewed := time.Now()
+	for {
 		n, err := ep.Wait(ctx, done)
 		if err != nil {
 			return err
 		}
-		if works = p.answer(works[:0], done[:n]); len(works) == 0 {
+		works = p.answer(works[:0], done[:n])
+		if len(works) == 0 {
 			continue
 		}
 		if err := ep.Post(works...); err != nil {
@@ -80,7 +92,9 @@ func serveEndpoint(ctx context.Context, req *conn.EndpointRequest) error {
 	}
 }
 
-func (p *passiveEnd) prepare(ep *conn.Endpoint) ([]byte, error) {
+// prepare exposes the block and posts the receives before the client can send. It returns
+// the grant.
+func (p *serverEnd) prepare(ep *conn.Endpoint) ([]byte, error) {
 	if _, err := ep.Register(p.block); err != nil {
 		return nil, err
 	}
@@ -95,8 +109,8 @@ func (p *passiveEnd) prepare(ep *conn.Endpoint) ([]byte, error) {
 	return binary.Append(nil, binary.BigEndian, grant{Block: x.Remote(), Window: uint32(p.window)})
 }
 
-// answer appends the work that the completions call for.
-func (p *passiveEnd) answer(works []conn.Work, done []conn.Completion) []conn.Work {
+// answer appends to works a new receive for each message in done, and any reply.
+func (p *serverEnd) answer(works []conn.Work, done []conn.Completion) []conn.Work {
 	for i := range done {
 		c := &done[i]
 		if c.Op != conn.OpReceive || c.Err != nil {
@@ -105,12 +119,16 @@ func (p *passiveEnd) answer(works []conn.Work, done []conn.Completion) []conn.Wo
 		works = append(works, conn.Work{Op: conn.OpReceive, Buf: p.block})
 		switch {
 		case c.Len == 0:
-			works = append(works, conn.Work{Op: conn.OpSend, Buf: binary.BigEndian.AppendUint64(nil, uint64(1+CPUTime()))})
+			cpuTime := 1 + CPUTime() // never zero, which the client takes for a credit
+			reply := binary.BigEndian.AppendUint64(nil, uint64(cpuTime))
+			works = append(works, conn.Work{Op: conn.OpSend, Buf: reply})
 		case p.echo:
 			works = append(works, conn.Work{Op: conn.OpSend, Buf: p.block})
 		default:
-			if p.dropped++; p.dropped == p.window/creditsPerWindow {
-				works, p.dropped = append(works, conn.Work{Op: conn.OpSend}), 0
+			p.dropped++
+			if p.dropped == p.window/creditsPerWindow {
+				works = append(works, conn.Work{Op: conn.OpSend}) // a credit
+				p.dropped = 0
 			}
 		}
 	}

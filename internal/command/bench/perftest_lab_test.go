@@ -49,16 +49,16 @@ func BenchmarkLabWriteBandwidth(b *testing.B) {
 
 	address := server.Spawn(b, "server").WaitFor(`listening on (\S+)`)[1]
 	writer := client.Spawn(b, "client", lab.Env("SERVER", address))
-	writes := int64(1000) // follows ours, so that the turns are equally long
-	ours := func(time.Duration) (Sample, error) {
+	writes := int64(1000) // set to the Endpoint's last count, so that the turns are equally long
+	endpoint := func(time.Duration) (Sample, error) {
 		writer.Send("")
-		said := writer.WaitFor(`wrote (\d+) in (\d+)`)
+		match := writer.WaitFor(`wrote (\d+) in (\d+)`)
 		var s Sample
-		_, err := fmt.Sscan(said[1]+" "+said[2], &s.Operations, &s.Elapsed)
+		_, err := fmt.Sscan(match[1]+" "+match[2], &s.Operations, &s.Elapsed)
 		s.Bytes, writes = s.Operations*size, max(s.Operations, 256)
 		return s, err
 	}
-	theirs := func(time.Duration) (Sample, error) {
+	perftest := func(time.Duration) (Sample, error) {
 		port := lab.Port(b)
 		command := fmt.Sprintf("ib_write_bw -R -F -N -d %s -s %d -n %d -p %d", lab.RXE1.Device(), size, writes, port)
 		passive := server.Start(b, "%s", command)
@@ -74,10 +74,10 @@ func BenchmarkLabWriteBandwidth(b *testing.B) {
 	}
 
 	var ratios, rates, baselines []float64
-	_, err := ours(turn) // warms up
+	_, err := endpoint(turn) // warms up
 	require.NoError(b, err)
 	for round := 0; b.Loop(); round++ {
-		tests, samples := [2]Test{theirs, ours}, [2]Sample{}
+		tests, samples := [2]Test{perftest, endpoint}, [2]Sample{}
 		for _, i := range []int{round % 2, 1 - round%2} {
 			samples[i], err = tests[i](turn)
 			require.NoError(b, err)

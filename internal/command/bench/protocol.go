@@ -1,5 +1,12 @@
-// Package bench measures connections against each other: it has the two ends of
-// the measurements, and takes them in turns so that their ratios are fair.
+// Package bench compares the latency and throughput of connections. It has both ends of
+// each test, and runs the contenders in turns so that their ratios are fair.
+//
+// protocol.go has the messages. stream.go and server.go are the two ends on a stream,
+// and endpoint.go and endpointserver.go on an endpoint. sample.go times one run,
+// compare.go schedules and summarises the runs, and table.go prints the results.
+//
+// The package has no locks. A Server has one goroutine for each client, and a test runs
+// in its caller's goroutine.
 package bench
 
 import (
@@ -9,9 +16,9 @@ import (
 	"time"
 )
 
-// A client opens each test with a request: the magic, a kind and a size. The
-// test is then a run of blocks of that size, of which the last begins with
-// lastBlock, and ends with the processor time that the server used.
+// A client opens each test with a request: the magic, a kind and a size. It then sends
+// blocks of that size. The first byte of the last one is lastBlock. The server ends the
+// test by sending the processor time that it used.
 const (
 	magic       = "RDB1"
 	requestLen  = len(magic) + 1 + 4
@@ -31,7 +38,8 @@ const (
 )
 
 func request(k kind, size int) []byte {
-	return binary.BigEndian.AppendUint32(append([]byte(magic), byte(k)), uint32(size))
+	b := append([]byte(magic), byte(k))
+	return binary.BigEndian.AppendUint32(b, uint32(size))
 }
 
 func writeRequest(w io.Writer, k kind, size int) error {
@@ -44,14 +52,15 @@ func readRequest(r io.Reader) (k kind, size int, err error) {
 	if _, err := io.ReadFull(r, b[:]); err != nil {
 		return 0, 0, err
 	}
-	k, n := kind(b[len(magic)]), binary.BigEndian.Uint32(b[len(magic)+1:])
+	k = kind(b[len(magic)])
+	n := binary.BigEndian.Uint32(b[len(magic)+1:])
 	if string(b[:len(magic)]) != magic || k < kindPorts || k > kindSink || n == 0 || n > MaxSize {
 		return 0, 0, fmt.Errorf("%q is not a request of this version's bench", b)
 	}
 	return k, int(n), nil
 }
 
-// Ports are where a server's other listeners are, on the address of its stream
+// Ports are the ports of a server's other listeners, at the same address as its stream
 // listener.
 type Ports struct {
 	TCP, Endpoint uint16
@@ -59,9 +68,10 @@ type Ports struct {
 
 // AskPorts asks the server at the other end of c for its Ports.
 func AskPorts(c io.ReadWriter) (p Ports, err error) {
-	if err = writeRequest(c, kindPorts, 1); err == nil {
-		err = binary.Read(c, binary.BigEndian, &p)
+	if err := writeRequest(c, kindPorts, 1); err != nil {
+		return Ports{}, err
 	}
+	err = binary.Read(c, binary.BigEndian, &p)
 	return p, err
 }
 

@@ -5,7 +5,7 @@ import "time"
 // A Test runs for about d.
 type Test func(d time.Duration) (Sample, error)
 
-// A Sample is what one run of a Test saw.
+// A Sample is the result of one run of a Test.
 type Sample struct {
 	Operations, Bytes int64
 	Elapsed           time.Duration
@@ -18,12 +18,13 @@ type Sample struct {
 // maxLatencies bounds the single times that a Sample keeps.
 const maxLatencies = 1 << 18
 
-// Measure returns the Sample that run fills in, with the time that it took and
-// this process's share of the processor time added.
+// Measure calls run to fill in a Sample. It then sets the elapsed time, and adds the
+// processor time that this process used.
 func Measure(run func(*Sample) error) (s Sample, err error) {
 	start, cpu := time.Now(), CPUTime()
 	err = run(&s)
-	s.Elapsed, s.CPU = time.Since(start), s.CPU+CPUTime()-cpu
+	s.Elapsed = time.Since(start)
+	s.CPU += CPUTime() - cpu
 	return s, err
 }
 

@@ -16,23 +16,24 @@ const (
 	// maxClients bounds the connections that a listener serves at once, and so
 	// the memory for their blocks.
 	maxClients = 64
-	// maxTest bounds one test, with the wait for it.
+	// maxTest bounds one test, including the wait for its request.
 	maxTest = 10 * time.Minute
-	// Blocks below smallBlock are read many at a time, lest the reader set the pace.
+	// Blocks below smallBlock are read many at a time, so that reading is not the bottleneck.
 	smallBlock = 4 << 10
 )
 
-// A Server is the passive end of every test.
+// A Server is the listening end of every test.
 type Server struct {
 	Ports Ports
-	// Failed is told of each client that comes to a bad end.
+	// Failed is called for each client whose connection ends with an error.
 	Failed func(client net.Addr, err error)
 }
 
 // Serve serves the connections of l, whether RDMA or TCP, until ctx ends.
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	defer context.AfterFunc(ctx, func() { l.Close() })()
-	for limited := netutil.LimitListener(l, maxClients); ; {
+	limited := netutil.LimitListener(l, maxClients)
+	for {
 		c, err := limited.Accept()
 		if err != nil {
 			return errors.Join(context.Cause(ctx), err)
@@ -40,7 +41,8 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 		go func() {
 			defer c.Close()
 			defer context.AfterFunc(ctx, func() { c.Close() })()
-			if err := s.serveConn(c); err != io.EOF && ctx.Err() == nil {
+			err := s.serveConn(c)
+			if err != io.EOF && ctx.Err() == nil {
 				s.Failed(c.RemoteAddr(), err)
 			}
 		}()
@@ -74,7 +76,7 @@ func (s *Server) serveConn(c net.Conn) error {
 func serveBlocks(c net.Conn, block []byte, echo bool) error {
 	var r io.Reader = c
 	if !echo && len(block) < smallBlock {
-		// The client then waits for us, so this cannot read past the test.
+		// The client waits for the reply after its last block, so this cannot read too far.
 		r = bufio.NewReaderSize(c, 64<<10)
 	}
 	start := CPUTime()

@@ -35,7 +35,8 @@ func Bulk(c net.Conn, size int) Test {
 	}
 }
 
-// streamTest frames run, which repeats step, as one test.
+// streamTest runs one test. It sends the request and calls run, which repeats step. It then
+// calls step once more for the last block, and reads the server's processor time.
 func streamTest(c net.Conn, k kind, block []byte, step func() error, run func(*Sample) error) (Sample, error) {
 	block[0] = 0
 	if err := writeRequest(c, k, len(block)); err != nil {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 	"text/tabwriter"
 	"time"
 )
@@ -24,13 +25,9 @@ func WriteTables(w io.Writer, comparisons []Comparison) error {
 		}
 		for _, r := range c.Results {
 			ratio := r.Speed
-			if l := r.Latency; timed {
-				mean := time.Duration(float64(time.Second) / r.OperationsPerSecond)
-				if ratio = 1 / ratio; l == nil {
-					fmt.Fprintf(table, "  %s\t%s\t\t\t\t", r.Name, micros(mean))
-				} else {
-					fmt.Fprintf(table, "  %s\t%s\t%s\t%s\t%s\t%s", r.Name, micros(mean), micros(l.P50), micros(l.P90), micros(l.P99), micros(l.P999))
-				}
+			if timed {
+				ratio = 1 / r.Speed
+				fmt.Fprintf(table, "  %s\t%s", r.Name, latencyCells(r))
 			} else {
 				fmt.Fprintf(table, "  %s\t%.3f\t%.0f", r.Name, r.BytesPerSecond/1e9, r.OperationsPerSecond)
 			}
@@ -38,6 +35,17 @@ func WriteTables(w io.Writer, comparisons []Comparison) error {
 		}
 	}
 	return table.Flush()
+}
+
+// latencyCells returns the mean and the four percentiles, with tabs between them. The
+// percentiles are empty if single operations were not timed.
+func latencyCells(r Result) string {
+	mean := micros(time.Duration(float64(time.Second) / r.OperationsPerSecond))
+	l := r.Latency
+	if l == nil {
+		return mean + "\t\t\t\t"
+	}
+	return strings.Join([]string{mean, micros(l.P50), micros(l.P90), micros(l.P99), micros(l.P999)}, "\t")
 }
 
 func micros(d time.Duration) string {

@@ -1,5 +1,9 @@
 // Package doctor finds what keeps a host from using RDMA, or from using it well,
 // and says what to do about it. It changes nothing.
+//
+// host.go gathers facts about this host and checks them, with port.go for each port and
+// udp_linux.go for software RoCE's sockets. peer.go probes a listener, with one goroutine
+// for each provider. The package has no locks.
 package doctor
 
 import (
@@ -34,13 +38,14 @@ type Finding struct {
 type check struct{ name, subject string }
 
 func (c check) found(status Status, remedy, format string, args ...any) Finding {
-	return Finding{Status: status, Check: c.name, Subject: c.subject, Detail: fmt.Sprintf(format, args...), Remedy: remedy}
+	detail := fmt.Sprintf(format, args...)
+	return Finding{Status: status, Check: c.name, Subject: c.subject, Detail: detail, Remedy: remedy}
 }
 
 func (c check) ok(format string, args ...any) Finding { return c.found(OK, "", format, args...) }
 
-// failed reports err. The library's errors put a remedy, if they know one, after
-// their last semicolon, and that replaces the general one.
+// failed returns a finding for err. The library's errors may have a remedy after their last
+// semicolon. If err has one, it is used in place of the remedy given.
 func (c check) failed(status Status, remedy string, err error) Finding {
 	detail := strings.TrimPrefix(err.Error(), verbs.ErrNoDevice.Error()+": ")
 	if i := strings.LastIndex(detail, "; "); i >= 0 {

@@ -11,13 +11,14 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
-// A Host is what can be seen of this host from this process.
+// A Host holds the facts about this host, as this process sees them.
 type Host struct {
 	rdmacore.Diagnosis
-	// SubnetAccess has, for each InfiniBand port, why it cannot query its subnet.
+	// SubnetAccess has an entry for each InfiniBand port: nil if its subnet administrator
+	// can be queried, and otherwise the reason why not.
 	SubnetAccess map[string]error
 
-	// NoSoftwareRoCE says why the system lacks it. The rest is then unknown.
+	// NoSoftwareRoCE says why software RoCE cannot run. The fields below are then unknown.
 	NoSoftwareRoCE error
 	// SocketBuffer is the most bytes that a UDP socket may ask for.
 	SocketBuffer int
@@ -25,18 +26,20 @@ type Host struct {
 	RoCEPortUsers []netip.Addr
 }
 
-// Look gathers the facts.
+// Look gathers the facts about this host.
 func Look() Host {
 	h := Host{Diagnosis: rdmacore.Diagnose(), SubnetAccess: make(map[string]error)}
 	for _, p := range h.Ports {
 		if p.Network == rdmacore.InfiniBand {
 			port, err := umad.Open(p.Name, p.Port)
-			if h.SubnetAccess[portName(p)] = err; err == nil {
+			h.SubnetAccess[portName(p)] = err
+			if err == nil {
 				port.Close()
 			}
 		}
 	}
-	if _, h.NoSoftwareRoCE = (udplink.Network{}).Devices(); h.NoSoftwareRoCE == nil {
+	_, h.NoSoftwareRoCE = (udplink.Network{}).Devices()
+	if h.NoSoftwareRoCE == nil {
 		h.SocketBuffer, h.RoCEPortUsers, h.NoSoftwareRoCE = lookAtUDP()
 	}
 	return h
@@ -51,32 +54,35 @@ func (h Host) Examine() []Finding {
 	return append(findings, h.software()...)
 }
 
-// access checks what lies between the process and the kernel's devices.
+// access checks what the process needs to use an adapter: the build, the libraries, the
+// device nodes and lockable memory.
 func (h Host) access() []Finding {
 	var findings []Finding
-	lack := Failure
+	severity := Failure // of a missing piece, which matters only if there is an adapter
 	if len(h.Ports) == 0 {
-		lack = Note
+		severity = Note
 		findings = append(findings, check{name: "adapters"}.found(Note,
 			"if the host has one, load its driver, and let a container see /sys/class/infiniband and /dev/infiniband",
 			"none found, so connections use software iWARP and software RoCE"))
 	}
 	if h.Build != nil {
-		return append(findings, check{name: "build"}.failed(lack, "run it on Linux to use adapters", h.Build))
+		return append(findings, check{name: "build"}.failed(severity, "run it on Linux to use adapters", h.Build))
 	}
 	findings = append(findings, check{name: "build"}.ok("can load rdma-core"))
 	each := func(name, good, remedy string, all []rdmacore.Finding) {
 		for _, f := range all {
-			if c := (check{name, f.Name}); f.Err == nil {
+			c := check{name, f.Name}
+			if f.Err == nil {
 				findings = append(findings, c.ok("%s", good))
 			} else {
-				findings = append(findings, c.failed(lack, remedy, f.Err))
+				findings = append(findings, c.failed(severity, remedy, f.Err))
 			}
 		}
 	}
 	each("library", "loaded", "install rdma-core", h.Libraries)
 	if len(h.Ports) > 0 {
-		each("device node", "can be read and written", "let this user read and write it, as rdma-core's udev rules do", h.Nodes)
+		each("device node", "can be read and written",
+			"let this user read and write it, as rdma-core's udev rules do", h.Nodes)
 		findings = append(findings, h.memory())
 	}
 	return findings
@@ -94,7 +100,8 @@ func (h Host) memory() Finding {
 	if h.MemoryLimit == 0 {
 		return c.ok("unlimited")
 	}
-	status, streams := Note, max(h.MemoryLimit-h.MemoryUsed, 0)/streamMemory
+	status := Note
+	streams := max(h.MemoryLimit-h.MemoryUsed, 0) / streamMemory
 	switch {
 	case h.MemoryLimit >= ampleMemory:
 		return c.ok("%d MiB", h.MemoryLimit>>20)
@@ -103,86 +110,39 @@ func (h Host) memory() Finding {
 	case h.MemoryLimit < 8<<20:
 		status = Warning
 	}
-	return c.found(status, "raise it with ulimit -l, LimitMEMLOCK in a systemd unit or --ulimit memlock=-1 for a container, or grant CAP_IPC_LOCK",
-		"%d KiB, enough for about %d idle streams", h.MemoryLimit>>10, streams)
-}
-
-func portName(p rdmacore.PortStatus) string { return fmt.Sprintf("%s:%d", p.Name, p.Port) }
-
-func (h Host) port(p rdmacore.PortStatus) []Finding {
-	subject := portName(p)
-	if p.Interface != "" {
-		subject += " " + p.Interface
-	}
-	state := check{"port", subject}
-	switch {
-	case p.Interface == "" && p.Network == rdmacore.InfiniBand:
-		return []Finding{state.found(Warning, "load ib_ipoib, and give the port's interface an address in this network namespace",
-			"has no IPoIB interface, and connections are made by IP address")}
-	case p.Interface == "":
-		return []Finding{state.found(Warning, "give the container the host's network, or a macvlan or SR-IOV interface of the port",
-			"its interface is not in this network namespace")}
-	case !p.Up && p.Network == rdmacore.InfiniBand:
-		return []Finding{state.found(Warning, "check the cable and that a subnet manager runs, then ip link set "+p.Interface+" up", "down")}
-	case !p.Up:
-		return []Finding{state.found(Warning, "check the cable, then ip link set "+p.Interface+" up", "down")}
-	}
-
-	findings := []Finding{state.ok("%s, up", p.Network), addresses(check{"addresses", subject}, p)}
-	if mtu := (check{"MTU", subject}); p.Network == rdmacore.RoCE && p.MTU < ib.MaxMTU {
-		findings = append(findings, mtu.found(Note, "for bulk transfers, raise the MTU to 4200 or more on both hosts and the switches between them",
-			"%d bytes in a packet, of the %d that RoCE allows", p.MTU, ib.MaxMTU))
-	} else {
-		findings = append(findings, mtu.ok("%d bytes in a packet", p.MTU))
-	}
-	if err, asked := h.SubnetAccess[portName(p)]; err != nil {
-		findings = append(findings, check{"subnet", subject}.failed(Note, "allow access to /dev/infiniband/umad*",
-			fmt.Errorf("only the kernel's one path to each peer can be listed: %w", err)))
-	} else if asked {
-		findings = append(findings, check{"subnet", subject}.ok("its administrator can be queried"))
-	}
-	return findings
-}
-
-func addresses(c check, p rdmacore.PortStatus) Finding {
-	usable := slices.DeleteFunc(slices.Clone(p.Addrs), netip.Addr.IsLinkLocalUnicast)
-	if len(usable) == 0 {
-		return c.found(Warning, "ip address add ADDRESS/PREFIX dev "+p.Interface, "has no address that peers can dial")
-	}
-	if p.Network != rdmacore.RoCE {
-		return c.ok("%v", usable)
-	}
-	missing := slices.DeleteFunc(slices.Clone(usable), func(addr netip.Addr) bool {
-		return slices.ContainsFunc(p.GIDs, func(gid netip.Addr) bool { return gid.Unmap() == addr })
-	})
-	if len(missing) > 0 {
-		return c.found(Warning, "remove other addresses if the GID table is full, or add these again", "%v have no GID, so RoCE cannot use them", missing)
-	}
-	return c.ok("%v, each with a GID", usable)
+	const remedy = "raise it with ulimit -l, LimitMEMLOCK in a systemd unit " +
+		"or --ulimit memlock=-1 for a container, or grant CAP_IPC_LOCK"
+	return c.found(status, remedy, "%d KiB, enough for about %d idle streams", h.MemoryLimit>>10, streams)
 }
 
 func (h Host) software() []Finding {
 	findings := []Finding{check{name: "software iWARP"}.ok("needs only TCP")}
 	if h.NoSoftwareRoCE != nil {
-		return append(findings, check{name: "software RoCE"}.failed(Note, "use iWARP, or run it on Linux", h.NoSoftwareRoCE))
+		c := check{name: "software RoCE"}
+		return append(findings, c.failed(Note, "use iWARP, or run it on Linux", h.NoSoftwareRoCE))
 	}
 
-	buffer := check{"software RoCE", "socket buffer"}
+	return append(findings, h.socketBuffer(), h.rocePort())
+}
+
+func (h Host) socketBuffer() Finding {
+	c := check{"software RoCE", "socket buffer"}
 	if h.SocketBuffer < udplink.DefaultBuffer {
-		findings = append(findings, buffer.found(Note, fmt.Sprintf("for more throughput, sysctl -w net.core.rmem_max=%d", udplink.DefaultBuffer),
-			"at most %d KiB, which the connections of an address share", h.SocketBuffer>>10))
-	} else {
-		findings = append(findings, buffer.ok("%d KiB or more", h.SocketBuffer>>10))
+		remedy := fmt.Sprintf("for more throughput, sysctl -w net.core.rmem_max=%d", udplink.DefaultBuffer)
+		return c.found(Note, remedy, "at most %d KiB, which the connections of an address share", h.SocketBuffer>>10)
 	}
+	return c.ok("%d KiB or more", h.SocketBuffer>>10)
+}
 
-	port := check{"software RoCE", fmt.Sprint("UDP port ", ib.UDPPort)}
+func (h Host) rocePort() Finding {
+	c := check{"software RoCE", fmt.Sprint("UDP port ", ib.UDPPort)}
 	switch users := h.RoCEPortUsers; {
 	case slices.ContainsFunc(users, netip.Addr.IsUnspecified):
-		return append(findings, port.found(Note, "use an adapter or iWARP, or another network namespace",
-			"is taken on every address, as the kernel's rdma_rxe takes it"))
+		return c.found(Note, "use an adapter or iWARP, or another network namespace",
+			"is taken on every address, as the kernel's rdma_rxe takes it")
 	case len(users) > 0:
-		return append(findings, port.found(Note, "give each process an address of its own; ss -ulpn 'sport = 4791' names the owners",
-			"is taken on %v, of %d addresses in all", users[:min(len(users), 4)], len(users)))
+		return c.found(Note, "give each process an address of its own; ss -ulpn 'sport = 4791' names the owners",
+			"is taken on %v, of %d addresses in all", users[:min(len(users), 4)], len(users))
 	}
-	return append(findings, port.ok("free"))
+	return c.ok("free")
 }

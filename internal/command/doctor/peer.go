@@ -15,7 +15,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
-// Peer probes a listener through each of providers. Its application sees nothing.
+// Peer probes a listener through each of providers. The listener's application sees no
+// connection.
 func Peer(ctx context.Context, providers []provider.Provider, address string, timeout time.Duration) []Finding {
 	each := make([][]Finding, len(providers))
 	var wg sync.WaitGroup
@@ -31,13 +32,14 @@ func Peer(ctx context.Context, providers []provider.Provider, address string, ti
 	findings := slices.Concat(each...)
 	if !slices.ContainsFunc(findings, func(f Finding) bool { return f.Status == OK }) {
 		findings = append(findings, check{"peer", address}.found(Failure,
-			"start a listener there, such as rdmaconn bench --listen :7471, and run rdmaconn doctor there too", "no provider reaches it"))
+			"start a listener there, such as rdmaconn bench --listen :7471, and run rdmaconn doctor there too",
+			"no provider reaches it"))
 	}
 	return findings
 }
 
-// reach reports on the best of p's paths. A provider that has no device was
-// reported with the host.
+// reach reports on the best of p's paths. It says nothing of a provider with no device,
+// since Examine has reported that.
 func reach(p provider.Provider, paths []provider.Path, err error) []Finding {
 	c := check{"peer", verbs.Name(p)}
 	if i := slices.IndexFunc(paths, func(path provider.Path) bool { return path.Reachable.Value }); i >= 0 {
@@ -45,7 +47,8 @@ func reach(p provider.Provider, paths []provider.Path, err error) []Finding {
 		if !path.Latency.Known() {
 			return []Finding{c.ok("%v answers; its round trip is unknown, since it does not use this library", path.Remote)}
 		}
-		return []Finding{c.ok("round trip %v from %v to %v", path.Latency.Value.Round(100*time.Nanosecond), path.Local, path.Remote)}
+		latency := path.Latency.Value.Round(100 * time.Nanosecond)
+		return []Finding{c.ok("round trip %v from %v to %v", latency, path.Local, path.Remote)}
 	}
 	if err == nil {
 		err = paths[0].Err
@@ -53,7 +56,8 @@ func reach(p provider.Provider, paths []provider.Path, err error) []Finding {
 	if _, noDevices := p.Devices(); noDevices != nil {
 		return nil
 	}
-	// An adapter that does not get through costs its speed, and a delay in each dial.
+	// An adapter that cannot reach the peer is worse than none: its speed is lost, and each
+	// dial is delayed by trying it.
 	status := Note
 	if p.Backend() == provider.Adapter && !errors.Is(err, conn.ErrNoDevice) {
 		status = Warning
@@ -71,7 +75,8 @@ func peerRemedy(p provider.Provider, err error) string {
 	case errors.Is(err, conn.ErrNoListener):
 		return fmt.Sprintf("check the port, and that the peer listens on the network %s", p.Network())
 	case p.Network() == "roce":
-		return "the peer needs a RoCE adapter or a listener on software RoCE, with UDP port 4791 open both ways and no NAT between"
+		return "the peer needs a RoCE adapter or a listener on software RoCE, " +
+			"with UDP port 4791 open both ways and no NAT between"
 	case p.Network() == "iwarp":
 		return "check the route, and that firewalls pass that TCP port"
 	}

@@ -14,14 +14,17 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
-// lookAtUDP finds the port's users without binding it, which would keep them out.
+// lookAtUDP returns the largest receive buffer that a socket gets, and the addresses on
+// which RoCE's port is bound. It reads /proc, because binding the port to test it would
+// briefly lock others out.
 func lookAtUDP() (buffer int, users []netip.Addr, err error) {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return 0, nil, fmt.Errorf("cannot open a UDP socket: %w; let this process open sockets", err)
 	}
 	defer unix.Close(fd)
-	if err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, udplink.DefaultBuffer); err == nil {
+	err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, udplink.DefaultBuffer)
+	if err == nil {
 		buffer, err = unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
 	}
 	for _, name := range []string{"/proc/net/udp", "/proc/net/udp6"} {
