@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"io"
 	"net"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -38,9 +36,9 @@ type benchCommand struct {
 	attached   bool
 	timeline   time.Duration
 
-	endpoints []*bench.Endpoint
-	report    benchReport
-	moments   timelineReport
+	endpoints      []*bench.Endpoint
+	report         benchReport
+	timelineReport timelineReport
 }
 
 type benchReport struct {
@@ -83,23 +81,47 @@ after every --time, so that a failover can be watched.`,
 	}
 	b.add(cmd)
 	b.addListen(cmd, &b.listen)
-	addChoice(cmd, &b.mode, "mode", "m", "what to measure: a net.Conn, or an operation of an Endpoint", "stream", "write", "read", "send")
+	addChoice(cmd, &b.mode, "mode", "m", "what to measure: a net.Conn, or an operation of an Endpoint",
+		"stream", "write", "read", "send")
 	flags := cmd.Flags()
 	flags.BoolVar(&b.json, "json", false, "print the results as JSON")
-	flags.VarP((*byteCount)(&b.size), "size", "s", "`bytes` in one operation, such as 512 or 4KiB (default 64 for latency, 64 KiB and 1 MiB for throughput)")
+	flags.VarP((*byteCount)(&b.size), "size", "s",
+		"`bytes` in one operation, such as 512 or 4KiB (default 64 for latency, 64 KiB and 1 MiB for throughput)")
 	flags.IntVar(&b.schedule.Rounds, "rounds", 5, "number of turns that each test gets")
 	flags.DurationVarP(&b.schedule.Each, "time", "t", 200*time.Millisecond, "length of one turn")
 	flags.DurationVar(&b.timeline, "timeline", 0, "write for this long, and show the rate and the paths over time")
 	flags.BoolVar(&b.noCRC, "no-crc", false, "turn off software iWARP's CRC, if both ends agree")
-	flags.StringVar(&b.congestion, "congestion", "", "TCP congestion control `algorithm`, for TCP and software iWARP alike")
+	flags.StringVar(&b.congestion, "congestion", "",
+		"TCP congestion control `algorithm`, for TCP and software iWARP alike")
 	flags.DurationVar(&b.busyPoll, "busy-poll", 0, "how long a blocked RDMA call spins before it sleeps")
 	flags.Var((*byteCount)(&b.udpBuffer), "udp-buffer", "socket buffer that software RoCE asks for, in `bytes`")
 	flags.BoolVar(&b.attached, attachedFlag, false, "stop listening when standard input ends")
-	_ = flags.MarkHidden(attachedFlag) // it exists
+	_ = flags.MarkHidden(attachedFlag) // this fails only for an unknown flag
 	return cmd
 }
 
 func (b *benchCommand) run(cmd *cobra.Command, args []string) error {
+	if err := b.validate(args); err != nil {
+		return err
+	}
+	if b.listen != "" {
+		return b.serve(cmd)
+	}
+	// The slices are not nil, so that JSON prints them as [] and not as null.
+	b.report = benchReport{Rounds: b.schedule.Rounds, TestTime: b.schedule.Each, Comparisons: []bench.Comparison{}}
+	b.timelineReport = timelineReport{Paths: []timelinePath{}, Intervals: []interval{}}
+	err := b.measureAt(cmd, args)
+	switch {
+	case !b.json:
+		return err
+	case b.timeline > 0:
+		return writeOutcome(cmd.OutOrStdout(), &b.timelineReport, err)
+	default:
+		return writeOutcome(cmd.OutOrStdout(), &b.report, err)
+	}
+}
+
+func (b *benchCommand) validate(args []string) error {
 	switch s := b.schedule; {
 	case len(args) > 0 && b.listen != "":
 		return usageError("give an address to dial or --listen, not both")
@@ -107,24 +129,13 @@ func (b *benchCommand) run(cmd *cobra.Command, args []string) error {
 		return usageError(fmt.Sprintf("--size is from 1 to %d", bench.MaxSize))
 	case s.Rounds < 1 || s.Rounds > maxRounds || s.Each < time.Millisecond || s.Each > maxTestTime:
 		return usageError(fmt.Sprintf("--rounds is from 1 to %d, and --time from 1ms to %v", maxRounds, maxTestTime))
-	case b.timeline < 0 || b.timeline > maxTimeline || b.timeline > 0 && b.mode != "stream":
+	case b.timeline < 0 || b.timeline > maxTimeline || (b.timeline > 0 && b.mode != "stream"):
 		return usageError(fmt.Sprintf("--timeline is at most %v, and only for --mode stream", maxTimeline))
-	case b.listen != "":
-		return b.serve(cmd)
 	}
-	b.report = benchReport{Rounds: b.schedule.Rounds, TestTime: b.schedule.Each, Comparisons: []bench.Comparison{}}
-	b.moments = timelineReport{Paths: []timelinePath{}, Moments: []moment{}}
-	switch err := b.measureAt(cmd, args); {
-	case !b.json:
-		return err
-	case b.timeline > 0:
-		return writeOutcome(cmd.OutOrStdout(), &b.moments, err)
-	default:
-		return writeOutcome(cmd.OutOrStdout(), &b.report, err)
-	}
+	return nil
 }
 
-// measureAt measures against the address in args, or a server of its own.
+// measureAt measures against the address in args. Without one, it starts a server.
 func (b *benchCommand) measureAt(cmd *cobra.Command, args []string) error {
 	if len(args) > 0 {
 		return b.measure(cmd, args[0])
@@ -159,24 +170,26 @@ func (b *benchCommand) measure(cmd *cobra.Command, address string) error {
 	ctx, cancel := context.WithCancel(cmd.Context())
 	defer cancel()
 	d := b.dialer()
-	d.Providers, d.BusyPoll = b.providers(true), b.busyPoll
+	d.Providers = b.providers(true)
+	d.BusyPoll = b.busyPoll
 	c, err := dial(ctx, d, b.network, address)
 	if err != nil {
 		return err
 	}
 	defer closeOnCancel(ctx, c)()
-	_ = c.SetDeadline(time.Now().Add(b.failureTimeout)) // a failure shows in the next call
+	_ = c.SetDeadline(time.Now().Add(b.failureTimeout)) // if this fails, so does the next call
 	ports, err := bench.AskPorts(c)
 	if err != nil {
 		return fmt.Errorf("is rdmaconn bench listening there? %w", err)
 	}
 	_ = c.SetDeadline(time.Time{})
 	if b.timeline > 0 {
-		return b.showTimeline(ctx, cmd.OutOrStdout(), c, &b.moments)
+		return b.showTimeline(ctx, cmd.OutOrStdout(), c, &b.timelineReport)
 	}
 
-	report := &b.report
-	report.Provider, report.Local, report.Remote = carrier(c.Info()), c.LocalAddr().String(), c.RemoteAddr().String()
+	b.report.Provider = providerName(c.Info())
+	b.report.Local = c.LocalAddr().String()
+	b.report.Remote = c.RemoteAddr().String()
 	tcpDialer := net.Dialer{Timeout: b.failureTimeout, Control: bench.UseCongestionControl(b.congestion)}
 	tcp, err := tcpDialer.DialContext(ctx, "tcp", withPort(c.RemoteAddr(), ports.TCP))
 	if err != nil {
@@ -185,16 +198,24 @@ func (b *benchCommand) measure(cmd *cobra.Command, address string) error {
 		defer closeOnCancel(ctx, tcp)()
 	}
 
-	if isTerminal(cmd.ErrOrStderr()) {
-		b.schedule.Progress = func(done, total int, next string) { showProgress(cmd.ErrOrStderr(), done, total, next) }
-	}
-	measurements := b.measurements(report.Provider, c, tcp)
+	measurements := b.measurements(b.report.Provider, c, tcp)
 	if op, ok := endpointModes[b.mode]; ok {
 		defer b.closeEndpoints()
 		d.Providers = []provider.Provider{c.Info().Path.Provider}
-		if measurements, err = b.endpointMeasurements(ctx, d, withPort(c.RemoteAddr(), ports.Endpoint), op, tcp); err != nil {
+		endpointAddress := withPort(c.RemoteAddr(), ports.Endpoint)
+		measurements, err = b.endpointMeasurements(ctx, d, endpointAddress, op, tcp)
+		if err != nil {
 			return err
 		}
+	}
+	return b.compare(ctx, cmd, measurements)
+}
+
+// compare runs the measurements and adds them to the report. It prints them as tables,
+// unless JSON was asked for.
+func (b *benchCommand) compare(ctx context.Context, cmd *cobra.Command, measurements []bench.Measurement) error {
+	if isTerminal(cmd.ErrOrStderr()) {
+		b.schedule.Progress = func(done, total int, next string) { showProgress(cmd.ErrOrStderr(), done, total, next) }
 	}
 	comparisons, err := b.schedule.Compare(ctx, measurements)
 	if b.schedule.Progress != nil {
@@ -203,7 +224,9 @@ func (b *benchCommand) measure(cmd *cobra.Command, address string) error {
 	if err != nil {
 		return err
 	}
-	if report.Comparisons = comparisons; b.json {
+	report := &b.report
+	report.Comparisons = comparisons
+	if b.json {
 		return nil
 	}
 	fmt.Fprintf(cmd.OutOrStdout(), "%s from %s to %s: medians of %d rounds of %v\n",
@@ -211,32 +234,24 @@ func (b *benchCommand) measure(cmd *cobra.Command, address string) error {
 	return bench.WriteTables(cmd.OutOrStdout(), report.Comparisons)
 }
 
-// closeOnCancel closes c when ctx ends, or when the function returned is called.
-func closeOnCancel(ctx context.Context, c io.Closer) func() {
-	stop := context.AfterFunc(ctx, func() { c.Close() })
-	return func() {
-		stop()
-		c.Close()
-	}
-}
-
 // A streamTest makes a test of blocks of one size on a stream.
 type streamTest func(c net.Conn, size int) bench.Test
 
-// pit returns the measurement of ours against baseline on tcp, unless that is nil.
-func pit(what string, size int, tcp net.Conn, baseline streamTest, ours bench.Contender) bench.Measurement {
+// versusTCP returns a measurement that compares rdma with baseline, run on tcp. If tcp is
+// nil, it measures rdma alone.
+func versusTCP(what string, size int, tcp net.Conn, baseline streamTest, rdma bench.Contender) bench.Measurement {
 	m := bench.Measurement{Name: what, Size: size}
 	if tcp != nil {
 		m.Contenders = append(m.Contenders, bench.Contender{Name: "tcp", Test: baseline(tcp, size)})
 	}
-	m.Contenders = append(m.Contenders, ours)
+	m.Contenders = append(m.Contenders, rdma)
 	return m
 }
 
-// measurements pits c against tcp.
+// measurements returns the stream tests, each of which compares c with tcp.
 func (b *benchCommand) measurements(name string, c, tcp net.Conn) []bench.Measurement {
 	both := func(what string, size int, test streamTest) bench.Measurement {
-		return pit(what, size, tcp, test, bench.Contender{Name: name, Test: test(c, size)})
+		return versusTCP(what, size, tcp, test, bench.Contender{Name: name, Test: test(c, size)})
 	}
 	all := []bench.Measurement{
 		both("round trip", cmp.Or(b.size, 64), bench.RoundTrip),
@@ -246,12 +261,4 @@ func (b *benchCommand) measurements(name string, c, tcp net.Conn) []bench.Measur
 		all = append(all, both("throughput", 1<<20, bench.Bulk))
 	}
 	return all
-}
-
-const clearLine = "\r\x1b[K"
-
-func showProgress(w io.Writer, done, total int, next string) {
-	const width = 24
-	filled := width * done / total
-	fmt.Fprintf(w, "%s[%s%s] %s", clearLine, strings.Repeat("#", filled), strings.Repeat(" ", width-filled), next)
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"net"
 
@@ -12,25 +11,31 @@ import (
 // endpointModes are the values of --mode that measure an Endpoint.
 var endpointModes = map[string]conn.Op{"write": conn.OpWrite, "read": conn.OpRead, "send": conn.OpSend}
 
-// endpointMeasurements pits op against tcp, unless that is nil, on endpoints that
-// closeEndpoints closes.
-func (b *benchCommand) endpointMeasurements(ctx context.Context, d *conn.Dialer, address string, op conn.Op, tcp net.Conn) ([]bench.Measurement, error) {
-	sizes := []int{cmp.Or(b.size, 64), b.size}
+// endpointMeasurements returns the tests that compare op with tcp, which may be nil. It
+// dials an endpoint for each, and closeEndpoints closes them.
+func (b *benchCommand) endpointMeasurements(
+	ctx context.Context, d *conn.Dialer, address string, op conn.Op, tcp net.Conn,
+) ([]bench.Measurement, error) {
+	// The first size is for the round trip, and the others for throughput.
+	sizes := []int{b.size, b.size}
 	if b.size == 0 {
 		sizes = []int{64, 64, 64 << 10, 1 << 20}
 	}
 	var all []bench.Measurement
 	for i, size := range sizes {
-		e, err := bench.DialEndpoint(ctx, d, b.network, address, size, i == 0 && op == conn.OpSend)
+		roundTrip := i == 0
+		echo := roundTrip && op == conn.OpSend
+		e, err := bench.DialEndpoint(ctx, d, b.network, address, size, echo)
 		if err != nil {
 			return nil, err
 		}
 		b.endpoints = append(b.endpoints, e)
 		what, test, baseline := "throughput", e.Pipeline, bench.Bulk
-		if i == 0 {
+		if roundTrip {
 			what, test, baseline = "round trip", e.RoundTrip, bench.RoundTrip
 		}
-		all = append(all, pit(op.String()+" "+what, size, tcp, baseline, bench.Contender{Name: carrier(e.Info()), Test: test(op)}))
+		rdma := bench.Contender{Name: providerName(e.Info()), Test: test(op)}
+		all = append(all, versusTCP(op.String()+" "+what, size, tcp, baseline, rdma))
 	}
 	return all, nil
 }

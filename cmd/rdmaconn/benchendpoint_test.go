@@ -3,18 +3,13 @@ package main
 import (
 	"encoding/json"
 	"fmt"
-	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 )
 
 func TestBenchEndpointModes(t *testing.T) {
-	networks := []string{"iwarp"}
-	if runtime.GOOS == "linux" {
-		networks = append(networks, "roce")
-	}
-	for _, network := range networks {
+	for _, network := range softwareNetworks() {
 		for mode := range endpointModes {
 			t.Run(network+"/"+mode, func(t *testing.T) {
 				in := start(t, nil, "bench", "--json", "-n", network, "-m", mode, "--rounds", "1", "-t", "2ms").exits(exitOK)

@@ -18,15 +18,17 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/command/bench"
 )
 
-// attachedFlag ties the life of the server that bench starts to its own.
+// attachedFlag makes a server exit when its standard input ends. bench passes it to the
+// server that it starts, so that the server cannot outlive it.
 const attachedFlag = "attached"
 
-// serve listens until it is interrupted, which is its proper end.
+// serve listens until the command is interrupted, which counts as success.
 func (b *benchCommand) serve(cmd *cobra.Command) error {
 	ctx, cancel := context.WithCancel(cmd.Context())
 	defer cancel()
 	lc := b.listenConfig()
-	lc.Providers, lc.BusyPoll = b.providers(b.softwareRoCE || b.network == "roce"), b.busyPoll
+	lc.Providers = b.providers(b.softwareRoCE || b.network == "roce")
+	lc.BusyPoll = b.busyPoll
 	l, err := listen(ctx, lc, b.network, b.listen)
 	if err != nil {
 		return err
@@ -38,7 +40,7 @@ func (b *benchCommand) serve(cmd *cobra.Command) error {
 	}
 	defer endpoints.Close()
 	tcpConfig := net.ListenConfig{Control: bench.UseCongestionControl(b.congestion)}
-	// Go's listeners default to Multipath TCP, which is not the baseline meant.
+	// Go's listeners default to Multipath TCP, and the baseline is plain TCP.
 	tcpConfig.SetMultipathTCP(false)
 	tcp, err := tcpConfig.Listen(ctx, "tcp", withPort(l.Addr(), 0))
 	if err != nil {
@@ -47,7 +49,7 @@ func (b *benchCommand) serve(cmd *cobra.Command) error {
 	logListening(cmd, l, false)
 	if b.attached {
 		go func() {
-			_, _ = io.Copy(io.Discard, cmd.InOrStdin()) // any end will do
+			_, _ = io.Copy(io.Discard, cmd.InOrStdin()) // an error ends the input too
 			cancel()
 		}()
 	}
@@ -60,7 +62,8 @@ func (b *benchCommand) serve(cmd *cobra.Command) error {
 	g.Go(func() error { return server.Serve(serveCtx, l) })
 	g.Go(func() error { return server.Serve(serveCtx, tcp) })
 	g.Go(func() error { return server.ServeEndpoints(serveCtx, endpoints) })
-	if err := g.Wait(); ctx.Err() == nil {
+	err = g.Wait()
+	if ctx.Err() == nil {
 		return err
 	}
 	return nil
@@ -69,12 +72,12 @@ func (b *benchCommand) serve(cmd *cobra.Command) error {
 // startServer runs this command again, listening on loopback.
 func (b *benchCommand) startServer(cmd *cobra.Command) (address string, stop func(), err error) {
 	self, err := os.Executable()
-	if err != nil { // a bare container has no /proc
+	if err != nil { // a minimal container may have no /proc
 		self = os.Args[0]
 	}
 	host := "127.0.0.1"
 	if b.network == "roce" {
-		// Software RoCE takes a whole address, which another program may want.
+		// Software RoCE binds UDP port 4791, which another program may need on 127.0.0.1.
 		host = udplink.RandomLoopback().String()
 	}
 	args := []string{cmd.Name(), "--listen", host + ":0", "--" + attachedFlag}
@@ -85,12 +88,12 @@ func (b *benchCommand) startServer(cmd *cobra.Command) (address string, stop fun
 	})
 
 	server := exec.Command(self, args...)
-	server.Stdout = io.Discard // nor has it /dev/null
-	leash, err := server.StdinPipe()
+	server.Stdout = io.Discard // nil would open /dev/null, which a minimal container may lack
+	stdin, err := server.StdinPipe()
 	if err != nil {
 		return "", nil, err
 	}
-	said, err := server.StderrPipe()
+	stderr, err := server.StderrPipe()
 	if err != nil {
 		return "", nil, err
 	}
@@ -98,11 +101,11 @@ func (b *benchCommand) startServer(cmd *cobra.Command) (address string, stop fun
 		return "", nil, err
 	}
 	stop = func() {
-		leash.Close()
-		_, _ = io.Copy(io.Discard, said) // so that it cannot block
-		_ = server.Wait()                // the client has seen whatever went wrong
+		stdin.Close()
+		_, _ = io.Copy(io.Discard, stderr) // so that the server cannot block on writing
+		_ = server.Wait()                  // any failure has already shown up in the client
 	}
-	line, _ := bufio.NewReader(said).ReadString('\n')
+	line, _ := bufio.NewReader(stderr).ReadString('\n')
 	address, listening := strings.CutPrefix(strings.TrimSpace(line), "listening on ")
 	if !listening {
 		stop()

@@ -2,10 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
-	"io"
-	"net"
-	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -36,7 +32,8 @@ terminal is not waited for once the peer has finished.`,
 	}
 	c.add(cmd)
 	c.addListen(cmd, &c.listen)
-	cmd.Flags().BoolVarP(&c.verbose, "verbose", "v", false, "say what carries the connection and why, and when a path changes")
+	cmd.Flags().BoolVarP(&c.verbose, "verbose", "v", false,
+		"say what carries the connection and why, and when a path changes")
 	return cmd
 }
 
@@ -53,9 +50,10 @@ func (c *catCommand) run(cmd *cobra.Command, args []string) error {
 	if c.verbose {
 		logConnected(cmd, peer)
 	}
-	return shuttle(ctx, peer, cmd.InOrStdin(), cmd.OutOrStdout())
+	return copyBothWays(ctx, peer, cmd.InOrStdin(), cmd.OutOrStdout())
 }
 
+// connect dials the address in args or, without one, accepts a single connection.
 func (c *catCommand) connect(ctx context.Context, cmd *cobra.Command, args []string) (*conn.Conn, error) {
 	var trace *conn.Trace
 	if c.verbose {
@@ -83,13 +81,13 @@ func (c *catCommand) connect(ctx context.Context, cmd *cobra.Command, args []str
 	if peer.Info().Paths == nil {
 		return peer, l.Close()
 	}
-	// Lost paths join again through the listener.
-	go turnAway(l)
+	// The listener stays open, because a lost path reconnects through it.
+	go abortAccepted(l)
 	return peer, nil
 }
 
-// turnAway aborts each connection that l accepts, until it is closed.
-func turnAway(l *conn.Listener) {
+// abortAccepted aborts each connection that l accepts, until l is closed.
+func abortAccepted(l *conn.Listener) {
 	for {
 		other, err := l.Accept()
 		if err != nil {
@@ -105,47 +103,4 @@ func logPathEvent(cmd *cobra.Command, e conn.PathEvent) {
 		line += "; no redundancy"
 	}
 	logf(cmd, "%s", line)
-}
-
-// shuttle copies both ways, and passes on the end of each. After a failure it
-// aborts the stream, so that the peer does not take a part for the whole.
-func shuttle(ctx context.Context, peer *conn.Conn, in io.Reader, out io.Writer) error {
-	sent, received := make(chan error, 1), make(chan error, 1)
-	go func() {
-		_, err := peer.ReadFrom(in)
-		if err == nil {
-			err = peer.CloseWrite()
-		}
-		sent <- err
-	}()
-	go func() {
-		_, err := peer.WriteTo(out)
-		if socket, ok := out.(*net.TCPConn); ok && err == nil {
-			err = socket.CloseWrite()
-		}
-		received <- err
-	}()
-
-	var refused error
-	for sent != nil || received != nil {
-		var err error
-		select {
-		case err = <-sent:
-			// What the peer sent before it closed is still wanted.
-			if sent = nil; errors.Is(err, syscall.EPIPE) {
-				refused, err = err, nil
-			}
-		case err = <-received:
-			if received = nil; isTerminal(in) {
-				sent = nil
-			}
-		case <-ctx.Done():
-			err = ctx.Err()
-		}
-		if err != nil {
-			peer.Abort()
-			return err
-		}
-	}
-	return errors.Join(refused, peer.Close())
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"io"
-	"runtime"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -13,14 +12,6 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 )
-
-// softwareNetworks are those that work on this machine with no device.
-func softwareNetworks() []string {
-	if runtime.GOOS != "linux" {
-		return []string{"iwarp"}
-	}
-	return []string{"iwarp", "roce"}
-}
 
 func TestCatCarriesBothWays(t *testing.T) {
 	for _, network := range softwareNetworks() {
@@ -40,13 +31,13 @@ func TestCatDoesNotPassAPartForTheWhole(t *testing.T) {
 	fail := make(chan struct{})
 	broken := io.MultiReader(strings.NewReader("half"), waitingReader{fail}, iotest.ErrReader(errors.New("disk on fire")))
 	client := start(t, broken, "cat", "--network", "iwarp", server.address())
-	server.prints("half")
+	server.waitForStdout("half")
 	close(fail)
-	client.exits(exitFailure).says("disk on fire")
-	server.exits(exitFailure).says("peer lost")
+	client.exits(exitFailure).waitForStderr("disk on fire")
+	server.exits(exitFailure).waitForStderr("peer lost")
 }
 
-// A waitingReader is empty once its channel closes.
+// A waitingReader blocks until its channel closes, and then returns io.EOF.
 type waitingReader struct{ until <-chan struct{} }
 
 func (r waitingReader) Read([]byte) (int, error) {
@@ -59,11 +50,11 @@ func TestCatInterrupted(t *testing.T) {
 	address := idle.address()
 	idle.interrupt()
 	idle.exits(exitInterrupted)
-	start(t, nil, "cat", "--network", "iwarp", address).exits(exitFailure).says("connection refused")
+	start(t, nil, "cat", "--network", "iwarp", address).exits(exitFailure).waitForStderr("connection refused")
 
 	server := start(t, nil, "cat", "--listen", "127.0.0.1:0")
 	client := start(t, io.MultiReader(strings.NewReader("hello"), waitingReader{t.Context().Done()}), "cat", server.address())
-	server.prints("hello")
+	server.waitForStdout("hello")
 	client.interrupt()
 	client.exits(exitInterrupted)
 	server.exits(exitFailure)

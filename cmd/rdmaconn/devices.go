@@ -83,19 +83,7 @@ func writeDevices(w io.Writer, reports []providerReport) error {
 	rows := [][]string{{"PROVIDER", "DEVICE", "PORT", "INTERFACE", "STATE", "MTU", "RATE", "ADDRESSES"}}
 	for _, r := range reports {
 		for _, d := range r.Devices {
-			state, mtu, rate := "down", absent, absent
-			if d.Up {
-				state = "up"
-			}
-			if d.MTU > 0 {
-				mtu = fmt.Sprint(d.MTU)
-			}
-			if d.Rate > 0 {
-				rate = qos.Rate(d.Rate).String()
-			}
-			rows = append(rows, []string{
-				r.Provider, d.Name, fmt.Sprint(d.Port), cmp.Or(d.Interface, absent), state, mtu, rate, cmp.Or(joined(d.Addrs, " "), absent),
-			})
+			rows = append(rows, deviceRow(r.Provider, d))
 		}
 	}
 	text := "There are no devices.\n"
@@ -112,4 +100,19 @@ func writeDevices(w io.Writer, reports []providerReport) error {
 	}
 	_, err := io.WriteString(w, text)
 	return err
+}
+
+func deviceRow(provider string, d deviceReport) []string {
+	state, mtu, rate := "down", absent, absent
+	if d.Up {
+		state = "up"
+	}
+	if d.MTU > 0 {
+		mtu = fmt.Sprint(d.MTU)
+	}
+	if d.Rate > 0 {
+		rate = qos.Rate(d.Rate).String()
+	}
+	addrs := cmp.Or(joinStrings(d.Addrs, " "), absent)
+	return []string{provider, d.Name, fmt.Sprint(d.Port), cmp.Or(d.Interface, absent), state, mtu, rate, addrs}
 }

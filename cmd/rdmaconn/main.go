@@ -2,6 +2,16 @@
 // work. Run it with --help for its commands.
 package main
 
+// Files: main.go runs a subcommand and picks the exit code. Each subcommand is in the
+// files whose names begin with its own, and timeline.go belongs to bench. flags.go and
+// requirements.go hold the shared flags, copy.go the copying that cat and proxy share,
+// and output.go and table.go the printing.
+//
+// Locks: pingCommand.mu is the only one. It guards the report during a dial.
+//
+// Goroutines: copyBothWays has one for each direction, proxy one for each connection,
+// and bench's server one for each listener and each client.
+
 import (
 	"context"
 	"errors"
@@ -28,10 +38,10 @@ const (
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	// A second signal ends a command that is slow to stop.
+	// After the first signal, restore the default, so that a second one kills the process.
 	context.AfterFunc(ctx, stop)
 	code := run(ctx, newRoot())
-	ib.CloseIdle() // a subnet would otherwise go on sending its traps here
+	ib.CloseIdle() // unsubscribe, or an InfiniBand subnet would keep sending notices here
 	os.Exit(code)
 }
 
@@ -61,6 +71,7 @@ when it is interrupted before it has finished.`,
 
 // run executes root and returns the exit code.
 func run(ctx context.Context, root *cobra.Command) int {
+	// An error from before any RunE has started is cobra's, about the command line.
 	started := false
 	for _, cmd := range root.Commands() {
 		if runE := cmd.RunE; runE != nil {
@@ -78,15 +89,15 @@ func run(ctx context.Context, root *cobra.Command) int {
 		return exitInterrupted
 	}
 	fmt.Fprintln(root.ErrOrStderr(), "rdmaconn:", printable(err.Error()))
-	if !started || misused(err) {
+	if !started || isUsageError(err) {
 		fmt.Fprintf(root.ErrOrStderr(), "Run '%s --help' for usage.\n", cmd.CommandPath())
 		return exitUsage
 	}
 	return exitFailure
 }
 
-// misused reports whether err is a fault of the command line.
-func misused(err error) bool {
+// isUsageError reports whether err comes from a mistake on the command line.
+func isUsageError(err error) bool {
 	_, usage := errors.AsType[usageError](err)
 	_, address := errors.AsType[*net.AddrError](err)
 	return usage || address || errors.Is(err, os.ErrInvalid)
@@ -100,7 +111,7 @@ func version() string {
 	return "(devel)"
 }
 
-// A usageError is a fault of the command line that the flag parser cannot see.
+// A usageError is a mistake on the command line that the flag parser cannot detect.
 type usageError string
 
 func (e usageError) Error() string { return string(e) }

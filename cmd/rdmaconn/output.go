@@ -16,7 +16,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/conn"
 )
 
-// printable escapes whatever in s could steer a terminal. It keeps lines and tabs.
+// printable escapes the characters in s that could control a terminal. It keeps newlines and tabs.
 func printable(s string) string {
 	var b strings.Builder
 	for _, r := range s {
@@ -47,8 +47,8 @@ type failure struct {
 
 func (f *failure) fail(err error) { f.Error = err.Error() }
 
-// writeOutcome writes report as far as it got, with err if there is one, and
-// returns that.
+// writeOutcome writes report as JSON, even if it is incomplete. If err is not nil, it is
+// added to the report and returned.
 func writeOutcome(w io.Writer, report interface{ fail(error) }, err error) error {
 	if err != nil {
 		report.fail(err)
@@ -62,23 +62,25 @@ func isTerminal[Stream any](s Stream) bool {
 	return ok && term.IsTerminal(int(f.Fd()))
 }
 
-// carrier names what carries a connection, as in "iwarp/software".
-func carrier(info conn.Info) string { return info.Network + "/" + string(info.Backend) }
+// providerName returns the name of a connection's provider, as in "iwarp/software".
+func providerName(info conn.Info) string { return info.Network + "/" + string(info.Backend) }
 
-// logListening says where l listens and, if verbose, on what.
+// logListening prints l's address and the bindings that failed, or all of them if verbose.
 func logListening(cmd *cobra.Command, l *conn.Listener, verbose bool) {
 	logf(cmd, "listening on %v", l.Addr())
 	for _, b := range l.Bindings() {
-		if verbose || b.Err != nil && !errors.Is(b.Err, conn.ErrNoDevice) {
+		failed := b.Err != nil && !errors.Is(b.Err, conn.ErrNoDevice)
+		if verbose || failed {
 			logf(cmd, "  %v", b)
 		}
 	}
 }
 
-// logConnected says what c got, and why.
+// logConnected prints c's provider and paths, why other providers were not used, and the
+// settings that could not be applied.
 func logConnected(cmd *cobra.Command, c *conn.Conn) {
 	info := c.Info()
-	logf(cmd, "connected %v to %v over %s on %s", c.LocalAddr(), c.RemoteAddr(), carrier(info), info.Path.Device)
+	logf(cmd, "connected %v to %v over %s on %s", c.LocalAddr(), c.RemoteAddr(), providerName(info), info.Path.Device)
 	for i, p := range info.Paths {
 		logf(cmd, "  %s", describePath(i, p))
 	}
@@ -88,4 +90,25 @@ func logConnected(cmd *cobra.Command, c *conn.Conn) {
 	for _, setting := range info.Unapplied {
 		logf(cmd, "  %s", setting)
 	}
+}
+
+// clearLine moves a terminal's cursor to the start of the line, and erases the line.
+const clearLine = "\r\x1b[K"
+
+func showProgress(w io.Writer, done, total int, next string) {
+	const width = 24
+	filled := width * done / total
+	fmt.Fprintf(w, "%s[%s%s] %s", clearLine, strings.Repeat("#", filled), strings.Repeat(" ", width-filled), next)
+}
+
+// describePath returns one line with the state and the route of a connection's path i.
+func describePath(i int, p conn.PathInfo) string {
+	line := fmt.Sprintf("path %d is %s", i, p.State)
+	if p.Path.Provider != nil {
+		line += ": " + p.Path.String()
+	}
+	if p.Err != nil {
+		line += fmt.Sprintf(" (%v)", p.Err)
+	}
+	return line
 }

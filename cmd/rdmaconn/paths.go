@@ -10,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/pathsel"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -56,7 +55,9 @@ func (p *pathsCommand) run(cmd *cobra.Command, args []string) error {
 		d.need.Class = p.class
 	}
 	config := p.paths.config
-	config.Providers, config.Source, config.Class = p.among(p.providers), p.source, d.need.Class
+	config.Providers = p.among(p.providers)
+	config.Source = p.source
+	config.Class = d.need.Class
 	switch {
 	case p.probe == "none":
 		config.Probe = pathsel.ProbeNothing
@@ -86,13 +87,13 @@ func (p *pathsCommand) run(cmd *cobra.Command, args []string) error {
 	return errors.Join(d.err, err)
 }
 
-// A decision is the paths to a peer and the choice among them. Paths go by their
-// numbers, from 1.
+// A decision holds the paths to a peer and the choice among them. A path is referred to by
+// its number, which is its index in verdicts plus one.
 type decision struct {
 	address  string
 	need     qos.Requirements
 	verdicts []pathsel.Verdict
-	// chosen has the best first.
+	// chosen holds the numbers of the chosen paths, the best first.
 	chosen []int
 	// sharedByAll are the components of every path that may work, and
 	// sharedByChosen those of every chosen one.
@@ -104,12 +105,14 @@ func (d *decision) decide(paths []provider.Path) {
 	d.verdicts = pathsel.Explain(paths, d.need)
 	d.sharedByAll = pathsel.Shared(slices.DeleteFunc(slices.Clone(paths), isUnreachable)...)
 	chosen, err := pathsel.Select(paths, d.need)
-	if refusal, ok := errors.AsType[*pathsel.NoPathError](err); ok {
-		// The report has the rest.
-		headline, _, _ := strings.Cut(refusal.Error(), "\n")
-		d.verdicts, err = refusal.Verdicts, errors.New(headline)
+	if noPath, ok := errors.AsType[*pathsel.NoPathError](err); ok {
+		// The error's other lines repeat the verdicts, which the report shows.
+		headline, _, _ := strings.Cut(noPath.Error(), "\n")
+		err = errors.New(headline)
+		d.verdicts = noPath.Verdicts
 	}
-	d.sharedByChosen, d.err = pathsel.Shared(chosen...), err
+	d.err = err
+	d.sharedByChosen = pathsel.Shared(chosen...)
 	for _, c := range chosen {
 		same := func(p provider.Path) bool {
 			return p.Provider == c.Provider && p.Interface == c.Interface && p.String() == c.String()
@@ -119,96 +122,3 @@ func (d *decision) decide(paths []provider.Path) {
 }
 
 func isUnreachable(p provider.Path) bool { return p.Reachable.Known() && !p.Reachable.Value }
-
-func (d *decision) text() string {
-	var b strings.Builder
-	var domains, notes, reasons tally[string]
-	rows := [][]string{{"", "PATH", "PROVIDER", "DEVICE", "FROM", "TO", "VIA", "MTU", "BANDWIDTH", "LATENCY", "REACHABLE"}}
-	for i, v := range d.verdicts {
-		n, mark := i+1, "*"
-		if !slices.Contains(d.chosen, n) {
-			mark = ""
-			reasons.add(whyNot(v), n)
-		}
-		rows = append(rows, append([]string{mark, fmt.Sprint(n)}, cellsOf(v.Path)...))
-		for _, c := range v.Path.Components {
-			domains.add(c.String(), n)
-		}
-		for _, note := range v.Path.Notes {
-			notes.add(note, n)
-		}
-	}
-	b.WriteString(table(rows) + "Figures are (m)easured, (r)eported or (c)onfigured.\n")
-	section := func(title string, t tally[string]) {
-		if len(t.keys) > 0 {
-			fmt.Fprintf(&b, "\n%s:\n", title)
-		}
-		for _, text := range t.keys {
-			fmt.Fprintf(&b, "  %s: %s\n", ranges(t.numbers[text]), oneLine(text))
-		}
-	}
-	section("Depend on", domains)
-	section("Notes", notes)
-	section("Not chosen", reasons)
-	if len(d.chosen) > 0 {
-		fmt.Fprintf(&b, "\nChosen: %s (requirements: %v)\n", ranges(slices.Sorted(slices.Values(d.chosen))), d.need)
-		if len(d.sharedByChosen) > 0 {
-			fmt.Fprintf(&b, "Single points of failure: %s\n", joined(d.sharedByChosen, ", "))
-		}
-	}
-	return b.String()
-}
-
-func whyNot(v pathsel.Verdict) string {
-	if len(v.Misses) == 0 {
-		return "acceptable, but not needed"
-	}
-	return joined(v.Misses, "; ")
-}
-
-func cellsOf(p provider.Path) []string {
-	device, from := absent, absent
-	if p.Device != "" {
-		device = fmt.Sprintf("%s:%d", p.Device, p.Port)
-	}
-	if p.Local.IsValid() {
-		from = p.Local.String()
-	}
-	reachable := "no"
-	if p.Reachable.Value {
-		reachable = "yes"
-	}
-	return []string{
-		verbs.Name(p.Provider), device, from, p.Remote.String(), via(p), sourced(fmt.Sprint(p.MTU.Value), p.MTU.Source),
-		sourced(p.Bandwidth.Value.String(), p.Bandwidth.Source), sourced(p.Latency.Value.String(), p.Latency.Source),
-		sourced(reachable, p.Reachable.Source),
-	}
-}
-
-func sourced(value string, source qos.Source) string {
-	if source == qos.Unknown {
-		return absent
-	}
-	return fmt.Sprintf("%s (%.1s)", value, source)
-}
-
-// via says what tells a path from others between the same addresses.
-func via(p provider.Path) string {
-	var parts []string
-	if ib := p.InfiniBand; ib != nil {
-		parts = append(parts, fmt.Sprintf("lid %d>%d sl %d", ib.SourceLID, ib.DestinationLID, ib.ServiceLevel))
-	}
-	if e := p.Ethernet; e != nil && e.VLAN != 0 {
-		parts = append(parts, fmt.Sprint("vlan ", e.VLAN))
-	}
-	if e := p.Ethernet; e != nil && e.Gateway.IsValid() {
-		parts = append(parts, e.Gateway.String())
-	}
-	if p.FlowLabel != 0 {
-		parts = append(parts, fmt.Sprintf("flow %#x", p.FlowLabel))
-	}
-	if len(parts) == 0 {
-		return absent
-	}
-	return strings.Join(parts, " ")
-}

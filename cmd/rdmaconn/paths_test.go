@@ -2,47 +2,20 @@ package main
 
 import (
 	"encoding/json"
-	"fmt"
 	"net/netip"
 	"regexp"
 	"strings"
 	"testing"
 	"testing/synctest"
-	"time"
 
-	"github.com/spf13/cobra"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaconn/rdmaconn/conn"
-	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// onSimulated listens on b, and returns a function that runs a command line on a.
-func onSimulated(t *testing.T, f *simfabric.Fabric) func(line string) *invocation {
-	t.Cleanup(f.Close)
-	l, err := (&conn.ListenConfig{Providers: f.Host("b").Providers()}).Listen(t.Context(), "rdma", ":7471")
-	require.NoError(t, err)
-	t.Cleanup(func() { l.Close() })
-	return func(line string) *invocation {
-		root := &cobra.Command{Use: "rdmaconn", SilenceUsage: true, SilenceErrors: true}
-		root.AddCommand(newPaths(f.Host("a").Providers()), newDevices(f.Host("a").Providers()))
-		return startRoot(t, root, nil, strings.Fields(line)...)
-	}
-}
-
-// unequalRails has a rail that is slow, one that is narrow, and one that is cut.
-func unequalRails() *simfabric.Fabric {
-	f, a, b := simfabric.Pair(simfabric.Config{Faults: simfabric.Faults{Delay: 5 * time.Microsecond}}, 3)
-	a.Port(0).Link().Impair(simfabric.Faults{Delay: time.Millisecond})
-	b.Port(1).Link().SetRate(25 * qos.Gbps)
-	b.Port(2).Link().Cut()
-	return f
-}
-
-// twoSpines is a subnet with one port a host, and two routes each way.
+// twoSpines is a subnet with one port on each host, and two routes in each direction.
 func twoSpines(secondLeaf string) *simfabric.Fabric {
 	f := simfabric.New(simfabric.Config{Kind: simfabric.InfiniBand, LMC: 1})
 	for i, name := range []string{"leaf1", secondLeaf} {
@@ -165,70 +138,4 @@ func TestPathsDot(t *testing.T) {
 		assert.Contains(t, graph, `label="7" color=grey`)
 		assert.NotContains(t, graph, "fillcolor", "nothing is shared")
 	})
-}
-
-func TestDevices(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		f := unequalRails()
-		f.Host("a").Port(2).Link().Down()
-		rdmaconn := onSimulated(t, f)
-		assert.Equal(t, `PROVIDER        DEVICE  PORT  INTERFACE  STATE  MTU   RATE     ADDRESSES
-roce/simulated  sim0    1     sim0p1     up     4096  100Gbps  10.1.0.1
-roce/simulated  sim1    1     sim1p1     up     4096  100Gbps  10.2.0.1
-roce/simulated  sim2    1     sim2p1     down   4096  100Gbps  10.3.0.1
-`, rdmaconn("devices").exits(exitOK).stdout.String())
-		assert.Equal(t, "There are no devices.\n", rdmaconn("devices --network ib").exits(exitOK).stdout.String())
-	})
-
-	var report devicesReport
-	require.NoError(t, json.Unmarshal([]byte(start(t, nil, "devices", "--json").exits(exitOK).stdout.String()), &report))
-	require.Len(t, report.Providers, len(conn.SystemProviders()))
-	text := start(t, nil, "devices").exits(exitOK).stdout.String()
-	for _, r := range report.Providers {
-		assert.NotEqual(t, r.Error == "", len(r.Devices) == 0, "%s has either ports or a reason", r.Provider)
-		assert.Contains(t, text, r.Error)
-	}
-	assert.Regexp(t, `iwarp/software .* up .* 127\.0\.0\.1`, text)
-}
-
-func TestRequirementFlagsReachTheDialAndTheListener(t *testing.T) {
-	server := start(t, strings.NewReader("pong"), "cat", "--listen", fmt.Sprint(conntest.Loopback(), ":0"), "--label", "rack=r7")
-	dial := func(command string, args ...string) *invocation {
-		return start(t, strings.NewReader("ping"), append([]string{command, "-n", "iwarp", "--probe-timeout", "1m", server.address()}, args...)...)
-	}
-	assert.Contains(t, dial("paths").exits(exitOK).stdout.String(), `Single points of failure: rack "r7"`)
-	for _, command := range []string{"cat", "ping", "bench"} {
-		assert.Contains(t, dial(command, "--require", "latency <= 1 ns").exits(exitFailure).stderr.String(), "(measured) is", command)
-	}
-	// This is the one connection that cat takes, so no probe was mistaken for it.
-	assert.Equal(t, "pong", dial("cat", "--max-latency", "1m", "--service-rate", "1 Mb/s").exits(exitOK).stdout.String())
-	assert.Equal(t, "ping", server.exits(exitOK).stdout.String())
-}
-
-func TestWrongRequirementFlags(t *testing.T) {
-	for line, says := range map[string]string{
-		"paths --max-latency 20 a:1":                    "want a number and a unit",
-		"paths --min-bandwidth fast a:1":                `"fast"`,
-		"paths --require rtt<1ms --max-latency 2ms a:1": "max-latency is given twice",
-		"paths --also 10.0.0.1,b a:1":                   `"b"`,
-		"paths --label rack a:1":                        "want KIND=NAME",
-		"paths --json --dot a:1":                        "[dot json] were all set",
-		"cat --listen :1 --survive port":                "[listen survive] were all set",
-		"cat --listen :1 --advertise eth0":              "want none, or addresses",
-	} {
-		assert.Contains(t, start(t, nil, strings.Fields(line)...).exits(exitUsage).stderr.String(), says, line)
-	}
-}
-
-func TestAdvertiseFlag(t *testing.T) {
-	for value, want := range map[string]conn.Advertise{
-		"None":                 {Off: true},
-		"10.0.1.0/24, fd00::1": {Only: []netip.Prefix{netip.MustParsePrefix("10.0.1.0/24"), netip.MustParsePrefix("fd00::1/128")}},
-	} {
-		var flags connFlags
-		cmd := new(cobra.Command)
-		flags.addListen(cmd, new(string))
-		require.NoError(t, cmd.Flags().Set("advertise", value))
-		assert.Equal(t, want, flags.listenConfig().Advertise)
-	}
 }

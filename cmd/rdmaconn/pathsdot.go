@@ -17,7 +17,8 @@ type graphEdge struct {
 	style    string
 }
 
-// The edges are the way there, the way back, and a dependency off the known route.
+// The styles of edges: the forward route, the return route, and a dependency that is not
+// on a known route.
 const (
 	edgeForward = "style=solid"
 	edgeReturn  = "style=dashed dir=back"
@@ -29,7 +30,7 @@ const legend = `Solid: the way there. Dashed: the way back. Dotted: depends on. 
 
 // graph returns the paths in Graphviz's language.
 func (d *decision) graph() string {
-	var edges tally[graphEdge]
+	var edges numbersByKey[graphEdge]
 	for i, v := range d.verdicts {
 		for _, e := range edgesOf(v.Path) {
 			edges.add(e, i+1)
@@ -71,11 +72,13 @@ func (d *decision) edgeAttributes(e graphEdge, paths []int) string {
 	if e.style == edgeDepends {
 		return e.style
 	}
+	isChosen := func(n int) bool { return slices.Contains(d.chosen, n) }
+	mayWork := func(n int) bool { return !isUnreachable(d.verdicts[n-1].Path) }
 	attributes := fmt.Sprintf(`%s label="%s"`, e.style, ranges(paths))
 	switch {
-	case slices.ContainsFunc(paths, func(n int) bool { return slices.Contains(d.chosen, n) }):
+	case slices.ContainsFunc(paths, isChosen):
 		attributes += " color=blue penwidth=2"
-	case !slices.ContainsFunc(paths, func(n int) bool { return !isUnreachable(d.verdicts[n-1].Path) }):
+	case !slices.ContainsFunc(paths, mayWork):
 		attributes += " color=grey fontcolor=grey"
 	}
 	return attributes
@@ -83,7 +86,8 @@ func (d *decision) edgeAttributes(e graphEdge, paths []int) string {
 
 // edgesOf returns p's edges, all of which point from this host towards the peer.
 func edgesOf(p provider.Path) (edges []graphEdge) {
-	local, remote := graphNode{Side: qos.Local, Name: "no source"}, graphNode{Side: qos.Remote, Name: p.Remote.String()}
+	local := graphNode{Side: qos.Local, Name: "no source"}
+	remote := graphNode{Side: qos.Remote, Name: p.Remote.String()}
 	if p.Local.IsValid() {
 		local.Name = p.Local.String()
 	}
@@ -92,7 +96,9 @@ func edgesOf(p provider.Path) (edges []graphEdge) {
 		from := local
 		for _, hop := range hops {
 			to := switchOf(p, hop)
-			edges, drawn[to], from = append(edges, graphEdge{from, to, style}), true, to
+			edges = append(edges, graphEdge{from, to, style})
+			drawn[to] = true
+			from = to
 		}
 		edges = append(edges, graphEdge{from, remote, style})
 	}
@@ -118,7 +124,7 @@ func edgesOf(p provider.Path) (edges []graphEdge) {
 	return edges
 }
 
-// switchOf returns the component of p that hop is.
+// switchOf returns the component of p that corresponds to hop.
 func switchOf(p provider.Path, hop provider.Hop) graphNode {
 	for _, c := range p.Components {
 		if c.Kind == qos.Switch && strings.Contains(c.Name, guid(hop)) {
@@ -128,7 +134,7 @@ func switchOf(p provider.Path, hop provider.Hop) graphNode {
 	return graphNode{Kind: qos.Switch, Name: hop.Name}.Identity()
 }
 
-// dotText escapes s for a quoted label, in which Graphviz also reads entities.
+// dotText escapes s for a quoted label, in which Graphviz also interprets HTML entities.
 func dotText(s string) string {
 	return strings.NewReplacer(`\`, `\\`, `"`, `\"`, "&", "&amp;").Replace(oneLine(s))
 }

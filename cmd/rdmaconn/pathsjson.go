@@ -94,8 +94,8 @@ type hopReport struct {
 	Rate int64  `json:"rate_bits_per_second,omitempty"`
 }
 
-// converted never returns nil, which JSON would print as null.
-func converted[From, To any](items []From, convert func(From) To) []To {
+// convertAll converts each item. It never returns nil, which JSON would print as null.
+func convertAll[From, To any](items []From, convert func(From) To) []To {
 	list := make([]To, len(items))
 	for i, item := range items {
 		list[i] = convert(item)
@@ -105,8 +105,12 @@ func converted[From, To any](items []From, convert func(From) To) []To {
 
 func (d *decision) report() pathsReport {
 	r := pathsReport{
-		Address: d.address, Requirements: d.need.String(), Paths: converted(d.verdicts, reportPath), Chosen: append([]int{}, d.chosen...),
-		SharedByChosen: reportComponents(d.sharedByChosen), SharedByAll: reportComponents(d.sharedByAll),
+		Address:        d.address,
+		Requirements:   d.need.String(),
+		Paths:          convertAll(d.verdicts, reportPath),
+		Chosen:         append([]int{}, d.chosen...),
+		SharedByChosen: reportComponents(d.sharedByChosen),
+		SharedByAll:    reportComponents(d.sharedByAll),
 	}
 	for i := range r.Paths {
 		r.Paths[i].Number = i + 1
@@ -118,24 +122,40 @@ func (d *decision) report() pathsReport {
 }
 
 func reportComponents(parts []qos.Component) []componentReport {
-	return converted(parts, func(c qos.Component) componentReport { return componentReport(c) })
+	return convertAll(parts, func(c qos.Component) componentReport { return componentReport(c) })
 }
 
 func reportPath(v pathsel.Verdict) pathReport {
 	p := v.Path
 	r := pathReport{
-		Provider: verbs.Name(p.Provider), Device: p.Device, Port: p.Port, Interface: p.Interface,
-		Local: p.Local, Remote: p.Remote, FlowLabel: p.FlowLabel,
-		MTU: figureOf(p.MTU.Value, p.MTU.Source), Bandwidth: figureOf(int64(p.Bandwidth.Value), p.Bandwidth.Source),
-		Latency: figureOf(int64(p.Latency.Value), p.Latency.Source), Reachable: figureOf(p.Reachable.Value, p.Reachable.Source),
-		Components: reportComponents(p.Components), Notes: p.Notes, Ethernet: (*ethernetReport)(p.Ethernet),
-		Misses: converted(v.Misses, func(m pathsel.Miss) missReport { return missReport(m) }),
+		Provider:   verbs.Name(p.Provider),
+		Device:     p.Device,
+		Port:       p.Port,
+		Interface:  p.Interface,
+		Local:      p.Local,
+		Remote:     p.Remote,
+		FlowLabel:  p.FlowLabel,
+		MTU:        figureOf(p.MTU.Value, p.MTU.Source),
+		Bandwidth:  figureOf(int64(p.Bandwidth.Value), p.Bandwidth.Source),
+		Latency:    figureOf(int64(p.Latency.Value), p.Latency.Source),
+		Reachable:  figureOf(p.Reachable.Value, p.Reachable.Source),
+		Components: reportComponents(p.Components),
+		Misses:     convertAll(v.Misses, func(m pathsel.Miss) missReport { return missReport(m) }),
+		Notes:      p.Notes,
+		Ethernet:   (*ethernetReport)(p.Ethernet),
 	}
 	if ib := p.InfiniBand; ib != nil {
 		r.InfiniBand = &infiniBandReport{
-			SourceGID: ib.SourceGID, DestinationGID: ib.DestinationGID, SourceLID: ib.SourceLID, DestinationLID: ib.DestinationLID,
-			PartitionKey: ib.PartitionKey, ServiceLevel: ib.ServiceLevel, QoSClass: ib.QoSClass, PacketLifetime: ib.PacketLifetime,
-			Forward: converted(ib.Forward, reportHop), Return: converted(ib.Return, reportHop),
+			SourceGID:      ib.SourceGID,
+			DestinationGID: ib.DestinationGID,
+			SourceLID:      ib.SourceLID,
+			DestinationLID: ib.DestinationLID,
+			PartitionKey:   ib.PartitionKey,
+			ServiceLevel:   ib.ServiceLevel,
+			QoSClass:       ib.QoSClass,
+			PacketLifetime: ib.PacketLifetime,
+			Forward:        convertAll(ib.Forward, reportHop),
+			Return:         convertAll(ib.Return, reportHop),
 		}
 	}
 	return r

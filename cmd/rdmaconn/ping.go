@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"sync"
 	"time"
 
@@ -23,10 +24,11 @@ type pingCommand struct {
 	interval time.Duration
 	json     bool
 
-	mu     sync.Mutex // attempts report from several goroutines
+	// mu guards the fields below during the dial, whose attempts report concurrently.
+	mu     sync.Mutex
 	out    io.Writer
 	report pingReport
-	dialed bool
+	dialed bool // the dial has returned, so stageDone must leave the report alone
 }
 
 type pingReport struct {
@@ -78,7 +80,8 @@ func (p *pingCommand) run(cmd *cobra.Command, args []string) error {
 		return usageError(fmt.Sprintf("--count is from 1 to %d, and --interval is not negative", maxPings))
 	}
 	p.report = pingReport{Stages: []pingStage{}, RoundTrips: []time.Duration{}}
-	if p.out = cmd.OutOrStdout(); p.json {
+	p.out = cmd.OutOrStdout()
+	if p.json {
 		p.out = io.Discard
 	}
 	err := p.ping(cmd.Context(), args[0])
@@ -98,22 +101,32 @@ func (p *pingCommand) ping(ctx context.Context, address string) error {
 	start := time.Now()
 	c, err := dial(ctx, d, p.network, address)
 	p.mu.Lock()
-	p.dialed, p.report.DialTime = true, time.Since(start)
+	p.dialed = true
+	p.report.DialTime = time.Since(start)
 	p.mu.Unlock()
 	if err != nil {
 		return err
 	}
 	defer c.Close()
 
-	info, r := c.Info(), &p.report
-	r.Provider, r.Local, r.Remote, r.DetectionTime = carrier(info), c.LocalAddr().String(), c.RemoteAddr().String(), info.DetectionTime
-	p.printf("connected %s to %s over %s on %s in %v", r.Local, r.Remote, r.Provider, info.Path.Device, round(r.DialTime))
+	info := c.Info()
+	r := &p.report
+	r.Provider = providerName(info)
+	r.Local = c.LocalAddr().String()
+	r.Remote = c.RemoteAddr().String()
+	r.DetectionTime = info.DetectionTime
+	p.printf("connected %s to %s over %s on %s in %v",
+		r.Local, r.Remote, r.Provider, info.Path.Device, round(r.DialTime))
 	if info.DetectionTime > 0 {
 		p.printf("a dead peer is noticed within %v", round(info.DetectionTime))
 	} else {
 		p.printf("no bound is known on noticing a dead peer")
 	}
 
+	return p.timeRoundTrips(ctx, c)
+}
+
+func (p *pingCommand) timeRoundTrips(ctx context.Context, c *conn.Conn) error {
 	defer p.summarise()
 	for i := range p.count {
 		if i > 0 {
@@ -126,10 +139,11 @@ func (p *pingCommand) ping(ctx context.Context, address string) error {
 		rtt, err := c.Ping(ctx)
 		if errors.Is(err, errors.ErrUnsupported) {
 			return fmt.Errorf("connected, but cannot time round trips: %w", err)
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
-		r.RoundTrips = append(r.RoundTrips, rtt)
+		p.report.RoundTrips = append(p.report.RoundTrips, rtt)
 		p.printf("round trip %d: %v", i+1, round(rtt))
 	}
 	return nil
@@ -139,7 +153,7 @@ func (p *pingCommand) stageDone(step conn.Step, took time.Duration, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.dialed {
-		return // a loser of the race
+		return // this attempt lost to another, and finished after the dial
 	}
 	stage := pingStage{Stage: step.Stage, Took: took}
 	if step.Provider != nil {
@@ -155,13 +169,15 @@ func (p *pingCommand) stageDone(step conn.Step, took time.Duration, err error) {
 }
 
 func (p *pingCommand) summarise() {
-	if sorted := append([]time.Duration(nil), p.report.RoundTrips...); len(sorted) > 0 {
-		p.printf("%d round trips: least %v, median %v, most %v", len(sorted),
-			round(bench.Quantile(sorted, 0)), round(bench.Quantile(sorted, 0.5)), round(bench.Quantile(sorted, 1)))
+	times := slices.Clone(p.report.RoundTrips) // Quantile sorts its argument
+	if len(times) == 0 {
+		return
 	}
+	p.printf("%d round trips: least %v, median %v, most %v", len(times),
+		round(bench.Quantile(times, 0)), round(bench.Quantile(times, 0.5)), round(bench.Quantile(times, 1)))
 }
 
-// round keeps three digits of d.
+// round rounds d to three significant digits.
 func round(d time.Duration) time.Duration {
 	unit := time.Duration(1)
 	for unit*1000 <= d {

@@ -56,23 +56,23 @@ listener can reach its target.`,
 type dialFunc func(context.Context) (net.Conn, error)
 
 func (p *proxyCommand) run(cmd *cobra.Command, args []string) error {
-	outward := p.fromTCP != "" && len(args) == 1 && p.listen == "" && p.toTCP == ""
-	inward := p.fromTCP == "" && len(args) == 0 && p.listen != "" && p.toTCP != ""
-	if !outward && !inward {
+	toRDMA := p.fromTCP != "" && len(args) == 1 && p.listen == "" && p.toTCP == ""
+	fromRDMA := p.fromTCP == "" && len(args) == 0 && p.listen != "" && p.toTCP != ""
+	if !toRDMA && !fromRDMA {
 		return usageError("give --from-tcp and an address to dial, or --listen and --to-tcp")
 	}
 	if p.limit < 1 || p.limit > maxProxied {
 		return usageError(fmt.Sprintf("--max-connections is from 1 to %d", maxProxied))
 	}
 	target := p.toTCP
-	if outward {
+	if toRDMA {
 		target = args[0]
 	}
 	if _, _, err := net.SplitHostPort(target); err != nil {
 		return usageError(err.Error())
 	}
 
-	if outward {
+	if toRDMA {
 		l, err := new(net.ListenConfig).Listen(cmd.Context(), "tcp", p.fromTCP)
 		if err != nil {
 			return err
@@ -90,29 +90,30 @@ func (p *proxyCommand) run(cmd *cobra.Command, args []string) error {
 	return p.serve(cmd, l, func(ctx context.Context) (net.Conn, error) { return d.DialContext(ctx, "tcp", target) })
 }
 
-// serve accepts until the command is interrupted, which is its proper end.
+// serve accepts until the command is interrupted, which counts as success.
 func (p *proxyCommand) serve(cmd *cobra.Command, l net.Listener, dial dialFunc) error {
 	ctx := cmd.Context()
 	defer closeOnCancel(ctx, l)()
-	var carrying sync.WaitGroup
-	defer carrying.Wait()
-	places := semaphore.NewWeighted(p.limit)
+	var forwarding sync.WaitGroup
+	defer forwarding.Wait()
+	slots := semaphore.NewWeighted(p.limit)
 	for {
 		client, err := l.Accept()
 		switch {
 		case errors.Is(err, net.ErrClosed):
 			return nil
 		case err != nil:
-			// The process is out of descriptors or memory, which ending connections frees.
+			// The process is out of descriptors or memory. Wait for connections to end.
 			logf(cmd, "%v", err)
 			time.Sleep(100 * time.Millisecond)
-		case !places.TryAcquire(1):
+		case !slots.TryAcquire(1):
 			logf(cmd, "client %v: refused, since --max-connections %d are open", client.RemoteAddr(), p.limit)
 			reset(client)
 		default:
-			carrying.Go(func() {
-				defer places.Release(1)
-				if err := p.carry(cmd, client, dial); err != nil && ctx.Err() == nil {
+			forwarding.Go(func() {
+				defer slots.Release(1)
+				err := p.forward(cmd, client, dial)
+				if err != nil && ctx.Err() == nil {
 					logf(cmd, "client %v: %v", client.RemoteAddr(), err)
 				}
 			})
@@ -120,7 +121,8 @@ func (p *proxyCommand) serve(cmd *cobra.Command, l net.Listener, dial dialFunc) 
 	}
 }
 
-func (p *proxyCommand) carry(cmd *cobra.Command, client net.Conn, dial dialFunc) error {
+// forward dials the target for one client, and copies between them until both directions end.
+func (p *proxyCommand) forward(cmd *cobra.Command, client net.Conn, dial dialFunc) error {
 	server, err := dial(cmd.Context())
 	if err != nil {
 		reset(client)
@@ -134,8 +136,10 @@ func (p *proxyCommand) carry(cmd *cobra.Command, client net.Conn, dial dialFunc)
 		logConnected(cmd, rdma.(*conn.Conn))
 	}
 	socket := tcp.(*net.TCPConn)
-	_ = socket.SetLinger(0) // as in reset
-	if err = shuttle(cmd.Context(), rdma.(*conn.Conn), socket, socket); err == nil {
+	// Until the copy has succeeded, closing the socket sends a reset.
+	_ = socket.SetLinger(0) // this fails only if the connection has failed
+	err = copyBothWays(cmd.Context(), rdma.(*conn.Conn), socket, socket)
+	if err == nil {
 		err = socket.SetLinger(-1)
 	}
 	return errors.Join(err, socket.Close())
@@ -149,7 +153,8 @@ func resetByDefault(_, _ string, raw syscall.RawConn) error {
 	return errors.Join(err, setErr)
 }
 
-// noLinger takes the system's function, whose type of descriptor varies.
+// noLinger sets SO_LINGER to zero. It is generic because the type of a descriptor in
+// syscall.SetsockoptLinger differs between systems.
 func noLinger[FD ~int | ~uintptr](set func(FD, int, int, *syscall.Linger) error, fd uintptr) error {
 	return set(FD(fd), syscall.SOL_SOCKET, syscall.SO_LINGER, &syscall.Linger{Onoff: 1})
 }
@@ -160,7 +165,7 @@ func reset(c net.Conn) {
 	case *conn.Conn:
 		c.Abort()
 	case *net.TCPConn:
-		_ = c.SetLinger(0) // it fails only if the connection has
+		_ = c.SetLinger(0) // this fails only if the connection has failed
 		c.Close()
 	}
 }

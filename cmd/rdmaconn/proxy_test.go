@@ -28,7 +28,7 @@ func newTunnel(t *testing.T, nearFlags ...string) *tunnel {
 	return &tunnel{t, server, near, far}
 }
 
-func (tn *tunnel) patient(c net.Conn, err error) *net.TCPConn {
+func (tn *tunnel) withDeadline(c net.Conn, err error) *net.TCPConn {
 	require.NoError(tn.t, err)
 	tn.t.Cleanup(func() { c.Close() })
 	require.NoError(tn.t, c.SetDeadline(time.Now().Add(time.Minute)))
@@ -36,16 +36,16 @@ func (tn *tunnel) patient(c net.Conn, err error) *net.TCPConn {
 }
 
 func (tn *tunnel) connect() (client, server *net.TCPConn) {
-	return tn.patient(net.Dial("tcp", tn.near.address())), tn.patient(tn.server.Accept())
+	return tn.withDeadline(net.Dial("tcp", tn.near.address())), tn.withDeadline(tn.server.Accept())
 }
 
-// requireTurnedAway checks that a new client gets a reset, which may overtake
+// requireRefused checks that a new client gets a reset, which may overtake
 // its handshake.
-func (tn *tunnel) requireTurnedAway() {
+func (tn *tunnel) requireRefused() {
 	if c, err := net.Dial("tcp", tn.near.address()); err != nil {
 		require.ErrorContains(tn.t, err, "reset")
 	} else {
-		requireReset(tn.t, tn.patient(c, nil))
+		requireReset(tn.t, tn.withDeadline(c, nil))
 	}
 }
 
@@ -88,22 +88,22 @@ func TestProxyPassesFailures(t *testing.T) {
 
 	client, server = tn.connect()
 	require.NoError(t, tn.server.Close())
-	tn.requireTurnedAway()
-	tn.far.says("client .*: dial tcp .*refused")
+	tn.requireRefused()
+	tn.far.waitForStderr("client .*: dial tcp .*refused")
 
 	tn.far.interrupt()
 	tn.far.exits(exitOK)
 	requireReset(t, client)
 	requireReset(t, server)
-	tn.requireTurnedAway()
-	tn.near.says("client .*: dial iwarp .*nothing is listening")
+	tn.requireRefused()
+	tn.near.waitForStderr("client .*: dial iwarp .*nothing is listening")
 }
 
 func TestProxyLimit(t *testing.T) {
 	tn := newTunnel(t, "--max-connections", "1")
 	client, server := tn.connect()
-	tn.requireTurnedAway()
-	tn.near.says("refused, since --max-connections 1 are open")
+	tn.requireRefused()
+	tn.near.waitForStderr("refused, since --max-connections 1 are open")
 	_, err := client.Write([]byte("still here"))
 	require.NoError(t, err)
 	require.NoError(t, client.Close())

@@ -9,7 +9,7 @@ import (
 // absent fills a cell that has no value.
 const absent = "-"
 
-// oneLine is printable for text that must keep to its line and its column.
+// oneLine is printable for text that must stay on one line and in one column.
 func oneLine(s string) string {
 	return printable(strings.NewReplacer("\n", `\n`, "\t", `\t`).Replace(s))
 }
@@ -29,7 +29,7 @@ func table(rows [][]string) string {
 	return b.String()
 }
 
-func joined[T fmt.Stringer](items []T, between string) string {
+func joinStrings[T fmt.Stringer](items []T, between string) string {
 	texts := make([]string, len(items))
 	for i, item := range items {
 		texts[i] = item.String()
@@ -37,7 +37,7 @@ func joined[T fmt.Stringer](items []T, between string) string {
 	return strings.Join(texts, between)
 }
 
-// ranges abridges ascending numbers, as in "1-4, 7".
+// ranges prints ascending numbers as ranges, as in "1-4, 7".
 func ranges(numbers []int) string {
 	var parts []string
 	for i := 0; i < len(numbers); i++ {
@@ -54,14 +54,15 @@ func ranges(numbers []int) string {
 	return strings.Join(parts, ", ")
 }
 
-// A tally collects, for each key in the order first seen, the numbers that have it.
-type tally[K comparable] struct {
+// numbersByKey holds a list of path numbers for each key. The keys are in the order in
+// which they were first added.
+type numbersByKey[K comparable] struct {
 	keys    []K
 	numbers map[K][]int
 }
 
-// add takes the numbers of one key in ascending order.
-func (t *tally[K]) add(key K, number int) {
+// add appends number to key's list, once. A key's numbers must be added in ascending order.
+func (t *numbersByKey[K]) add(key K, number int) {
 	if t.numbers == nil {
 		t.numbers = make(map[K][]int)
 	}

@@ -20,8 +20,8 @@ const maxTimeline = 9 * time.Minute
 // A timelineReport is the JSON of bench --timeline.
 type timelineReport struct {
 	// Paths are as they were at the start.
-	Paths   []timelinePath `json:"paths"`
-	Moments []moment       `json:"timeline"`
+	Paths     []timelinePath `json:"paths"`
+	Intervals []interval     `json:"timeline"`
 	failure
 }
 
@@ -32,58 +32,48 @@ type timelinePath struct {
 	Remote   netip.AddrPort `json:"remote"`
 }
 
-// A moment is the end of one interval.
-type moment struct {
-	Time           time.Duration `json:"time_ns"`
-	BytesPerSecond float64       `json:"bytes_per_second"`
-	Paths          []pathMoment  `json:"paths"`
+// An interval is one row of the timeline. Time is its end, counted from the start of the test.
+type interval struct {
+	Time           time.Duration  `json:"time_ns"`
+	BytesPerSecond float64        `json:"bytes_per_second"`
+	Paths          []pathInterval `json:"paths"`
 }
 
-type pathMoment struct {
+type pathInterval struct {
 	State          conn.PathState `json:"state"`
 	BytesPerSecond float64        `json:"bytes_per_second"`
 }
 
-// describePath says in a line what a connection's ith path is, and how it is.
-func describePath(i int, p conn.PathInfo) string {
-	line := fmt.Sprintf("path %d is %s", i, p.State)
-	if p.Path.Provider != nil {
-		line += ": " + p.Path.String()
-	}
-	if p.Err != nil {
-		line += fmt.Sprintf(" (%v)", p.Err)
-	}
-	return line
-}
-
-// A reading is a connection's counters at one time.
-type reading struct {
+// counters are a connection's byte counts at one time.
+type counters struct {
 	at    time.Time
 	sent  int64
 	paths []conn.PathInfo
 }
 
-func readCounters(c *conn.Conn) reading {
+func readCounters(c *conn.Conn) counters {
 	info := c.Info()
-	r := reading{at: time.Now(), sent: c.Stats().BytesSent, paths: info.Paths}
+	r := counters{at: time.Now(), sent: c.Stats().BytesSent, paths: info.Paths}
 	if r.paths == nil {
 		r.paths = []conn.PathInfo{{Path: info.Path, State: conn.PathActive, BytesSent: r.sent}}
 	}
 	return r
 }
 
-// since returns the interval that began with before.
-func (r reading) since(before reading, start time.Time) moment {
+// since returns the interval from before to r. start is when the test began.
+func (r counters) since(before counters, start time.Time) interval {
 	seconds := r.at.Sub(before.at).Seconds()
-	m := moment{Time: r.at.Sub(start), BytesPerSecond: float64(r.sent-before.sent) / seconds}
+	m := interval{Time: r.at.Sub(start), BytesPerSecond: float64(r.sent-before.sent) / seconds}
 	for i, p := range r.paths {
-		m.Paths = append(m.Paths, pathMoment{p.State, float64(p.BytesSent-before.paths[i].BytesSent) / seconds})
+		sent := p.BytesSent - before.paths[i].BytesSent
+		m.Paths = append(m.Paths, pathInterval{p.State, float64(sent) / seconds})
 	}
 	return m
 }
 
-// row lays out one line of the table, which is printed as it grows.
-func row(time, rate string, paths []string) string {
+// timelineRow lays out one line of the table, whose columns have fixed widths
+// because each line is printed at once.
+func timelineRow(time, rate string, paths []string) string {
 	line := fmt.Sprintf("%9s %8s", time, rate)
 	for _, p := range paths {
 		line += fmt.Sprintf("   %-17s", p)
@@ -91,7 +81,7 @@ func row(time, rate string, paths []string) string {
 	return strings.TrimRight(line, " ")
 }
 
-func (m moment) String() string {
+func (m interval) String() string {
 	var paths []string
 	for _, p := range m.Paths {
 		cell := string(p.State)
@@ -100,23 +90,29 @@ func (m moment) String() string {
 		}
 		paths = append(paths, cell)
 	}
-	return row(fmt.Sprintf("%.3f s", m.Time.Seconds()), fmt.Sprintf("%.3f", m.BytesPerSecond/1e9), paths)
+	return timelineRow(fmt.Sprintf("%.3f s", m.Time.Seconds()), fmt.Sprintf("%.3f", m.BytesPerSecond/1e9), paths)
 }
 
 // showTimeline writes on c as fast as it can, and reports on each interval.
 func (b *benchCommand) showTimeline(ctx context.Context, w io.Writer, c *conn.Conn, report *timelineReport) error {
 	last := readCounters(c)
-	start, text := last.at, w
+	start := last.at
+	text := w
 	if b.json {
 		text = io.Discard
 	}
 	var titles []string
 	for i, p := range last.paths {
-		report.Paths = append(report.Paths, timelinePath{verbs.Name(p.Path.Provider), p.Path.Device, p.Path.Local, p.Path.Remote})
+		report.Paths = append(report.Paths, timelinePath{
+			Provider: verbs.Name(p.Path.Provider),
+			Device:   p.Path.Device,
+			Local:    p.Path.Local,
+			Remote:   p.Path.Remote,
+		})
 		titles = append(titles, fmt.Sprint("path ", i))
 		fmt.Fprintln(text, printable(describePath(i, p)))
 	}
-	fmt.Fprintf(text, "\n%s\n", row("time", "GB/s", titles))
+	fmt.Fprintf(text, "\n%s\n", timelineRow("time", "GB/s", titles))
 
 	ended := make(chan error, 1)
 	go func() {
@@ -130,8 +126,9 @@ func (b *benchCommand) showTimeline(ctx context.Context, w io.Writer, c *conn.Co
 		case <-ticker.C:
 			now := readCounters(c)
 			m := now.since(last, start)
-			if last = now; b.json {
-				report.Moments = append(report.Moments, m)
+			last = now
+			if b.json {
+				report.Intervals = append(report.Intervals, m)
 			}
 			fmt.Fprintln(text, m)
 		case err := <-ended:

@@ -18,8 +18,8 @@ func TestTimeline(t *testing.T) {
 	require.NoError(t, json.Unmarshal([]byte(start(t, nil, append(args, "--json")...).exits(exitOK).stdout.String()), &report))
 	require.Len(t, report.Paths, 1)
 	var sum float64
-	for _, m := range report.Moments {
-		require.Equal(t, []pathMoment{{conn.PathActive, m.BytesPerSecond}}, m.Paths)
+	for _, m := range report.Intervals {
+		require.Equal(t, []pathInterval{{conn.PathActive, m.BytesPerSecond}}, m.Paths)
 		sum += m.BytesPerSecond
 	}
 	require.Positive(t, sum)
