@@ -1,6 +1,3 @@
-// Package udplink carries RoCEv2 over ordinary UDP sockets, as a softib.Network.
-// It works on Linux only: the ICRC covers the IP header, which no other system
-// lets a socket predict.
 package udplink
 
 import (
@@ -21,7 +18,7 @@ import (
 // DefaultBuffer is the socket buffer that a Network asks for if it sets none.
 const DefaultBuffer = 4 << 20
 
-// StockBuffer is the most that a stock Linux lets a socket ask for.
+// StockBuffer is the largest socket buffer that Linux grants with its default settings.
 const StockBuffer = 212992
 
 // A Network is the host's IP network. The zero value works.
@@ -96,21 +93,23 @@ func (Network) Watch(notify func(verbs.Change)) (stop func(), err error) {
 func (n Network) Open(addr netip.Addr) (softib.Port, error) {
 	port, err := n.open(addr)
 	if own := loopbackSource.Load(); errors.Is(err, softib.ErrTaken) && own != nil && *own == addr {
-		// If a second is taken too, so is the wildcard, and no other would do.
+		// Another process has this one's source address, so pick a new one for the retry.
+		// If that is taken too, something has bound the wildcard address, and no other
+		// address would work either.
 		next := RandomLoopback()
 		trial, trialErr := n.open(next)
 		if trialErr != nil {
 			return nil, err
 		}
-		_ = trial.Close() // it has sent nothing
+		_ = trial.Close() // It has sent nothing.
 		loopbackSource.CompareAndSwap(own, &next)
 		return nil, verbs.Transient(err)
 	}
 	return port, err
 }
 
-// RandomLoopback returns an address of this host that is unlikely to be another
-// process's, since software RoCE needs one to itself. Only Linux has more than one.
+// RandomLoopback returns a loopback address that no other process is likely to use,
+// since software RoCE needs an address to itself. Only Linux has more than one.
 func RandomLoopback() netip.Addr {
 	if runtime.GOOS != "linux" {
 		return netip.AddrFrom4([4]byte{127, 0, 0, 1})
@@ -123,8 +122,11 @@ func RandomLoopback() netip.Addr {
 // system's choice, 127.0.0.1, could serve only one process.
 var loopbackSource atomic.Pointer[netip.Addr]
 
+// withSource sets the local address of a query for IPv4 loopback, unless it has one.
 func withSource(q verbs.Query) verbs.Query {
-	if remote := q.Remote.Addr(); !remote.Is4() || !remote.IsLoopback() || q.Local.IsValid() && !q.Local.IsUnspecified() {
+	remote := q.Remote.Addr()
+	hasLocal := q.Local.IsValid() && !q.Local.IsUnspecified()
+	if hasLocal || !remote.Is4() || !remote.IsLoopback() {
 		return q
 	}
 	for {

@@ -2,4 +2,5 @@
 
 package udplink
 
-func synchronize() {}
+// raceSync is needed only by the race detector.
+func raceSync() {}

@@ -4,8 +4,8 @@ package udplink
 
 import "sync/atomic"
 
-var crossings atomic.Uint32
+var raceCounter atomic.Uint32
 
-// synchronize tells the race detector that sending a packet comes before
+// raceSync tells the race detector that sending a packet comes before
 // receiving it, as package syscall does for the calls that it wraps.
-func synchronize() { crossings.Add(1) }
+func raceSync() { raceCounter.Add(1) }

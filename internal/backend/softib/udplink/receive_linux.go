@@ -18,23 +18,25 @@ const (
 	// A receiver starts with two slots, and doubles them whenever it fills them
 	// all, up to this many bytes.
 	maxSlotBytes = 512 << 10
-	// quoteLen is enough of a refused packet to tell which it was.
-	quoteLen = 128
+	// refusedPrefixLen is how much of a refused packet is read, which is enough to identify it.
+	refusedPrefixLen = 128
 )
 
+// A receiver is a port's state for receiving. Only Receive uses it.
 type receiver struct {
 	slotSize int
 	slots    []slot
-	headers  []mmsghdr
-	filled   int
+	headers  []mmsghdr // one for each slot
+	filled   int       // how many slots the last read filled
 	arrivals []softib.Arrival
-	inbound  ib.Envelope
+	inbound  ib.Envelope // the outer headers, for the ICRC
 
-	// These are made once, so that no call allocates.
+	// These closures are made once, so that Receive does not allocate.
 	tryRead func(fd uintptr) bool
 	read    func(fd uintptr)
 }
 
+// A slot receives one datagram.
 type slot struct {
 	buf     []byte
 	iov     unix.Iovec
@@ -42,9 +44,10 @@ type slot struct {
 	control control
 }
 
-func (p *port) initReceiver(coalesces bool) {
-	// A packet that is too long shows as truncated.
-	if p.slotSize = ib.MaxMTU + ib.MaxOverhead; coalesces {
+func (p *port) initReceiver(useGRO bool) {
+	// A packet that is too long for its slot is reported as truncated.
+	p.slotSize = ib.MaxMTU + ib.MaxOverhead
+	if useGRO {
 		p.slotSize = 1 << 16
 	}
 	p.setSlots(2)
@@ -53,7 +56,8 @@ func (p *port) initReceiver(coalesces bool) {
 }
 
 func (r *receiver) setSlots(n int) {
-	r.slots, r.headers = make([]slot, n), make([]mmsghdr, n)
+	r.slots = make([]slot, n)
+	r.headers = make([]mmsghdr, n)
 	memory := make([]byte, n*r.slotSize)
 	for i := range r.slots {
 		s := &r.slots[i]
@@ -64,9 +68,16 @@ func (r *receiver) setSlots(n int) {
 	}
 }
 
+// reset prepares the header of slot i for the next read.
 func (r *receiver) reset(i int) {
 	s, h := &r.slots[i], &r.headers[i]
-	h.Msghdr = unix.Msghdr{Name: &s.name[0], Namelen: uint32(len(s.name)), Iov: &s.iov, Iovlen: 1, Control: &s.control.buf[0]}
+	h.Msghdr = unix.Msghdr{
+		Name:    &s.name[0],
+		Namelen: uint32(len(s.name)),
+		Iov:     &s.iov,
+		Iovlen:  1,
+		Control: &s.control.buf[0],
+	}
 	h.SetControllen(len(s.control.buf))
 }
 
@@ -74,7 +85,8 @@ func (p *port) Receive(wait bool) ([]softib.Arrival, error) {
 	if n := len(p.slots); p.filled == n && 2*n*p.slotSize <= maxSlotBytes {
 		p.setSlots(2 * n)
 	}
-	p.filled, p.arrivals = 0, p.arrivals[:0]
+	p.filled = 0
+	p.arrivals = p.arrivals[:0]
 	var err error
 	if wait {
 		err = p.raw.Read(p.tryRead)
@@ -83,13 +95,13 @@ func (p *port) Receive(wait bool) ([]softib.Arrival, error) {
 	}
 	if err != nil {
 		if errors.Is(err, os.ErrDeadlineExceeded) {
-			_ = p.file.SetReadDeadline(time.Time{})
+			_ = p.file.SetReadDeadline(time.Time{}) // Interrupt set it.
 		} else if !p.closed.Load() {
-			// Go's poller gives up on a socket whose last event was only an
-			// error, until it has another.
+			// Go's poller refuses to wait on a socket whose last event was only an error,
+			// until the socket has another event. The sleep keeps the caller from spinning.
 			time.Sleep(time.Millisecond)
 		}
-		if p.raw.Control(p.read) != nil {
+		if err := p.raw.Control(p.read); err != nil {
 			return nil, net.ErrClosed
 		}
 	}
@@ -100,31 +112,39 @@ func (p *port) Receive(wait bool) ([]softib.Arrival, error) {
 	return p.arrivals, nil
 }
 
+// Interrupt sets a deadline in the past, which Receive clears.
 func (p *port) Interrupt() { _ = p.file.SetReadDeadline(time.Unix(1, 0)) }
 
-// fill reads what has arrived, and reports whether that was anything.
+// fill reads what has arrived, and reports whether Receive has anything to return.
 func (p *port) fill(fd int) bool {
 	var errno unix.Errno
 	p.filled, errno = mmsg(unix.SYS_RECVMMSG, fd, p.headers)
 	failed := errno != 0 && errno != unix.EAGAIN
-	if failed || p.refused.Load() {
+	if failed || p.mayHaveErrors.Load() {
 		p.readErrors(fd)
 	}
 	return errno != unix.EAGAIN || len(p.arrivals) > 0
 }
 
-// split checks the packets of one datagram, which the kernel may have joined.
+// split adds the packets of one datagram to p.arrivals, and checks their ICRCs. A datagram
+// has several packets if the kernel has coalesced them.
 func (p *port) split(s *slot, h *mmsghdr) {
 	from := s.name.get()
-	a := softib.Arrival{From: softib.Route{Addr: p.inZone(from.Addr())}}
-	data, size := s.buf[:h.n], int(h.n)
-	if c := (*unix.Cmsghdr)(unsafe.Pointer(&s.control)); h.Controllen > 0 && c.Level == unix.IPPROTO_UDP && c.Type == unix.UDP_GRO {
+	a := softib.Arrival{From: softib.Route{Addr: p.withZone(from.Addr())}}
+	data := s.buf[:h.n]
+	size := int(h.n) // of each packet but the last
+	c := (*unix.Cmsghdr)(unsafe.Pointer(&s.control))
+	if h.Controllen > 0 && c.Level == unix.IPPROTO_UDP && c.Type == unix.UDP_GRO {
 		size = max(int(binary.NativeEndian.Uint32(s.control.buf[unix.CmsgLen(0):])), 1)
 	}
 	p.inbound.Reset(from, p.addr)
+	// The ICRC covers the IPv4 ID, which a socket cannot see. id is a guess at it, and
+	// Solve finds the real one if the guess is wrong.
 	for id := uint16(0); ; id++ {
 		n := min(size, len(data))
-		a.Packet, a.Err, data = data[:n], nil, data[n:]
+		a.Packet = data[:n]
+		a.Err = nil
+		data = data[n:]
 		if n < ib.BTHLen+ib.ICRCLen || h.Flags&unix.MSG_TRUNC != 0 {
 			a.Err = ib.ErrTruncated
 		} else if solved, ok := p.inbound.Solve(a.Packet, id); ok {
@@ -132,28 +152,33 @@ func (p *port) split(s *slot, h *mmsghdr) {
 		} else {
 			a.Err = softib.ErrChecksum
 		}
-		if p.arrivals = append(p.arrivals, a); len(data) == 0 {
+		p.arrivals = append(p.arrivals, a)
+		if len(data) == 0 {
 			return
 		}
 	}
 }
 
-// readErrors takes what ICMP has said off the socket's error queue.
+// readErrors reads ICMP errors from the socket's error queue, and adds an arrival for each
+// "port unreachable". If it reaches its limit, it leaves the rest for the next call.
 func (p *port) readErrors(fd int) {
-	p.refused.Store(false)
+	p.mayHaveErrors.Store(false)
 	for range maxMessages {
 		var c control
-		quote := make([]byte, quoteLen)
-		n, controlLen, _, to, err := unix.Recvmsg(fd, quote, c.buf[:], unix.MSG_ERRQUEUE)
+		packet := make([]byte, refusedPrefixLen)
+		n, controlLen, _, to, err := unix.Recvmsg(fd, packet, c.buf[:], unix.MSG_ERRQUEUE)
 		if err != nil {
 			return
 		}
 		// A struct sock_extended_err begins with the error's number.
-		if at := unix.CmsgLen(0); controlLen >= at+4 && unix.Errno(binary.NativeEndian.Uint32(c.buf[at:])) == unix.ECONNREFUSED {
+		at := unix.CmsgLen(0)
+		if controlLen >= at+4 && unix.Errno(binary.NativeEndian.Uint32(c.buf[at:])) == unix.ECONNREFUSED {
 			p.arrivals = append(p.arrivals, softib.Arrival{
-				From: softib.Route{Addr: p.inZone(addrPort(to).Addr())}, Packet: quote[:n], Err: softib.ErrPortClosed,
+				From:   softib.Route{Addr: p.withZone(addrPort(to).Addr())},
+				Packet: packet[:n],
+				Err:    softib.ErrPortClosed,
 			})
 		}
 	}
-	p.refused.Store(true)
+	p.mayHaveErrors.Store(true)
 }

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// The most that one datagram with UDP_SEGMENT may hold.
+	// One datagram with UDP_SEGMENT holds at most maxSegments packets and maxDatagram bytes.
 	maxSegments = 64
 	maxDatagram = 1<<16 - 1 - ib.IPv6Len - ib.UDPLen
 	// maxMessages is the most datagrams in one system call.
@@ -22,71 +22,11 @@ const (
 	ipv6FlowInfo = 11 // IPV6_FLOWINFO, which package unix lacks
 )
 
-// An mmsghdr is the element of sendmmsg's and recvmmsg's arrays.
-type mmsghdr struct {
-	unix.Msghdr
-	n uint32
-}
-
-// mmsg makes one of those calls, which never block, so that the scheduler need
-// not hear of it.
-func mmsg(call uintptr, fd int, messages []mmsghdr) (int, unix.Errno) {
-	synchronize()
-	n, _, errno := unix.RawSyscall6(call, uintptr(fd), uintptr(unsafe.Pointer(&messages[0])), uintptr(len(messages)), 0, 0, 0)
-	synchronize()
-	if errno != 0 {
-		return 0, errno
-	}
-	return int(n), 0
-}
-
-// A sockaddr holds a struct sockaddr_in or sockaddr_in6.
-type sockaddr [unix.SizeofSockaddrInet6]byte
-
-func (sa *sockaddr) set(addr netip.Addr, scope uint32) {
-	*sa = sockaddr{}
-	binary.BigEndian.PutUint16(sa[2:], ib.UDPPort)
-	if addr.Is4() {
-		binary.NativeEndian.PutUint16(sa[:], unix.AF_INET)
-		*(*[4]byte)(sa[4:]) = addr.As4()
-		return
-	}
-	binary.NativeEndian.PutUint16(sa[:], unix.AF_INET6)
-	*(*[16]byte)(sa[8:]) = addr.As16()
-	binary.NativeEndian.PutUint32(sa[24:], scope)
-}
-
-func (sa *sockaddr) get() netip.AddrPort {
-	port := binary.BigEndian.Uint16(sa[2:])
-	if binary.NativeEndian.Uint16(sa[:]) == unix.AF_INET {
-		return netip.AddrPortFrom(netip.AddrFrom4([4]byte(sa[4:])), port)
-	}
-	return netip.AddrPortFrom(netip.AddrFrom16([16]byte(sa[8:])), port)
-}
-
-// A control is room for a datagram's control messages.
-type control struct {
-	_   [0]unix.Cmsghdr // for its alignment
-	buf [128]byte
-	n   int
-}
-
-// add appends a control message, and returns its data to be filled in.
-func (c *control) add(level, kind int32, size int) []byte {
-	h := (*unix.Cmsghdr)(unsafe.Pointer(&c.buf[c.n]))
-	h.Level, h.Type = level, kind
-	h.SetLen(unix.CmsgLen(size))
-	data := c.buf[c.n+unix.CmsgLen(0):][:size]
-	c.n += unix.CmsgSpace(size)
-	clear(data)
-	return data
-}
-
+// A sender is a port's state for sending, which is reused so that Send does not allocate.
 type sender struct {
-	// segments means that UDP_SEGMENT is in use.
-	segments bool
-	envelope ib.Envelope
-	name     sockaddr
+	useGSO   bool        // UDP_SEGMENT is in use
+	envelope ib.Envelope // the outer headers, for the ICRC
+	name     sockaddr    // the destination
 	messages [maxMessages]mmsghdr
 	batches  [maxMessages]batch
 }
@@ -95,7 +35,7 @@ type sender struct {
 type batch struct {
 	iov     unix.Iovec
 	control control
-	packets int
+	packets int // how many it has
 }
 
 func (p *port) Send(to softib.Route, packets [][]byte) error {
@@ -104,18 +44,21 @@ func (p *port) Send(to softib.Route, packets [][]byte) error {
 	if p.closed.Load() {
 		return nil
 	}
-	p.name.set(to.Addr, p.scope)
+	p.name.set(to.Addr, p.scopeID)
 	for len(packets) > 0 {
-		n, management := 1, isManagement(packets[0])
+		management := isManagement(packets[0])
+		n := 1
 		for n < len(packets) && isManagement(packets[n]) == management {
 			n++
 		}
-		o := p.main
-		// A handshake takes its connection's route, but opens no socket for it.
-		if _, open := p.outlets[ib.SourcePort(to.FlowLabel)]; !management || open && to.FlowLabel != 0 {
-			o, _ = p.outlet(to.FlowLabel)
+		// A management packet uses the socket of its flow label, so that it takes the same
+		// route as the connection's data, but only if that socket is already open.
+		s := p.main
+		_, open := p.sendSockets[ib.SourcePort(to.FlowLabel)]
+		if !management || (open && to.FlowLabel != 0) {
+			s, _ = p.socketForLocked(to.FlowLabel)
 		}
-		if err := p.sendBy(o, &to, packets[:n], p.segments && !management); err != nil {
+		if err := p.sendLocked(s, &to, packets[:n], p.useGSO && !management); err != nil {
 			return err
 		}
 		packets = packets[n:]
@@ -127,93 +70,121 @@ func isManagement(packet []byte) bool {
 	return binary.BigEndian.Uint32(packet[4:])&ib.Mask24 == ib.ManagementQPN
 }
 
-func (p *port) sendBy(o outlet, to *softib.Route, packets [][]byte, segment bool) error {
-	p.envelope.Reset(netip.AddrPortFrom(p.addr, o.port), to.Addr)
-	for retried := false; len(packets) > 0; {
-		sent, errno := mmsg(unix.SYS_SENDMMSG, o.fd, p.messages[:p.pack(to, packets, segment)])
+// sendLocked sends packets from the socket s, with UDP_SEGMENT if segment is set.
+func (p *port) sendLocked(s socket, to *softib.Route, packets [][]byte, segment bool) error {
+	p.envelope.Reset(netip.AddrPortFrom(p.addr, s.port), to.Addr)
+	retried := false
+	for len(packets) > 0 {
+		n := p.buildMessagesLocked(to, packets, segment)
+		sent, errno := mmsg(unix.SYS_SENDMMSG, s.fd, p.messages[:n])
 		for i := range sent {
 			packets = packets[p.batches[i].packets:]
 		}
-		switch first := &p.batches[0]; {
+		switch {
 		case errno == 0, errno == unix.EINTR:
-		case o == p.main && !retried:
-			// That may have been ICMP's word on an earlier packet.
+		case s == p.main && !retried:
+			// The error may come from an ICMP message about an earlier packet. Try again,
+			// and make the reader look at the error queue.
 			retried = true
-			p.refused.Store(true)
+			p.mayHaveErrors.Store(true)
 			p.Interrupt()
-		case first.packets > 1 && (errno == unix.EIO || errno == unix.EINVAL || errno == unix.EMSGSIZE):
-			// The device cannot segment, or else single packets will fail too.
-			err := p.sendBy(o, to, packets, false)
-			p.segments = err != nil
+		case p.batches[0].packets > 1 && (errno == unix.EIO || errno == unix.EINVAL || errno == unix.EMSGSIZE):
+			// If single packets work, the device cannot segment, and UDP_SEGMENT stays off.
+			err := p.sendLocked(s, to, packets, false)
+			p.useGSO = err != nil
 			return err
 		case errno == unix.EMSGSIZE:
 			size := len(packets[0]) - ib.Opcode(packets[0][0]).HeaderLen() - ib.ICRCLen
-			return &verbs.SizeError{What: "packet", Size: size, Limit: min(p.routeMTU(to.Addr, p.detours[to.Addr]), ib.FitMTU(size-1))}
+			limit := min(p.routeMTU(to.Addr, p.egressInterfaces[to.Addr]), ib.FitMTU(size-1))
+			return &verbs.SizeError{What: "packet", Size: size, Limit: limit}
 		default:
-			return nil // a full queue or a link that is down is loss like any other
+			return nil // A full queue or a link that is down counts as packet loss.
 		}
 	}
 	return nil
 }
 
-// pack seals packets and lays them out as datagrams, whose number it returns.
-func (p *port) pack(to *softib.Route, packets [][]byte, segment bool) (n int) {
+// buildMessagesLocked computes the ICRCs of as many packets as fit in p.messages, lays
+// them out there as datagrams, and returns the number of datagrams.
+func (p *port) buildMessagesLocked(to *softib.Route, packets [][]byte, segment bool) (n int) {
 	for ; n < maxMessages && len(packets) > 0; n++ {
 		count, size := 1, len(packets[0])
 		if segment {
-			count, size = run(packets)
+			count, size = nextBatch(packets)
 		}
-		// The kernel numbers the segments of each datagram from 0.
+		// The kernel gives the segments of each datagram IPv4 IDs that count from 0.
 		for id, packet := range packets[:count] {
 			p.envelope.Seal(packet, uint16(id))
 		}
 		b := &p.batches[n]
-		b.packets, b.iov.Base = count, &packets[0][0]
+		b.packets = count
+		b.iov.Base = &packets[0][0]
 		b.iov.SetLen(size)
-		p.address(&b.control, to)
+		p.setIPOptionsLocked(&b.control, to)
 		if count > 1 {
-			binary.NativeEndian.PutUint16(b.control.add(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 2), uint16(len(packets[0])))
+			data := b.control.add(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 2)
+			binary.NativeEndian.PutUint16(data, uint16(len(packets[0])))
 		}
 		m := &p.messages[n]
-		m.Msghdr = unix.Msghdr{Name: &p.name[0], Namelen: uint32(len(p.name)), Iov: &b.iov, Iovlen: 1, Control: &b.control.buf[0]}
+		m.Msghdr = unix.Msghdr{
+			Name:    &p.name[0],
+			Namelen: uint32(len(p.name)),
+			Iov:     &b.iov,
+			Iovlen:  1,
+			Control: &b.control.buf[0],
+		}
 		m.SetControllen(b.control.n)
 		packets = packets[count:]
 	}
 	return n
 }
 
-// run returns how many packets can go as one datagram, and their size in all.
-// They lie end to end, and are of one length except that the last may be shorter.
-func run(packets [][]byte) (count, size int) {
+// nextBatch returns how many packets can go as one datagram, and their total size. They
+// must lie end to end in memory, and have one length, except that the last may be shorter.
+func nextBatch(packets [][]byte) (count, size int) {
 	first := packets[0]
-	for count, size = 1, len(first); count < min(len(packets), maxSegments); count++ {
+	count = 1
+	size = len(first)
+	for count < min(len(packets), maxSegments) {
 		next := packets[count]
-		if len(packets[count-1]) != len(first) || len(next) > len(first) || size+len(next) > min(maxDatagram, cap(first)) ||
-			&first[:size+1][size] != &next[0] {
+		if len(packets[count-1]) != len(first) || len(next) > len(first) {
 			break
 		}
+		if size+len(next) > min(maxDatagram, cap(first)) {
+			break
+		}
+		if &first[:size+1][size] != &next[0] {
+			break // next does not start where the batch ends.
+		}
+		count++
 		size += len(next)
 	}
 	return count, size
 }
 
-// address starts c with what the route asks of the IP header.
-func (p *port) address(c *control, to *softib.Route) {
+// setIPOptionsLocked resets c to the control messages that set the route's traffic class,
+// flow label and interface.
+func (p *port) setIPOptionsLocked(c *control, to *softib.Route) {
 	c.n = 0
-	level := int32(p.level())
+	level := int32(p.ipLevel())
 	if to.TrafficClass != 0 {
-		binary.NativeEndian.PutUint32(c.add(level, int32(p.byFamily(unix.IP_TOS, unix.IPV6_TCLASS)), 4), uint32(to.TrafficClass))
+		data := c.add(level, int32(p.byFamily(unix.IP_TOS, unix.IPV6_TCLASS)), 4)
+		binary.NativeEndian.PutUint32(data, uint32(to.TrafficClass))
 	}
 	if to.FlowLabel != 0 && p.addr.Is6() {
-		binary.BigEndian.PutUint32(c.add(level, ipv6FlowInfo, 4), to.FlowLabel&ib.MaxFlowLabel)
+		data := c.add(level, ipv6FlowInfo, 4)
+		binary.BigEndian.PutUint32(data, to.FlowLabel&ib.MaxFlowLabel)
 	}
-	switch index := p.detours[to.Addr]; {
+	switch index := p.egressInterfaces[to.Addr]; {
 	case index == 0:
 	case p.addr.Is4():
 		info := c.add(level, unix.IP_PKTINFO, unix.SizeofInet4Pktinfo)
 		*(*unix.Inet4Pktinfo)(unsafe.Pointer(&info[0])) = unix.Inet4Pktinfo{Ifindex: index, Spec_dst: p.addr.As4()}
 	default:
 		info := c.add(level, unix.IPV6_PKTINFO, unix.SizeofInet6Pktinfo)
-		*(*unix.Inet6Pktinfo)(unsafe.Pointer(&info[0])) = unix.Inet6Pktinfo{Ifindex: uint32(index), Addr: p.addr.As16()}
+		*(*unix.Inet6Pktinfo)(unsafe.Pointer(&info[0])) = unix.Inet6Pktinfo{
+			Ifindex: uint32(index),
+			Addr:    p.addr.As16(),
+		}
 	}
 }

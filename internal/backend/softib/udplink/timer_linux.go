@@ -5,15 +5,15 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/base/timerfd"
 )
 
-// NewTimer implements softib.TimerPort.
-func (p *port) NewTimer(ring func()) softib.Timer {
+// NewTimer implements softib.TimerPort. The goroutine ends when the timer is stopped.
+func (p *port) NewTimer(f func()) softib.Timer {
 	t := timerfd.New()
 	if t == nil {
 		return nil
 	}
 	go func() {
 		for t.Wait() {
-			ring()
+			f()
 		}
 	}()
 	return t

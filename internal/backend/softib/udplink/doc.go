@@ -1,0 +1,22 @@
+// Package udplink carries RoCEv2 over ordinary UDP sockets, as a softib.Network.
+//
+// It works only on Linux. RoCE's checksum, the ICRC, covers the IP header, and no other
+// system lets a socket predict the header that the kernel will write.
+//
+// # Files
+//
+//	network.go        the Network, and the choice of a loopback source address
+//	port_linux.go     opening and closing a port
+//	socket_linux.go   a port's sockets
+//	route_linux.go    routes and their MTUs
+//	send_linux.go     sending, with segmentation offload (UDP_SEGMENT)
+//	receive_linux.go  receiving, with coalescing (UDP_GRO), and ICMP errors
+//	mmsg_linux.go     the system calls that send and receive batches
+//	timer_linux.go    a port's timer
+//
+// # Locks and goroutines
+//
+// Each port has one mutex, port.mu, which guards its sockets and its state for sending.
+// Receiving needs no lock, because calls to Receive do not overlap. The only goroutine
+// is the one that serves a port's timer.
+package udplink
