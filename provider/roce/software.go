@@ -8,10 +8,10 @@ import (
 
 // Config configures software RoCE. The zero Config works.
 //
-// All software providers of a process share one socket for each local address,
-// which keeps the Config of the provider that opened it until nothing uses it.
+// All software providers of a process share one socket for each local address.
+// The socket keeps the Config of the provider that opened it, until nothing uses it.
 type Config struct {
-	// SocketBuffer is the size in bytes to ask for as each socket's buffer, or
+	// SocketBuffer is the size in bytes to request for each socket's buffer, or
 	// zero for 4 MiB. Linux grants no more than net.core.rmem_max, and the
 	// connections of an address share what it grants.
 	SocketBuffer int
@@ -20,6 +20,8 @@ type Config struct {
 	DisableOffload bool
 }
 
+// ports is shared by all software providers, because only one socket can have UDP port
+// 4791 of an address.
 var ports softib.Ports
 
 // Software returns a provider that speaks RoCEv2 over UDP sockets.
@@ -35,22 +37,24 @@ func Software(cfg Config) provider.Provider {
 // Stats count the packets of software RoCE.
 type Stats struct {
 	Sent, Received int64
-	// These were dropped. Malformed ones made no sense, Truncated ones were
-	// cut short, Corrupt ones had a wrong ICRC, and Unsolicited ones were for
-	// no queue pair or connection of their sender's.
+	// These count dropped packets. Malformed packets could not be decoded,
+	// Truncated ones were cut short, and Corrupt ones had a wrong checksum (ICRC).
+	// Unsolicited ones matched no queue pair or connection with their sender.
 	Malformed, Truncated, Corrupt, Unsolicited int64
-	// Overflowed were requests and datagrams that found their queue full.
+	// Overflowed counts connection requests and datagrams that found their queue full.
 	Overflowed int64
-	// Retransmitted were sent again, and Timeouts counts the times that the
-	// reason for sending data again was silence.
+	// Retransmitted counts packets that were sent again. Timeouts counts the
+	// times that data was sent again because no acknowledgement came in time.
 	Retransmitted, Timeouts int64
-	// Duplicates had arrived before, and OutOfSequence ones came after a gap.
+	// Duplicates counts packets that had arrived before, and OutOfSequence those
+	// that came after a gap.
 	Duplicates, OutOfSequence int64
-	// NotReady were messages that found no receive posted.
+	// NotReady counts messages that found no receive posted.
 	NotReady int64
-	// Keepalives were sent to silent peers.
+	// Keepalives counts the probes that were sent on idle connections.
 	Keepalives int64
-	// Resolutions were SIDR requests.
+	// Resolutions counts the requests that peers sent to look up a datagram
+	// socket (SIDR requests).
 	Resolutions int64
 }
 

@@ -24,7 +24,7 @@ const failureTimeout = time.Second
 // noticedWithin is how soon a failure must be reported.
 func noticedWithin(timeout time.Duration) time.Duration { return timeout * 3 / 2 }
 
-var endless = rstream.Test{Size: 70_001, Count: 1, Iterations: 1 << 20, Verify: true}
+var endlessRun = rstream.Test{Size: 70_001, Count: 1, Iterations: 1 << 20, Verify: true}
 
 // failingAfter is onHost with a failure timeout.
 func failingAfter(t *testing.T, timeout time.Duration) (conntest.Setup, *softib.Provider) {
@@ -35,7 +35,7 @@ func failingAfter(t *testing.T, timeout time.Duration) (conntest.Setup, *softib.
 
 // dialEndless connects to a new rstream in guest 1.
 func dialEndless(t *testing.T, s conntest.Setup) *conn.Conn {
-	addr, _ := rstreamServer(t, lab.Guest(t, 1).Addr(rail), endless)
+	addr, _ := rstreamServer(t, lab.Guest(t, 1).Addr(rail), endlessRun)
 	return dialAddr(t, s, addr)
 }
 
@@ -45,7 +45,8 @@ type failure struct {
 	at  time.Time
 }
 
-func watch(work func() error) <-chan failure {
+// startWork runs work in a goroutine, and reports its end on the channel.
+func startWork(work func() error) <-chan failure {
 	ended := make(chan failure, 1)
 	go func() {
 		err := work()
@@ -70,7 +71,7 @@ func flood(c net.Conn) func() error {
 	}
 }
 
-// requireLost makes a cut, which is what must end all the work, and in time.
+// requireLost calls cut, and checks that all the work then ends in time with ErrPeerLost.
 func requireLost(t *testing.T, timeout time.Duration, cut func(), work ...<-chan failure) (cutAt time.Time) {
 	t.Helper()
 	time.Sleep(timeout / 3)
@@ -87,7 +88,7 @@ func requireLost(t *testing.T, timeout time.Duration, cut func(), work ...<-chan
 }
 
 func TestLabSoftwareCut(t *testing.T) {
-	if echoing(t) {
+	if runIfEchoer(t) {
 		return
 	}
 	far := lab.Namespace(t)
@@ -107,9 +108,9 @@ func TestLabSoftwareCut(t *testing.T) {
 			require.Positive(t, c.Info().DetectionTime)
 			require.LessOrEqual(t, c.Info().DetectionTime, failureTimeout)
 			requireEcho(t, c, 100)
-			work := []<-chan failure{watch(drain(c))}
+			work := []<-chan failure{startWork(drain(c))}
 			if test.busy {
-				work = append(work, watch(flood(c)))
+				work = append(work, startWork(flood(c)))
 			}
 			cutAt := requireLost(t, failureTimeout, func() { test.cut(t, rail) }, work...)
 			at, why := e.ended(t)
@@ -132,7 +133,7 @@ func TestLabSoftwareCut(t *testing.T) {
 		s, _ := failingAfter(t, failureTimeout)
 		c := dialAddr(t, s, e.addr)
 		requireEcho(t, c, 100)
-		ended := watch(drain(c))
+		ended := startWork(drain(c))
 		e.Kill()
 		killed := time.Now()
 		startEchoerAt(t, far, e.addr, failureTimeout)
@@ -148,18 +149,18 @@ func TestLabSoftwareCutFromRstream(t *testing.T) {
 	for name, work := range map[string]func(c net.Conn) func() error{
 		"Idle": drain,
 		"Busy": func(c net.Conn) func() error {
-			return func() error { _, err := endless.Client(c); return err }
+			return func() error { _, err := endlessRun.Client(c); return err }
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s, _ := failingAfter(t, lab.GuestTimeout)
-			requireLost(t, lab.GuestTimeout, func() { guest.Cut(t, rail) }, watch(work(dialEndless(t, s))))
+			requireLost(t, lab.GuestTimeout, func() { guest.Cut(t, rail) }, startWork(work(dialEndless(t, s))))
 		})
 	}
 }
 
 func TestLabSoftwareSurvivesOutage(t *testing.T) {
-	if echoing(t) {
+	if runIfEchoer(t) {
 		return
 	}
 	far, guest := lab.Namespace(t), lab.Guest(t, 1)
@@ -167,30 +168,31 @@ func TestLabSoftwareSurvivesOutage(t *testing.T) {
 	s, _ := failingAfter(t, failureTimeout)
 	idle, busy := dialAddr(t, s, e.addr), dialAddr(t, s, e.addr)
 	s.Dialer.FailureTimeout = lab.GuestTimeout
-	toC := dialEndless(t, s)
+	toRstream := dialEndless(t, s)
 	work := []<-chan failure{
-		watch(func() error { _, err := endless.Client(toC); return err }),
-		// An echoer is the other end of any run.
-		watch(func() error { _, err := endless.Client(busy); return err }),
+		startWork(func() error { _, err := endlessRun.Client(toRstream); return err }),
+		// An echoer can act as the server of any rstream test.
+		startWork(func() error { _, err := endlessRun.Client(busy); return err }),
 	}
 	require.Positive(t, far.Outage(t, rail, failureTimeout/4))
 	require.Positive(t, guest.Outage(t, rail, lab.GuestTimeout/4))
 	time.Sleep(lab.GuestTimeout)
 
 	requireEcho(t, idle, 100)
-	for i, c := range []*conn.Conn{toC, busy} {
+	for i, c := range []*conn.Conn{toRstream, busy} {
 		before := c.Stats().BytesReceived
-		require.Eventually(t, func() bool { return len(work[i]) > 0 || c.Stats().BytesReceived > before }, lab.Patience, time.Millisecond)
+		endedOrProgressed := func() bool { return len(work[i]) > 0 || c.Stats().BytesReceived > before }
+		require.Eventually(t, endedOrProgressed, lab.Patience, time.Millisecond)
 		if len(work[i]) > 0 {
 			t.Fatal((<-work[i]).err)
 		}
 	}
 }
 
-// Our reader pauses for ten failure timeouts under a flood from rstream, and
-// under one from an echoer, whose own reader is thereby held up.
+// The local reader pauses for ten failure timeouts while rstream and an echoer both send
+// to it. The pause blocks the echoer's reader too. No connection may fail.
 func TestLabSoftwarePausedReader(t *testing.T) {
-	if echoing(t) {
+	if runIfEchoer(t) {
 		return
 	}
 	e := startEchoer(t, lab.Namespace(t), lab.GuestTimeout)
@@ -198,11 +200,12 @@ func TestLabSoftwarePausedReader(t *testing.T) {
 	run := rstream.Test{Size: 300_001, Count: 4, Iterations: 1, Verify: true}
 	l := s.Listener(t)
 	client := rstreamClient(t, l, run)
-	fromC := conntest.Accept(t, l)
+	fromRstream := conntest.Accept(t, l)
 	resume := make(chan struct{})
-	served := watch(func() error { _, err := run.Server(pausing{fromC, resume}); return err })
+	served := startWork(func() error { _, err := run.Server(pausedReader{fromRstream, resume}); return err })
 
-	c, data := dialAddr(t, s, e.addr), conntest.Bytes(1, 32<<20)
+	c := dialAddr(t, s, e.addr)
+	data := conntest.Bytes(1, 32<<20)
 	var writer errgroup.Group
 	writer.Go(func() error {
 		if _, err := c.Write(data); err != nil {
@@ -217,19 +220,19 @@ func TestLabSoftwarePausedReader(t *testing.T) {
 	conntest.RequireStream(t, c, data)
 	require.NoError(t, writer.Wait())
 	require.NoError(t, (<-served).err)
-	require.NoError(t, fromC.Close())
+	require.NoError(t, fromRstream.Close())
 	_, err := run.Elapsed(client.Wait())
 	require.NoError(t, err)
 	require.Zero(t, p.Counters().NotReady)
 }
 
-// A pausing stream reads nothing after rstream's greeting until resume is closed.
-type pausing struct {
+// A pausedReader reads nothing after rstream's greeting until resume is closed.
+type pausedReader struct {
 	*conn.Conn
 	resume chan struct{}
 }
 
-func (p pausing) Read(b []byte) (int, error) {
+func (p pausedReader) Read(b []byte) (int, error) {
 	if p.Stats().BytesSent > 0 {
 		<-p.resume
 	}

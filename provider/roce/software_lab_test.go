@@ -5,13 +5,9 @@ package roce_test
 import (
 	"bytes"
 	"fmt"
-	"io"
 	"math/rand/v2"
-	"net"
 	"net/netip"
 	"os"
-	"strconv"
-	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -22,120 +18,14 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
-	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab/rstream"
-	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/wire/dissect"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/roce"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
-
-const rail = lab.RXE1
-
-// onHost returns settings for the host's software RoCE, with a provider that has
-// learnt nothing from earlier tests.
-func onHost(t *testing.T, cfg softib.Config) (conntest.Setup, *softib.Provider) {
-	// What is known of a link may be 100 ms old, and an earlier test may have changed it.
-	link, err := net.InterfaceByName(rail.Interface())
-	require.NoError(t, err)
-	require.Eventually(t, func() bool {
-		mtu, err := netinfo.LinkMTU(link.Name)
-		return err == nil && mtu == link.MTU
-	}, lab.Patience, 10*time.Millisecond)
-	cfg.Exclusive = true
-	p := softib.New(udplink.Network{Buffer: udplink.StockBuffer}, cfg)
-	t.Cleanup(func() { _ = p.Close() })
-	return streams(p, lab.Host.Addr(rail)), p
-}
-
-func dialAddr(t *testing.T, s conntest.Setup, addr netip.AddrPort) *conn.Conn {
-	t.Helper()
-	c, err := s.Dialer.Dial(s.Network, addr.String())
-	require.NoError(t, err)
-	t.Cleanup(c.(*conn.Conn).Abort)
-	require.NoError(t, c.SetDeadline(time.Now().Add(lab.Patience)))
-	return c.(*conn.Conn)
-}
-
-// rstreamServer starts rstream on an address of guest 1's.
-func rstreamServer(t *testing.T, ip netip.Addr, run rstream.Test) (netip.AddrPort, *lab.Process) {
-	addr := netip.AddrPortFrom(ip, lab.Port(t))
-	server := lab.Guest(t, 1).Start(t, "%s", run.ServerCommand(addr))
-	lab.Guest(t, 1).WaitListening(t, addr.Port())
-	return addr, server
-}
-
-func rstreamClient(t *testing.T, l net.Listener, run rstream.Test) *lab.Process {
-	return lab.Guest(t, 1).Start(t, "%s", run.ClientCommand(l.Addr().(*net.TCPAddr).AddrPort()))
-}
-
-// play runs one end of rstream's test on c, and checks that rstream is content.
-func play(t *testing.T, c *conn.Conn, run rstream.Test, end func(io.ReadWriter) (time.Duration, error), other *lab.Process) {
-	t.Helper()
-	require.NoError(t, c.SetDeadline(time.Now().Add(lab.Patience)))
-	_, err := end(c)
-	require.NoError(t, err)
-	require.NoError(t, c.Close())
-	_, err = run.Elapsed(other.Wait())
-	require.NoError(t, err)
-}
-
-// An echoer is another process of ours, which echoes streams: through rxe in a
-// guest, and in software elsewhere.
-type echoer struct {
-	*lab.Process
-	addr netip.AddrPort
-}
-
-func startEchoer(t *testing.T, m lab.Machine, failureTimeout time.Duration) echoer {
-	return startEchoerAt(t, m, netip.AddrPortFrom(m.Addr(rail), lab.Port(t)), failureTimeout)
-}
-
-func startEchoerAt(t *testing.T, m lab.Machine, addr netip.AddrPort, failureTimeout time.Duration) echoer {
-	backend := provider.Software
-	if strings.HasPrefix(m.String(), "guest") {
-		backend = provider.Adapter
-	}
-	p := m.Spawn(t, "echoer", lab.Env("ADDR", addr), lab.Env("BACKEND", backend), lab.Env("TIMEOUT", failureTimeout))
-	p.WaitFor("^listening")
-	return echoer{p, addr}
-}
-
-// echoing reports whether this process is an echoer, once it has finished.
-func echoing(t *testing.T) bool {
-	if lab.Role() != "echoer" {
-		return false
-	}
-	timeout, err := time.ParseDuration(os.Getenv("TIMEOUT"))
-	require.NoError(t, err)
-	lc := conn.ListenConfig{Backend: provider.Backend(os.Getenv("BACKEND")), FailureTimeout: timeout}
-	l := conntest.Setup{Network: "roce", Address: os.Getenv("ADDR"), Listen: lc}.Listener(t)
-	fmt.Println("listening")
-	go func() {
-		for c, err := l.Accept(); err == nil; c, err = l.Accept() {
-			go func() {
-				defer c.Close()
-				err := echo(c)
-				fmt.Println("ended", time.Now().UnixNano(), err)
-			}()
-		}
-	}()
-	_, _ = io.Copy(io.Discard, os.Stdin)
-	return true
-}
-
-// ended waits for a stream to end, and returns when and why it did.
-func (e echoer) ended(t *testing.T) (time.Time, string) {
-	m := e.WaitFor(`^ended (\d+) (.*)`)
-	at, err := strconv.ParseInt(m[1], 10, 64)
-	require.NoError(t, err)
-	return time.Unix(0, at), m[2]
-}
-
-var someBulk = rstream.Test{Size: 70_001, Count: 2, Iterations: 2, Verify: true}
 
 func TestLabSoftwareRstream(t *testing.T) {
 	run := rstream.Test{Size: 300_001, Count: 4, Iterations: 2, Verify: true}
@@ -152,13 +42,13 @@ func TestLabSoftwareRstream(t *testing.T) {
 			addr, server := rstreamServer(t, lab.Guest(t, 1).Addr(rail), run)
 			c := dialAddr(t, s, addr)
 			require.Equal(t, link.pathMTU, c.Info().Path.MTU.Value)
-			play(t, c, run, run.Client, server)
+			runAgainstRstream(t, c, run, run.Client, server)
 
 			l := s.Listener(t)
 			client := rstreamClient(t, l, run)
 			c = conntest.Accept(t, l)
 			require.Equal(t, link.pathMTU, c.Info().Path.MTU.Value)
-			play(t, c, run, run.Server, client)
+			runAgainstRstream(t, c, run, run.Server, client)
 
 			counters := p.Counters()
 			t.Logf("%+v", counters)
@@ -171,18 +61,18 @@ func TestLabSoftwareRstream(t *testing.T) {
 	}
 }
 
-// TestLabSoftwareOnTheWire has tshark and gopacket read a conversation with
-// rstream in each family, and checks the class of every packet.
+// TestLabSoftwareOnTheWire decodes the traffic with rstream in each IP family, using
+// tshark and gopacket, and checks the class of every packet.
 func TestLabSoftwareOnTheWire(t *testing.T) {
 	guest := lab.Guest(t, 1)
 	capture := guest.Capture(t, rail)
 	s, p := onHost(t, softib.Config{})
 	s.Dialer.Class = qos.LowLatency
 	for _, ip := range []netip.Addr{guest.Addr(rail), guest.Addr6(rail)} {
-		addr, server := rstreamServer(t, ip, someBulk)
+		addr, server := rstreamServer(t, ip, shortRun)
 		c := dialAddr(t, s, addr)
 		require.True(t, c.Info().ClassApplied)
-		play(t, c, someBulk, someBulk.Client, server)
+		runAgainstRstream(t, c, shortRun, shortRun.Client, server)
 	}
 	counters := p.Counters()
 	require.Zero(t, counters.Corrupt+counters.Malformed+counters.Truncated, "%+v", counters)
@@ -221,7 +111,7 @@ func TestLabSoftwareOnTheWire(t *testing.T) {
 
 // A listener in software answers in its dialer's class.
 func TestLabSoftwareClassBetweenOurEnds(t *testing.T) {
-	if echoing(t) {
+	if runIfEchoer(t) {
 		return
 	}
 	far := lab.Namespace(t)
@@ -238,115 +128,27 @@ func TestLabSoftwareClassBetweenOurEnds(t *testing.T) {
 	}
 }
 
-func TestLabSoftwareMTU(t *testing.T) {
-	const narrow, wide = 1024, 4096
-	narrowSwitch := func(t *testing.T, m lab.Machine) {
-		// The machine keeps its own MTU, and so knows nothing of this.
-		m.SetMTU(t, rail, 1500)
-		rail.Lose(t, 0) // for no batch to slip through whole
-		m.Run(t, "ip link set %s mtu $LAB_MTU", rail.Interface())
-	}
-	narrowHost := func(t *testing.T, _ lab.Machine) { lab.Host.SetMTU(t, rail, 1500) }
-	narrowPeer := func(t *testing.T, m lab.Machine) { m.SetMTU(t, rail, 1500) }
-	narrowRoute := func(t *testing.T, m lab.Machine) {
-		lab.Host.Run(t, "ip route add %v dev %s mtu 2200", m.Addr(rail), rail.Interface())
-		t.Cleanup(func() { lab.Host.Run(t, "ip route delete %v", m.Addr(rail)) })
-	}
-
-	for name, machine := range map[string]func(testing.TB) lab.Machine{
-		"ToSoftware": lab.Namespace,
-		"ToRXE":      func(tb testing.TB) lab.Machine { return lab.Guest(tb, 1) },
-	} {
-		t.Run(name, func(t *testing.T) {
-			if echoing(t) {
-				return
-			}
-			m := machine(t)
-			e := startEchoer(t, m, 0)
-			for _, test := range []struct {
-				name    string
-				arrange func(*testing.T, lab.Machine)
-				want    int
-			}{
-				{"Wide", func(*testing.T, lab.Machine) {}, wide},
-				{"NarrowHost", narrowHost, narrow},
-				{"NarrowRoute", narrowRoute, 2048},
-				{"NarrowPeer", narrowPeer, narrow},
-				{"NarrowSwitch", narrowSwitch, narrow},
-			} {
-				t.Run(test.name, func(t *testing.T) {
-					test.arrange(t, m)
-					s, _ := onHost(t, softib.Config{})
-					c := dialAddr(t, s, e.addr)
-					require.Equal(t, test.want, c.Info().Path.MTU.Value)
-					requireEcho(t, c, 100_000)
-					require.NoError(t, c.Close())
-				})
-			}
-		})
-	}
-
-	// Linux asks for its own link's MTU and no other, so it can only be told.
-	for name, arrange := range map[string]func(*testing.T, lab.Machine){"NarrowHost": narrowHost, "NarrowSwitch": narrowSwitch} {
-		t.Run("FromRstream/"+name, func(t *testing.T) {
-			arrange(t, lab.Guest(t, 1))
-			s, _ := onHost(t, softib.Config{})
-			failures := make(chan error, 8)
-			s.Listen.Trace = &conn.Trace{AttemptFailed: func(a conn.Attempt) { failures <- a.Err }}
-			l := s.Listener(t)
-			if name == "NarrowSwitch" {
-				first := rstreamClient(t, l, someBulk)
-				select {
-				case err := <-failures:
-					require.ErrorContains(t, err, "MTU, 4096 bytes")
-				case <-time.After(lab.Patience / 4):
-					t.Fatal("the listener saw nothing wrong")
-				}
-				first.Kill()
-			}
-			client := rstreamClient(t, l, someBulk)
-			require.NotErrorIs(t, client.Exit(lab.Patience/4), os.ErrDeadlineExceeded)
-			require.Contains(t, client.Output(), "Connection refused")
-		})
-	}
-
-	t.Run("NarrowedLater", func(t *testing.T) {
-		if echoing(t) {
-			return
-		}
-		e := startEchoer(t, lab.Namespace(t), 0)
-		s, _ := onHost(t, softib.Config{})
-		c := dialAddr(t, s, e.addr)
-		requireEcho(t, c, 100_000)
-		lab.Host.SetMTU(t, rail, 1500)
-		_, _ = c.Write(make([]byte, 8000))
-		_, err := io.ReadAll(c)
-		require.ErrorIs(t, err, conn.ErrPeerLost)
-		require.ErrorContains(t, err, "MTU of 4096")
-	})
-}
-
 func TestLabSoftwareUnprivileged(t *testing.T) {
 	if lab.Role() == "nobody" {
 		require.NotZero(t, os.Getuid())
 		c, err := conn.Dial("roce", os.Getenv("ADDR"))
 		require.NoError(t, err)
 		require.Equal(t, provider.Software, c.(*conn.Conn).Info().Backend)
-		_, err = someBulk.Client(c)
+		_, err = shortRun.Client(c)
 		require.NoError(t, err)
 		require.NoError(t, c.Close())
 		return
 	}
-	addr, server := rstreamServer(t, lab.Guest(t, 1).Addr(rail), someBulk)
+	addr, server := rstreamServer(t, lab.Guest(t, 1).Addr(rail), shortRun)
 	lab.Host.Spawn(t, "nobody", lab.Unprivileged(0), lab.Env("ADDR", addr)).Wait()
-	_, err := someBulk.Elapsed(server.Wait())
+	_, err := shortRun.Elapsed(server.Wait())
 	require.NoError(t, err)
 }
 
 func TestLabSoftwareWithoutOffload(t *testing.T) {
-	addr, server := rstreamServer(t, lab.Guest(t, 1).Addr(rail), someBulk)
+	addr, server := rstreamServer(t, lab.Guest(t, 1).Addr(rail), shortRun)
 	s := streams(roce.Software(roce.Config{DisableOffload: true}), lab.Host.Addr(rail))
-	play(t, dialAddr(t, s, addr), someBulk, someBulk.Client, server)
+	runAgainstRstream(t, dialAddr(t, s, addr), shortRun, shortRun.Client, server)
 }
 
 func TestLabSoftwareRefused(t *testing.T) {
@@ -361,7 +163,7 @@ func TestLabSoftwareRefused(t *testing.T) {
 	require.ErrorContains(t, dial(lab.Namespace(t), lab.Port(t)), "UDP port 4791 is closed")
 }
 
-// The kernel's own rxe has the port on every address of a guest.
+// The kernel's rxe driver holds UDP port 4791 on every address of a guest.
 func TestLabSoftwarePortTaken(t *testing.T) {
 	if guest := lab.Guest(t, 1); guest.Enter(t) {
 		lc := conn.ListenConfig{Backend: provider.Software}
@@ -371,15 +173,16 @@ func TestLabSoftwarePortTaken(t *testing.T) {
 	}
 }
 
-// A client that comes back with its last life's GUID and queue pair number is
+// A client that restarts with the same GUID and queue pair number as before is
 // rejected as stale by Linux, which also ends the old connection.
 func TestLabSoftwareStale(t *testing.T) {
-	if echoing(t) {
+	if runIfEchoer(t) {
 		return
 	}
 	e := startEchoer(t, lab.Guest(t, 1), time.Minute)
 	same := rand.Uint64() | 1<<20
-	life := func() softib.Config {
+	// A provider's first two random numbers are its GUID and its first queue pair number.
+	sameIDs := func() softib.Config {
 		var draws atomic.Int32
 		return softib.Config{Rand: func() uint64 {
 			if draws.Add(1) <= 2 {
@@ -388,11 +191,11 @@ func TestLabSoftwareStale(t *testing.T) {
 			return rand.Uint64()
 		}}
 	}
-	s, p := onHost(t, life())
+	s, p := onHost(t, sameIDs())
 	requireEcho(t, dialAddr(t, s, e.addr), 100)
 	require.NoError(t, p.Close())
 
-	s, _ = onHost(t, life())
+	s, _ = onHost(t, sameIDs())
 	retried := make(chan error, 16)
 	s.Dialer.Trace = &conn.Trace{Retry: func(a conn.Attempt, _ time.Duration) { retried <- a.Err }}
 	requireEcho(t, dialAddr(t, s, e.addr), 100)

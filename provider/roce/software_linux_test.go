@@ -16,45 +16,10 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
 	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/roce"
 )
-
-const patience = 30 * time.Second
-
-func software(cfg roce.Config) verbs.Provider { return roce.Software(cfg).(verbs.Provider) }
-
-// streams returns the settings for streams that use p at both ends.
-func streams(p provider.Provider, listenAt netip.Addr) conntest.Setup {
-	only := []provider.Provider{p}
-	return conntest.Setup{
-		Network: "roce", Address: netip.AddrPortFrom(listenAt, 0).String(),
-		Listen: conn.ListenConfig{Providers: only}, Dialer: conn.Dialer{Providers: only},
-	}
-}
-
-func stockStreams(*testing.T) conntest.Setup {
-	return streams(software(roce.Config{SocketBuffer: udplink.StockBuffer}), conntest.Loopback())
-}
-
-// requireEcho sends n bytes on c, and checks that they come back.
-func requireEcho(t *testing.T, c net.Conn, n int) {
-	t.Helper()
-	sent, got := conntest.Bytes(byte(n), n), make([]byte, n)
-	var writer errgroup.Group
-	writer.Go(func() error { _, err := c.Write(sent); return err })
-	_, err := io.ReadFull(c, got)
-	require.NoError(t, err)
-	require.NoError(t, writer.Wait())
-	require.True(t, bytes.Equal(sent, got), "the echo differs")
-}
-
-func echo(c net.Conn) error {
-	_, err := io.Copy(c, c)
-	return err
-}
 
 func TestSoftwareConformance(t *testing.T) {
 	fresh := func(*testing.T) conformance.Setup {
@@ -107,18 +72,25 @@ func TestSoftwareCountsBadPackets(t *testing.T) {
 	client, server := stockStreams(t).Pair(t)
 	go func() { _ = echo(server) }()
 	to := netip.AddrPortFrom(server.LocalAddr().(*net.TCPAddr).AddrPort().Addr(), ib.UDPPort)
-	stranger, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(conntest.Loopback(), 0)))
+	otherSender, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(conntest.Loopback(), 0)))
 	require.NoError(t, err)
-	defer stranger.Close()
+	defer otherSender.Close()
 
 	var envelope ib.Envelope
-	envelope.Reset(stranger.LocalAddr().(*net.UDPAddr).AddrPort(), to.Addr())
-	sealed := func(b []byte) []byte { envelope.Seal(b, 0); return b }
+	envelope.Reset(otherSender.LocalAddr().(*net.UDPAddr).AddrPort(), to.Addr())
+	sealed := func(b []byte) []byte {
+		envelope.Seal(b, 0)
+		return b
+	}
 	send := func() []byte {
 		return (&ib.Packet{Opcode: ib.SendOnly, DestQP: 7, Payload: []byte("data")}).Append(nil)
 	}
 	damaged := sealed(send())
-	for _, ok := envelope.Solve(damaged, 0); ok; _, ok = envelope.Solve(damaged, 0) {
+	// Change the packet until its ICRC is wrong for every IPv4 ID.
+	for {
+		if _, ok := envelope.Solve(damaged, 0); !ok {
+			break
+		}
 		damaged[ib.BTHLen]++
 	}
 
@@ -129,10 +101,10 @@ func TestSoftwareCountsBadPackets(t *testing.T) {
 		sealed(append([]byte{0xff}, send()[1:]...)),
 		sealed(send()),
 	} {
-		_, err := stranger.WriteToUDPAddrPort(packet, to)
+		_, err := otherSender.WriteToUDPAddrPort(packet, to)
 		require.NoError(t, err)
 	}
-	requireEcho(t, client, 1000) // which comes after them
+	requireEcho(t, client, 1000) // The echo arrives after those packets, so they have been counted.
 	after := roce.SoftwareStats()
 	require.EqualValues(t, 3, after.Truncated-before.Truncated)
 	require.EqualValues(t, 1, after.Corrupt-before.Corrupt)
@@ -143,18 +115,26 @@ func TestSoftwareCountsBadPackets(t *testing.T) {
 // Many senders, each with a socket of its own, all get through one small buffer.
 func TestSoftwareSharesOneBuffer(t *testing.T) {
 	s := stockStreams(t)
-	l, data := s.Listener(t), conntest.Bytes(1, 512<<10)
+	l := s.Listener(t)
+	data := conntest.Bytes(1, 512<<10)
 	var clients, servers []*conn.Conn
 	for range 32 {
 		s.Dialer.Source = conntest.Loopback()
-		clients, servers = append(clients, s.Dial(t, l)), append(servers, conntest.Accept(t, l))
+		clients = append(clients, s.Dial(t, l))
+		servers = append(servers, conntest.Accept(t, l))
 	}
 	var group errgroup.Group
 	got := make([][]byte, len(servers))
 	for i, c := range clients {
-		require.NoError(t, servers[i].SetDeadline(time.Now().Add(patience)))
-		group.Go(func() (err error) { got[i], err = io.ReadAll(servers[i]); return err })
-		group.Go(func() error { _, _ = c.Write(data); return c.Close() })
+		require.NoError(t, servers[i].SetDeadline(time.Now().Add(testTimeout)))
+		group.Go(func() (err error) {
+			got[i], err = io.ReadAll(servers[i])
+			return err
+		})
+		group.Go(func() error {
+			_, _ = c.Write(data) // Close reports any failure.
+			return c.Close()
+		})
 	}
 	require.NoError(t, group.Wait())
 	for _, b := range got {

@@ -30,8 +30,8 @@ func TestLabSoftwareEveryOperation(t *testing.T) {
 		path, err := device.Route(t.Context(), verbs.Query{Remote: netip.MustParseAddrPort(os.Getenv("ADDR"))})
 		require.NoError(t, err)
 		cfg := conformance.Config()
-		// Linux recovers a second loss only by its timer, so keep that short, though all
-		// of its retries together must outlast a stall of the host.
+		// Linux recovers a second loss only by its timer, so keep that short. All its
+		// retries together must still outlast a stall of the host.
 		cfg.Timers.QP.AckTimeout, cfg.Timers.QP.Retries = 250*time.Millisecond, 7
 		qp, err := device.NewQP(t.Context(), path, cfg)
 		require.NoError(t, err)
@@ -66,33 +66,34 @@ func TestLabSoftwareEveryOperation(t *testing.T) {
 	require.NotZero(t, counters.Retransmitted)
 }
 
-// exercise is what both ends do. It posts no receive until refused says that a Send
-// has found an end not ready.
-func exercise(t *testing.T, e *conformance.End, refused func() bool) {
+// exercise runs the operations at one end. It posts no receive until sawRNR reports
+// that a Send has drawn a "receiver not ready" NAK.
+func exercise(t *testing.T, e *conformance.End, sawRNR func() bool) {
 	sizes := []int{1, 4096, 4097, 20_000, 600_001, 3, 70_000, 8192, 300_000}
-	const most, rounds = 600_001, 3
-	data := conformance.Pattern(1, most)
+	const maxSize, rounds = 600_001, 3
+	data := conformance.Pattern(1, maxSize)
 	source := e.Register(data, verbs.RemoteRead)
-	target := e.Register(make([]byte, most), verbs.RemoteRead|verbs.RemoteWrite)
+	target := e.Register(make([]byte, maxSize), verbs.RemoteRead|verbs.RemoteWrite)
 	var sinks []*verbs.Region
 	for _, size := range sizes {
 		sinks = append(sinks, e.Register(make([]byte, size), verbs.LocalWrite))
 	}
 
-	type place struct {
+	type remoteBuffer struct {
 		Addr uint64
 		Key  uint32
 	}
 	exchange := func(out []byte) []byte {
 		in := e.Register(make([]byte, len(out)), verbs.LocalWrite)
-		e.Post(verbs.SendWR{Op: verbs.OpSendImm, Flags: verbs.Signaled, Imm: 7, Segments: []verbs.Segment{e.Register(out, 0).Segment(0, len(out))}})
-		require.Eventually(t, refused, lab.Patience, 100*time.Millisecond)
+		segment := e.Register(out, 0).Segment(0, len(out))
+		e.Post(verbs.SendWR{Op: verbs.OpSendImm, Flags: verbs.Signaled, Imm: 7, Segments: []verbs.Segment{segment}})
+		require.Eventually(t, sawRNR, lab.Patience, 100*time.Millisecond)
 		e.PostRecv(0, in.Segment(0, len(out)))
 		require.Equal(t, verbs.Completion{Op: verbs.OpRecvImm, Len: uint32(len(out)), Imm: 7}, e.Received())
 		e.Sent()
 		return in.Buf
 	}
-	theirs := []place{{source.Addr, source.RemoteKey}, {target.Addr, target.RemoteKey}}
+	theirs := []remoteBuffer{{source.Addr, source.RemoteKey}, {target.Addr, target.RemoteKey}}
 	hello, err := binary.Append(nil, binary.BigEndian, theirs)
 	require.NoError(t, err)
 	_, err = binary.Decode(exchange(hello), binary.BigEndian, theirs)
@@ -104,9 +105,11 @@ func exercise(t *testing.T, e *conformance.End, refused func() bool) {
 			// What is read back from the target has just been written there.
 			read := theirs[(round+i)%2]
 			e.Post(verbs.SendWR{
-				Op: verbs.OpWrite, Segments: []verbs.Segment{source.Segment(0, size)}, RemoteAddr: theirs[1].Addr, RemoteKey: theirs[1].Key,
+				Op: verbs.OpWrite, Segments: []verbs.Segment{source.Segment(0, size)},
+				RemoteAddr: theirs[1].Addr, RemoteKey: theirs[1].Key,
 			}, verbs.SendWR{
-				Op: verbs.OpRead, Flags: verbs.Signaled, Segments: []verbs.Segment{sinks[i].Segment(0, size)}, RemoteAddr: read.Addr, RemoteKey: read.Key,
+				Op: verbs.OpRead, Flags: verbs.Signaled, Segments: []verbs.Segment{sinks[i].Segment(0, size)},
+				RemoteAddr: read.Addr, RemoteKey: read.Key,
 			})
 		}
 		for i, size := range sizes {
