@@ -24,6 +24,17 @@
 // A GID is the 128-bit address of a port, and on RoCE it is the IP address. A LID is
 // the 16-bit address of a port within an InfiniBand subnet. A GUID identifies an adapter.
 //
+// # Files
+//
+//	manager.go     the Manager, its limits and the dispatch of messages
+//	conn.go        a connection's states
+//	active.go      dialing
+//	passive.go     listening, accepting and rejecting
+//	close.go       disconnection and time-wait
+//	sidr.go        service ID resolution
+//	retransmit.go  timers and retransmission
+//	addr.go        routes, addresses and ports
+//
 // # Concurrency
 //
 // A [Manager] is a state machine: it does no I/O, starts no goroutine and is told the

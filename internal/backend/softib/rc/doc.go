@@ -25,8 +25,24 @@
 // Between two ends that both run this package, ACKs also carry a receive window,
 // and a NAK may be repeated. See [Peer].
 //
+// # Files
+//
+//	qp.go          the QP, its settings and its completions
+//	requester.go   the send queue
+//	transmit.go    the sending of requests, within the windows
+//	batch.go       the shaping of Writes for segmentation offload
+//	recovery.go    the handling of ACKs, NAKs and Read responses
+//	timeout.go     the round-trip estimate and the retransmission timeout
+//	congestion.go  the congestion window
+//	probe.go       keepalives and MTU probes
+//	peer.go        the window that queue pairs to one port share
+//	responder.go   the receive queue, and the peer's Sends and Writes
+//	read.go        the peer's Reads
+//	ack.go         the sending of ACKs and NAKs
+//
 // # Concurrency
 //
-// Nothing here is safe for concurrent use. The queue pairs of one [Peer] share state,
-// so one lock must cover them all. Times are durations since any fixed moment.
+// The package has no locks and no goroutines, and is not safe for concurrent use. The
+// queue pairs of one [Peer] share state, so one lock of the owner's must cover them all.
+// Times are durations since any fixed moment.
 package rc
