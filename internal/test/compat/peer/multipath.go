@@ -1,0 +1,161 @@
+//go:build lab
+
+package main
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+
+	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/pathsel"
+	"github.com/rdmaconn/rdmaconn/provider"
+)
+
+// A fixedPlan is a conn.PathSource that always gives the same answer.
+type fixedPlan conn.PathPlan
+
+func (p fixedPlan) Plan(context.Context, conn.PathRequest) (conn.PathPlan, error) {
+	return conn.PathPlan(p), nil
+}
+
+// twoPaths returns a path on each link, or on each provider if there is one link.
+// It sends no probe, so that a fault of probing fails only the probe scenarios.
+func (e *end) twoPaths(d *conn.Dialer) []provider.Path {
+	config := pathsel.Config{Providers: d.Providers, Source: d.Source, Probe: pathsel.ProbeNothing}
+	if e.second.IsValid() {
+		config.Addrs = []netip.Addr{e.second}
+	}
+	paths := must(config.Enumerate(ctx, "rdma", e.address.String()))
+	paths = slices.DeleteFunc(paths, func(p provider.Path) bool { return !onOneLink(p) })
+	equal("the number of paths", len(paths), 2)
+	return paths
+}
+
+// onOneLink reports whether both ends of p are in one of the lab's subnets.
+func onOneLink(p provider.Path) bool { return netip.PrefixFrom(p.Local, 24).Contains(p.Remote.Addr()) }
+
+// connectPaths returns this end of a connection whose two paths have both joined.
+func (e *end) connectPaths(d *conn.Dialer, l net.Listener, stripe bool) *conn.Conn {
+	if e.dials {
+		d.Paths = fixedPlan{Paths: e.twoPaths(d), Together: true, Stripe: stripe}
+	}
+	c := e.connect(d, l)
+	equal("the number of the connection's paths", len(c.Info().Paths), 2)
+	waitUntil(func() bool { return c.Info().Redundant })
+	e.other.meet("joined")
+	return c
+}
+
+func multipathClose(e *end) {
+	d, lc := e.settings(e.bothNetworks()...)
+	l := e.listen(lc)
+	checkClose(e, func() *conn.Conn { return e.connectPaths(d, l, false) })
+}
+
+func multipathAbort(e *end) {
+	d, lc := e.settings(e.bothNetworks()...)
+	l := e.listen(lc)
+	checkAbort(e, func() *conn.Conn { return e.connectPaths(d, l, false) })
+}
+
+// multipathRestart restarts the listener. The dialer gives up before its failure
+// timeout only if it understands the new listener's rejection of its joins.
+func multipathRestart(e *end) {
+	d, lc := e.settings(e.bothNetworks()...)
+	if e.restarted {
+		must(lc.Listen(ctx, "rdma", e.address.String()))
+		e.other.send("restarted")
+		return
+	}
+	// Joins wait for the new listener, since one that is lost is slow to be repeated.
+	var gate joinGate
+	d.Trace = gate.trace()
+	c := e.connectPaths(d, e.listen(lc), false)
+	e.exchange(c, kib)
+	_, release := gate.hold(e.address.Addr())
+	e.other.meet("restarting")
+	if !e.dials {
+		restart()
+	}
+	e.other.expect("restarted")
+	release()
+	_, err := c.Read(make([]byte, 1))
+	failsWith("a Read after the listener's restart", err, conn.ErrPeerLost)
+}
+
+// multipathStripe checks that both ends send on both paths at once. The listener
+// does so only if it understood the option in the dialer's handshake.
+func multipathStripe(e *end) {
+	d, lc := e.settings()
+	c := e.connectPaths(d, e.listen(lc), true)
+	e.exchange(c, 16*mib)
+	e.exchangeUntil(c, func() bool {
+		unused := func(p conn.PathInfo) bool { return p.State != conn.PathActive || p.BytesSent == 0 }
+		return !slices.ContainsFunc(c.Info().Paths, unused)
+	})
+	e.closeInOrder(c)
+}
+
+// multipathFailover cuts each link in turn while data flows. The first cut takes
+// the active path, and the second leaves only the path that was dialed again.
+func multipathFailover(e *end) {
+	d, lc := e.settings()
+	var gate joinGate
+	d.Trace = gate.trace()
+	c := e.connectPaths(d, e.listen(lc), false)
+	// On a busy machine, a false alarm may have made either path the active one.
+	var active int
+	e.exchangeUntil(c, func() bool {
+		active = slices.IndexFunc(c.Info().Paths, func(p conn.PathInfo) bool { return p.State == conn.PathActive })
+		first := e.other.agree(active == 0)
+		second := e.other.agree(active == 1)
+		return first || second
+	})
+	for _, index := range []int{active, 1 - active} {
+		path := func() conn.PathInfo { return c.Info().Paths[index] }
+		remote := path().Path.Remote.Addr()
+		e.exchangeDuring(c, fmt.Sprint("cut ", remote))
+
+		// The link stays cut until the dialer has begun to replace the path.
+		rejoins := path().Rejoins
+		joining, release := gate.hold(remote)
+		e.exchangeUntil(c, func() bool { return !c.Info().Redundant && (!e.dials || len(joining) > 0) })
+		e.exchangeDuring(c, "mend")
+		release()
+		e.exchangeUntil(c, func() bool { return path().Rejoins > rejoins && c.Info().Redundant })
+	}
+	e.closeInOrder(c)
+}
+
+// A joinGate makes a dialer's joins wait before they send anything.
+type joinGate struct {
+	onJoin atomic.Pointer[func(remote netip.Addr)]
+}
+
+func (g *joinGate) trace() *conn.Trace {
+	return &conn.Trace{StageStart: func(step conn.Step) {
+		onJoin := g.onJoin.Load()
+		if onJoin != nil && step.Stage == conn.StageQP {
+			(*onJoin)(step.Remote.Addr())
+		}
+	}}
+}
+
+// hold delays joins to an address until release is called. The channel gets a
+// value when one has begun.
+func (g *joinGate) hold(address netip.Addr) (joining <-chan struct{}, release func()) {
+	begun := make(chan struct{}, 1)
+	released := make(chan struct{})
+	onJoin := func(remote netip.Addr) {
+		if remote == address {
+			offer(begun, struct{}{})
+			<-released
+		}
+	}
+	g.onJoin.Store(&onJoin)
+	return begun, func() { close(released) }
+}

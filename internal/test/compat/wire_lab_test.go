@@ -1,0 +1,63 @@
+//go:build lab
+
+package compat
+
+import (
+	"testing"
+
+	"github.com/rdmaconn/rdmaconn/internal/test/lab"
+)
+
+// The scenarios are in the directory peer, in functions of the same names.
+
+func TestLabStreams(t *testing.T) {
+	playOnLoopback(t, bothNetworks, "stream-close", "stream-abort", "stream-class", "stream-race",
+		"stream-refusals", "stream-bulk", "stream-small-writes", "stream-idle")
+	playOnLoopback(t, []string{"iwarp"}, "iwarp-options")
+}
+
+func TestLabMultipath(t *testing.T) {
+	playOnLoopback(t, bothNetworks, "multipath-close", "multipath-abort", "multipath-restart")
+}
+
+func TestLabMultipathStriping(t *testing.T) {
+	eachPair(t, bothNetworks, func(_ *testing.T, p *pair) {
+		p.startOnTwoLinks("multipath-stripe")
+		p.wait()
+	})
+}
+
+func TestLabMultipathFailover(t *testing.T) {
+	eachPair(t, bothNetworks, func(t *testing.T, p *pair) {
+		machine := p.startOnTwoLinks("multipath-failover")
+		rails := map[string]lab.Rail{
+			machine.Addr(lab.RXE1).String(): lab.RXE1,
+			machine.Addr(lab.RXE2).String(): lab.RXE2,
+		}
+		for range rails {
+			address := p.awaitRequest("cut")
+			mend := machine.Cut(t, rails[address])
+			p.answer()
+			p.awaitRequest("mend")
+			mend()
+			p.answer()
+		}
+		p.wait()
+	})
+}
+
+func TestLabProbes(t *testing.T) {
+	eachPair(t, bothNetworks, func(_ *testing.T, p *pair) {
+		p.startOnTwoLinks("probe-listing")
+		p.wait()
+	})
+	playOnLoopback(t, bothNetworks, "probe-refused")
+}
+
+func TestLabDatagrams(t *testing.T) {
+	playOnLoopback(t, onlyRoCE, "datagram-plain", "datagram-connected", "datagram-reconnect", "datagram-shortage")
+}
+
+func TestLabEndpoints(t *testing.T) {
+	playOnLoopback(t, bothNetworks, "endpoint-handshake", "endpoint-operations")
+}
