@@ -13,6 +13,16 @@
 // [Stream] races the candidates as RFC 8305 (Happy Eyeballs) does, and [InTurn]
 // tries one at a time. [Probe] opens a measuring connection on one given path.
 //
+// # Files
+//
+//   - dial.go has the entry points, and probe.go the one for probes.
+//   - lookup.go, providers.go and candidates.go list the candidates, and winners.go
+//     moves a recent winner to the front.
+//   - race.go decides when each attempt starts. attempt.go and retry.go make one attempt.
+//   - multipath.go opens a stream over several paths, and redial.go replaces the
+//     paths that it loses.
+//   - errors.go ranks the failures and describes them.
+//
 // # Locks and goroutines
 //
 // A race starts one goroutine for each candidate that it tries. Only the calling

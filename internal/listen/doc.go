@@ -11,6 +11,13 @@
 // queues the connection for Accept. [Datagrams] binds the sockets of a datagram
 // table. Results are reported in package dial's Attempt, AttemptsError and Conn.
 //
+// # Files
+//
+//   - listen.go has the settings, and the entry points for requests and datagrams.
+//   - targets.go decides what should be bound, and binder.go keeps it bound.
+//   - streams.go completes the handshakes of streams, and queue.go holds them for Accept.
+//   - advertise.go lists the listener's addresses for probes.
+//
 // # Locks
 //
 //   - Binder.mu guards the bindings. It is held while sockets are opened and closed,

@@ -1,0 +1,73 @@
+package dial_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/internal/dial"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// onlyFailure returns the error of the only attempt in err.
+func onlyFailure(t *testing.T, err error) error {
+	t.Helper()
+	attempts, ok := errors.AsType[dial.AttemptsError](err)
+	require.True(t, ok, err)
+	require.Len(t, attempts, 1)
+	return attempts[0].Err
+}
+
+func TestErrorsOfRouting(t *testing.T) {
+	d := newFakeDial(connects)
+	d.fakes[0].routeErr = verbs.ErrUnreachable
+	want := &verbs.StageError{Stage: verbs.StageAddress, Err: verbs.ErrUnreachable}
+	assert.Equal(t, want, onlyFailure(t, d.race(t.Context()).err))
+
+	d.fakes[0].routeErr = verbs.ErrNoDevice
+	assert.Equal(t, verbs.ErrNoDevice, onlyFailure(t, d.race(t.Context()).err), "a missing device has no stage")
+	assert.Empty(t, d.fakes[0].tried())
+}
+
+func TestTimeoutAfterARetryReportsTheTransientError(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newFakeDial(func(ctx context.Context, n int) error {
+			if n <= 2 {
+				return fmt.Errorf("try %d: %w", n, errLostQuery)
+			}
+			return hangs(ctx, n)
+		})
+		assert.EqualError(t, onlyFailure(t, d.race(t.Context()).err), "try 2: peer unreachable: the query was lost")
+	})
+}
+
+func TestCancellingKeepsTheStage(t *testing.T) {
+	for name, b := range map[string]behaviour{
+		"during a try":  hangs,
+		"during a wait": fails(verbs.AtStage(verbs.StageRoute, errLostQuery)),
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				ctx, cancel := context.WithCancelCause(t.Context())
+				time.AfterFunc(ms, func() { cancel(errors.New("the caller's own reason")) })
+				r := newFakeDial(b).race(ctx)
+				want := &verbs.StageError{Stage: verbs.StageRoute, Err: &dial.ContextError{Err: context.Canceled}}
+				assert.Equal(t, want, onlyFailure(t, r.err))
+				assert.Equal(t, ms, r.took)
+			})
+		})
+	}
+}
+
+func TestAnAnswerAfterTheTimeoutIsReportedAsItIs(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newFakeDial(after(time.Minute, fails(errRejected)))
+		assert.Equal(t, errRejected, onlyFailure(t, d.race(t.Context()).err))
+	})
+}

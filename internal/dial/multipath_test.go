@@ -1,0 +1,139 @@
+package dial_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/internal/dial"
+	"github.com/rdmaconn/rdmaconn/internal/listen"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
+	"github.com/rdmaconn/rdmaconn/qos"
+)
+
+// newMultipathDial returns a dial over two rails together.
+func newMultipathDial(t *testing.T, survive qos.Domains) *fabricDial {
+	d := newFabricDial(t, 2)
+	paths := []provider.Path{d.path(t, 0), d.path(t, 1)}
+	answerWith(&d.Config, dial.PathPlan{Paths: paths, Together: true, Survive: survive})
+	return d
+}
+
+// listenWithoutMultipath accepts every stream as a plain one, until the test ends.
+func (d *fabricDial) listenWithoutMultipath(t *testing.T) {
+	b, err := listen.Requests(d.listenConfig(), func(ctx context.Context, _ verbs.Provider, req verbs.Request) {
+		hello, err := stream.ParseHello(req.Params().PrivateData)
+		assert.NoError(t, err)
+		// This fails if the dialer gives up first.
+		if s, err := stream.Accept(ctx, req, hello, stream.Config{}); err == nil {
+			t.Cleanup(s.Abort)
+		}
+	})
+	require.NoError(t, err)
+	t.Cleanup(b.Close)
+}
+
+func TestEveryPathJoinsBeforeTheDialReturns(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newMultipathDial(t, qos.Port)
+		d.listen(t)
+		c, outcome, err := dial.Stream(t.Context(), d.Config)
+		require.NoError(t, err)
+		use(t, c)
+		require.NotNil(t, c.Multi)
+		assert.True(t, c.Multi.Status().Redundant)
+		assert.Empty(t, outcome.Others)
+	})
+}
+
+func TestAPathThatIsNotNeededJoinsLater(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newMultipathDial(t, "")
+		d.listen(t)
+		d.A.Port(1).Link().Cut()
+		start := time.Now()
+		c, _, err := dial.Stream(t.Context(), d.Config)
+		require.NoError(t, err)
+		use(t, c)
+		assert.InDelta(t, 260*ms, time.Since(start), float64(10*ms), "a handshake and one fallback delay")
+		assert.False(t, c.Multi.Status().Redundant)
+
+		d.A.Port(1).Link().Mend()
+		time.Sleep(time.Minute)
+		assert.True(t, c.Multi.Status().Redundant)
+	})
+}
+
+func TestSurvivingNeedsEveryPath(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newMultipathDial(t, qos.Port)
+		d.listen(t)
+		d.A.Port(1).Link().Cut()
+		start := time.Now()
+		_, _, err := dial.Stream(t.Context(), d.Config)
+		assert.LessOrEqual(t, time.Since(start), qos.DefaultFailureTimeout)
+		assert.ErrorIs(t, err, verbs.ErrUnreachable)
+		assert.ErrorContains(t, err, fmt.Sprintf("cannot survive the failure of a port without the path %v: ", d.path(t, 1)))
+
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		_, _, err = dial.Stream(ctx, d.Config)
+		assert.Equal(t, &dial.ContextError{Err: context.DeadlineExceeded}, err)
+
+		time.Sleep(time.Minute)
+		assert.Zero(t, d.A.Port(0).Device().QueuePairs(), "the path that did connect is still open")
+	})
+}
+
+func TestAPeerWithoutMultipathGetsOnePath(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newMultipathDial(t, "")
+		d.listenWithoutMultipath(t)
+		c, outcome, err := dial.Stream(t.Context(), d.Config)
+		require.NoError(t, err)
+		use(t, c)
+		assert.Nil(t, c.Multi)
+		assert.Len(t, outcome.Others, 1)
+		assert.Equal(t, []string{"Paths: only one is used, since the peer cannot use several together"}, outcome.Unapplied)
+	})
+}
+
+func TestSurvivingNeedsAPeerWithMultipath(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newMultipathDial(t, qos.Port)
+		d.listenWithoutMultipath(t)
+		_, _, err := dial.Stream(t.Context(), d.Config)
+		assert.ErrorIs(t, err, errors.ErrUnsupported)
+		assert.ErrorContains(t, err, "connect: cannot survive the failure of a port: the peer cannot use several paths")
+	})
+}
+
+func TestPlansThatCannotBeUsedTogether(t *testing.T) {
+	d := newFakeDial(connects)
+	paths := slices.Repeat([]provider.Path{d.fakes[0].path("a")}, multipath.MaxPaths+1)
+	const noPaths = "cannot survive the failure of a port: Paths gave no paths to use together"
+	tooMany := fmt.Sprintf("%d paths are over the limit of %d for one connection", len(paths), multipath.MaxPaths)
+	for _, tc := range []struct {
+		plan dial.PathPlan
+		want string
+	}{
+		{dial.PathPlan{Paths: paths, Together: true}, tooMany},
+		{dial.PathPlan{Paths: paths[:1], Together: true, Survive: qos.Port}, noPaths},
+		{dial.PathPlan{Paths: paths[:2], Survive: qos.Port}, noPaths},
+	} {
+		answerWith(&d.Config, tc.plan)
+		_, _, err := dial.Stream(t.Context(), d.Config)
+		assert.EqualError(t, err, tc.want)
+	}
+	assert.Empty(t, d.fakes[0].tried())
+}
