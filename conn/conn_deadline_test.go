@@ -16,8 +16,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 )
 
-// Software iWARP puts data straight into the buffer of a blocked Read, which a
-// deadline can take back in the middle of a frame.
+// Software iWARP places data directly in the buffer of a blocked Read. A deadline can
+// end that Read in the middle of a frame.
 func TestReadsThatTimeOutLoseNothing(t *testing.T) {
 	for name, cfg := range map[string]iwarp.Config{"CRC": {}, "no CRC": {DisableCRC: true}} {
 		t.Run(name, func(t *testing.T) {

@@ -3,22 +3,9 @@ package conn_test
 import (
 	"testing"
 
-	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
-	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 )
-
-func TestMain(m *testing.M) { conntest.Main(m) }
-
-// over returns a Setup that uses p alone.
-func over(p provider.Provider, address string) conntest.Setup {
-	only := []provider.Provider{p}
-	return conntest.Setup{
-		Network: p.Network(), Address: address,
-		Listen: conn.ListenConfig{Providers: only}, Dialer: conn.Dialer{Providers: only},
-	}
-}
 
 func TestStreams(t *testing.T) {
 	for name, s := range map[string]conntest.Setup{

@@ -10,24 +10,25 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 )
 
-// The constants are written out for their readers, and converted by value.
+// Package conn spells out its constants so that its documentation shows them. It
+// converts them to the internal ones by value, so the two must agree.
 func TestConstantsAgreeWithTheEngines(t *testing.T) {
-	for own, theirs := range map[conn.PathState]multipath.State{
+	for public, internal := range map[conn.PathState]multipath.State{
 		conn.PathActive: multipath.Active, conn.PathStandby: multipath.Standby, conn.PathRecovering: multipath.Recovering,
 		conn.PathSuspect: multipath.Suspect, conn.PathDown: multipath.Down,
 	} {
-		assert.EqualValues(t, theirs, own)
+		assert.EqualValues(t, internal, public)
 	}
-	for own, theirs := range map[conn.PeerEventKind]datagram.EventKind{
+	for public, internal := range map[conn.PeerEventKind]datagram.EventKind{
 		conn.PeerChanged: datagram.Changed, conn.PeerLost: datagram.Lost, conn.PeerReturned: datagram.Returned,
 		conn.PeerEvicted: datagram.Evicted, conn.PeerShortage: datagram.Shortage, conn.PeerModeChanged: datagram.ModeChanged,
 	} {
-		assert.EqualValues(t, theirs, own)
+		assert.EqualValues(t, internal, public)
 	}
-	for own, theirs := range map[conn.ConnectPolicy]datagram.Policy{
+	for public, internal := range map[conn.ConnectPolicy]datagram.Policy{
 		conn.NeverConnect: datagram.NeverConnect, conn.ConnectOrFail: datagram.Fail,
 		conn.FallBackAndStay: datagram.Stay, conn.FallBackAndRecover: datagram.Recover,
 	} {
-		assert.EqualValues(t, theirs, own)
+		assert.EqualValues(t, internal, public)
 	}
 }

@@ -29,19 +29,19 @@ import (
 
 var deviceRounds = flag.Int("device-rounds", 15, "the runs of each contender in BenchmarkLabDevice")
 
-// setUps is how many connections are opened at once. cmtime runs out of
+// concurrentDials is how many connections are opened at once. cmtime runs out of
 // completion queues on siw at 48.
-const setUps = 40
+const concurrentDials = 40
 
-// A benchOrder has the peer serve one run, or else hold setUps connections.
-type benchOrder struct {
+// A benchRequest tells the peer to serve one run, or else to hold concurrentDials connections.
+type benchRequest struct {
 	Addr netip.AddrPort
 	Run  *rstream.Test
-	// Bare has those connections be endpoints as small as cmtime's.
+	// Bare makes those connections endpoints, with queues as small as cmtime's.
 	Bare bool
 }
 
-func (o benchOrder) setup() conntest.Setup {
+func (o benchRequest) setup() conntest.Setup {
 	s := labRXE.setup(o.Addr)
 	if o.Addr.Addr().As4()[2] == byte(lab.SIW) {
 		s = labSIW.setup(o.Addr)
@@ -52,24 +52,24 @@ func (o benchOrder) setup() conntest.Setup {
 	return s
 }
 
-func obeyBenchOrders(b *testing.B) {
+func serveBenchRequests(b *testing.B) {
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
-		var order benchOrder
-		require.NoError(b, json.Unmarshal(lines.Bytes(), &order))
-		if order.Bare {
-			holdEndpoints(b, order.setup())
+		var request benchRequest
+		require.NoError(b, json.Unmarshal(lines.Bytes(), &request))
+		if request.Bare {
+			holdEndpoints(b, request.setup())
 			continue
 		}
-		l := order.setup().Listener(b)
+		l := request.setup().Listener(b)
 		fmt.Println("listening")
-		if order.Run != nil {
+		if request.Run != nil {
 			c := conntest.Accept(b, l)
-			_, err := order.Run.Server(c)
+			_, err := request.Run.Server(c)
 			require.NoError(b, err)
 			require.NoError(b, c.Close())
 		} else {
 			var conns []net.Conn
-			for range setUps {
+			for range concurrentDials {
 				conns = append(conns, conntest.Accept(b, l))
 			}
 			for _, c := range conns {
@@ -89,7 +89,7 @@ func holdEndpoints(b *testing.B, s conntest.Setup) {
 	require.NoError(b, err)
 	fmt.Println("listening")
 	var g errgroup.Group
-	for range setUps {
+	for range concurrentDials {
 		req, err := l.Next(b.Context())
 		require.NoError(b, err)
 		g.Go(func() error {
@@ -105,29 +105,29 @@ func holdEndpoints(b *testing.B, s conntest.Setup) {
 	fmt.Println("finished")
 }
 
-// A deviceRace compares, from guest 2 to guest 1, rdma-core's programs with ours.
+// A deviceComparison compares, from guest 2 to guest 1, rdma-core's programs with rdmaconn.
 // Each run has a connection of its own.
-type deviceRace struct {
+type deviceComparison struct {
 	b           *testing.B
 	rail        lab.Rail
 	here, there lab.Machine
 	peer        *lab.Process
 }
 
-func (r deviceRace) newAddr() netip.AddrPort {
+func (r deviceComparison) newAddr() netip.AddrPort {
 	return netip.AddrPortFrom(r.there.Addr(r.rail), lab.Port(r.b))
 }
 
-func (r deviceRace) order(order benchOrder) conntest.Setup {
-	order.Addr = r.newAddr()
-	line, err := json.Marshal(order)
+func (r deviceComparison) request(request benchRequest) conntest.Setup {
+	request.Addr = r.newAddr()
+	line, err := json.Marshal(request)
 	require.NoError(r.b, err)
 	r.peer.Send(string(line))
 	r.peer.WaitFor("^listening")
-	return order.setup()
+	return request.setup()
 }
 
-func (r deviceRace) streams(name string, run rstream.Test) bench.Measurement {
+func (r deviceComparison) streams(name string, run rstream.Test) bench.Measurement {
 	sample := func(elapsed time.Duration, err error) (bench.Sample, error) {
 		n := int64(run.Count * run.Iterations)
 		return bench.Sample{Operations: n, Bytes: 2 * n * int64(run.Size), Elapsed: elapsed}, err
@@ -139,14 +139,15 @@ func (r deviceRace) streams(name string, run rstream.Test) bench.Measurement {
 		client := r.here.Start(r.b, "%s", run.ClientCommand(addr))
 		defer client.Kill()
 		output := server.Wait()
-		// On siw the client may hang. The server's time is shorter, if anything.
+		// On siw the client may hang. The server's time is then used, which can only
+		// favour rstream.
 		if client.Exit(2*time.Second) == nil {
 			output = client.Output()
 		}
 		return sample(run.Elapsed(output))
 	}
 	ours := func(time.Duration) (bench.Sample, error) {
-		s := r.order(benchOrder{Run: &run})
+		s := r.request(benchRequest{Run: &run})
 		c, err := s.Dialer.Dial(s.Network, s.Address)
 		require.NoError(r.b, err)
 		elapsed, err := run.Client(c)
@@ -161,15 +162,15 @@ var cmtimeStep = regexp.MustCompile(`(?m)^(create id|resolve addr|resolve route|
 
 // setUp compares opening streams, and endpoints, with opening cmtime's bare queue
 // pairs, which hold one request each and have no memory.
-func (r deviceRace) setUp() bench.Measurement {
+func (r deviceComparison) setUp() bench.Measurement {
 	theirs := func(time.Duration) (bench.Sample, error) {
 		addr := r.newAddr()
 		server := r.there.Start(r.b, "cmtime -b %v -p %d", addr.Addr(), addr.Port())
 		defer server.Kill()
 		r.there.WaitListening(r.b, addr.Port())
-		steps := cmtimeStep.FindAllStringSubmatch(r.here.Run(r.b, "cmtime -s %v -p %d -c %d", addr.Addr(), addr.Port(), setUps), -1)
+		steps := cmtimeStep.FindAllStringSubmatch(r.here.Run(r.b, "cmtime -s %v -p %d -c %d", addr.Addr(), addr.Port(), concurrentDials), -1)
 		require.Len(r.b, steps, 5)
-		s := bench.Sample{Operations: setUps}
+		s := bench.Sample{Operations: concurrentDials}
 		for _, step := range steps {
 			ms, err := strconv.ParseFloat(step[2], 64)
 			require.NoError(r.b, err)
@@ -178,14 +179,14 @@ func (r deviceRace) setUp() bench.Measurement {
 		return s, nil
 	}
 	ours := func(bare bool) (bench.Sample, error) {
-		s := r.order(benchOrder{Bare: bare})
+		s := r.request(benchRequest{Bare: bare})
 		// cmtime opens the device before it starts its clock.
 		open := s
 		open.Address = netip.AddrPortFrom(r.here.Addr(r.rail), 0).String()
 		defer open.Listener(r.b).Close()
 
 		var g errgroup.Group
-		conns, began := make([]io.Closer, setUps), time.Now()
+		conns, began := make([]io.Closer, concurrentDials), time.Now()
 		for i := range conns {
 			g.Go(func() (err error) {
 				if bare {
@@ -202,7 +203,7 @@ func (r deviceRace) setUp() bench.Measurement {
 			require.NoError(r.b, c.Close())
 		}
 		r.peer.WaitFor("^finished")
-		return bench.Sample{Operations: setUps, Elapsed: elapsed}, nil
+		return bench.Sample{Operations: concurrentDials, Elapsed: elapsed}, nil
 	}
 	return bench.Measurement{Name: "SetUp", Contenders: []bench.Contender{
 		{Name: "cmtime", Test: theirs},
@@ -218,7 +219,7 @@ func (r deviceRace) setUp() bench.Measurement {
 //	internal/test/lab/run ./conn -run '^$' -bench LabDevice -benchtime 1x -timeout 30m
 func BenchmarkLabDevice(b *testing.B) {
 	if lab.Role() == "peer" {
-		obeyBenchOrders(b)
+		serveBenchRequests(b)
 		return
 	}
 	here, there := lab.Guest(b, 2), lab.Guest(b, 1)
@@ -229,7 +230,7 @@ func BenchmarkLabDevice(b *testing.B) {
 	require.NoError(b, err)
 	peer := there.Spawn(b, "peer")
 	for _, device := range labDevices {
-		r := deviceRace{b, device.rail, here, there, peer}
+		r := deviceComparison{b, device.rail, here, there, peer}
 		for _, m := range []bench.Measurement{
 			r.streams("RoundTrip", rstream.Test{Size: 64, Count: 1, Iterations: 1000}),
 			r.streams("PolledRoundTrip", rstream.Test{Size: 64, Count: 1, Iterations: 1000, Spin: true}),

@@ -21,8 +21,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 )
 
-// A timedLab checks what depends on a short failure timeout.
-type timedLab struct {
+// A timeoutTest holds the connections of one check that uses a short failure timeout.
+type timeoutTest struct {
 	here     lab.Machine
 	peer     echoPeer
 	timeout  time.Duration
@@ -32,7 +32,7 @@ type timedLab struct {
 }
 
 // dial connects through each device, and notes a time by which the peer had accepted.
-func (l *timedLab) dial(devices ...labBackend) error {
+func (l *timeoutTest) dial(devices ...labBackend) error {
 	for _, b := range devices {
 		d := conn.Dialer{Backend: b.backend, FailureTimeout: l.timeout}
 		c, err := d.Dial(b.rail.Network(), l.peer.address(b, l.port))
@@ -54,11 +54,11 @@ func TestLabDeviceFailureTimeout(t *testing.T) {
 	withEchoPeer(t, func(here lab.Machine, peer echoPeer) {
 		// These keep the devices open. Opening one takes a guest too long for a timed dial.
 		for _, b := range labDevices {
-			peer.dial(t, b, peer.listen(t, echoOrder{FailureTimeout: time.Hour}), conn.Dialer{FailureTimeout: time.Hour})
+			peer.dial(t, b, peer.listen(t, echoRequest{FailureTimeout: time.Hour}), conn.Dialer{FailureTimeout: time.Hour})
 		}
-		run := func(t *testing.T, check func(l *timedLab) error) {
-			port := peer.listen(t, echoOrder{FailureTimeout: lab.GuestTimeout})
-			l := &timedLab{here: here, peer: peer, timeout: lab.GuestTimeout, port: port}
+		run := func(t *testing.T, check func(l *timeoutTest) error) {
+			port := peer.listen(t, echoRequest{FailureTimeout: lab.GuestTimeout})
+			l := &timeoutTest{here: here, peer: peer, timeout: lab.GuestTimeout, port: port}
 			defer func() {
 				for _, c := range l.conns {
 					c.Abort()
@@ -69,28 +69,28 @@ func TestLabDeviceFailureTimeout(t *testing.T) {
 		for name, cut := range map[string]cutFunc{"Cut": lab.Machine.Cut, "CutReturn": lab.Machine.CutOutbound} {
 			t.Run(name, func(t *testing.T) {
 				eachLabDevice(t, func(t *testing.T, b labBackend) {
-					run(t, func(l *timedLab) error { return l.checkCut(t, b, cut) })
+					run(t, func(l *timeoutTest) error { return l.checkCut(t, b, cut) })
 				})
 			})
 		}
 		t.Run("ShortCut", func(t *testing.T) {
 			eachLabDevice(t, func(t *testing.T, b labBackend) {
-				run(t, func(l *timedLab) error { return l.checkShortCut(t, b) })
+				run(t, func(l *timeoutTest) error { return l.checkShortCut(t, b) })
 			})
 		})
 		t.Run("Close", func(t *testing.T) {
 			eachLabDevice(t, func(t *testing.T, b labBackend) {
-				run(t, func(l *timedLab) error { return l.checkClose(t, b) })
+				run(t, func(l *timeoutTest) error { return l.checkClose(t, b) })
 			})
 		})
-		t.Run("PausedReader", func(t *testing.T) { run(t, func(l *timedLab) error { return l.checkPause(t) }) })
+		t.Run("PausedReader", func(t *testing.T) { run(t, func(l *timeoutTest) error { return l.checkPause(t) }) })
 	})
 }
 
 type cutFunc func(lab.Machine, testing.TB, lab.Rail) (restore func())
 
 // checkCut cuts an idle connection and a busy one.
-func (l *timedLab) checkCut(t *testing.T, b labBackend, cut cutFunc) error {
+func (l *timeoutTest) checkCut(t *testing.T, b labBackend, cut cutFunc) error {
 	if err := l.dial(b, b); err != nil {
 		return err
 	}
@@ -114,7 +114,7 @@ func (l *timedLab) checkCut(t *testing.T, b labBackend, cut cutFunc) error {
 	return nil
 }
 
-func (l *timedLab) checkShortCut(t *testing.T, b labBackend) error {
+func (l *timeoutTest) checkShortCut(t *testing.T, b labBackend) error {
 	if err := l.dial(b, b); err != nil {
 		return err
 	}
@@ -132,7 +132,7 @@ func (l *timedLab) checkShortCut(t *testing.T, b labBackend) error {
 }
 
 // checkClose closes with data that a dead peer will never take.
-func (l *timedLab) checkClose(t *testing.T, b labBackend) error {
+func (l *timeoutTest) checkClose(t *testing.T, b labBackend) error {
 	if err := l.dial(b); err != nil {
 		return err
 	}
@@ -151,8 +151,8 @@ func (l *timedLab) checkClose(t *testing.T, b labBackend) error {
 	return nil
 }
 
-// checkPause floods the peer without reading its echo, which stops both readers.
-func (l *timedLab) checkPause(t *testing.T) error {
+// checkPause writes to the peer without reading its echo, until both ends stop reading.
+func (l *timeoutTest) checkPause(t *testing.T) error {
 	notReady := func() string {
 		const line = "cat /sys/class/infiniband/rxe1/ports/1/hw_counters/{rcvd,send}_rnr_err"
 		return l.here.Run(t, line)

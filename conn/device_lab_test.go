@@ -22,17 +22,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
-	"github.com/rdmaconn/rdmaconn/provider/iwarp"
-	"github.com/rdmaconn/rdmaconn/provider/roce"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
-
-func (b labBackend) adapters() provider.Provider {
-	if b.rail == lab.SIW {
-		return iwarp.Adapters()
-	}
-	return roce.Adapters()
-}
 
 // TestLabDeviceHost has both ends in one guest.
 func TestLabDeviceHost(t *testing.T) {
@@ -82,10 +73,10 @@ func TestLabDeviceHost(t *testing.T) {
 	})
 }
 
-// TestLabDeviceDial is about connecting from one guest to another.
+// TestLabDeviceDial connects from one guest to another.
 func TestLabDeviceDial(t *testing.T) {
 	withEchoPeer(t, func(here lab.Machine, peer echoPeer) {
-		port := peer.listen(t, echoOrder{})
+		port := peer.listen(t, echoRequest{})
 		t.Run("Info", func(t *testing.T) { checkDeviceInfo(t, peer) })
 		t.Run("Class", func(t *testing.T) { checkDeviceClass(t, here, peer, port) })
 		t.Run("Silence", func(t *testing.T) {
@@ -101,7 +92,7 @@ func TestLabDeviceDial(t *testing.T) {
 
 func checkDeviceInfo(t *testing.T, peer echoPeer) {
 	const timeout = 20 * time.Second
-	port := peer.listen(t, echoOrder{FailureTimeout: timeout / 2})
+	port := peer.listen(t, echoRequest{FailureTimeout: timeout / 2})
 	derived := qos.Timers{}.Derive(timeout)
 
 	c := peer.dial(t, labRXE, port, conn.Dialer{FailureTimeout: timeout})
@@ -141,7 +132,7 @@ func checkDeviceClass(t *testing.T, here lab.Machine, peer echoPeer, port uint16
 		require.NoError(t, c.Close())
 		return c.Info(), peer.report(t, c)
 	}
-	bulkPort := peer.listen(t, echoOrder{Class: qos.Bulk})
+	bulkPort := peer.listen(t, echoRequest{Class: qos.Bulk})
 	capture := here.Capture(t, lab.RXE1)
 	for port, class := range map[uint16]qos.Class{port: qos.LowLatency, bulkPort: own} {
 		ours, theirs := converse(labRXE, port, class)
@@ -158,8 +149,9 @@ func checkDeviceClass(t *testing.T, here lab.Machine, peer echoPeer, port uint16
 	require.Equal(t, []string{"Class is not in force: siw does not mark its packets"}, ours.Unapplied)
 }
 
-// checkMovingGID dials from an address behind a hole in the GID table, and again
-// once it has moved there, and after the link has been down.
+// checkMovingGID dials from an address whose entry in the GID table follows an empty
+// one. It dials again once the address has moved to the empty entry, and a third time
+// after the link has been down.
 func checkMovingGID(t *testing.T, here lab.Machine, peer echoPeer, port uint16) {
 	const filler, source = "198.18.1.101", "198.18.1.102"
 	slot := func() string {
@@ -183,8 +175,8 @@ func checkMovingGID(t *testing.T, here lab.Machine, peer echoPeer, port uint16) 
 	slot()
 }
 
-// checkSilentHost dials a host that is known and does not answer, which the
-// kernel would go on with for over a minute.
+// checkSilentHost dials a host whose link address is known, and which does not answer.
+// The kernel alone would keep trying for over a minute.
 func checkSilentHost(t *testing.T, b labBackend, here lab.Machine, peer echoPeer, port uint16) {
 	const prompt = 5 * time.Second
 	rail := b.rail.Interface()
@@ -207,7 +199,7 @@ func checkSilentHost(t *testing.T, b labBackend, here lab.Machine, peer echoPeer
 	requireEchoes(t, peer.dial(t, b, port, conn.Dialer{}), 1000)
 }
 
-// requireCancels cancels a dial in the midst of a stage.
+// requireCancels cancels a dial in the middle of a stage.
 func requireCancels(t *testing.T, d conn.Dialer, b labBackend, address string, stage conn.Stage) {
 	t.Helper()
 	ctx, cancel := context.WithCancel(t.Context())
@@ -215,7 +207,10 @@ func requireCancels(t *testing.T, d conn.Dialer, b labBackend, address string, s
 	cancelled := make(chan time.Time, 1)
 	d.Trace = &conn.Trace{StageStart: func(s conn.Step) {
 		if s.Stage == stage {
-			time.AfterFunc(100*time.Millisecond, func() { cancelled <- time.Now(); cancel() })
+			time.AfterFunc(100*time.Millisecond, func() {
+				cancelled <- time.Now()
+				cancel()
+			})
 		}
 	}}
 	_, err := d.DialContext(ctx, b.rail.Network(), address)
@@ -251,7 +246,7 @@ func checkUnequalMTUs(t *testing.T, b labBackend, here lab.Machine, peer echoPee
 		t.Run(name, func(t *testing.T) {
 			narrow.SetMTU(t, b.rail, 1500)
 			err := conntest.Echo(peer.dial(t, b, port, conn.Dialer{}), conntest.Bytes(1, 100_000))
-			if b == labRXE && narrow == peer.Machine { // RoCE takes the dialer's without asking
+			if b == labRXE && narrow == peer.Machine { // RoCE uses the dialer's MTU without negotiating
 				require.ErrorIs(t, err, conn.ErrPeerLost)
 				require.ErrorContains(t, err, "MTU")
 			} else {

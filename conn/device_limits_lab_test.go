@@ -18,8 +18,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 )
 
-// dialUntilFailure returns all the connections that the peer can be dialed on,
-// and the error of the next.
+// dialUntilFailure dials the peer until a dial fails. It returns the connections and
+// that error.
 func dialUntilFailure(t *testing.T, b labBackend, peer echoPeer, port uint16) (conns []*conn.Conn, err error) {
 	s := b.setup(netip.AddrPortFrom(peer.Addr(b.rail), port))
 	s.Dialer.FailureTimeout = lab.Patience
@@ -34,8 +34,8 @@ func dialUntilFailure(t *testing.T, b labBackend, peer echoPeer, port uint16) (c
 	return conns, nil
 }
 
-// requireRecovery checks that a shortage spares open connections, and ends when
-// one of them does.
+// requireRecovery checks that open connections keep working during a shortage, and
+// that closing one of them ends the shortage.
 func requireRecovery(t *testing.T, b labBackend, peer echoPeer, port uint16, conns []*conn.Conn) {
 	requireEchoes(t, conns[0], 300_000)
 	require.NoError(t, conns[0].Close())
@@ -46,7 +46,7 @@ func TestLabDeviceUnprivileged(t *testing.T) {
 	const limit = 8 << 20
 	withEchoPeer(t, func(_ lab.Machine, peer echoPeer) {
 		require.NotZero(t, os.Geteuid())
-		port := peer.listen(t, echoOrder{FailureTimeout: lab.Patience})
+		port := peer.listen(t, echoRequest{FailureTimeout: lab.Patience})
 		eachLabDevice(t, func(t *testing.T, b labBackend) {
 			conns, err := dialUntilFailure(t, b, peer, port)
 			t.Logf("%d connections, then: %v", len(conns), err)
@@ -61,7 +61,7 @@ func TestLabDeviceUnprivileged(t *testing.T) {
 				awaitEnd(c, false)
 			}
 			time.Sleep(100 * time.Millisecond)
-			require.Less(t, processFigure(t, "Threads"), 24, "with a blocked Read on each connection")
+			require.Less(t, processStatus(t, "Threads"), 24, "with a blocked Read on each connection")
 			require.Equal(t, 1, openFiles(t, "/dev/infiniband/rdma_cm"), "event channels")
 			requireRecovery(t, b, peer, port, conns)
 		})
@@ -84,7 +84,7 @@ func openFiles(t *testing.T, name string) (n int) {
 func TestLabDeviceOutOfQueuePairs(t *testing.T) {
 	eachLabDevice(t, func(t *testing.T, b labBackend) {
 		withEchoPeer(t, func(here lab.Machine, peer echoPeer) {
-			port := peer.listen(t, echoOrder{})
+			port := peer.listen(t, echoRequest{})
 			conns, err := dialUntilFailure(t, b, peer, port)
 			require.ErrorIs(t, err, conn.ErrNoQueuePairs)
 			require.ErrorContains(t, err, "rdma.max")
@@ -107,7 +107,7 @@ func TestLabDeviceAllocatesNothing(t *testing.T) {
 	}
 	eachLabDevice(t, func(t *testing.T, b labBackend) {
 		s := b.setup(netip.AddrPortFrom(here.Addr(b.rail), 0))
-		s.Dialer.MaxWindow, s.Listen.MaxWindow = 16<<10, 16<<10 // so that growth is over
+		s.Dialer.MaxWindow, s.Listen.MaxWindow = 16<<10, 16<<10 // so that the windows do not grow
 		client, server := s.Pair(t)
 		go func() { _, _ = io.Copy(server, server) }() // the client checks the echo
 		for _, size := range []int{64, 5000} {
@@ -115,7 +115,8 @@ func TestLabDeviceAllocatesNothing(t *testing.T) {
 			var failure error
 			roundTrip := func() {
 				_, writeErr := client.Write(buf)
-				if _, readErr := io.ReadFull(client, buf); writeErr != nil || readErr != nil {
+				_, readErr := io.ReadFull(client, buf)
+				if writeErr != nil || readErr != nil {
 					failure = errors.Join(writeErr, readErr)
 				}
 			}

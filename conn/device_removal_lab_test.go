@@ -4,10 +4,7 @@ package conn_test
 
 import (
 	"errors"
-	"fmt"
 	"net"
-	"os"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -24,12 +21,12 @@ import (
 func TestLabDeviceFailureOnRemoval(t *testing.T) {
 	withEchoPeer(t, func(here lab.Machine, peer echoPeer) {
 		const long = 2 * lab.Patience
-		port := peer.listen(t, echoOrder{FailureTimeout: long})
+		port := peer.listen(t, echoRequest{FailureTimeout: long})
 		t.Run("UnderLoad", func(t *testing.T) {
 			eachLabDevice(t, func(t *testing.T, b labBackend) { checkRemoval(t, b, here, peer, port) })
 		})
 
-		// Behind a cut, removing a device is to its peers as a reboot.
+		// Removing a device while its link is cut looks to its peers like a reboot.
 		reboot := func(t *testing.T, m lab.Machine, rail lab.Rail) {
 			defer m.Cut(t, rail)()
 			m.RemoveDevice(t, rail)()
@@ -47,7 +44,7 @@ func TestLabDeviceFailureOnRemoval(t *testing.T) {
 		})
 		// A new device numbers its queue pairs as the old one did.
 		t.Run("StaleConnection", func(t *testing.T) {
-			port := peer.listen(t, echoOrder{FailureTimeout: long})
+			port := peer.listen(t, echoRequest{FailureTimeout: long})
 			here.RemoveDevice(t, lab.RXE1)()
 			old := peer.dial(t, labRXE, port, conn.Dialer{})
 			requireEchoes(t, old, 10)
@@ -67,17 +64,17 @@ func TestLabDeviceFailureOnRemoval(t *testing.T) {
 }
 
 func checkRemoval(t *testing.T, b labBackend, here lab.Machine, peer echoPeer, port uint16) {
-	for _, victim := range []lab.Machine{here, peer.Machine} {
+	for _, removedFrom := range []lab.Machine{here, peer.Machine} {
 		var d conn.Dialer
 		conns := []*conn.Conn{peer.dial(t, b, port, d), peer.dial(t, b, port, d), peer.dial(t, b, port, d)}
 		for _, c := range conns {
 			requireEchoes(t, c, 10)
 		}
-		// Nobody attends to the third, and yet it must let go of the device.
+		// The third has no call in progress, and must still release the device.
 		ends := []<-chan streamEnd{awaitEnd(conns[0], false), awaitEnd(conns[1], true)}
-		restore := victim.RemoveDevice(t, b.rail)
+		restore := removedFrom.RemoveDevice(t, b.rail)
 		for i, ended := range append(ends, awaitEnd(conns[2], false)) {
-			if err := (<-ended).err; victim == here {
+			if err := (<-ended).err; removedFrom == here {
 				require.ErrorIs(t, err, conn.ErrDeviceRemoved, "connection %d", i)
 			} else {
 				require.ErrorIs(t, err, conn.ErrPeerLost, "connection %d", i)
@@ -85,10 +82,10 @@ func checkRemoval(t *testing.T, b labBackend, here lab.Machine, peer echoPeer, p
 				require.True(t, theirs.DeviceRemoved, "connection %d: %s", i, theirs.Err)
 			}
 		}
-		require.Eventually(t, func() bool { return processFigure(t, "VmPin") == 0 }, lab.Patience/4, 50*time.Millisecond)
+		require.Eventually(t, func() bool { return processStatus(t, "VmPin") == 0 }, lab.Patience/4, 50*time.Millisecond)
 		restore()
 
-		// The peer's listener is a wildcard. Until it has the device, software stands in.
+		// The peer listens on a wildcard. Software serves the address until the device is bound.
 		s := b.setup(conns[0].RemoteAddr().(*net.TCPAddr).AddrPort())
 		require.EventuallyWithT(t, func(t *assert.CollectT) {
 			c, err := s.Dialer.Dial(s.Network, s.Address)
@@ -98,14 +95,4 @@ func checkRemoval(t *testing.T, b labBackend, here lab.Machine, peer echoPeer, p
 		}, lab.Patience/4, 100*time.Millisecond)
 		peer.Run(t, "until rdma resource show cm_id link %s/1 state LISTEN | grep -q '%v '; do sleep 0.1; done", b.rail.Device(), s.Address)
 	}
-}
-
-// processFigure returns a number from /proc/self/status.
-func processFigure(tb testing.TB, name string) (n int) {
-	status, err := os.ReadFile("/proc/self/status")
-	require.NoError(tb, err)
-	_, rest, _ := strings.Cut(string(status), "\n"+name+":")
-	_, err = fmt.Sscan(rest, &n)
-	require.NoError(tb, err)
-	return n
 }

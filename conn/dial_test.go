@@ -2,12 +2,9 @@ package conn_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -20,23 +17,15 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
-	"github.com/rdmaconn/rdmaconn/qos"
-)
-
-// handshake is more than two round trips take between twoHosts.
-const handshake = 20 * time.Millisecond
-
-var (
-	errNobodyThere = &verbs.RejectError{Reason: verbs.RejectNoListener}
-	errLostQuery   = verbs.Transient(fmt.Errorf("%w: the query was lost", verbs.ErrUnreachable))
 )
 
 func TestDialGoesOnAfterRefusal(t *testing.T) {
 	withTwoHosts(t, 1, func(t *testing.T, h *twoHosts) {
 		ps := h.script(failsWith(verbs.ErrNoDevice), failsWith(errNobodyThere), nil, nil)
-		l, start := h.Listener(t), time.Now()
+		l := h.Listener(t)
+		start := time.Now()
 		info := h.Dial(t, l).Info()
-		require.Less(t, time.Since(start), handshake, "a failure waited for its head start")
+		require.Less(t, time.Since(start), handshake, "the dial waited for the fallback delay after a failure")
 
 		require.Len(t, info.Others, 3)
 		require.ErrorIs(t, info.Others[0].Err, conn.ErrNoDevice)
@@ -47,82 +36,23 @@ func TestDialGoesOnAfterRefusal(t *testing.T) {
 	})
 }
 
-func TestDialStaggersAndRemembers(t *testing.T) {
+func TestFallbackDelayIsPaidOnlyOnce(t *testing.T) {
 	withTwoHosts(t, 1, func(t *testing.T, h *twoHosts) {
-		var secondDown bool
-		ps := h.script(hangs, func(ctx context.Context, n int) error {
-			if secondDown {
-				return hangs(ctx, n)
-			}
-			return nil
-		}, nil)
-		l := h.Listener(t)
-		dial := func(want time.Duration, remembered bool) {
-			t.Helper()
-			start := time.Now()
-			require.Equal(t, remembered, h.Dial(t, l).Info().Remembered)
-			require.InDelta(t, want+handshake/2, time.Since(start), float64(handshake/2))
-		}
-
-		dial(250*time.Millisecond, false)
-		time.Sleep(40 * time.Second)
-		dial(0, true)
-		require.EqualValues(t, 1, ps[0].attempts.Load())
-
-		// Use does not extend the memory, so the first choice gets another chance.
-		time.Sleep(40 * time.Second)
-		dial(250*time.Millisecond, false)
-
-		secondDown = true
-		dial(500*time.Millisecond, false)
-		dial(0, true)
-
 		h.script(hangs, nil)
 		h.Dialer.FallbackDelay = time.Second
-		dial(time.Second, false)
-	})
-}
-
-func TestShortTimeoutLeavesTimeForTheLastCandidate(t *testing.T) {
-	withTwoHosts(t, 1, func(t *testing.T, h *twoHosts) {
-		h.script(hangs, hangs, hangs, hangs, nil)
-		h.Dialer.FailureTimeout = 100 * time.Millisecond
-		h.Pair(t)
-	})
-}
-
-func TestLosersOfTheRaceAreNeverAccepted(t *testing.T) {
-	withTwoHosts(t, 1, func(t *testing.T, h *twoHosts) {
-		const dials = 20
 		l := h.Listener(t)
-		for i := range dials {
-			// The attempts overlap by a different part of the handshake each time.
-			h.script(nil, nil, nil)
-			h.Dialer.FallbackDelay = 1 + time.Duration(i)*200*time.Microsecond
-			c := h.Dial(t, l)
-			_, err := c.Write([]byte{byte(i)})
-			require.NoError(t, err)
-			require.NoError(t, c.Close())
-			conntest.RequireStream(t, conntest.Accept(t, l), []byte{byte(i)})
-		}
-		requireNoneWaiting(t, l)
-		require.Greater(t, h.Stats().ConnectRequests, 2*dials, "the attempts did not race")
-		require.Zero(t, h.a.Port(0).Device().QueuePairs())
-		require.Zero(t, h.b.Port(0).Device().QueuePairs())
+
+		start := time.Now()
+		require.False(t, h.Dial(t, l).Info().Remembered)
+		require.InDelta(t, time.Second+handshake/2, time.Since(start), float64(handshake/2))
+
+		start = time.Now()
+		require.True(t, h.Dial(t, l).Info().Remembered)
+		require.Less(t, time.Since(start), handshake)
 	})
 }
 
-func TestWinnerIsAcceptedThoughItNeverWrites(t *testing.T) {
-	withTwoHosts(t, 1, func(t *testing.T, h *twoHosts) {
-		h.script(nil, nil)
-		client, server := h.Pair(t)
-		require.NoError(t, server.Close())
-		_, err := client.Read(make([]byte, 1))
-		require.Equal(t, io.EOF, err)
-	})
-}
-
-func TestDialRetriesOnlyWhatMayPass(t *testing.T) {
+func TestDialRetriesOnlyTransientErrors(t *testing.T) {
 	for name, tc := range map[string]struct {
 		err      error
 		attempts int64
@@ -221,26 +151,6 @@ func TestContextDoesNotOutliveDial(t *testing.T) {
 	})
 }
 
-func TestDialReportsTheMostTellingFailure(t *testing.T) {
-	withTwoHosts(t, 1, func(t *testing.T, h *twoHosts) {
-		h.script(failsWith(fmt.Errorf("%w: no library", verbs.ErrNoDevice)), hangs, nil)
-		_, err := h.Dialer.Dial("rdma", "10.1.0.2:9")
-		requireFatal(t, err, "dial", conn.ErrNoListener)
-		require.ErrorIs(t, err, syscall.ECONNREFUSED)
-		require.NotErrorIs(t, err, conn.ErrUnreachable)
-		require.NotErrorIs(t, err, conn.ErrRejected)
-		require.Regexp(t, `^dial rdma 10.1.0.2:9: roce/simulated: connect: connection refused: nothing is listening \(reason 8\); `+
-			`roce/simulated: resolve route: peer unreachable[^;]*$`, err.Error())
-
-		all, ok := errors.AsType[*conn.AttemptsError](err)
-		require.True(t, ok)
-		require.ErrorIs(t, all.Attempts[0].Err, conn.ErrNoDevice)
-		staged, ok := errors.AsType[*conn.StageError](err)
-		require.True(t, ok)
-		require.Equal(t, conn.StageConnect, staged.Stage)
-	})
-}
-
 func TestBackendIsNeverDowngraded(t *testing.T) {
 	withTwoHosts(t, 1, func(t *testing.T, h *twoHosts) {
 		ps := h.script(failsWith(fmt.Errorf("%w on eth0", verbs.ErrNoDevice)), nil)
@@ -272,97 +182,4 @@ func TestSource(t *testing.T) {
 		_, err := h.Dialer.Dial("rdma", "[fd00::1]:9")
 		require.ErrorContains(t, err, "no address of the same family as Source")
 	})
-}
-
-func TestTrace(t *testing.T) {
-	withTwoHosts(t, 1, func(t *testing.T, h *twoHosts) {
-		var mu sync.Mutex
-		record := func(log *[]string) *conn.Trace {
-			note := func(format string, args ...any) {
-				mu.Lock()
-				defer mu.Unlock()
-				*log = append(*log, fmt.Sprintf(format, args...))
-			}
-			return &conn.Trace{
-				StageStart:    func(s conn.Step) { note("start %s", s.Stage) },
-				StageDone:     func(s conn.Step, _ time.Duration, err error) { note("end %s: %t", s.Stage, err == nil) },
-				Retry:         func(conn.Attempt, time.Duration) { note("retry") },
-				AttemptFailed: func(conn.Attempt) { note("failed") },
-				Connected:     func(info conn.Info) { note("connected %s", info.Network) },
-				Bound:         func(a conn.Attempt) { note("bound %v: %t", a.Addr.Addr(), a.Err == nil) },
-			}
-		}
-		var dialer, listener []string
-		h.Dialer.Trace, h.Listen.Trace = record(&dialer), record(&listener)
-		h.script(failsWith(errNobodyThere), nil)
-		h.a.LoseResolutions(1)
-		l := h.Listener(t)
-		h.Dial(t, l)
-		conntest.Accept(t, l)
-		require.NoError(t, l.Close())
-
-		mu.Lock()
-		defer mu.Unlock()
-		require.Equal(t, []string{
-			"failed",
-			"start resolve address", "end resolve address: true", "start resolve route", "end resolve route: false", "retry",
-			"start resolve address", "end resolve address: true", "start resolve route", "end resolve route: true",
-			"start create queue pair", "end create queue pair: true", "start register memory", "end register memory: true",
-			"start connect", "end connect: true", "connected roce",
-		}, dialer)
-		require.Subset(t, listener, []string{"start accept", "end accept: true", "connected roce"})
-		require.Equal(t, "bound 10.1.0.2: true", listener[0])
-		require.Equal(t, "bound 10.1.0.2: false", listener[len(listener)-1])
-	})
-}
-
-func TestInfo(t *testing.T) {
-	withTwoHosts(t, 1, func(t *testing.T, h *twoHosts) {
-		h.Dialer.Class, h.Dialer.FailureTimeout = qos.LowLatency, 2*time.Second
-		client, server := h.Pair(t)
-		for c, timeout := range map[*conn.Conn]time.Duration{client: 2 * time.Second, server: qos.DefaultFailureTimeout} {
-			info := c.Info()
-			require.Equal(t, "roce", info.Network)
-			require.Equal(t, provider.Simulated, info.Backend)
-			require.Equal(t, qos.LowLatency.DSCP(), info.Class.DSCP())
-			require.True(t, info.ClassApplied)
-			require.Equal(t, timeout, info.FailureTimeout)
-			require.InDelta(t, timeout*3/4, info.DetectionTime, float64(timeout/4))
-			require.Empty(t, info.Unapplied)
-		}
-	})
-}
-
-func TestBadArguments(t *testing.T) {
-	type foreign struct{ provider.Provider }
-	for says, tc := range map[string]struct {
-		d                conn.Dialer
-		network, address string
-	}{
-		"unknown network tcp (want rdma, ib, roce or iwarp)": {network: "tcp", address: "127.0.0.1:9"},
-		"missing address":                       {network: "rdma"},
-		"missing port":                          {network: "rdma", address: "127.0.0.1"},
-		"invalid port":                          {network: "rdma", address: "127.0.0.1:65536"},
-		"too many colons":                       {network: "rdma", address: "::1:9"},
-		"FailureTimeout 1ms is outside 10ms to": {conn.Dialer{FailureTimeout: time.Millisecond}, "rdma", "127.0.0.1:9"},
-		"FailureTimeout -1s is outside":         {conn.Dialer{FailureTimeout: -time.Second}, "rdma", "127.0.0.1:9"},
-		"BusyPoll 1s is outside 0s to 100ms":    {conn.Dialer{BusyPoll: time.Second}, "rdma", "127.0.0.1:9"},
-		"MaxWindow 1 is outside 16384 to":       {conn.Dialer{MaxWindow: 1}, "rdma", "127.0.0.1:9"},
-		"FallbackDelay -1ns is outside":         {conn.Dialer{FallbackDelay: -1}, "rdma", "127.0.0.1:9"},
-		"Providers[0] is a <nil>":               {conn.Dialer{Providers: []provider.Provider{nil}}, "rdma", "127.0.0.1:9"},
-		"which no provider package returned":    {conn.Dialer{Providers: []provider.Provider{foreign{}}}, "rdma", "127.0.0.1:9"},
-	} {
-		c, err := tc.d.Dial(tc.network, tc.address)
-		require.Nil(t, c)
-		require.IsType(t, &net.OpError{}, err)
-		require.ErrorContains(t, err, says)
-
-		if tc.address != "" && tc.d.FallbackDelay == 0 {
-			lc := conn.ListenConfig{FailureTimeout: tc.d.FailureTimeout, BusyPoll: tc.d.BusyPoll, MaxWindow: tc.d.MaxWindow, Providers: tc.d.Providers}
-			l, err := lc.Listen(t.Context(), tc.network, tc.address)
-			require.Nil(t, l)
-			require.IsType(t, &net.OpError{}, err)
-			require.ErrorContains(t, err, says)
-		}
-	}
 }

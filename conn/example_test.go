@@ -41,7 +41,7 @@ func Example() {
 	// Output: hello over RDMA
 }
 
-// A connection says what it got, and why it got nothing better.
+// Info reports which provider a connection uses, and why it uses none of the others.
 func ExampleConn_Info() {
 	c, err := conn.Dial("rdma", "storage:7471")
 	if err != nil {

@@ -22,79 +22,9 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
-// A labBackend is one of our back ends, facing a device in guest 1. Software
-// runs on the host, and the device back end in guest 2.
-type labBackend struct {
-	name    string
-	rail    lab.Rail
-	backend provider.Backend
-}
-
-var (
-	labSoftwareIWARP = labBackend{"SoftwareIWARP", lab.SIW, provider.Software}
-	labSoftwareRoCE  = labBackend{"SoftwareRoCE", lab.RXE1, provider.Software}
-	labRXE           = labBackend{"rxe", lab.RXE1, provider.Adapter}
-	labSIW           = labBackend{"siw", lab.SIW, provider.Adapter}
-
-	labDevices  = []labBackend{labRXE, labSIW}
-	labBackends = []labBackend{labSoftwareIWARP, labSoftwareRoCE, labRXE, labSIW}
-)
-
-// enter reports whether this is the machine that has b, which it returns. If
-// not, it has run the test there.
-func (b labBackend) enter(t *testing.T, options ...lab.Option) (lab.Machine, bool) {
-	if b.backend == provider.Software {
-		return lab.Host, true
-	}
-	guest := lab.Guest(t, 2)
-	return guest, guest.Enter(t, options...)
-}
-
-// eachLabBackend runs test for each back end, on the machine that has it.
-func eachLabBackend(t *testing.T, test func(t *testing.T, b labBackend, here lab.Machine)) {
-	for _, b := range labBackends {
-		t.Run(b.name, func(t *testing.T) {
-			if here, ok := b.enter(t); ok {
-				test(t, b, here)
-			}
-		})
-	}
-}
-
-func (b labBackend) setup(addr netip.AddrPort) conntest.Setup {
-	return conntest.Setup{
-		Network: b.rail.Network(), Address: addr.String(),
-		Listen: conn.ListenConfig{Backend: b.backend}, Dialer: conn.Dialer{Backend: b.backend},
-	}
-}
-
-func (b labBackend) dial(t *testing.T, addr netip.AddrPort) *conn.Conn {
-	t.Helper()
-	s := b.setup(addr)
-	c, err := s.Dialer.Dial(s.Network, s.Address)
-	require.NoError(t, err)
-	t.Cleanup(func() { c.Close() })
-	return b.checked(t, c.(*conn.Conn))
-}
-
-func (b labBackend) accept(t *testing.T, l *conn.Listener) *conn.Conn {
-	t.Helper()
-	return b.checked(t, conntest.Accept(t, l))
-}
-
-func (b labBackend) checked(t *testing.T, c *conn.Conn) *conn.Conn {
-	t.Helper()
-	require.Equal(t, b.rail.Network(), c.Info().Network)
-	require.Equal(t, b.backend, c.Info().Backend)
-	require.NoError(t, c.SetDeadline(time.Now().Add(lab.Patience/2)))
-	return c
-}
-
-// A labFamily gives a machine's IPv4 or its IPv6 address.
-type labFamily func(lab.Machine, lab.Rail) netip.Addr
-
-// holdEarlyData keeps a C program in guest 1 from upsetting the handshake of our
-// siw device, until release is called. The other back ends need no such help.
+// holdEarlyData holds back what a C program in guest 1 sends until release is called,
+// because data that arrives early breaks siw's handshake. The other back ends do not
+// need this.
 func (b labBackend) holdEarlyData(t *testing.T) (release func()) {
 	if b != labSIW {
 		return func() {}
@@ -110,7 +40,7 @@ func (b labBackend) serveRstream(t *testing.T, addr netip.Addr, run rstream.Test
 	peer := guest.Start(t, "%s", run.ClientCommand(l.Addr().(*net.TCPAddr).AddrPort()))
 	c := b.accept(t, l)
 	release()
-	// rstream speaks first, and then waits.
+	// rstream sends first, and then waits.
 	require.Eventually(t, func() bool { return c.Stats().BytesReceived > 0 }, lab.Patience/2, 10*time.Millisecond)
 	return c, peer
 }
@@ -120,18 +50,18 @@ func (b labBackend) dialRstream(t *testing.T, family labFamily, run rstream.Test
 	guest := lab.Guest(t, 1)
 	addr := netip.AddrPortFrom(family(guest, b.rail), lab.Port(t))
 	peer := guest.Start(t, "%s", run.ServerCommand(addr))
-	peer.WaitFor("^name") // its table's heading comes once it listens
+	peer.WaitFor("^name") // rstream prints this heading once it listens
 	return b.dial(t, addr), peer
 }
 
-// The runs pass rstream's 384 credits and 1 MiB ring several times.
+// These runs use up rstream's 384 credits and wrap its 1 MiB ring several times.
 var (
 	rstreamPingPong = rstream.Test{Size: 63, Count: 1, Iterations: 100, Verify: true}
 	rstreamFlood    = rstream.Test{Size: 7, Count: 1000, Iterations: 1, Verify: true}
 	rstreamBulk     = rstream.Test{Size: 300_001, Count: 4, Iterations: 2, Verify: true}
 )
 
-// againstRstream plays run as rstream's client, and then as its server.
+// againstRstream performs run as rstream's client, and then as its server.
 func (b labBackend) againstRstream(t *testing.T, here lab.Machine, family labFamily, run rstream.Test) {
 	finish := func(t *testing.T, c *conn.Conn, peer *lab.Process) {
 		require.NoError(t, c.Close())
@@ -140,8 +70,9 @@ func (b labBackend) againstRstream(t *testing.T, here lab.Machine, family labFam
 	}
 	t.Run("Client", func(t *testing.T) {
 		if b.rail == lab.SIW && run.Count > 1 {
-			// rstream would close with data in its socket, and lose that. So it is
-			// left waiting for more. It answers only what it has verified.
+			// If rstream finished, it would close with unsent data in its socket and
+			// lose it. One more iteration keeps it waiting. It replies only to data
+			// that it has verified, so the data is still checked.
 			longer := run
 			longer.Iterations++
 			c, _ := b.dialRstream(t, family, longer)
@@ -209,11 +140,11 @@ func TestLabRstreamKilled(t *testing.T) {
 	})
 }
 
-// TestLabDevicePeer runs each back end against our own device back end, in both
+// TestLabDevicePeer runs each back end against rdmaconn's device back end, in both
 // roles and both families, and then kills that peer.
 func TestLabDevicePeer(t *testing.T) {
 	run := rstream.Test{Size: 200_001, Count: 3, Iterations: 2, Verify: true}
-	// Both ends run this, with the other's addresses at hand.
+	// Both ends run this. others are the addresses of the other end.
 	converse := func(t *testing.T, b labBackend, listeners []*conn.Listener, others []netip.AddrPort, dialFirst bool) *conn.Conn {
 		for i, l := range listeners {
 			for _, dials := range []bool{dialFirst, !dialFirst} {
@@ -262,16 +193,4 @@ func TestLabDevicePeer(t *testing.T) {
 		peer.Kill()
 		requireReset(t, c)
 	})
-}
-
-// TestLabStreams runs nettest.TestConn, net/http, TLS and the other checks of a
-// stream with both ends on one device.
-func TestLabStreams(t *testing.T) {
-	for _, b := range labDevices {
-		t.Run(b.name, func(t *testing.T) {
-			if guest := lab.Guest(t, 1); guest.Enter(t) {
-				conntest.Run(t, func(*testing.T) conntest.Setup { return b.setup(netip.AddrPortFrom(guest.Addr(b.rail), 0)) })
-			}
-		})
-	}
 }

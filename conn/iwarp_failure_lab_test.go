@@ -24,8 +24,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 )
 
-// iwarpWithin sets up software iWARP with a failure timeout.
-func iwarpWithin(timeout time.Duration) conntest.Setup {
+// iwarpWithTimeout sets up software iWARP with a failure timeout.
+func iwarpWithTimeout(timeout time.Duration) conntest.Setup {
 	s := over(iwarp.Software(iwarp.Config{}), "")
 	s.Dialer.FailureTimeout, s.Listen.FailureTimeout = timeout, timeout
 	return s
@@ -47,7 +47,7 @@ func serveIWARPEcho(t *testing.T) bool {
 	}
 	timeout, err := time.ParseDuration(os.Getenv("TIMEOUT"))
 	require.NoError(t, err)
-	s := iwarpWithin(timeout)
+	s := iwarpWithTimeout(timeout)
 	s.Address = ":" + os.Getenv("PORT")
 	l := s.Listener(t)
 	fmt.Println("listening")
@@ -106,7 +106,7 @@ func requireAlive(t *testing.T, endings map[string]<-chan ending) {
 	}
 }
 
-// TestLabIWARPCut has our code at both ends of a cable that fails.
+// TestLabIWARPCut has rdmaconn at both ends of a cable that fails.
 func TestLabIWARPCut(t *testing.T) {
 	for _, c := range []struct {
 		name    string
@@ -117,7 +117,7 @@ func TestLabIWARPCut(t *testing.T) {
 		{"BothWays", time.Second, lab.Machine.Cut, true},
 		{"TowardsTheListener", time.Second, lab.Machine.CutInbound, false},
 		{"TowardsTheDialer", time.Second, lab.Machine.CutOutbound, false},
-		// From about here on the probes are TCP's, as they are by default.
+		// From about this timeout up, which includes the default, TCP's keepalives are used.
 		{"TCPKeepalive", 5 * time.Second, lab.Machine.Cut, true},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -128,7 +128,7 @@ func TestLabIWARPCut(t *testing.T) {
 			there.Limit(t, lab.SIW, 400e6)
 			peer, port := startIWARPEcho(t, there, c.timeout)
 			dial := func() *conn.Conn {
-				return dialSetup(t, iwarpWithin(c.timeout), netip.AddrPortFrom(there.Addr(lab.SIW), port))
+				return dialSetup(t, iwarpWithTimeout(c.timeout), netip.AddrPortFrom(there.Addr(lab.SIW), port))
 			}
 			idle, busy, closing, data := dial(), dial(), dial(), conntest.Bytes(1, 1<<20)
 			require.Equal(t, c.timeout, idle.Info().DetectionTime)
@@ -145,8 +145,10 @@ func TestLabIWARPCut(t *testing.T) {
 				require.NotZero(t, there.Outage(t, lab.SIW, c.timeout/4), "frames dropped")
 				time.Sleep(time.Until(start.Add(c.timeout * 5 / 4)))
 			}
-			for more := echoes.Load() + 2; echoes.Load() < more; time.Sleep(time.Millisecond) {
+			twoMore := echoes.Load() + 2
+			for echoes.Load() < twoMore {
 				requireAlive(t, endings)
+				time.Sleep(time.Millisecond)
 			}
 			requireAlive(t, endings)
 			require.NotContains(t, peer.Output(), "ended")
@@ -167,7 +169,7 @@ func TestLabIWARPCut(t *testing.T) {
 				took := time.Unix(0, at).Sub(cut)
 				t.Logf("listener: after %v: %s", took.Round(time.Millisecond), report[3])
 				require.LessOrEqual(t, took, c.timeout*3/2)
-				// Where it still hears, the closing connection ends in order.
+				// If the listener can still receive, it sees the closing connection end normally.
 				endedInOrder := c.name == "TowardsTheDialer" && report[3] == "<nil>"
 				require.True(t, report[2] == "true" || endedInOrder, report[0])
 			}
@@ -183,7 +185,7 @@ func TestLabIWARPCutFromSIW(t *testing.T) {
 		greeting := rstream.Test{Size: 63, Count: 1, Verify: true}
 		once := greeting
 		once.Iterations = 1
-		c, _ := meetSIW(t, iwarpWithin(timeout), lab.Machine.Addr, dial, once)
+		c, _ := connectSIW(t, iwarpWithTimeout(timeout), lab.Machine.Addr, dial, once)
 		if dial {
 			_, err := greeting.Client(c)
 			require.NoError(t, err)
@@ -191,7 +193,7 @@ func TestLabIWARPCutFromSIW(t *testing.T) {
 		endings[fmt.Sprint("idle, dialed ", dial)] = untilItFails(readByte(c))
 	}
 	long := rstream.Test{Size: 10_001, Count: 2, Iterations: 1e6, Verify: true}
-	c, _ := meetSIW(t, iwarpWithin(timeout), lab.Machine.Addr, true, long)
+	c, _ := connectSIW(t, iwarpWithTimeout(timeout), lab.Machine.Addr, true, long)
 	endings["busy"] = untilItFails(func() error {
 		_, err := long.Client(c)
 		return err
@@ -207,7 +209,7 @@ func TestLabIWARPCutFromSIW(t *testing.T) {
 	}
 }
 
-// A pausedReader takes a break before its second Read.
+// A pausedReader sleeps before its second Read.
 type pausedReader struct {
 	net.Conn
 	pause time.Duration
@@ -222,8 +224,9 @@ func (r *pausedReader) Read(p []byte) (int, error) {
 	return r.Conn.Read(p)
 }
 
-// TestLabIWARPPausedReader blocks writers for ten times the failure timeout: ours
-// by our reader, rstream's by our reader, and ours by a stopped rstream.
+// TestLabIWARPPausedReader blocks writers for ten times the failure timeout. A paused
+// rdmaconn reader blocks an rdmaconn writer and an rstream writer, and a stopped
+// rstream blocks an rdmaconn writer.
 func TestLabIWARPPausedReader(t *testing.T) {
 	const timeout, pause = lab.GuestTimeout, 10 * lab.GuestTimeout
 	if serveIWARPEcho(t) {
@@ -231,11 +234,11 @@ func TestLabIWARPPausedReader(t *testing.T) {
 	}
 	there := lab.Namespace(t)
 	_, port := startIWARPEcho(t, there, timeout)
-	ours := dialSetup(t, iwarpWithin(timeout), netip.AddrPortFrom(there.Addr(lab.SIW), port))
+	ours := dialSetup(t, iwarpWithTimeout(timeout), netip.AddrPortFrom(there.Addr(lab.SIW), port))
 	run := rstream.Test{Size: 300_001, Count: 5, Iterations: 1, Verify: true}
-	toStopped, stopped := meetSIW(t, iwarpWithin(timeout), lab.Machine.Addr, true, run)
+	toStopped, stopped := connectSIW(t, iwarpWithTimeout(timeout), lab.Machine.Addr, true, run)
 	stopped.Signal("STOP")
-	fromC, writer := meetSIW(t, iwarpWithin(timeout), lab.Machine.Addr, false, run)
+	fromC, writer := connectSIW(t, iwarpWithTimeout(timeout), lab.Machine.Addr, false, run)
 
 	var others errgroup.Group
 	others.Go(func() error { return conntest.Echo(&pausedReader{Conn: ours, pause: pause}, conntest.Bytes(1, 32<<20)) })
@@ -243,7 +246,7 @@ func TestLabIWARPPausedReader(t *testing.T) {
 		_, err := run.Client(toStopped)
 		return errors.Join(err, toStopped.Close())
 	})
-	playSIW(t, &pausedReader{Conn: fromC, pause: pause}, writer, false, run)
+	runSIW(t, &pausedReader{Conn: fromC, pause: pause}, writer, false, run)
 	stopped.Signal("CONT")
 	require.NoError(t, others.Wait())
 }

@@ -20,8 +20,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// meetSIW connects the host, set up as s says, with rstream on guest 1's siw.
-func meetSIW(t *testing.T, s conntest.Setup, family labFamily, dial bool, run rstream.Test) (*conn.Conn, *lab.Process) {
+// connectSIW connects the host, set up as s says, with rstream on guest 1's siw.
+func connectSIW(t *testing.T, s conntest.Setup, family labFamily, dial bool, run rstream.Test) (*conn.Conn, *lab.Process) {
 	t.Helper()
 	guest := lab.Guest(t, 1)
 	if !dial {
@@ -30,8 +30,9 @@ func meetSIW(t *testing.T, s conntest.Setup, family labFamily, dial bool, run rs
 		peer := guest.Start(t, "%s", run.ClientCommand(l.Addr().(*net.TCPAddr).AddrPort()))
 		return labSoftwareIWARP.accept(t, l), peer
 	}
-	// rstream would close with data in its socket, and lose that. So it is left
-	// waiting for more. It answers only what it has verified.
+	// If rstream finished, it would close with unsent data in its socket and lose it.
+	// One more iteration keeps it waiting. It replies only to data that it has
+	// verified, so the data is still checked.
 	run.Iterations++
 	addr := netip.AddrPortFrom(family(guest, lab.SIW), lab.Port(t))
 	peer := guest.Start(t, "%s", run.ServerCommand(addr))
@@ -47,8 +48,8 @@ func dialSetup(t *testing.T, s conntest.Setup, addr netip.AddrPort) *conn.Conn {
 	return c.(*conn.Conn)
 }
 
-// playSIW plays run to its end on a connection from meetSIW.
-func playSIW(t *testing.T, c net.Conn, peer *lab.Process, dialed bool, run rstream.Test) {
+// runSIW performs run to its end on a connection from connectSIW.
+func runSIW(t *testing.T, c net.Conn, peer *lab.Process, dialed bool, run rstream.Test) {
 	t.Helper()
 	play := run.Server
 	if dialed {
@@ -89,13 +90,13 @@ func TestLabIWARPDialects(t *testing.T) {
 	for i := range cases {
 		c := &cases[i]
 		t.Run(c.name, func(t *testing.T) {
-			stream, peer := meetSIW(t, over(iwarp.Software(c.config), ""), c.family, c.dial, run)
+			stream, peer := connectSIW(t, over(iwarp.Software(c.config), ""), c.family, c.dial, run)
 			client := stream.RemoteAddr()
 			if c.dial {
 				client = stream.LocalAddr()
 			}
 			c.clientPort = strconv.Itoa(client.(*net.TCPAddr).Port)
-			playSIW(t, stream, peer, c.dial, run)
+			runSIW(t, stream, peer, c.dial, run)
 		})
 	}
 
@@ -143,7 +144,7 @@ func TestLabIWARPClass(t *testing.T) {
 	want := map[string]map[string]bool{}
 	for _, addr := range []netip.Addr{there.Addr(lab.SIW), there.Addr6(lab.SIW)} {
 		for _, class := range []qos.Class{qos.LowLatency, own, qos.DefaultClass} {
-			s := iwarpWithin(0)
+			s := iwarpWithTimeout(0)
 			s.Dialer.Class = class
 			c := dialSetup(t, s, netip.AddrPortFrom(addr, port))
 			require.True(t, c.Info().ClassApplied)

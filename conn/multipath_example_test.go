@@ -40,7 +40,7 @@ func echoed(c net.Conn, text string) string {
 	return string(answer)
 }
 
-// A connection outlives the loss of a cable.
+// A connection survives the loss of a cable.
 func ExampleDialer_survive() {
 	fabric, a, b := simfabric.Pair(simfabric.Config{}, 2)
 	defer fabric.Close()

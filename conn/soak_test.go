@@ -35,7 +35,7 @@ func TestSoak(t *testing.T) {
 			h.Dialer.FailureTimeout, h.Listen.FailureTimeout = timeout, timeout
 			h.b.Port(0).Link().Impair(simfabric.Faults{Loss: 0.02, Duplicate: 0.02, Reorder: 0.02, Delay: 50 * time.Microsecond})
 			port := h.a.Port(0)
-			faults := [][2]func(){
+			faults := []struct{ begin, end func() }{
 				{port.Link().Cut, port.Link().Mend},
 				{port.Link().Down, port.Link().Up},
 				{port.Device().Remove, port.Device().Restore},
@@ -43,9 +43,9 @@ func TestSoak(t *testing.T) {
 			}
 			conntest.Soak{Cycles: *soakCycles, Setup: func() conntest.Setup { return h.Setup }, Fault: func(r *rand.Rand) {
 				if i := r.IntN(200); i < len(faults) {
-					faults[i][0]()
+					faults[i].begin()
 					time.Sleep(time.Duration(r.Int64N(int64(2 * timeout))))
-					faults[i][1]()
+					faults[i].end()
 				}
 			}}.Run(t)
 		})

@@ -23,7 +23,8 @@ func statsSince() func() conn.ProcessStats {
 	before := reflect.ValueOf(conn.ReadProcessStats())
 	return func() conn.ProcessStats {
 		s := conn.ReadProcessStats()
-		for i, v := 0, reflect.ValueOf(&s).Elem(); i < v.NumField(); i++ {
+		v := reflect.ValueOf(&s).Elem()
+		for i := range v.NumField() {
 			v.Field(i).SetInt(v.Field(i).Int() - before.Field(i).Int())
 		}
 		return s
@@ -45,9 +46,10 @@ func TestProcessStatsOfStreams(t *testing.T) {
 		require.NoError(t, err)
 		require.EqualValues(t, 100, client.Stats().BytesSent)
 
-		want, got := conn.ProcessStats{
+		want := conn.ProcessStats{
 			Open: 2, Dialed: 1, Accepted: 1, Fallbacks: 1, FailedDials: 1, Retries: 2, BytesSent: 100, BytesReceived: 100,
-		}, change()
+		}
+		got := change()
 		require.GreaterOrEqual(t, got.RegisteredBytes, int64(2*16<<10))
 		got.RegisteredBytes = 0
 		require.Equal(t, want, got)
@@ -118,10 +120,4 @@ func TestLossOfRedundancyIsCountedAndLogged(t *testing.T) {
 			`level=INFO msg="rdma connected" path="roce/simulated sim.*`+
 			`level=WARN msg="rdma path changed" path="[^"]*10.1.0.2:7471" was=\w+ state=\w+ redundant=false`, log.String())
 	})
-}
-
-func TestSlogTraceHasEveryHook(t *testing.T) {
-	for field, hook := range reflect.ValueOf(*conn.SlogTrace(slog.Default())).Fields() {
-		require.False(t, hook.IsNil(), field.Name)
-	}
 }

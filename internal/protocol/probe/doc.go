@@ -9,6 +9,8 @@
 // bandwidth. A component is something that a path depends on, such as a port or a
 // switch.
 //
+// wire.go has the encodings, client.go the prober's end, and server.go the listener's.
+//
 // Server.mu guards the counts of active probes, and no other lock is taken under
 // it. The package starts no goroutines: the caller of [Server.Admit] runs each probe.
 package probe

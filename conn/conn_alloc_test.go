@@ -17,7 +17,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider/roce"
 )
 
-// The race detector makes sync.Pool drop what it is given.
+// This does not run under the race detector, which makes sync.Pool drop items.
 func TestStreamsAllocateNothing(t *testing.T) {
 	providers := []provider.Provider{iwarp.Software(iwarp.Config{})}
 	if runtime.GOOS == "linux" {
@@ -28,7 +28,8 @@ func TestStreamsAllocateNothing(t *testing.T) {
 			s := over(p, netip.AddrPortFrom(conntest.Loopback(), 0).String())
 			s.Dialer.MaxWindow, s.Listen.MaxWindow = 256<<10, 256<<10
 			client, server := s.Pair(t)
-			go func() { // hiding ReadFrom and WriteTo; the client checks the echo
+			go func() {
+				// The wrappers make io.Copy use Read and Write. The client checks the echo.
 				_, _ = io.Copy(struct{ io.Writer }{server}, struct{ io.Reader }{server})
 			}()
 			for _, size := range []int{64, 5000, 128 << 10} {
@@ -36,7 +37,8 @@ func TestStreamsAllocateNothing(t *testing.T) {
 				var failure error
 				roundTrip := func() {
 					_, writeErr := client.Write(sent)
-					if _, readErr := io.ReadFull(client, got); writeErr != nil || readErr != nil {
+					_, readErr := io.ReadFull(client, got)
+					if writeErr != nil || readErr != nil {
 						failure = errors.Join(writeErr, readErr)
 					}
 				}

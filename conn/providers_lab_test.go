@@ -30,7 +30,7 @@ const pairingRail = lab.RXE2
 // patientDialer gives an emulated device the time that a real one gets by default.
 var patientDialer = conn.Dialer{FallbackDelay: 3 * time.Second, FailureTimeout: time.Minute}
 
-func carrier(c net.Conn) string { return verbs.Name(c.(*conn.Conn).Info().Path.Provider) }
+func providerName(c net.Conn) string { return verbs.Name(c.(*conn.Conn).Info().Path.Provider) }
 
 // eachLine calls do with each line of standard input.
 func eachLine(do func(string)) {
@@ -41,7 +41,7 @@ func eachLine(do func(string)) {
 
 // pairingListener listens on wildcards, whose ports it prints. For each line of
 // input, it waits until the provider named there serves the rail, takes one
-// connection on its next port, and answers with what carries it.
+// connection on its next port, and answers with the name of that connection's provider.
 func pairingListener(t *testing.T, pairings int) {
 	here := lab.Guest(t, 1).Addr(pairingRail)
 	var listeners []*conn.Listener
@@ -63,15 +63,15 @@ func pairingListener(t *testing.T, pairings int) {
 		fmt.Println("ready at", netip.AddrPortFrom(here, l.Addr().(*net.TCPAddr).AddrPort().Port()))
 		c := conntest.Accept(t, l)
 		conntest.RequireStream(t, c, []byte("which?"))
-		_, err := io.WriteString(c, carrier(c))
+		_, err := io.WriteString(c, providerName(c))
 		require.NoError(t, err)
 		require.NoError(t, c.Close())
 		require.NoError(t, l.Close())
 	})
 }
 
-// pairingDialer dials each address on its input, and prints what carries the
-// connection at each end.
+// pairingDialer dials each address on its input, and prints the connection's provider
+// at each end.
 func pairingDialer(t *testing.T) {
 	eachLine(func(address string) {
 		c, err := patientDialer.Dial("rdma", address)
@@ -82,7 +82,7 @@ func pairingDialer(t *testing.T) {
 		theirs, err := io.ReadAll(c)
 		require.NoError(t, err)
 		require.NoError(t, c.Close())
-		fmt.Printf("got %s to %s, not %v\n", carrier(c), theirs, c.(*conn.Conn).Info().Others)
+		fmt.Printf("got %s to %s, not %v\n", providerName(c), theirs, c.(*conn.Conn).Info().Others)
 	})
 }
 
@@ -149,13 +149,14 @@ func TestLabNoDeviceReachesRXE(t *testing.T) {
 	c, err := conn.Dial("rdma", addr.String())
 	require.NoError(t, err)
 	defer c.Close()
-	require.Equal(t, "roce/software", carrier(c))
+	require.Equal(t, "roce/software", providerName(c))
 	_, err = rstreamPingPong.Client(c)
 	require.NoError(t, err)
 	peer.Wait()
 }
 
-// A host with devices also has addresses without one, as a pod's overlay is.
+// A host with devices also has addresses that no device serves, such as those of a
+// pod's overlay network.
 func TestLabAddressesOfAHostWithDevices(t *testing.T) {
 	guest := lab.Guest(t, 1)
 	if !guest.Enter(t) {
@@ -176,7 +177,7 @@ func TestLabAddressesOfAHostWithDevices(t *testing.T) {
 	} {
 		c, err := patientDialer.Dial("rdma", at(addr))
 		require.NoError(t, err)
-		require.Equal(t, want, carrier(c), "to %v, not %v", addr, c.(*conn.Conn).Info().Others)
+		require.Equal(t, want, providerName(c), "to %v, not %v", addr, c.(*conn.Conn).Info().Others)
 		require.NoError(t, c.Close())
 		conntest.RequireStream(t, conntest.Accept(t, l), nil)
 	}

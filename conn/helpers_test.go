@@ -2,10 +2,9 @@ package conn_test
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"net/netip"
-	"runtime"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -17,14 +16,15 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
+	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
-// A scripted provider is a real one behind a step that the test decides.
+// A scripted provider wraps a real one, and lets the test delay or fail each attempt.
 type scripted struct {
 	verbs.Provider
 	backend provider.Backend
-	// before runs ahead of the nth attempt, from 1, and can fail it.
+	// before runs at the start of the nth attempt, counted from 1. Its error fails the attempt.
 	before   func(ctx context.Context, n int) error
 	attempts atomic.Int64
 }
@@ -32,7 +32,8 @@ type scripted struct {
 func (s *scripted) Backend() provider.Backend { return s.backend }
 
 func (s *scripted) NewQP(ctx context.Context, path provider.Path, cfg verbs.QPConfig) (verbs.ActiveQP, error) {
-	if n := int(s.attempts.Add(1)); s.before != nil {
+	n := int(s.attempts.Add(1))
+	if s.before != nil {
 		if err := s.before(ctx, n); err != nil {
 			return nil, err
 		}
@@ -74,12 +75,14 @@ func (h *twoHosts) script(steps ...func(context.Context, int) error) []*scripted
 	h.Dialer.Providers = nil
 	for _, step := range steps {
 		s := &scripted{Provider: verbsProvider(h.a.Providers()[0]), backend: provider.Simulated, before: step}
-		all, h.Dialer.Providers = append(all, s), append(h.Dialer.Providers, s)
+		all = append(all, s)
+		h.Dialer.Providers = append(h.Dialer.Providers, s)
 	}
 	return all
 }
 
-// requireFatal checks the shape of an error that no caller should retry blindly.
+// requireFatal checks that err is a net.OpError of the given operation and kind,
+// and is neither a timeout nor temporary.
 func requireFatal(t *testing.T, err error, op string, kind error) {
 	t.Helper()
 	require.IsType(t, &net.OpError{}, err)
@@ -101,8 +104,23 @@ func requireNoneWaiting(t *testing.T, l *conn.Listener) {
 
 func verbsProvider(p provider.Provider) verbs.Provider { return p.(verbs.Provider) }
 
-// waitingIn counts the goroutines that are parked in a select of function.
-func waitingIn(function string) int {
-	stacks := make([]byte, 16<<20)
-	return strings.Count(string(stacks[:runtime.Stack(stacks, true)]), "[select]:\n"+function+"(")
+func TestMain(m *testing.M) { conntest.Main(m) }
+
+// over returns a Setup that uses p alone.
+func over(p provider.Provider, address string) conntest.Setup {
+	only := []provider.Provider{p}
+	return conntest.Setup{
+		Network: p.Network(), Address: address,
+		Listen: conn.ListenConfig{Providers: only}, Dialer: conn.Dialer{Providers: only},
+	}
 }
+
+func softwareIWARP() conntest.Setup { return over(iwarp.Software(iwarp.Config{}), "127.0.0.1:0") }
+
+// handshake is enough time to connect between twoHosts, which takes two round trips.
+const handshake = 20 * time.Millisecond
+
+var (
+	errNobodyThere = &verbs.RejectError{Reason: verbs.RejectNoListener}
+	errLostQuery   = verbs.Transient(fmt.Errorf("%w: the query was lost", verbs.ErrUnreachable))
+)

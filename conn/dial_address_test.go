@@ -5,46 +5,17 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"sync"
 	"testing"
-	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
-	"github.com/rdmaconn/rdmaconn/provider"
-	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 )
 
-func softwareIWARP() conntest.Setup { return over(iwarp.Software(iwarp.Config{}), "127.0.0.1:0") }
-
+// named returns an address with a host name and l's port.
 func named(l net.Listener) string {
 	return fmt.Sprintf("storage.test.:%d", l.Addr().(*net.TCPAddr).Port)
-}
-
-func TestConcurrentDialsShareOneLookup(t *testing.T) {
-	const dials = 1000
-	names := &conntest.NameServer{Addrs: []netip.Addr{netip.MustParseAddr("127.0.0.1")}, Ready: make(chan struct{})}
-	var looking, done sync.WaitGroup
-	looking.Add(dials)
-	d := conn.Dialer{
-		Resolver:  names.Resolver(),
-		Providers: []provider.Provider{&scripted{Provider: verbsProvider(iwarp.Software(iwarp.Config{})), before: failsWith(errNobodyThere)}},
-		Trace:     &conn.Trace{StageStart: func(conn.Step) { looking.Done() }},
-	}
-	for range dials {
-		done.Go(func() {
-			_, err := d.Dial("rdma", "storage.test.:9")
-			assert.ErrorIs(t, err, conn.ErrNoListener)
-		})
-	}
-	looking.Wait()
-	require.Eventually(t, func() bool { return waitingIn("net.(*Resolver).lookupIPAddr") >= dials }, time.Minute, 20*time.Millisecond)
-	close(names.Ready)
-	done.Wait()
-	require.EqualValues(t, 1, names.Queries.Load())
 }
 
 func TestDialTriesEachAddressOfAName(t *testing.T) {

@@ -30,8 +30,8 @@ type echoPeer struct {
 	process *lab.Process
 }
 
-// An echoOrder has an echoPeer listen on a port of all its addresses.
-type echoOrder struct {
+// An echoRequest tells an echoPeer to listen on a port of all its addresses.
+type echoRequest struct {
 	Port           uint16
 	FailureTimeout time.Duration
 	Class          qos.Class
@@ -51,18 +51,22 @@ type echoReport struct {
 // withEchoPeer runs test in guest 2, with an echoPeer.
 func withEchoPeer(t *testing.T, test func(here lab.Machine, peer echoPeer), options ...lab.Option) {
 	if lab.Role() == "echo" {
-		obeyEchoOrders(t)
-	} else if here, there := lab.Guest(t, 2), lab.Guest(t, 1); here.Enter(t, options...) {
+		serveEchoRequests(t)
+		return
+	}
+	here, there := lab.Guest(t, 2), lab.Guest(t, 1)
+	if here.Enter(t, options...) {
 		test(here, echoPeer{there, there.Spawn(t, "echo")})
 	}
 }
 
-func obeyEchoOrders(t *testing.T) {
+// serveEchoRequests is the echoPeer's process. It reads requests from standard input.
+func serveEchoRequests(t *testing.T) {
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
-		var order echoOrder
-		require.NoError(t, json.Unmarshal(lines.Bytes(), &order))
-		lc := conn.ListenConfig{FailureTimeout: order.FailureTimeout, Class: order.Class}
-		l := conntest.Setup{Network: "rdma", Address: fmt.Sprint(":", order.Port), Listen: lc}.Listener(t)
+		var request echoRequest
+		require.NoError(t, json.Unmarshal(lines.Bytes(), &request))
+		lc := conn.ListenConfig{FailureTimeout: request.FailureTimeout, Class: request.Class}
+		l := conntest.Setup{Network: "rdma", Address: fmt.Sprint(":", request.Port), Listen: lc}.Listener(t)
 		go serveEchoes(l, func(c *conn.Conn, began time.Time, err error) {
 			info := c.Info()
 			report, _ := json.Marshal(echoReport{
@@ -72,11 +76,11 @@ func obeyEchoOrders(t *testing.T) {
 			})
 			fmt.Printf("ended %v %v %s\n", c.RemoteAddr(), c.LocalAddr(), report)
 		})
-		fmt.Println("listening on", order.Port)
+		fmt.Println("listening on", request.Port)
 	}
 }
 
-// serveEchoes echoes l's connections, and tells ended why each one did.
+// serveEchoes echoes l's connections, and calls ended when each one ends.
 func serveEchoes(l net.Listener, ended func(c *conn.Conn, began time.Time, err error)) {
 	for {
 		c, err := l.Accept()
@@ -93,13 +97,13 @@ func serveEchoes(l net.Listener, ended func(c *conn.Conn, began time.Time, err e
 }
 
 // listen has the peer listen on a new port, which it returns.
-func (p echoPeer) listen(t *testing.T, order echoOrder) uint16 {
-	order.Port = lab.Port(t)
-	line, err := json.Marshal(order)
+func (p echoPeer) listen(t *testing.T, request echoRequest) uint16 {
+	request.Port = lab.Port(t)
+	line, err := json.Marshal(request)
 	require.NoError(t, err)
 	p.process.Send(string(line))
-	p.process.WaitFor(fmt.Sprint("^listening on ", order.Port))
-	return order.Port
+	p.process.WaitFor(fmt.Sprint("^listening on ", request.Port))
+	return request.Port
 }
 
 func (p echoPeer) address(b labBackend, port uint16) string {
@@ -120,19 +124,14 @@ func (p echoPeer) dial(t *testing.T, b labBackend, port uint16, d conn.Dialer) *
 func (p echoPeer) report(t *testing.T, c net.Conn) (r echoReport) {
 	t.Helper()
 	prefix := fmt.Appendf(nil, "ended %v %v ", c.LocalAddr(), c.RemoteAddr())
-	for deadline := time.Now().Add(lab.Patience / 2); ; time.Sleep(20 * time.Millisecond) {
+	deadline := time.Now().Add(lab.Patience / 2)
+	for {
 		if _, rest, ok := bytes.Cut([]byte(p.process.Output()), prefix); ok {
 			require.NoError(t, json.NewDecoder(bytes.NewReader(rest)).Decode(&r))
 			return r
 		}
 		require.True(t, time.Now().Before(deadline), "the peer's end is still open")
-	}
-}
-
-// eachLabDevice runs test once for each kind of device.
-func eachLabDevice(t *testing.T, test func(t *testing.T, b labBackend)) {
-	for _, b := range labDevices {
-		t.Run(b.name, func(t *testing.T) { test(t, b) })
+		time.Sleep(20 * time.Millisecond)
 	}
 }
 
@@ -152,10 +151,12 @@ func awaitEnd(c net.Conn, busy bool) <-chan streamEnd {
 	ended := make(chan streamEnd, 1)
 	go func() {
 		var err error
-		for data := conntest.Bytes(1, 100_000); busy && err == nil; {
-			err = conntest.Echo(c, data)
-		}
-		if !busy {
+		if busy {
+			data := conntest.Bytes(1, 100_000)
+			for err == nil {
+				err = conntest.Echo(c, data)
+			}
+		} else {
 			_, err = c.Read(make([]byte, 1))
 		}
 		ended <- streamEnd{err, time.Now()}
