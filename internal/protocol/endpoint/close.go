@@ -12,11 +12,12 @@ import (
 )
 
 // Close disconnects and frees the endpoint's memory. If no send is unfinished, it
-// first waits until the peer has acknowledged the finished ones.
+// first waits until the peer has acknowledged the finished ones. It releases the lock
+// while it waits.
 func (e *Endpoint) Close() error {
 	var memoryErr error
-	if e.qp.Caps().Quirks.SlowRevoke {
-		// Revoking needs a flush on such a queue pair, so it must still be open.
+	if e.revokeNeedsFlush() {
+		// A flush needs the connection, so the memory is freed first.
 		memoryErr = e.freeMemory()
 	}
 
@@ -68,14 +69,18 @@ func (e *Endpoint) flushBeforeClose() error {
 	if e.sends.unacked {
 		return e.awaitAck(e.conn.FailureTimeout)
 	}
-	if e.stats.Receives > 0 && e.qp.Caps().Quirks.LateAck {
-		// An adapter can report a message before it has acknowledged it, and a
-		// disconnection would then fail the peer's Send. A round trip gives it time.
+	if e.mayOweAck() {
+		// Disconnecting now could fail the peer's Send. A round trip gives the ack time
+		// to leave.
 		e.sends.unacked = true
 		_ = e.awaitAck(min(e.conn.FailureTimeout, progress.CloseGrace)) // this end has lost nothing
 	}
 	return nil
 }
+
+// mayOweAck reports whether the device may have reported a received message that it
+// has not yet acknowledged.
+func (e *Endpoint) mayOweAck() bool { return e.stats.Receives > 0 && e.qp.Caps().Quirks.LateAck }
 
 // awaitAck waits until the peer has acknowledged the finished sends. It returns at
 // once if a caller's send is unfinished, because Close abandons that. It releases

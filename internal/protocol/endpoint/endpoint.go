@@ -11,12 +11,21 @@
 // endpoint keeps its own buffers posted, which are called the inbox, and copies
 // messages out of them. With direct receives it posts the caller's buffers.
 //
+// # Files
+//
+//   - endpoint.go creates and starts an endpoint, and close.go ends it.
+//   - work.go has the types of the calls, and task.go their form inside the package.
+//   - submit.go accepts work, queues.go posts it and handles its completions, and
+//     wait.go reports them.
+//   - inbox.go holds received messages, and pace.go caps the rate.
+//   - revoke.go flushes Reads when memory is revoked, and stats.go counts work.
+//
 // # Locks
 //
 // The mutex of the endpoint's progress.Driver guards all of its state. Exported
 // methods take it, and the others expect it to be held unless they say otherwise.
-// The driver releases it while it polls or waits. Package regions gives the order
-// between this lock and its own.
+// The driver releases it while it polls or waits, so Do, Poll, Wait and Close do not
+// hold it throughout. Package regions gives the order between this lock and its own.
 //
 // # Goroutines
 //
@@ -154,7 +163,7 @@ func (e *Endpoint) Start(conn Connection) {
 	if conn.BytesPerSecond > 0 {
 		e.pacer = newPacer(conn.BytesPerSecond, e.resumePacedWork)
 	}
-	if e.qp.Caps().Quirks.SlowRevoke && e.err == nil {
+	if e.revokeNeedsFlush() && e.err == nil {
 		e.memory.Domain().AddFlusher((*readFlusher)(e))
 	}
 	e.driver.Start()

@@ -5,13 +5,17 @@ import (
 	"fmt"
 )
 
-// readFlusher implements regions.Flusher for an endpoint whose queue pair has the
-// SlowRevoke quirk.
+// revokeNeedsFlush reports whether the queue pair can go on reading memory after it
+// has been revoked, to finish a response to the peer's Read. It needs no lock.
+func (e *Endpoint) revokeNeedsFlush() bool { return e.qp.Caps().Quirks.SlowRevoke }
+
+// readFlusher implements regions.Flusher for an endpoint on which revoking needs a
+// flush.
 type readFlusher Endpoint
 
 // FlushReads returns once a flush has succeeded or the queue pair is closed. Either
 // proves that the responses to the peer's earlier Reads have stopped. It takes the
-// lock.
+// lock, and releases it while it waits.
 func (f *readFlusher) FlushReads() {
 	e := (*Endpoint)(f)
 	flushed := e.Do(context.Background(), &Work{Op: OpFlush}, nil)

@@ -20,6 +20,7 @@ var (
 
 // Do runs one piece of work and waits for it. The local memory is w.Buf followed by
 // more. That list is passed apart from w so that it can stay on the caller's stack.
+// Do releases the lock while it waits.
 func (e *Endpoint) Do(ctx context.Context, w *Work, more [][]byte) Completion {
 	e.driver.Lock()
 	defer e.driver.Unlock()

@@ -7,7 +7,7 @@ import (
 
 // Poll fills cs with the completions of posted work that are ready, and returns
 // their number. After the last completion of an endpoint that has ended, it
-// returns the cause.
+// returns the cause. It releases the lock while it polls the queue pair.
 func (e *Endpoint) Poll(cs []Completion) (int, error) {
 	e.driver.Lock()
 	defer e.driver.Unlock()
@@ -18,7 +18,8 @@ func (e *Endpoint) Poll(cs []Completion) (int, error) {
 	return e.report("poll", cs)
 }
 
-// Wait is like Poll, but waits until there is a completion or ctx ends.
+// Wait is like Poll, but waits until there is a completion or ctx ends. It releases
+// the lock while it waits.
 func (e *Endpoint) Wait(ctx context.Context, cs []Completion) (int, error) {
 	e.driver.Lock()
 	defer e.driver.Unlock()

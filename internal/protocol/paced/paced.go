@@ -4,6 +4,8 @@
 // rate allows the earlier ones. Slowing the reader also slows the peer, once the
 // stream's receive window is full.
 //
+// paced.go wraps the stream, and limiter.go does the waiting for one direction.
+//
 // Each direction has a mutex, which guards its deadline and its queue of callers,
 // and is never held during a call of the stream. The package starts no goroutines.
 package paced

@@ -8,6 +8,9 @@
 // none, it registers the slice or copies it through a bounce buffer, which is a
 // registered buffer of its own.
 //
+// Domain is in domain.go, Region and Exposure are in region.go, Owner is in owner.go,
+// and Mapper is in mapper.go.
+//
 // # Locks
 //
 // They are taken in this order:
