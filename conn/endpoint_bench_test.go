@@ -13,7 +13,8 @@ func runBatch(ctx context.Context, ep *conn.Endpoint, works []conn.Work, done []
 	err := ep.Post(works...)
 	for left := len(works); left > 0 && err == nil; {
 		var n int
-		if n, err = ep.Poll(done); n == 0 && err == nil {
+		n, err = ep.Poll(done)
+		if n == 0 && err == nil {
 			n, err = ep.Wait(ctx, done)
 		}
 		left -= n

@@ -27,10 +27,10 @@ func TestCancelledReceiveLosesNothing(t *testing.T) {
 			if err != nil {
 				require.ErrorIs(t, err, context.DeadlineExceeded)
 				require.Less(t, i, 25)
-				t.same(make([]byte, 100), got)
-				t.receives(server, want)
+				t.requireSame(make([]byte, 100), got)
+				t.requireReceives(server, want)
 			} else {
-				t.same(want, got)
+				t.requireSame(want, got)
 			}
 		}
 	})
@@ -57,11 +57,11 @@ func TestEveryWaitEndsWithItsContext(t *testing.T) {
 		for i := range 10 {
 			require.Equal(t, time.Duration(i+1)*time.Second, (<-ended).Sub(start))
 		}
-		t.expires(time.Second, func(ctx context.Context) error {
+		t.requireTimeout(time.Second, func(ctx context.Context) error {
 			_, err := t.listen().Next(ctx)
 			return err
 		})
-		t.tell(client, server)
+		t.sendAndReceive(client, server)
 	})
 }
 
@@ -84,13 +84,13 @@ func TestCancellingUnpostedWorkLosesNothing(t *testing.T) {
 				remote := t.expose(server, []byte("data"), conn.RemoteRead).Remote()
 				first, second := make([]byte, 4), make([]byte, 4)
 				require.NoError(t, client.Post(conn.Work{Op: conn.OpRead, Remote: remote, Buf: first}))
-				t.expires(time.Millisecond, func(ctx context.Context) error { return client.Read(ctx, remote, second) })
-				t.expires(0, func(ctx context.Context) error { return client.Send(ctx, []byte("never")) })
+				t.requireTimeout(time.Millisecond, func(ctx context.Context) error { return client.Read(ctx, remote, second) })
+				t.requireTimeout(0, func(ctx context.Context) error { return client.Send(ctx, []byte("never")) })
 
 				require.NoError(t, t.collect(client, 1)[0].Err)
-				t.expires(time.Millisecond, client.Flush)
+				t.requireTimeout(time.Millisecond, client.Flush)
 				require.NoError(t, client.Err())
-				t.tell(client, server)
+				t.sendAndReceive(client, server)
 				require.EqualValues(t, 1, client.Stats().Reads)
 				require.Equal(t, "data\x00\x00\x00\x00", string(first)+string(second))
 			})
@@ -107,7 +107,7 @@ func TestCancellingPostedWorkEndsTheEndpoint(t *testing.T) {
 				mine, theirs := bytes.Repeat([]byte("m"), size), bytes.Repeat([]byte("t"), size)
 				x := t.expose(server, theirs, conn.RemoteRead|conn.RemoteWrite)
 				require.NoError(t, client.Post(conn.Work{ID: 1, Op: conn.OpReceive}))
-				t.expires(5*time.Millisecond, func(ctx context.Context) error {
+				t.requireTimeout(5*time.Millisecond, func(ctx context.Context) error {
 					_, err := client.Do(ctx, conn.Work{Op: op, Buf: mine, Remote: x.Remote()})
 					return err
 				})
@@ -118,7 +118,7 @@ func TestCancellingPostedWorkEndsTheEndpoint(t *testing.T) {
 				reused := bytes.Repeat([]byte("r"), size)
 				copy(mine, reused)
 				time.Sleep(time.Second)
-				t.same(reused, mine)
+				t.requireSame(reused, mine)
 				requireFatal(t.T, server.Err(), "endpoint", conn.ErrDisconnected)
 				require.NotContains(t, string(theirs), "r")
 				requireFatal(t.T, t.collect(client, 1)[0].Err, "receive", net.ErrClosed)

@@ -15,7 +15,10 @@ import (
 func TestEndpointNoticesADeadPeer(t *testing.T) {
 	const timeout = 2 * time.Second
 	for name, call := range map[string]func(endpointTest, *conn.Endpoint) error{
-		"idle":  func(t endpointTest, ep *conn.Endpoint) error { _, err := ep.Receive(t.ctx); return err },
+		"idle": func(t endpointTest, ep *conn.Endpoint) error {
+			_, err := ep.Receive(t.ctx)
+			return err
+		},
 		"send":  func(t endpointTest, ep *conn.Endpoint) error { return ep.Send(t.ctx) },
 		"close": func(_ endpointTest, ep *conn.Endpoint) error { return ep.Close() },
 	} {
@@ -23,7 +26,7 @@ func TestEndpointNoticesADeadPeer(t *testing.T) {
 			inVirtualTime(t, func(t endpointTest, h *twoHosts) {
 				t.Dialer.FailureTimeout = timeout
 				client, server := t.pair()
-				t.tell(client, server)
+				t.sendAndReceive(client, server)
 				h.a.Port(0).Link().Cut()
 				start := time.Now()
 				require.ErrorIs(t, call(t, client), conn.ErrPeerLost)
@@ -36,11 +39,17 @@ func TestEndpointNoticesADeadPeer(t *testing.T) {
 func TestCloseWakesWaitersWhileItWaitsForThePeer(t *testing.T) {
 	inVirtualTime(t, func(t endpointTest, h *twoHosts) {
 		client, server := t.pair()
-		t.tell(client, server)
+		t.sendAndReceive(client, server)
 		h.a.Port(0).Link().Cut()
 		woken := make(chan error, 3)
-		go func() { _, err := client.Receive(t.ctx); woken <- err }()
-		go func() { _, err := client.Wait(t.ctx, make([]conn.Completion, 1)); woken <- err }()
+		go func() {
+			_, err := client.Receive(t.ctx)
+			woken <- err
+		}()
+		go func() {
+			_, err := client.Wait(t.ctx, make([]conn.Completion, 1))
+			woken <- err
+		}()
 		synctest.Wait()
 		go func() { _ = client.Close() }()
 		start := time.Now()
@@ -59,7 +68,7 @@ func TestSlowReceiverIsNoFailure(t *testing.T) {
 		}
 		time.Sleep(3 * qos.DefaultFailureTimeout)
 		for i := range 10 {
-			t.receives(server, []byte{byte(i)})
+			t.requireReceives(server, []byte{byte(i)})
 		}
 	})
 }

@@ -98,22 +98,22 @@ func (t endpointTest) alloc(ep *conn.Endpoint, n int) []byte {
 	return r.Bytes()
 }
 
-// tell sends a message and receives it, after which earlier Writes are in the memory of to.
-func (t endpointTest) tell(from, to *conn.Endpoint) {
+// sendAndReceive sends a message and receives it, after which earlier Writes are in the memory of to.
+func (t endpointTest) sendAndReceive(from, to *conn.Endpoint) {
 	t.Helper()
-	require.NoError(t, from.Send(t.ctx, []byte("look")))
-	t.receives(to, []byte("look"))
+	require.NoError(t, from.Send(t.ctx, []byte("ping")))
+	t.requireReceives(to, []byte("ping"))
 }
 
-func (t endpointTest) receives(ep *conn.Endpoint, want []byte) {
+func (t endpointTest) requireReceives(ep *conn.Endpoint, want []byte) {
 	t.Helper()
 	got := make([]byte, len(want)+1)
 	n, err := ep.Receive(t.ctx, got)
 	require.NoError(t, err)
-	t.same(want, got[:n])
+	t.requireSame(want, got[:n])
 }
 
-func (t endpointTest) same(want, got []byte) {
+func (t endpointTest) requireSame(want, got []byte) {
 	t.Helper()
 	require.True(t, bytes.Equal(want, got), "%d bytes differ from the %d wanted", len(got), len(want))
 }
@@ -177,8 +177,8 @@ func inVirtualTime(t *testing.T, test func(endpointTest, *twoHosts)) {
 	withTwoHosts(t, 1, func(t *testing.T, h *twoHosts) { test(newEndpointTest(t, h.Setup), h) })
 }
 
-// expires gives call a timeout of d, and checks that it fails with a timeout exactly then.
-func (t endpointTest) expires(d time.Duration, call func(context.Context) error) {
+// requireTimeout gives call a timeout of d, and checks that it fails with a timeout exactly then.
+func (t endpointTest) requireTimeout(d time.Duration, call func(context.Context) error) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.ctx, d)
 	defer cancel()

@@ -56,8 +56,8 @@ func checkProtection(t endpointTest) {
 				_, err = client.Do(t.ctx, conn.Work{Op: op, Buf: local, Remote: remote})
 				t.requireEnded(client, err, conn.ErrAccess)
 				t.requireRefuses(server, conn.ErrAccess)
-				t.same(conntest.Bytes(1, 3*size), memory)
-				t.same(conntest.Bytes(2, n), local)
+				t.requireSame(conntest.Bytes(1, 3*size), memory)
+				t.requireSame(conntest.Bytes(2, n), local)
 			})
 		}
 	}
@@ -96,7 +96,7 @@ func checkSharedDomain(t endpointTest) {
 	require.NoError(t, err)
 	firstOnly := t.expose(first, make([]byte, 1), conn.RemoteRead)
 	require.NoError(t, firstClient.Write(t.ctx, shared.Remote(), conntest.Bytes(1, size)))
-	t.tell(firstClient, first)
+	t.sendAndReceive(firstClient, first)
 	require.NoError(t, first.Close())
 
 	// The domain's memory outlives the endpoint, and the endpoint's does not.
@@ -104,16 +104,16 @@ func checkSharedDomain(t endpointTest) {
 	client, server := t.pairWith(conn.EndpointConfig{ReceiveSize: size}, joiner)
 	got := make([]byte, size)
 	require.NoError(t, client.Read(t.ctx, shared.Remote(), got))
-	t.same(conntest.Bytes(1, size), got)
+	t.requireSame(conntest.Bytes(1, size), got)
 	require.NoError(t, server.Send(t.ctx, region.Bytes()))
-	t.receives(client, got)
+	t.requireReceives(client, got)
 	t.requireEnded(client, client.Read(t.ctx, firstOnly.Remote(), got[:1]), conn.ErrAccess)
 
 	client, server = t.pairWith(conn.EndpointConfig{}, joiner)
 	require.NoError(t, domain.Close())
-	t.tell(client, server)
+	t.sendAndReceive(client, server)
 	t.requireEnded(client, client.Read(t.ctx, shared.Remote(), got), conn.ErrAccess)
-	t.same(got, region.Bytes())
+	t.requireSame(got, region.Bytes())
 	_, err = t.Dialer.DialEndpoint(t.ctx, t.Network, t.Address, joiner)
 	requireFatal(t.T, err, "dial", net.ErrClosed)
 }
@@ -156,7 +156,7 @@ func TestEndpointRegistersOnlyWhatItMust(tt *testing.T) {
 	require.ErrorContains(t, err, "work 2 of 2")
 	_, err = client.Alloc(size)
 	requireFatal(tt, err, "register", conn.ErrNoMemory)
-	t.tell(client, server)
+	t.sendAndReceive(client, server)
 }
 
 func TestWorkOutlivesItsClosedRegion(t *testing.T) {
@@ -175,7 +175,7 @@ func TestWorkOutlivesItsClosedRegion(t *testing.T) {
 		for _, c := range t.collect(client, 2) {
 			require.NoError(t, c.Err)
 		}
-		t.same(want, region.Bytes())
+		t.requireSame(want, region.Bytes())
 		_, after := device.counts()
 		require.Equal(t, before-1, after)
 	})

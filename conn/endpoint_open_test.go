@@ -48,7 +48,7 @@ func TestEndpointHonoursClassAndServiceRate(t *testing.T) {
 
 		remote := t.expose(server, make([]byte, 100*size), conn.RemoteRead|conn.RemoteWrite).Remote()
 		// Work that is withdrawn costs nothing.
-		t.expires(time.Second, func(ctx context.Context) error { return client.Write(ctx, remote, make([]byte, 100*size)) })
+		t.requireTimeout(time.Second, func(ctx context.Context) error { return client.Write(ctx, remote, make([]byte, 100*size)) })
 		for _, op := range []conn.Op{conn.OpWrite, conn.OpRead} {
 			start := time.Now()
 			for range count {
@@ -91,7 +91,7 @@ func TestEndpointListenerClose(t *testing.T) {
 		server := t.accept(req, conn.EndpointConfig{})
 		client, err := outcome()
 		require.NoError(t, err)
-		t.tell(client, server)
+		t.sendAndReceive(client, server)
 	})
 }
 
@@ -130,6 +130,6 @@ func TestEndpointBadArguments(t *testing.T) {
 		require.ErrorContains(t, err, "empty")
 		_, err = client.Expose([]byte{1}, 0)
 		require.ErrorContains(t, err, "are not RemoteRead, RemoteWrite or both")
-		t.tell(client, server)
+		t.sendAndReceive(client, server)
 	})
 }

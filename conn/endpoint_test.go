@@ -91,7 +91,7 @@ func checkEndpointHandshake(t endpointTest) {
 	}
 	require.Equal(t, []int{1, served}, []int{req.InitiatorDepth, req.ResponderDepth})
 
-	// The acceptance carries a key, and the acceptor speaks first.
+	// The acceptance carries a key, and the acceptor sends first.
 	memory := conntest.Bytes(1, 100)
 	server := t.accept(req, conn.EndpointConfig{InitiatorDepth: 4, Prepare: func(ep *conn.Endpoint) ([]byte, error) {
 		return binary.Append(nil, binary.BigEndian, t.expose(ep, memory, conn.RemoteRead).Remote())
@@ -99,13 +99,13 @@ func checkEndpointHandshake(t endpointTest) {
 	require.NoError(t, server.Send(t.ctx, []byte("first")))
 	client, err := outcome()
 	require.NoError(t, err)
-	t.receives(client, []byte("first"))
+	t.requireReceives(client, []byte("first"))
 	var remote conn.Remote
 	_, err = binary.Decode(client.PrivateData(), binary.BigEndian, &remote)
 	require.NoError(t, err)
 	got := make([]byte, len(memory))
 	require.NoError(t, client.Read(t.ctx, remote, got))
-	t.same(memory, got)
+	t.requireSame(memory, got)
 
 	requirePadded(t, "hello", server.PrivateData())
 	require.Equal(t, client.LocalAddr(), req.RemoteAddr)
@@ -121,7 +121,7 @@ func checkEndpointHandshake(t endpointTest) {
 	_, err = req.Accept(t.ctx, conn.EndpointConfig{})
 	require.ErrorContains(t, err, "has been answered")
 	require.NoError(t, req.Reject(nil))
-	t.tell(client, server)
+	t.sendAndReceive(client, server)
 }
 
 func checkEndpointReject(t endpointTest) {
@@ -165,13 +165,13 @@ func checkOversizedPrivateData(t endpointTest) {
 		over(err, "dial", connect)
 	}
 
-	// The listener has seen none of those, and the limits themselves pass.
+	// None of those dials reached the listener, and data of exactly the limit is accepted.
 	req, outcome = t.dial(l, conn.EndpointConfig{PrivateData: conntest.Bytes(1, connect)})
-	t.same(conntest.Bytes(1, connect), req.PrivateData)
+	t.requireSame(conntest.Bytes(1, connect), req.PrivateData)
 	t.accept(req, conn.EndpointConfig{PrivateData: conntest.Bytes(2, accept)})
 	client, err := outcome()
 	require.NoError(t, err)
-	t.same(conntest.Bytes(2, accept), client.PrivateData())
+	t.requireSame(conntest.Bytes(2, accept), client.PrivateData())
 }
 
 func checkMessages(t endpointTest) {
@@ -186,7 +186,7 @@ func checkMessages(t endpointTest) {
 				_, err := server.Receive(t.ctx, make([]byte, n-1))
 				requireFatal(t.T, err, "receive", syscall.EMSGSIZE)
 			}
-			t.receives(server, conntest.Bytes(byte(round), n))
+			t.requireReceives(server, conntest.Bytes(byte(round), n))
 		}
 	}
 }
@@ -214,13 +214,13 @@ func checkScatterGather(t endpointTest) {
 				got := make([]byte, n)
 				received, err := server.Receive(t.ctx, slicesOf(got, pieces)...)
 				require.NoError(t, err)
-				t.same(want, got[:received])
-				t.same(want, theirs[7:7+n])
+				t.requireSame(want, got[:received])
+				t.requireSame(want, theirs[7:7+n])
 
 				clear(b)
 				require.NoError(t, client.Read(t.ctx, remote.At(7), slicesOf(b, pieces)...))
-				t.same(want, b)
-				t.tell(client, server)
+				t.requireSame(want, b)
+				t.sendAndReceive(client, server)
 			}
 		}
 	}
@@ -237,7 +237,7 @@ func checkImmediate(t endpointTest) {
 	require.Equal(t, client.Info().Network != "iwarp", client.Limits().Immediate)
 	if !client.Limits().Immediate {
 		requireFatal(t.T, client.Post(send, write), "post", errors.ErrUnsupported)
-		t.tell(client, server)
+		t.sendAndReceive(client, server)
 		return
 	}
 	require.NoError(t, client.Post(send, write))
@@ -249,7 +249,7 @@ func checkImmediate(t endpointTest) {
 		require.NoError(t, err)
 		require.Equal(t, want, got)
 	}
-	t.same(write.Buf, theirs)
+	t.requireSame(write.Buf, theirs)
 }
 
 func checkDeepQueues(t endpointTest) {
@@ -271,7 +271,7 @@ func checkDeepQueues(t endpointTest) {
 	for i, c := range t.collect(client, 2*n) {
 		require.Equal(t, conn.Completion{ID: works[i].ID, Op: works[i].Op, Len: size}, c)
 	}
-	t.same(out, in)
+	t.requireSame(out, in)
 	got, err := client.Poll(make([]conn.Completion, 1))
 	require.NoError(t, err)
 	require.Zero(t, got)
@@ -295,7 +295,7 @@ func checkDirectReceives(t endpointTest) {
 		want := conntest.Bytes(byte(i), size-i)
 		require.NoError(t, server.Send(t.ctx, want))
 		require.Equal(t, conn.Completion{ID: uint64(i), Op: conn.OpReceive, Len: size - i}, t.collect(client, 1)[0])
-		t.same(append(want, make([]byte, i)...), memory[i*size:][:size])
+		t.requireSame(append(want, make([]byte, i)...), memory[i*size:][:size])
 	}
 	_, err := client.Receive(t.ctx, memory)
 	require.ErrorContains(t, err, "receives are made with Post")
@@ -318,7 +318,8 @@ func checkConcurrentWork(t endpointTest) {
 				var b [1]byte
 				if _, err := server.Receive(t.ctx, b[:]); err != nil {
 					return err
-				} else if err := server.Send(t.ctx, b[:]); err != nil {
+				}
+				if err := server.Send(t.ctx, b[:]); err != nil {
 					return err
 				}
 			}
@@ -328,13 +329,16 @@ func checkConcurrentWork(t endpointTest) {
 			ctx, cancel := context.WithCancel(t.ctx)
 			defer cancel()
 			for round := range rounds {
-				want, got, place := conntest.Bytes(byte(w*rounds+round), size), make([]byte, size), remote.At(w*size)
+				want := conntest.Bytes(byte(w*rounds+round), size)
+				got := make([]byte, size)
+				place := remote.At(w * size)
 				err := errors.Join(client.Write(ctx, place, want), client.Read(ctx, place, got), client.Send(ctx, want[:1]))
 				if err == nil && !bytes.Equal(want, got) {
 					err = errors.New("a Read did not see the Write before it")
 				}
-				if _, received := client.Receive(ctx, got); err != nil || received != nil {
-					return errors.Join(err, received)
+				_, receiveErr := client.Receive(ctx, got)
+				if err != nil || receiveErr != nil {
+					return errors.Join(err, receiveErr)
 				}
 			}
 			return nil
@@ -353,7 +357,7 @@ func checkEndpointClose(t endpointTest) {
 		blocked <- err
 	}()
 	require.NoError(t, client.Write(t.ctx, t.expose(server, theirs, conn.RemoteWrite).Remote(), want))
-	require.NoError(t, client.Send(t.ctx, []byte("last words")))
+	require.NoError(t, client.Send(t.ctx, []byte("last message")))
 	require.NoError(t, client.Close())
 	requireFatal(t.T, <-blocked, "receive", net.ErrClosed)
 	requireFatal(t.T, client.Close(), "close", net.ErrClosed)
@@ -363,8 +367,8 @@ func checkEndpointClose(t endpointTest) {
 
 	_, err = server.Wait(t.ctx, make([]conn.Completion, 1))
 	requireFatal(t.T, err, "wait", conn.ErrDisconnected)
-	t.receives(server, []byte("last words"))
-	t.same(want, theirs)
+	t.requireReceives(server, []byte("last message"))
+	t.requireSame(want, theirs)
 	_, err = server.Receive(t.ctx)
 	requireFatal(t.T, err, "receive", conn.ErrDisconnected)
 	require.NoError(t, server.Close())

@@ -38,8 +38,8 @@ func checkMappedMemory(t endpointTest) {
 	require.NoError(t, err)
 	require.NoError(t, client.Write(t.ctx, t.expose(server, sink[:size], conn.RemoteWrite).Remote(), source))
 	require.NoError(t, server.Read(t.ctx, t.expose(client, source, conn.RemoteRead).Remote(), sink[size:]))
-	t.tell(client, server)
-	t.same(append(want, want...), sink)
+	t.sendAndReceive(client, server)
+	t.requireSame(append(want, want...), sink)
 }
 
 func TestEndpointOnMappedMemory(t *testing.T) { checkMappedMemory(newEndpointTest(t, softwareIWARP())) }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/paced"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -98,9 +99,9 @@ func pathEvent(e multipath.Event) PathEvent {
 type multipathTransport struct{ *multipath.Conn }
 
 func (t multipathTransport) CopyFrom(r io.Reader) (n int64, readErr, writeErr error) {
-	return copyPlainly(t, r)
+	return paced.Copy(t, r)
 }
 
 func (t multipathTransport) CopyTo(w io.Writer) (n int64, readErr, writeErr error) {
-	return copyPlainly(w, t)
+	return paced.Copy(w, t)
 }

@@ -1,8 +1,6 @@
 package conn
 
 import (
-	"io"
-
 	"github.com/rdmaconn/rdmaconn/internal/protocol/paced"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -17,8 +15,3 @@ func pace(t transport, rate qos.Rate) transport {
 
 // bytesPerSecond converts a rate, which counts bits.
 func bytesPerSecond(rate qos.Rate) float64 { return float64(rate) / 8 }
-
-// copyPlainly is like io.Copy, but says whether the reader or the writer failed.
-func copyPlainly(w io.Writer, r io.Reader) (n int64, readErr, writeErr error) {
-	return paced.Copy(w, r)
-}

@@ -15,10 +15,15 @@ import (
 // A PacketConn sends and receives unreliable datagrams. It implements
 // [net.PacketConn], and [net.Conn] if it comes from [DialPacket].
 //
-// It keeps a table of its peers, as ARP does. When what it sends goes unanswered
-// it asks the peer's connection manager again, so that within the failure timeout
-// a peer that has restarted or moved is reached again, and one that has vanished
-// makes WriteTo fail. It sends nothing of its own to the peer's queue pair.
+// A datagram is addressed to a queue pair, the RDMA counterpart of a socket. Before
+// the first write to a peer, a PacketConn resolves it: it asks the connection manager
+// on the peer's host which queue pair serves the port. It keeps the answers in a
+// table, as ARP does.
+//
+// If messages to a peer go unanswered, it asks again, which is called a probe. So
+// within the failure timeout, messages reach a peer that has restarted or moved, and
+// WriteTo fails for a peer that has gone. Only the application's messages are sent
+// to the peer's queue pair.
 //
 // Its methods take a peer's address as a [*net.UDPAddr] or a [*PacketAddr].
 type PacketConn struct {
@@ -28,14 +33,16 @@ type PacketConn struct {
 	remote  net.Addr // nil unless it was dialed
 
 	bindings func() []Attempt
-	unbind   func()
+	unbind   func() // closes the table's sockets
 }
 
-// A PacketAddr is the address of a [PacketConn]'s peer. It can be written to.
+// A PacketAddr is the address of a [PacketConn]'s peer. It can be passed to
+// [PacketConn.WriteTo].
 //
-// A datagram carries no source port. A PacketConn tells its own when it resolves
-// a peer, but any other sender is known only by its queue pair. Replies to such
-// an address go straight there, and nothing notices if they go astray.
+// A datagram carries no source port. A PacketConn tells a peer its port when it
+// resolves that peer, but any other sender is known only by its queue pair. Replies
+// to such a sender go directly to that queue pair. It is never probed, so no error
+// is reported if it has gone.
 type PacketAddr datagram.Addr
 
 // Network returns the network that the PacketConn was opened on.
@@ -54,7 +61,7 @@ func (a *PacketAddr) String() string {
 // on InfiniBand the IP address is then the zero Addr.
 func (a *PacketAddr) AddrPort() netip.AddrPort { return (*datagram.Addr)(a).AddrPort() }
 
-// udpAddr returns a as callers expect it, and nil for the zero AddrPort.
+// udpAddr returns a as a *net.UDPAddr, or nil for the zero AddrPort.
 func udpAddr(a netip.AddrPort) net.Addr {
 	if !a.IsValid() {
 		return nil
@@ -62,7 +69,7 @@ func udpAddr(a netip.AddrPort) net.Addr {
 	return net.UDPAddrFromAddrPort(a)
 }
 
-// peerAddr converts an address of the caller's.
+// peerAddr checks an address that the caller has passed, and converts it for the table.
 func (c *PacketConn) peerAddr(addr net.Addr) (to datagram.Addr, err error) {
 	switch a := addr.(type) {
 	case *PacketAddr:
@@ -81,7 +88,8 @@ func (c *PacketConn) peerAddr(addr net.Addr) (to datagram.Addr, err error) {
 }
 
 // ReadFrom waits for a message, and returns its sender as a [*PacketAddr]. If b
-// is too short it is filled, the rest is dropped, and the error is a [SizeError].
+// is too short, it is filled, the rest of the message is dropped, and the error is
+// a [SizeError].
 func (c *PacketConn) ReadFrom(b []byte) (n int, addr net.Addr, err error) {
 	n, from, err := c.table.Read(b)
 	if from != nil {
@@ -90,17 +98,19 @@ func (c *PacketConn) ReadFrom(b []byte) (n int, addr net.Addr, err error) {
 	return n, addr, opError("read", c.network, c.local, c.remote, err)
 }
 
-// Read is ReadFrom without the address.
+// Read is like [PacketConn.ReadFrom], but does not return the sender.
 func (c *PacketConn) Read(b []byte) (int, error) {
 	n, _, err := c.ReadFrom(b)
 	return n, err
 }
 
-// WriteTo sends b as one message. It waits while a new peer is resolved, and in
-// connected mode while a connection is made or the peer is not reading.
+// WriteTo sends b as one message. It waits while a new peer is resolved. In
+// connected mode it also waits while a connection is made, and while the peer is not
+// reading.
 //
-// A message over the peer's limit fails with a [SizeError]. A peer that has gone
-// gives [ErrNoListener], [ErrUnreachable] or [ErrPeerLost] until it is back.
+// A message over the peer's size limit fails with a [SizeError]. Writes to a peer
+// that has gone fail with [ErrNoListener], [ErrUnreachable] or [ErrPeerLost] until
+// it is back.
 func (c *PacketConn) WriteTo(b []byte, addr net.Addr) (int, error) {
 	to, err := c.peerAddr(addr)
 	if err == nil {
@@ -112,7 +122,7 @@ func (c *PacketConn) WriteTo(b []byte, addr net.Addr) (int, error) {
 	return len(b), nil
 }
 
-// Write is WriteTo for the peer that was dialed.
+// Write is like [PacketConn.WriteTo], for the peer that was dialed.
 func (c *PacketConn) Write(b []byte) (int, error) {
 	if c.remote == nil {
 		return 0, opError("write", c.network, c.local, nil, syscall.EDESTADDRREQ)
@@ -120,8 +130,9 @@ func (c *PacketConn) Write(b []byte) (int, error) {
 	return c.WriteTo(b, c.remote)
 }
 
-// Resolve does what a WriteTo would, short of sending, and returns the result.
-// It tells the mode and the size limit before the first message.
+// Resolve does everything that [PacketConn.WriteTo] does except send, and returns
+// what is then known of the peer. Use it to learn the mode and the size limit before
+// the first message.
 func (c *PacketConn) Resolve(ctx context.Context, addr net.Addr) (PeerInfo, error) {
 	var state datagram.State
 	to, err := c.peerAddr(addr)
@@ -134,18 +145,22 @@ func (c *PacketConn) Resolve(ctx context.Context, addr net.Addr) (PeerInfo, erro
 	return peerInfo(state), nil
 }
 
-// Peer returns what the table holds for a peer now, if it holds anything.
+// Peer returns what is known of a peer, without sending it anything. ok is false if
+// the peer is not in the table.
 func (c *PacketConn) Peer(addr net.Addr) (info PeerInfo, ok bool) {
-	if to, err := c.peerAddr(addr); err == nil {
-		if state, ok := c.table.State(&to); ok {
-			return peerInfo(state), true
-		}
+	to, err := c.peerAddr(addr)
+	if err != nil {
+		return PeerInfo{}, false
 	}
-	return PeerInfo{}, false
+	state, ok := c.table.State(&to)
+	if !ok {
+		return PeerInfo{}, false
+	}
+	return peerInfo(state), true
 }
 
 // Confirm says that the application knows, by other means, that its messages
-// reach a peer. Like a message from the peer, it puts off the next probe.
+// reach a peer. Like a message from the peer, it postpones the next probe.
 func (c *PacketConn) Confirm(addr net.Addr) {
 	if to, err := c.peerAddr(addr); err == nil {
 		c.table.Confirm(&to)
@@ -153,16 +168,16 @@ func (c *PacketConn) Confirm(addr net.Addr) {
 }
 
 // Forget removes a peer from the table, and closes its connection if it has one.
-// The next write starts afresh, also after a fall back.
+// The next write treats it as a new peer, even if it had fallen back to datagrams.
 func (c *PacketConn) Forget(addr net.Addr) {
 	if to, err := c.peerAddr(addr); err == nil {
 		c.table.Forget(&to)
 	}
 }
 
-// SetProbing says whether a peer may be asked again once it has answered. Turn it
-// off for a program that answers only once, such as udaddy. Such a peer stays in
-// the table until it is forgotten, and its restart goes unnoticed.
+// SetProbing says whether a peer may be probed once it has been resolved. Turn it
+// off for a program that answers only one request, such as rdma-core's udaddy. Such
+// a peer stays in the table until it is forgotten, and its restart is not detected.
 func (c *PacketConn) SetProbing(addr net.Addr, on bool) error {
 	to, err := c.peerAddr(addr)
 	if err == nil {
@@ -171,11 +186,11 @@ func (c *PacketConn) SetProbing(addr net.Addr, on bool) error {
 	return opError("set", c.network, c.local, addr, err)
 }
 
-// Stats returns the counters.
+// Stats returns the PacketConn's counters.
 func (c *PacketConn) Stats() PacketStats { return PacketStats(c.table.Counters()) }
 
-// Bindings lists the providers and addresses that are served now, and, with their
-// Err set, those that cannot be.
+// Bindings lists the providers and addresses that are served now. It also lists
+// those that could not be bound, with their Err set.
 func (c *PacketConn) Bindings() []Attempt { return c.bindings() }
 
 // LocalAddr returns the address and port that are bound, a [*net.UDPAddr].
@@ -184,7 +199,7 @@ func (c *PacketConn) LocalAddr() net.Addr { return c.local }
 // RemoteAddr returns the [*net.UDPAddr] that was dialed, or nil.
 func (c *PacketConn) RemoteAddr() net.Addr { return c.remote }
 
-// SetDeadline sets both deadlines.
+// SetDeadline sets both the read and the write deadline.
 func (c *PacketConn) SetDeadline(t time.Time) error {
 	c.table.SetReadDeadline(t)
 	return c.SetWriteDeadline(t)
@@ -203,6 +218,7 @@ func (c *PacketConn) SetWriteDeadline(t time.Time) error {
 	return c.checkOpen()
 }
 
+// checkOpen returns the error of setting a deadline after Close, or nil.
 func (c *PacketConn) checkOpen() error {
 	if err := c.table.Err(); errors.Is(err, net.ErrClosed) {
 		return opError("set", c.network, c.local, c.remote, err)
@@ -211,7 +227,7 @@ func (c *PacketConn) checkOpen() error {
 }
 
 // Close frees the port. In connected mode it first waits, for at most the failure
-// timeout, until what was written has reached the peers.
+// timeout, until the messages that were written have reached the peers.
 //
 // A second Close fails, but it too returns only once the port is free.
 func (c *PacketConn) Close() error {

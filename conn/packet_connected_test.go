@@ -16,7 +16,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
-// defaultMaxBackoff is as documented.
+// defaultMaxBackoff is the documented default of PacketConfig.MaxBackoff.
 const defaultMaxBackoff = 4 * time.Minute
 
 var (
@@ -25,6 +25,7 @@ var (
 	recovers      = conn.PacketConfig{Connect: conn.FallBackAndRecover}
 )
 
+// requireMode checks the mode of a peer, and that its size limit is exact.
 func (e *packetEnd) requireMode(peer *packetEnd, mode conn.PacketMode) {
 	e.t.Helper()
 	info := e.info(peer)
@@ -101,7 +102,8 @@ func TestPacketConnectedToItself(t *testing.T) {
 // with one connection and every message in order.
 func TestPacketCrossedRequests(t *testing.T) {
 	for seed := range uint64(100) {
-		cfg := simfabric.Config{Seed: seed, Faults: simfabric.Faults{Loss: float64(seed%3) * 0.03, Reorder: 0.2, Duplicate: 0.05}}
+		faults := simfabric.Faults{Loss: float64(seed%3) * 0.03, Reorder: 0.2, Duplicate: 0.05}
+		cfg := simfabric.Config{Seed: seed, Faults: faults}
 		onFabric(t, cfg, 1, func(t *testing.T, n packetNet) {
 			a, b := n.pair(connectOrFail)
 			exchange := func(e, peer *packetEnd) {
@@ -234,7 +236,7 @@ func TestPacketConnectOrFail(t *testing.T) {
 		}
 		relieve()
 		time.Sleep(time.Second)
-		a.reaches(b, maxMessage) // and nothing came before it
+		a.reaches(b, maxMessage) // none of the failed writes arrives before this one
 		a.requireEvents(conn.PeerShortage, conn.PeerModeChanged)
 	})
 }
@@ -267,10 +269,15 @@ func TestPacketFallBackAndRecover(t *testing.T) {
 		a.requireMode(b, conn.DatagramMode)
 
 		var gaps []time.Duration
-		for last, seen := time.Now(), int64(1); len(gaps) < 12; time.Sleep(50 * time.Millisecond) {
+		last := time.Now()
+		seen := int64(1)
+		for len(gaps) < 12 {
 			if a.Stats().Shortages > seen {
-				gaps, last, seen = append(gaps, time.Since(last)), time.Now(), seen+1
+				gaps = append(gaps, time.Since(last))
+				last = time.Now()
+				seen++
 			}
+			time.Sleep(50 * time.Millisecond)
 		}
 		for i, gap := range gaps {
 			backoff := min(time.Second<<i, defaultMaxBackoff)
@@ -299,9 +306,9 @@ func TestPacketRecoversWithRestartedPeer(t *testing.T) {
 	})
 }
 
-// A shortage comes and goes every second for ten minutes. The harsh form has one only
-// to take a connection away, so that no attempt to recover meets one by the luck of
-// its jitter, and only the hold-down stops flapping.
+// A shortage comes and goes every second for ten minutes. In the harsh form there is
+// a shortage only while a connection is being taken away. Every attempt to recover then
+// succeeds, whatever its jitter, so only the hold-down time stops the mode from flapping.
 func TestPacketFlappingShortage(t *testing.T) {
 	for _, harsh := range []bool{false, true} {
 		t.Run(fmt.Sprint("harsh=", harsh), func(t *testing.T) {
@@ -372,8 +379,57 @@ func TestPacketSecondCloseWaitsForThePort(t *testing.T) {
 		a, b := n.pair(connectOrFail)
 		a.reaches(b, 1)
 		go a.Close()
-		synctest.Wait() // for it to be waiting for the peer
+		synctest.Wait() // until the first Close is waiting for the peer
 		require.ErrorIs(t, a.Close(), net.ErrClosed)
 		n.listen(n.a, packetPort, connectOrFail)
+	})
+}
+
+// A connection that is being shut down may still hold messages that have not arrived.
+func TestPacketLossAfterTheConnectionWasGivenUp(t *testing.T) {
+	t.Run("forgotten", func(t *testing.T) {
+		onFabric(t, simfabric.Config{}, 1, func(t *testing.T, n packetNet) {
+			a, b := n.pair(connectOrFail)
+			a.reaches(b, 1)
+			n.b.Port(0).Link().Cut()
+			a.send([]byte("never arrives"), b.LocalAddr())
+			a.Forget(b.LocalAddr())
+			time.Sleep(packetTimeout)
+			a.requireEvents(conn.PeerModeChanged, conn.PeerModeChanged, conn.PeerLost)
+			require.ErrorIs(t, a.eventsOf(conn.PeerLost)[0].Cause, conn.ErrPeerLost)
+		})
+	})
+	t.Run("replaced", func(t *testing.T) {
+		onFabric(t, simfabric.Config{}, 1, func(t *testing.T, n packetNet) {
+			a := n.listen(n.a, packetPort, connectOrFail)
+			shortTimeout := conn.ListenConfig{
+				Providers: n.b.Providers(), Packet: connectOrFail, FailureTimeout: 200 * time.Millisecond,
+			}
+			b := listenPacket(t, shortTimeout, "rdma", portOf(n.b, packetPort).String())
+			a.reaches(b, 1)
+			n.b.Port(0).Link().Cut()
+			a.send([]byte("never arrives"), b.LocalAddr())
+			time.Sleep(2 * time.Second) // only b gives up
+			n.b.Port(0).Link().Mend()
+			b.reaches(a, maxMessage)
+			time.Sleep(packetTimeout)
+			a.requireEvents(conn.PeerModeChanged, conn.PeerLost, conn.PeerReturned)
+			a.reaches(b, maxMessage)
+		})
+	})
+	t.Run("replaced in mid-message", func(t *testing.T) {
+		onFabric(t, simfabric.Config{}, 1, func(t *testing.T, n packetNet) {
+			a, b := n.pair(connectOrFail)
+			toB, toA := a.fill(b.LocalAddr()), b.fill(a.LocalAddr())
+			b.Forget(a.LocalAddr())
+			b.send(nil, a.LocalAddr()) // a has not read as far as the end of the old one
+			time.Sleep(time.Second)
+			a.drain(false)
+			b.drain(false)
+			time.Sleep(packetTimeout)
+			require.EqualValues(t, toA+1, a.Stats().Received)
+			require.EqualValues(t, toB, b.Stats().Received)
+			a.requireEvents(conn.PeerModeChanged)
+		})
 	})
 }

@@ -25,9 +25,9 @@ import (
 const (
 	packetPort    = 7471
 	packetTimeout = qos.DefaultFailureTimeout
-	// packetPatience bounds a wait for something that should happen at once.
-	packetPatience = 50 * time.Second
-	maxMessage     = 64 << 10
+	// packetWaitLimit bounds a wait for something that should happen at once.
+	packetWaitLimit = 50 * time.Second
+	maxMessage      = 64 << 10
 )
 
 // A packetEnd is a PacketConn that records its events.
@@ -92,7 +92,7 @@ func (e *packetEnd) send(b []byte, to net.Addr) {
 // expect returns the sender of the next message, which must be want.
 func (e *packetEnd) expect(want []byte) *conn.PacketAddr {
 	e.t.Helper()
-	require.NoError(e.t, e.SetReadDeadline(time.Now().Add(packetPatience)))
+	require.NoError(e.t, e.SetReadDeadline(time.Now().Add(packetWaitLimit)))
 	buf := make([]byte, maxMessage)
 	n, from, err := e.ReadFrom(buf)
 	require.NoError(e.t, err)
@@ -101,7 +101,8 @@ func (e *packetEnd) expect(want []byte) *conn.PacketAddr {
 	return from.(*conn.PacketAddr)
 }
 
-// reaches sends a message of size bytes, and returns its sender as to sees it.
+// reaches checks that a message of size bytes arrives at to, and returns the sender's
+// address as to reports it.
 func (e *packetEnd) reaches(to *packetEnd, size int) *conn.PacketAddr {
 	e.t.Helper()
 	message := conntest.Bytes(byte(size), size)
@@ -126,7 +127,7 @@ func (e *packetEnd) drain(echo bool) {
 				return
 			}
 			if echo {
-				_, _ = e.WriteTo(buf[:n], from) // the sender misses it
+				_, _ = e.WriteTo(buf[:n], from) // if this fails, the sender's read does too
 			}
 		}
 	}()
@@ -141,7 +142,7 @@ type steadySender struct {
 	stop    func()
 }
 
-// steadyTag begins each of its messages, which have steadyLen bytes.
+// Each message of a steadySender begins with steadyTag, and has steadyLen bytes.
 const (
 	steadyTag = "steady"
 	steadyLen = len(steadyTag) + 2
@@ -150,7 +151,11 @@ const (
 func (e *packetEnd) sendSteadily(to net.Addr, every time.Duration) *steadySender {
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	s := &steadySender{every: every, stop: func() { cancel(); running.Wait() }}
+	s := &steadySender{every: every}
+	s.stop = func() {
+		cancel()
+		running.Wait()
+	}
 	running.Go(func() {
 		for i := uint16(0); ctx.Err() == nil; i++ {
 			_, err := e.WriteTo(binary.BigEndian.AppendUint16([]byte(steadyTag), i), to)
@@ -183,7 +188,7 @@ func (s *steadySender) writeCount() int {
 func (s *steadySender) requireWithin(t *testing.T, limit time.Duration, done func() bool) {
 	t.Helper()
 	first := s.writeCount()
-	giveUp := time.Now().Add(packetPatience)
+	giveUp := time.Now().Add(packetWaitLimit)
 	for {
 		writes := s.writeCount() - first
 		if done() {
@@ -248,7 +253,7 @@ func (n packetNet) pair(cfg conn.PacketConfig) (a, b *packetEnd) {
 	return n.listen(n.a, packetPort, cfg), n.listen(n.b, packetPort, cfg)
 }
 
-// foreign returns a bare queue pair, such as a C program has.
+// foreign returns a queue pair with no PacketConn, which behaves as a C program's does.
 func (n packetNet) foreign(h *simfabric.Host, port int, cfg verbs.DatagramConfig) verbs.DatagramQP {
 	n.t.Helper()
 	qp, err := h.Providers()[0].(verbs.DatagramProvider).ListenDatagram(portOf(h, port), cfg)

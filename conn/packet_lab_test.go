@@ -52,7 +52,7 @@ const udaddyPort = 7174
 
 func readFromUdaddy(t *testing.T, c *conn.PacketConn) (from net.Addr) {
 	t.Helper()
-	require.NoError(t, c.SetReadDeadline(time.Now().Add(packetPatience)))
+	require.NoError(t, c.SetReadDeadline(time.Now().Add(packetWaitLimit)))
 	for range udaddyCount {
 		n, addr, err := c.ReadFrom(make([]byte, 2*udaddySize))
 		require.NoError(t, err)
@@ -102,7 +102,7 @@ func TestLabUdaddy(t *testing.T) {
 				require.Eventually(t, func() bool { // udaddy does not say when it listens
 					c, err = d.DialPacket(t.Context(), "roce", netip.AddrPortFrom(theirs, udaddyPort).String())
 					return !errors.Is(err, conn.ErrNoListener)
-				}, packetPatience, 200*time.Millisecond)
+				}, packetWaitLimit, 200*time.Millisecond)
 				require.NoError(t, err)
 				defer c.Close()
 				require.NoError(t, c.SetProbing(c.RemoteAddr(), false))
@@ -123,7 +123,7 @@ func TestLabPacketRestart(t *testing.T) {
 		bufio.NewScanner(os.Stdin).Scan()
 		e := labRXE.listenPacket(t, addr.Addr(), addr.Port(), 0, conn.PacketConfig{})
 		start := time.Now()
-		e.awaitSteady(start.Add(packetPatience))
+		e.awaitSteady(start.Add(packetWaitLimit))
 		fmt.Println("received after", time.Since(start))
 		e.drain(false)
 		select {} // until it is killed
@@ -147,13 +147,13 @@ func TestLabPacketRestart(t *testing.T) {
 			t.Logf("delivery began %v after the port was bound", took)
 			require.Less(t, took, packetTimeout)
 			receiver.Kill()
-			require.ErrorAs(t, receiver.Exit(packetPatience), new(lab.ExitStatus))
+			require.ErrorAs(t, receiver.Exit(packetWaitLimit), new(lab.ExitStatus))
 		}
 		require.Eventually(t, func() bool { return errors.Is(sender.err(), conn.ErrNoListener) }, packetTimeout, steadyGap)
 		sender.stop()
 		require.EqualValues(t, 1, a.Stats().Changes)
 
-		// All that went to a queue pair but the management one is the sender's own.
+		// Apart from SIDR, which goes to queue pair 1, every packet is an application message.
 		rows := capture.Fields(lab.From(here.Addr(b.rail))+" && infiniband && infiniband.bth.destqp != 1", "infiniband.bth.destqp", "udp.payload")
 		queuePairs := map[string]bool{}
 		for _, row := range rows {
@@ -166,8 +166,8 @@ func TestLabPacketRestart(t *testing.T) {
 	})
 }
 
-// hog takes all that the rdma cgroup still allows.
-func hog(t *testing.T, from, to netip.Addr) (release func()) {
+// exhaustCgroup takes all the RDMA objects that the process's cgroup still allows.
+func exhaustCgroup(t *testing.T, from, to netip.Addr) (release func()) {
 	p := verbsProvider(roce.Adapters())
 	path, err := p.Route(t.Context(), verbs.Query{Local: from, Remote: netip.AddrPortFrom(to, 1)})
 	require.NoError(t, err)
@@ -176,7 +176,8 @@ func hog(t *testing.T, from, to netip.Addr) (release func()) {
 	require.NoError(t, err)
 	for err == nil {
 		var r *verbs.Region
-		if r, err = qp.Domain().Alloc(1, verbs.LocalWrite); err == nil {
+		r, err = qp.Domain().Alloc(1, verbs.LocalWrite)
+		if err == nil {
 			held = append(held, r.Close)
 		}
 	}
@@ -201,7 +202,8 @@ type labSender interface {
 }
 
 func (e *packetEnd) write(to string, size int) string {
-	switch _, err := e.WriteTo(conntest.Bytes(0, size), net.UDPAddrFromAddrPort(netip.MustParseAddrPort(to))); {
+	_, err := e.WriteTo(conntest.Bytes(0, size), net.UDPAddrFromAddrPort(netip.MustParseAddrPort(to)))
+	switch {
 	case err == nil:
 		return "sent"
 	case errors.Is(err, conn.ErrNoQueuePairs):
@@ -220,7 +222,7 @@ func (e *packetEnd) state(peer string) string {
 
 func awaitState(t *testing.T, s labSender, peer, want string) {
 	t.Helper()
-	for end := time.Now().Add(packetPatience); s.state(peer) != want; time.Sleep(100 * time.Millisecond) {
+	for end := time.Now().Add(packetWaitLimit); s.state(peer) != want; time.Sleep(100 * time.Millisecond) {
 		require.True(t, time.Now().Before(end), "the state never became %q", want)
 	}
 }
@@ -236,8 +238,8 @@ func (l limitedEnd) ask(command string, peer string, n int) string {
 func (l limitedEnd) write(to string, size int) string { return l.ask("write", to, size) }
 func (l limitedEnd) state(peer string) string         { return l.ask("state", peer, 0) }
 
-// obey is the other side of limitedEnd.
-func obey(t *testing.T, own netip.Addr) {
+// serveCommands runs in the guest, and carries out the commands of a limitedEnd.
+func serveCommands(t *testing.T, own netip.Addr) {
 	var (
 		e       *packetEnd
 		release func()
@@ -249,7 +251,8 @@ func obey(t *testing.T, own netip.Addr) {
 		switch peer := words[1]; words[0] {
 		case "open":
 			e = labRXE.listenPacket(t, own, 0, lab.Patience, labPolicy(conn.ConnectPolicy(n)))
-			release, answer = hog(t, own, netip.MustParseAddrPort(peer).Addr()), e.LocalAddr().String()
+			release = exhaustCgroup(t, own, netip.MustParseAddrPort(peer).Addr())
+			answer = e.LocalAddr().String()
 		case "release":
 			release()
 		case "write":
@@ -265,11 +268,11 @@ func obey(t *testing.T, own netip.Addr) {
 	}
 }
 
-// Software RoCE on the host faces rxe in a cgroup that has nothing left.
+// Software RoCE on the host talks to rxe in a cgroup that allows no more RDMA objects.
 func TestLabPacketExhaustion(t *testing.T) {
 	guest := lab.Guest(t, 1)
 	if lab.Role() == "limited" {
-		obey(t, guest.Addr(lab.RXE1))
+		serveCommands(t, guest.Addr(lab.RXE1))
 		return
 	}
 	limited := limitedEnd{guest.Spawn(t, "limited", lab.ObjectLimit(lab.RXE1, 32))}
@@ -281,9 +284,12 @@ func TestLabPacketExhaustion(t *testing.T) {
 			guestAddr := limited.ask("open", hostAddr, int(policy))
 
 			var sender labSender = limited
-			to, arrives := hostAddr, func(size int) { require.Equal(t, guestAddr, host.expect(conntest.Bytes(0, size)).String()) }
+			to := hostAddr
+			arrives := func(size int) { require.Equal(t, guestAddr, host.expect(conntest.Bytes(0, size)).String()) }
 			if short == "receiver" {
-				sender, to, arrives = host, guestAddr, func(size int) { limited.ask("expect", hostAddr, size) }
+				sender = host
+				to = guestAddr
+				arrives = func(size int) { limited.ask("expect", hostAddr, size) }
 			}
 			if policy == conn.ConnectOrFail {
 				require.Equal(t, "shortage", sender.write(to, 100))
@@ -293,7 +299,7 @@ func TestLabPacketExhaustion(t *testing.T) {
 				require.Equal(t, "too long", sender.write(to, maxMessage))
 			}
 			require.Equal(t, "datagram true", sender.state(to))
-			awaitState(t, limited, hostAddr, "datagram true") // its refusal leaves before it counts
+			awaitState(t, limited, hostAddr, "datagram true") // the guest sends its refusal before it counts the shortage
 
 			limited.ask("release", hostAddr, 0)
 			time.Sleep(1200 * time.Millisecond) // past MaxBackoff
@@ -317,7 +323,7 @@ func TestLabPacketExhaustion(t *testing.T) {
 func TestLabPacketMTUs(t *testing.T) {
 	guest := lab.Guest(t, 1)
 	if lab.Role() == "narrow" {
-		obey(t, guest.Addr(lab.RXE1))
+		serveCommands(t, guest.Addr(lab.RXE1))
 		return
 	}
 	guest.SetMTU(t, lab.RXE1, 1500)
@@ -370,6 +376,6 @@ func TestLabPacketWildcard(t *testing.T) {
 	restore()
 	require.Eventually(t, func() bool {
 		return slices.ContainsFunc(c.Bindings(), func(a conn.Attempt) bool { return a.Addr == second && a.Err == nil })
-	}, packetPatience, 100*time.Millisecond)
+	}, packetWaitLimit, 100*time.Millisecond)
 	exchange(lab.RXE2)
 }

@@ -47,7 +47,7 @@ func TestPacketReceiverKilled(t *testing.T) {
 	if address := os.Getenv(variable); address != "" {
 		e := listenPacket(t, conn.ListenConfig{Backend: provider.Software}, "roce", address)
 		fmt.Println("listening")
-		e.awaitSteady(time.Now().Add(packetPatience))
+		e.awaitSteady(time.Now().Add(packetWaitLimit))
 		fmt.Println("receiving")
 		_, _ = io.Copy(io.Discard, os.Stdin) // until it is killed, or its parent is
 		return
@@ -93,14 +93,18 @@ func TestPacketReceiverKilled(t *testing.T) {
 
 // roundTrips returns a function that sends a message to an echo and reads it back.
 func roundTrips(tb testing.TB, client, server net.PacketConn) func() {
-	tb.Cleanup(func() { client.Close(); server.Close() })
+	tb.Cleanup(func() {
+		client.Close()
+		server.Close()
+	})
 	go func() {
-		for buf := make([]byte, 64); ; {
+		buf := make([]byte, 64)
+		for {
 			n, from, err := server.ReadFrom(buf)
 			if err != nil {
 				return
 			}
-			_, _ = server.WriteTo(buf[:n], from) // the client misses it
+			_, _ = server.WriteTo(buf[:n], from) // if this fails, the client gets no reply
 		}
 	}()
 	buf, to := make([]byte, 64), server.LocalAddr()
@@ -118,34 +122,4 @@ func roundTrips(tb testing.TB, client, server net.PacketConn) func() {
 func TestPacketAllocations(t *testing.T) {
 	roundTrip := roundTrips(t, onLoopback(t, conn.PacketConfig{}), onLoopback(t, conn.PacketConfig{}))
 	require.Zero(t, testing.AllocsPerRun(500, roundTrip))
-}
-
-func BenchmarkPacketRoundTrip(b *testing.B) {
-	over := func(cfg conn.PacketConfig) func(string) (net.PacketConn, error) {
-		lc := conn.ListenConfig{Backend: provider.Software, Packet: cfg}
-		return func(address string) (net.PacketConn, error) { return lc.ListenPacket(b.Context(), "roce", address) }
-	}
-	for _, kind := range []struct {
-		name   string
-		listen func(string) (net.PacketConn, error)
-	}{
-		{"udp", func(address string) (net.PacketConn, error) { return net.ListenPacket("udp", address) }},
-		{"datagram", over(conn.PacketConfig{})},
-		{"connected", over(connectOrFail)},
-	} {
-		b.Run(kind.name, func(b *testing.B) {
-			var ends [2]net.PacketConn
-			for i := range ends {
-				var err error
-				ends[i], err = kind.listen(conntest.Loopback().String() + ":0")
-				require.NoError(b, err)
-			}
-			roundTrip := roundTrips(b, ends[0], ends[1])
-			roundTrip()
-			b.ReportAllocs()
-			for b.Loop() {
-				roundTrip()
-			}
-		})
-	}
 }

@@ -48,7 +48,7 @@ func TestPacketReply(t *testing.T) {
 	})
 }
 
-// With several LIDs to a port, a peer is sent to at one and sends from another.
+// If a port has several LIDs, a peer can receive at one of them and send from another.
 func TestPacketReplyWithSeveralLIDs(t *testing.T) {
 	onFabric(t, simfabric.Config{Kind: simfabric.InfiniBand, LMC: 2}, 1, func(t *testing.T, n packetNet) {
 		a, b := n.pair(conn.PacketConfig{})
@@ -59,7 +59,8 @@ func TestPacketReplyWithSeveralLIDs(t *testing.T) {
 
 func TestPacketForeignSender(t *testing.T) {
 	onBothKinds(t, func(t *testing.T, n packetNet) {
-		ours, buf := n.listen(n.b, packetPort, conn.PacketConfig{Connect: conn.ConnectOrFail}), make([]byte, 64)
+		ours := n.listen(n.b, packetPort, connectOrFail)
+		buf := make([]byte, 64)
 		var senders []*conn.PacketAddr
 		for range 2 {
 			c := n.foreign(n.a, 0, verbs.DatagramConfig{})
@@ -111,7 +112,8 @@ func TestPacketSizes(t *testing.T) {
 	})
 }
 
-// Readers wait in the queue pair if it is the only source, and otherwise in a queue.
+// eachReadPath runs test for both ways of reading. Readers wait in the queue pair if it
+// is the only source of messages, and otherwise for the table's inbox.
 func eachReadPath(t *testing.T, test func(*testing.T, packetNet, conn.PacketConfig)) {
 	for name, policy := range map[string]conn.ConnectPolicy{"datagrams": conn.NeverConnect, "connected": conn.ConnectOrFail} {
 		t.Run(name, func(t *testing.T) {
@@ -171,8 +173,14 @@ func TestPacketClose(t *testing.T) {
 		})
 		errs := make(chan error)
 		for range 2 {
-			go func() { _, _, err := a.ReadFrom(nil); errs <- err }()
-			go func() { _, err := a.WriteTo(nil, udpAt(n.b, 9)); errs <- err }()
+			go func() {
+				_, _, err := a.ReadFrom(nil)
+				errs <- err
+			}()
+			go func() {
+				_, err := a.WriteTo(nil, udpAt(n.b, 9))
+				errs <- err
+			}()
 		}
 		synctest.Wait()
 		start := time.Now()
@@ -288,8 +296,8 @@ func TestDialPacket(t *testing.T) {
 	})
 }
 
-// A wildcard answers from the address that it was spoken to at, even to a peer
-// that uses two of them.
+// A PacketConn on the wildcard address replies from the address that the peer wrote
+// to, even if one peer writes to two of its addresses.
 func TestPacketWildcard(t *testing.T) {
 	eachReadPath(t, func(t *testing.T, n packetNet, cfg conn.PacketConfig) {
 		a := n.listen(n.a, packetPort, cfg)
@@ -328,7 +336,10 @@ func TestPacketDeviceReturns(t *testing.T) {
 		a, b := n.pair(cfg)
 		a.reaches(b, 1)
 		got := make(chan error)
-		go func() { _, _, err := a.ReadFrom(make([]byte, 16)); got <- err }()
+		go func() {
+			_, _, err := a.ReadFrom(make([]byte, 16))
+			got <- err
+		}()
 		n.a.Port(0).Device().Remove()
 		time.Sleep(time.Second)
 		_, err := a.WriteTo(nil, b.LocalAddr())

@@ -6,7 +6,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/protocol/datagram"
 )
 
-// A PacketMode is how a [PacketConn]'s messages travel to one peer.
+// A PacketMode says how a [PacketConn]'s messages travel to one peer.
 type PacketMode uint8
 
 // The modes.
@@ -20,6 +20,7 @@ const (
 // String returns "datagram" or "connected".
 func (m PacketMode) String() string { return nameOf(m, "datagram", "connected") }
 
+// nameOf returns the name at index v, or a placeholder if there is none.
 func nameOf[T ~uint8](v T, names ...string) string {
 	if int(v) < len(names) && names[v] != "" {
 		return names[v]
@@ -29,12 +30,14 @@ func nameOf[T ~uint8](v T, names ...string) string {
 
 // PeerInfo is what a [PacketConn] knows of one peer.
 type PeerInfo struct {
+	// Addr is the peer's address, and Mode says how messages are sent to it.
 	Addr *PacketAddr
 	Mode PacketMode
-	// MaxSize is the longest message in that mode. It is zero while the peer has
-	// never answered, and while Err is set.
+	// MaxSize is the size of the longest message in that mode. It is zero until the
+	// peer first answers, and while Err is set.
 	MaxSize int
-	// QueuePair is the number of the peer's datagram queue pair, or zero.
+	// QueuePair is the number of the peer's datagram queue pair, or zero if that is
+	// not known.
 	QueuePair uint32
 	// Err, if not nil, is why writes to the peer fail.
 	Err error
@@ -54,19 +57,21 @@ type PeerEventKind uint8
 // The kinds of event.
 const (
 	// PeerChanged means that the peer has restarted or moved, and that messages
-	// now go to its new queue pair. Some before that may have been lost.
+	// now go to its new queue pair. Earlier messages may have been lost.
 	PeerChanged PeerEventKind = iota + 1
-	// PeerLost means that a peer that had answered has gone, and writes fail, or
-	// that a connection to it failed, and messages may have been lost.
+	// PeerLost means that a peer that had answered has gone, so that writes to it
+	// fail. It can also mean that a connection to the peer has failed, so that
+	// messages may have been lost.
 	PeerLost
 	// PeerReturned follows PeerLost when the peer answers again.
 	PeerReturned
-	// PeerEvicted means that the peer's entry has made way for another's.
+	// PeerEvicted means that the peer was removed from a full table, to make room
+	// for another.
 	PeerEvicted
 	// PeerShortage means that a connection to or from the peer could not be made,
 	// for lack of queue pairs or lockable memory at either end.
 	PeerShortage
-	// PeerModeChanged means that the peer's Mode is new.
+	// PeerModeChanged means that the peer's Mode has changed.
 	PeerModeChanged
 )
 
@@ -78,13 +83,13 @@ func (k PeerEventKind) String() string {
 // A PeerEvent is something that happened to a [PacketConn]'s peer.
 type PeerEvent struct {
 	Kind PeerEventKind
-	// Peer is as the event left it.
+	// Peer is the state of the peer just after the event.
 	Peer PeerInfo
 	// Cause is the reason for a loss, a shortage, or the end of connected mode.
 	Cause error
 }
 
-// String describes the event in a line.
+// String describes the event in one line.
 func (e PeerEvent) String() string {
 	line := fmt.Sprintf("%v: %v", e.Peer.Addr, e.Kind)
 	if e.Kind == PeerModeChanged {
@@ -98,20 +103,23 @@ func (e PeerEvent) String() string {
 
 // PacketStats are a [PacketConn]'s counters.
 type PacketStats struct {
-	// Peers are in the table now, and Connections are open, opening or closing.
+	// Peers is the number of peers in the table now. Connections is the number of
+	// connections that are open, opening or closing.
 	Peers, Connections int
 
-	// Sent and Received are the messages that were written and read.
+	// Sent and Received count the messages that were written and read.
 	Sent, Received int64
-	// Oversized were refused by a write, and Truncated were too long for a read.
-	// Filtered were dropped, being from another peer than the one dialed.
+	// Oversized counts the messages that were too long to write, and Truncated those
+	// that were too long for the buffer of a read. Filtered counts those that were
+	// dropped because they did not come from the peer that was dialed.
 	Oversized, Truncated, Filtered int64
-	// Resolutions are the SIDR requests sent to new peers, and Probes those sent
-	// to ask again.
+	// Resolutions counts the service ID resolution (SIDR) requests sent to new peers,
+	// and Probes those sent to peers that were already known.
 	Resolutions, Probes int64
 
 	// These count the events of each kind, whether or not OnEvent is set.
 	Changes, Losses, Returns, Evictions, Shortages, ModeChanges int64
-	// DroppedEvents came while OnEvent was 4 × MaxPeers + 1024 events behind.
+	// DroppedEvents counts the events that were not passed to OnEvent, because
+	// 4 × MaxPeers + 1024 others were already waiting for it.
 	DroppedEvents int64
 }

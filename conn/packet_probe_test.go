@@ -28,7 +28,8 @@ func TestPacketRestart(t *testing.T) {
 			t.Run(fmt.Sprint(kind, "/", policy), func(t *testing.T) {
 				onFabric(t, simfabric.Config{Kind: kind}, 1, func(t *testing.T, n packetNet) {
 					n.Filter(func(p simfabric.Packet) simfabric.Verdict {
-						if p.Type == simfabric.Datagram && (len(p.Payload) != steadyLen || string(p.Payload[:len(steadyTag)]) != steadyTag) {
+						isSteady := len(p.Payload) == steadyLen && string(p.Payload[:len(steadyTag)]) == steadyTag
+						if p.Type == simfabric.Datagram && !isSteady {
 							t.Errorf("the datagram %q is not the application's", p.Payload)
 						}
 						return simfabric.Verdict{}
@@ -65,17 +66,17 @@ func TestPacketChangedLID(t *testing.T) {
 				onFabric(t, simfabric.Config{Kind: simfabric.InfiniBand}, 1, func(t *testing.T, n packetNet) {
 					a, b := n.pair(conn.PacketConfig{Connect: policy})
 					a.reaches(b, 1)
-					moved, told := n.b, a
+					moved, notified := n.b, a
 					if whose == "sender" {
-						moved, told = n.a, b
+						moved, notified = n.a, b
 					}
 					moved.Port(0).ChangeLID()
 					start := time.Now()
 					a.sendSteadily(b.LocalAddr(), steadyGap)
 					for time.Since(start) < time.Second {
-						b.awaitSteady(time.Now().Add(time.Second)) // the subnet's trap is quicker than a probe
+						b.awaitSteady(time.Now().Add(time.Second)) // the subnet manager reports the change before a probe is due
 					}
-					require.Len(t, told.eventsOf(conn.PeerChanged), 1)
+					require.Len(t, notified.eventsOf(conn.PeerChanged), 1)
 					_, from, err := b.ReadFrom(make([]byte, steadyLen))
 					require.NoError(t, err)
 					require.Equal(t, a.LocalAddr().String(), from.String())
@@ -108,9 +109,9 @@ func TestPacketAddressMoves(t *testing.T) {
 		a.reaches(b, 1)
 		standby := n.Host("standby")
 		standby.AddDevice().AddPort(n.Switch("rail1")).AddAddr(n.b.Port(0).Addr())
-		heir := listenPacket(t, conn.ListenConfig{Providers: standby.Providers()}, "roce", b.LocalAddr().String())
+		successor := listenPacket(t, conn.ListenConfig{Providers: standby.Providers()}, "roce", b.LocalAddr().String())
 		synctest.Wait()
-		a.reaches(heir, 1) // not even the first message goes to the old place
+		a.reaches(successor, 1) // not even the first message goes to the old place
 		a.requireEvents(conn.PeerChanged)
 	})
 }
@@ -121,7 +122,7 @@ func TestPacketLinkChanges(t *testing.T) {
 		a.reaches(b, 1)
 		n.a.Port(0).Link().Down()
 		synctest.Wait()
-		a.Confirm(b.LocalAddr()) // does not outweigh the change
+		a.Confirm(b.LocalAddr()) // a probe is still needed after the change
 		_, _ = a.WriteTo(nil, b.LocalAddr())
 		require.Positive(t, a.Stats().Probes)
 		time.Sleep(packetTimeout * 3 / 4)
@@ -194,7 +195,8 @@ func TestPacketOldErrorIsNotReturned(t *testing.T) {
 
 func TestPacketProbesUnderLoss(t *testing.T) {
 	for seed := range uint64(10) {
-		onFabric(t, simfabric.Config{Seed: seed, Faults: simfabric.Faults{Loss: 0.02, Duplicate: 0.1}}, 1, func(t *testing.T, n packetNet) {
+		cfg := simfabric.Config{Seed: seed, Faults: simfabric.Faults{Loss: 0.02, Duplicate: 0.1}}
+		onFabric(t, cfg, 1, func(t *testing.T, n packetNet) {
 			a, b := n.pair(conn.PacketConfig{})
 			a.sendSteadily(b.LocalAddr(), time.Second)
 			time.Sleep(5 * time.Minute)
@@ -291,7 +293,7 @@ func TestPacketTableIsBounded(t *testing.T) {
 		a.requireEvents(conn.PeerEvicted)
 		require.Equal(t, others[1].LocalAddr().String(), a.eventsOf()[0].Peer.Addr.String())
 
-		// Newcomers do not push out peers in use, and can be answered all the same.
+		// Requests from new peers do not evict peers in use, but the new peers get replies.
 		for _, other := range others[3:] {
 			a.send([]byte("reply"), other.reaches(a, 1))
 			other.expect([]byte("reply"))
