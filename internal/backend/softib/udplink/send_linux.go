@@ -145,16 +145,13 @@ func nextBatch(packets [][]byte) (count, size int) {
 	first := packets[0]
 	count = 1
 	size = len(first)
-	for count < min(len(packets), maxSegments) {
-		next := packets[count]
-		if len(packets[count-1]) != len(first) || len(next) > len(first) {
+	for _, next := range packets[1:min(len(packets), maxSegments)] {
+		// This is one condition so that the function stays small enough to inline.
+		if len(packets[count-1]) != len(first) || // Only the last packet may be short.
+			len(next) > len(first) ||
+			size+len(next) > min(maxDatagram, cap(first)) ||
+			&first[:size+1][size] != &next[0] { // next must start where the batch ends.
 			break
-		}
-		if size+len(next) > min(maxDatagram, cap(first)) {
-			break
-		}
-		if &first[:size+1][size] != &next[0] {
-			break // next does not start where the batch ends.
 		}
 		count++
 		size += len(next)
