@@ -87,15 +87,13 @@ func gather(parts, bufs [][]byte, scratch []byte) (gathered, rest [][]byte) {
 	for len(bufs) > 0 && len(parts) < cap(parts) {
 		joined := scratch
 		for len(bufs) > 0 && len(bufs[0]) <= min(maxLockedCopy, cap(joined)-len(joined)) {
-			joined = append(joined, bufs[0]...)
-			bufs = bufs[1:]
+			joined, bufs = append(joined, bufs[0]...), bufs[1:]
 		}
 		scratch = joined[len(joined):]
 		if len(joined) > 0 {
 			parts = append(parts, joined)
 		} else if len(bufs) > 0 {
-			parts = append(parts, bufs[0])
-			bufs = bufs[1:]
+			parts, bufs = append(parts, bufs[0]), bufs[1:]
 		}
 	}
 	return parts, bufs
