@@ -1,84 +1,52 @@
 package multipath
 
 import (
-	"cmp"
 	"slices"
-	"sync"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 )
 
 const pageSize = 64 << 10
 
-type page [pageSize]byte
-
-var pages = sync.Pool{New: func() any { return new(page) }}
-
-// A buffer holds parts of a stream, by their offsets. It has memory only for the
-// pages that have been written and not yet dropped.
+// A buffer holds parts of a connection's data, by their offsets. It has memory only
+// for the pages that have been written and not yet dropped.
 type buffer struct {
-	first int64 // the number of held[0]
-	held  []*page
+	firstPage int64             // the number of pages[0]
+	pages     []*bufpool.Buffer // nil for a page that has not been written
 }
 
-// at returns the memory from offset to the end of its page. offset is not below
-// the last drop.
+// at returns the memory from offset to the end of its page. offset must not be
+// below that of the last drop.
 func (b *buffer) at(offset int64) []byte {
-	i := int(offset/pageSize - b.first)
-	for len(b.held) <= i {
-		b.held = append(b.held, nil)
+	i := int(offset/pageSize - b.firstPage)
+	for len(b.pages) <= i {
+		b.pages = append(b.pages, nil)
 	}
-	if b.held[i] == nil {
-		b.held[i] = pages.Get().(*page)
+	if b.pages[i] == nil {
+		b.pages[i] = bufpool.Get(pageSize)
 	}
-	return b.held[i][offset%pageSize:]
+	return b.pages[i].Bytes[offset%pageSize:]
 }
 
 func (b *buffer) write(offset int64, data []byte) {
 	for len(data) > 0 {
 		n := copy(b.at(offset), data)
-		offset, data = offset+int64(n), data[n:]
+		offset += int64(n)
+		data = data[n:]
 	}
 }
 
-// drop forgets what is below offset, or everything if nothing more is wanted.
-func (b *buffer) drop(offset int64, more bool) {
-	n := len(b.held)
-	if more {
-		n = int(min(offset/pageSize-b.first, int64(n)))
+// drop frees the pages below offset. Unless keepRest is set, it frees the others too.
+func (b *buffer) drop(offset int64, keepRest bool) {
+	n := len(b.pages)
+	if keepRest {
+		n = int(min(offset/pageSize-b.firstPage, int64(n)))
 	}
-	for _, p := range b.held[:n] {
-		if p != nil {
-			pages.Put(p)
+	for _, page := range b.pages[:n] {
+		if page != nil {
+			page.Release()
 		}
 	}
-	b.first, b.held = offset/pageSize, slices.Delete(b.held, 0, n)
-}
-
-// A span is the offsets from start up to end.
-type span struct{ start, end int64 }
-
-// spans are a set of offsets: in order, and with gaps between them.
-type spans []span
-
-func (s *spans) add(n span) {
-	all := *s
-	i, _ := slices.BinarySearchFunc(all, n.start, func(s span, start int64) int { return cmp.Compare(s.end, start) })
-	j := i
-	for ; j < len(all) && all[j].start <= n.end; j++ {
-		n = span{min(n.start, all[j].start), max(n.end, all[j].end)}
-	}
-	*s = slices.Replace(all, i, j, n)
-}
-
-// drop removes what is below offset.
-func (s *spans) drop(offset int64) {
-	all, n := *s, 0
-	for n < len(all) && all[n].end <= offset {
-		n++
-	}
-	if n == len(all) {
-		*s = all[:0]
-		return
-	}
-	all[n].start = max(all[n].start, offset)
-	*s = all[n:]
+	b.firstPage = offset / pageSize
+	b.pages = slices.Delete(b.pages, 0, n)
 }

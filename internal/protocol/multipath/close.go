@@ -5,31 +5,78 @@ import (
 	"net"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/progress"
 )
 
 var errReset = fmt.Errorf("%w: it abandoned the connection", verbs.ErrPeerLost)
 
-// endFlags say how far this end has got with ending the connection.
-func (c *Conn) endFlags() (f flags) {
-	if c.shutdown {
+// closeState is the part of a Conn that ends it in good order. Its states only move
+// forward. Failure is separate: Conn.err can be set in any of them.
+type closeState struct {
+	local          localState
+	peer           peerState
+	postCloseWrite stream.PostCloseWrite
+}
+
+// A localState says how far this end has closed.
+//
+//	localOpen -> (localWriteShutdown) -> localClosed -> localCloseAcked
+type localState uint8
+
+const (
+	localOpen          localState = iota
+	localWriteShutdown            // CloseWrite was called, so flagEnd is sent
+	localClosed                   // Close or Abort was called; Close sends flagClosed too
+	localCloseAcked               // flagDone has come: the peer needs nothing more
+)
+
+// A peerState says how far the peer has closed. Its CloseWrite changes only receiver.end.
+//
+//	peerOpen -> peerClosed -> peerCloseAcked
+type peerState uint8
+
+const (
+	peerOpen       peerState = iota
+	peerClosed               // flagClosed has come
+	peerCloseAcked           // this end needs no more of its data, so flagDone is sent
+)
+
+func (s *closeState) doneWriting() bool { return s.local != localOpen }
+func (s *closeState) closed() bool      { return s.local >= localClosed }
+func (s *closeState) peerClosed() bool  { return s.peer != peerOpen }
+
+// flags returns the flags that tell the peer this state.
+func (s *closeState) flags() (f flags) {
+	if s.doneWriting() {
 		f |= flagEnd
 	}
-	if c.closed && c.shutdown {
+	if s.closed() {
 		f |= flagClosed
 	}
-	if c.in.complete {
+	if s.peer == peerCloseAcked {
 		f |= flagDone
 	}
 	return f
 }
 
-// noteComplete lets a peer that has closed go, once nothing is needed of it.
-func (c *Conn) noteComplete() {
-	if c.peerClosed && !c.in.complete && (c.closed || c.in.received == c.in.end) {
-		c.in.complete = true
-		c.announce()
+// handleFlags records what the flags of the peer's header say about closing.
+func (s *closeState) handleFlags(f flags) {
+	if f&flagClosed != 0 && s.peer == peerOpen {
+		s.peer = peerClosed
+	}
+	if f&flagDone != 0 && s.local == localClosed {
+		s.local = localCloseAcked
+	}
+}
+
+// ackPeerCloseIfReady lets the peer's Close return, once all its data has arrived
+// or this end has closed too.
+func (c *Conn) ackPeerCloseIfReady() {
+	if c.closing.peer == peerClosed && (c.closing.closed() || c.in.received == c.in.end) {
+		c.closing.peer = peerCloseAcked
+		c.probeAll()
 	}
 }
 
@@ -38,16 +85,18 @@ func (c *Conn) noteComplete() {
 func (c *Conn) CloseWrite() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.closed {
+	if c.closing.closed() {
 		return net.ErrClosed
 	}
-	done, err := c.shutdown || c.peerClosed, c.err
-	if c.shutdown = true; done {
+	needless := c.closing.doneWriting() || c.closing.peerClosed()
+	c.closing.local = localWriteShutdown
+	if needless {
 		return nil
 	}
-	c.announce()
+	err := c.err // a failure during the flush is left for the next call to report
+	c.probeAll()
 	c.wake()
-	c.flush()
+	c.flushMayUnlock()
 	return err
 }
 
@@ -55,109 +104,120 @@ func (c *Conn) CloseWrite() error {
 // peer, or the peer has closed too. It takes at most the failure timeout.
 func (c *Conn) Close() error {
 	c.mu.Lock()
-	if c.closed {
+	if c.closing.closed() {
 		c.mu.Unlock()
 		return net.ErrClosed
 	}
-	c.shutdown = true
 	c.markClosed()
-	err := c.drain()
-	harmless := err == nil || c.peerClosed || c.out.end == 0
+	err := c.sendCloseMayUnlock()
+	nothingLost := err == nil || c.closing.peerClosed() || c.out.end == 0
 	c.fail(net.ErrClosed)
 	c.mu.Unlock()
-	if c.workers.Wait(); harmless {
+	c.workers.Wait()
+	if nothingLost {
 		return nil
 	}
 	return fmt.Errorf("written data may not have arrived: %w", err)
 }
 
+// markClosed makes all reads and writes fail, including those that are blocked, and
+// discards the data that has not been read.
 func (c *Conn) markClosed() {
-	c.closed = true
-	c.reader.Close((*waker)(c))
-	c.writer.Close((*waker)(c))
-	// Nothing more is read, and nothing more is counted as received.
-	c.in.buffer.drop(c.in.read, false)
-	c.in.read, c.in.ahead = c.in.received, nil
+	c.closing.local = max(c.closing.local, localClosed)
+	in := &c.in
+	in.turn.Close((*waker)(c))
+	c.out.turn.Close((*waker)(c))
+	in.buffer.drop(in.read, false)
+	in.read = in.received
+	in.outOfOrder = nil
 	c.wake()
 }
 
-// drain tells the peer that we have closed, and waits until it needs no more.
-// Even a peer that has closed needs that: it may be waiting for the same.
-func (c *Conn) drain() error {
+// sendCloseMayUnlock tells the peer that this end has closed, and waits for its
+// flagDone. Even a peer that has closed needs to be told, because it may be waiting
+// in the same way.
+func (c *Conn) sendCloseMayUnlock() error {
 	timeout := c.config.Timeout
-	if c.peerClosed {
+	if c.closing.peerClosed() {
 		timeout = min(timeout, progress.CloseGrace)
 	}
-	var limit progress.Deadline
-	limit.Set((*waker)(c), time.Now().Add(timeout))
-	defer limit.Set((*waker)(c), time.Time{})
+	var deadline progress.Deadline
+	deadline.Set((*waker)(c), time.Now().Add(timeout))
+	defer deadline.Set((*waker)(c), time.Time{})
 
-	c.noteComplete()
-	c.announce()
-	for c.flush(); ; c.awaitAnswer(c.active) {
+	c.ackPeerCloseIfReady()
+	c.probeAll()
+	c.flushMayUnlock()
+	for {
 		switch {
-		case c.peerDone:
+		case c.closing.local == localCloseAcked:
 			return nil
 		case c.err != nil:
 			return c.err
-		case limit.Expired():
+		case deadline.Expired():
 			return fmt.Errorf("%w: no acknowledgement within %v", verbs.ErrPeerLost, timeout)
 		}
+		c.awaitAckMayUnlock(c.active)
 	}
 }
 
 // Abort ends the connection at once. The peer sees an error, not io.EOF.
 func (c *Conn) Abort() {
 	c.mu.Lock()
+	// fail comes first, so that the last frames do not claim an orderly close.
 	c.fail(net.ErrClosed)
 	c.markClosed()
 	c.mu.Unlock()
 	c.workers.Wait()
 }
 
-// fail ends the connection. What has arrived can still be read.
+// fail ends the connection. Data that has arrived can still be read.
 func (c *Conn) fail(err error) {
 	if c.err != nil {
 		return
 	}
 	c.err = err
-	for p := range c.paths {
-		_ = c.parse(p, true, time.Time{}) // it is too late for another cause
+	for sf := range c.subflows {
+		_ = c.parseFrames(sf, true, time.Time{}) // the connection already has its error
 	}
-	c.noteComplete()
-	c.active, c.source = nil, nil
+	c.ackPeerCloseIfReady()
+	c.active = nil
+	c.source = nil
 	c.cancel()
-	if c.clock.timer != nil {
-		c.clock.timer.Stop()
+	if c.ticker.timer != nil {
+		c.ticker.timer.Stop()
 	}
-	ending := c.endFlags()
-	c.workers.Go(func() { c.depart(ending) })
-	c.report()
+	closeFlags := c.closing.flags()
+	c.workers.Go(func() { c.resetSubflows(closeFlags) })
+	c.reportChanges()
 	c.wake()
 }
 
-// depart frees the paths. It first tells the peer, if there is room, so that the
-// peer does not wait for them to be dialed again.
-func (c *Conn) depart(ending flags) {
+// resetSubflows frees the subflows of a connection that has ended. It first sends
+// flagReset where there is room, so that the peer does not wait for them to be
+// dialed again. It takes c.mu.
+func (c *Conn) resetSubflows(closeFlags flags) {
 	c.mu.Lock()
-	for c.out.sending {
-		c.awaitSender()
+	for c.out.state != senderIdle {
+		c.awaitSenderMayUnlock()
 	}
-	c.out.replay.drop(c.out.end, false)
-	lastWords := make(map[link][]byte)
-	for p := range c.paths {
-		p.slot.path, lastWords[p.link] = nil, nil
+	c.out.buffer.drop(c.out.end, false)
+	lastBytes := make(map[nonblockingStream][]byte)
+	for sf := range c.subflows {
+		sf.slot.subflow = nil
+		var last []byte
 		if c.started {
-			h := c.nextHeader(p, c.out.end, 0, time.Now())
-			h.flags = ending | flagReset
-			lastWords[p.link] = h.append(p.pending)
+			h := c.nextHeader(sf, c.out.end, 0, time.Now())
+			h.flags = closeFlags | flagReset
+			last = h.append(sf.unsent)
 		}
+		lastBytes[sf.stream] = last
 	}
 	c.mu.Unlock()
-	for l, words := range lastWords {
-		l.TryWrite(words, nil)
+	for st, last := range lastBytes {
+		st.TryWrite(last, nil)
 	}
-	for l := range lastWords {
-		l.Abort()
+	for st := range lastBytes {
+		st.Abort()
 	}
 }

@@ -9,32 +9,37 @@ import (
 
 const headerLen = 32
 
-// A header begins each frame. Every one repeats the sender's state, so that it
-// does not matter which are lost with a path, or overtaken on another.
+// A header begins each frame. Every header repeats its sender's state, so it does
+// not matter which are lost with a subflow, or overtaken on another. The fields and
+// flags are named as in docs/multipath.md.
 type header struct {
 	flags flags
-	// doubts has a bit for each path that the sender has just stopped trusting.
+	// doubts has a bit for each path that the sender has just suspected or lost.
 	doubts uint8
-	// length bytes follow, which belong at offset in the stream.
+	// The header is followed by length bytes of data, which belong at offset.
 	length uint32
 	offset uint64
-	// The sender has all of the stream before received, and takes window more.
+	// received acknowledges all of the connection's data before that offset. The
+	// sender takes window bytes beyond it.
 	received uint64
 	window   uint32
-	// seen is the low bits of the count of bytes that have come on this path.
+	// seen acknowledges this subflow's bytes. It is the low bits of their count.
 	seen uint32
 }
 
 type flags uint8
 
 const (
-	flagAnswer flags = 1 << iota // send a frame on this path soon
-	flagUrgent                   // and do not put it off
-	flagEnd                      // the stream ends at offset
+	flagAnswer flags = 1 << iota // the receiver must send an ack on this subflow
+	flagUrgent                   // it must not delay that ack
+	flagEnd                      // the sender's data ends at offset
 	flagClosed                   // the sender reads no more
 	flagDone                     // the sender has seen flagClosed, and needs no more data
 	flagReset                    // the sender has left the connection
 )
+
+// newlySeen returns how many bytes h acknowledges beyond the position acked.
+func (h *header) newlySeen(acked int64) int64 { return int64(h.seen - uint32(acked)) }
 
 func (h *header) append(b []byte) []byte {
 	b = append(b, byte(h.flags), h.doubts, 0, 0)
@@ -47,7 +52,8 @@ func (h *header) append(b []byte) []byte {
 
 func parseHeader(b *[headerLen]byte) header {
 	return header{
-		flags: flags(b[0]), doubts: b[1],
+		flags:    flags(b[0]),
+		doubts:   b[1],
 		length:   binary.BigEndian.Uint32(b[4:]),
 		offset:   binary.BigEndian.Uint64(b[8:]),
 		received: binary.BigEndian.Uint64(b[16:]),
@@ -56,6 +62,7 @@ func parseHeader(b *[headerLen]byte) header {
 	}
 }
 
-func violation(format string, args ...any) error {
+// protocolError returns an error whose text goes on from "the peer".
+func protocolError(format string, args ...any) error {
 	return fmt.Errorf("%w: the peer %s", verbs.ErrProtocol, fmt.Sprintf(format, args...))
 }

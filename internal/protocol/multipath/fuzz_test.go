@@ -45,8 +45,8 @@ func FuzzFrames(f *testing.F) {
 		defer c.Abort()
 		inputs, links := [][]byte{first, second}, []*fed{{}, {}}
 		c.mu.Lock()
-		c.attach(&c.slots[0], links[0], 0, nil)
-		c.attach(&c.slots[1], links[1], 0, nil)
+		c.attachMayUnlock(&c.slots[0], links[0], 0, nil)
+		c.attachMayUnlock(&c.slots[1], links[1], 0, nil)
 		c.mu.Unlock()
 		_, err := c.Write([]byte("something to acknowledge"))
 		require.NoError(t, err)
@@ -54,7 +54,7 @@ func FuzzFrames(f *testing.F) {
 		var got []byte
 		read := func(most int) {
 			c.mu.Lock()
-			ready := c.in.read < c.in.received || c.slots[0].path != nil && c.slots[0].path.backlog
+			ready := c.in.read < c.in.received || c.slots[0].subflow != nil && c.slots[0].subflow.deferred
 			c.mu.Unlock()
 			if b := make([]byte, most); ready {
 				require.NoError(t, c.SetReadDeadline(time.Now().Add(10*time.Millisecond)))
@@ -67,10 +67,10 @@ func FuzzFrames(f *testing.F) {
 			c.mu.Lock()
 			links[i].Write(inputs[i][:n])
 			links[i].arrived, inputs[i] = links[i].arrived+int64(n), inputs[i][n:]
-			if p := c.slots[i].path; p != nil {
-				c.serve(p)
+			if p := c.slots[i].subflow; p != nil {
+				c.serveMayUnlock(p)
 			}
-			require.LessOrEqual(t, len(c.in.buffer.held), int(c.in.window/pageSize)+1)
+			require.LessOrEqual(t, len(c.in.buffer.pages), int(c.in.window/pageSize)+1)
 			c.mu.Unlock()
 			read(1 + int(step)/16)
 		}

@@ -2,97 +2,111 @@ package multipath
 
 import "time"
 
-// A meter measures a path from the answers that come on it.
+// A meter estimates a subflow's round trip and rate from the acks that come on it.
 type meter struct {
-	// rtt leans to the least round trip seen, and is zero at first.
+	// rtt is zero until it has been measured. It falls to a lower sample at once,
+	// and rises slowly.
 	rtt time.Duration
-	// One frame at a time is timed. If it is clean, nothing delays its answer.
-	timedEnd int64
+	// One frame at a time is timed.
+	timedEnd int64 // the position after that frame, or zero if there is none
 	timedAt  time.Time
-	clean    bool
+	// timedUndelayed means that the frame is a probe with no data ahead of it, so
+	// that neither a queue nor a delayed ack adds to its time.
+	timedUndelayed bool
 
-	// peak is the longest that the path was silent while it owed an answer.
-	peak   time.Duration
-	peakAt time.Time
+	// peakSilence is the longest that the subflow was silent while it owed an ack.
+	peakSilence   time.Duration
+	peakSilenceAt time.Time
 
-	// The path delivered bytes in busy.
-	bytes     float64
-	busy      time.Duration
-	busySince time.Time
-	used      time.Time // when it was last given data
+	// The rate is busyBytes delivered in busyTime.
+	busyBytes float64
+	busyTime  time.Duration
+	busySince time.Time // the start of the time that busyTime does not include yet
+	lastData  time.Time // when the subflow was last given data
 }
 
-// sent notes a frame that ends at end and has n bytes of data, behind ahead more.
-func (m *meter) sent(ahead, end, n int64, clean bool, now time.Time) {
+// recordSend records a frame that asks for an ack. The frame has n bytes of data,
+// ends at the position end, and is sent behind inFlight other bytes.
+func (m *meter) recordSend(inFlight, end, n int64, undelayed bool, now time.Time) {
 	if m.timedEnd == 0 {
-		m.timedEnd, m.timedAt, m.clean = end, now, clean
+		m.timedEnd = end
+		m.timedAt = now
+		m.timedUndelayed = undelayed
 	}
-	if ahead < minBusy {
+	if inFlight < minBusy {
 		m.busySince = now
 	}
 	if n > 0 {
-		m.used = now
+		m.lastData = now
 	}
 }
 
-// roundTrip takes an answer up to acked. It believes in no rise beyond ceiling.
-func (m *meter) roundTrip(acked int64, ceiling time.Duration, now time.Time) {
+// updateRTT takes a sample if acked covers the timed frame. When the sample raises
+// the estimate, it counts as at most ceiling.
+func (m *meter) updateRTT(acked int64, ceiling time.Duration, now time.Time) {
 	if m.timedEnd == 0 || acked < m.timedEnd {
 		return
 	}
 	m.timedEnd = 0
-	if d := max(now.Sub(m.timedAt), 1); m.rtt == 0 || d < m.rtt {
-		m.rtt = d
-	} else if m.clean {
-		m.rtt += max(min(d, ceiling)-m.rtt, 0) / 4
+	sample := max(now.Sub(m.timedAt), 1)
+	if m.rtt == 0 || sample < m.rtt {
+		m.rtt = sample
+	} else if m.timedUndelayed {
+		m.rtt += max(min(sample, ceiling)-m.rtt, 0) / 4
 	}
 }
 
-// delivered notes that n of the bytes in flight have arrived.
-func (m *meter) delivered(n, inFlight int64, now time.Time) {
+// recordDelivery records that n of the bytes in flight have been acknowledged.
+func (m *meter) recordDelivery(n, inFlight int64, now time.Time) {
 	if inFlight >= minBusy {
-		m.bytes += float64(n)
-		m.busy += max(now.Sub(m.busySince), 0)
-		if m.busy > rateMemory {
-			m.bytes, m.busy = m.bytes/2, m.busy/2
+		m.busyBytes += float64(n)
+		m.busyTime += max(now.Sub(m.busySince), 0)
+		if m.busyTime > rateWindow {
+			m.busyBytes /= 2
+			m.busyTime /= 2
 		}
 	}
 	m.busySince = now
 }
 
-// forget discards the rate.
-func (m *meter) forget() { m.bytes, m.busy = 0, 0 }
-
-// rate is in bytes a second, or zero if it is not known.
-func (m *meter) rate() float64 { return m.bytes / max(m.busy, time.Microsecond).Seconds() }
-
-// frame returns the most data to put in one frame.
-func (m *meter) frame(least int64) int64 {
-	return max(least, int64(min(m.rate()*frameTime.Seconds(), m.bytes, maxFrame))&^(minRun-1))
+func (m *meter) resetRate() {
+	m.busyBytes = 0
+	m.busyTime = 0
 }
 
-// capacity is how much keeps the path busy without filling queues on the way. A
-// rate from a few bytes may be that of a burst, so it is acted on by degrees.
-func (m *meter) capacity(now time.Time) int64 {
-	worth := m.rate() * (2*m.rtt + queueTime + m.silence(now)).Seconds()
-	return max(2*minRun, int64(min(worth, 2*m.bytes)))
+// rate returns bytes per second, or zero if that is not known.
+func (m *meter) rate() float64 { return m.busyBytes / max(m.busyTime, time.Microsecond).Seconds() }
+
+// frameLimit returns the most data to put in one frame, which is at least floor.
+func (m *meter) frameLimit(floor int64) int64 {
+	size := int64(min(m.rate()*frameTime.Seconds(), m.busyBytes, maxFrame))
+	return max(floor, size&^(minRun-1))
 }
 
-// delivery estimates the time until n bytes have been acknowledged.
-func (m *meter) delivery(n int64) time.Duration {
-	if m.bytes == 0 {
+// inFlightLimit returns how many bytes keep the subflow busy without filling the
+// network's queues. A rate measured over few bytes may be that of a burst, so the
+// limit is at most twice the bytes measured.
+func (m *meter) inFlightLimit(now time.Time) int64 {
+	limit := m.rate() * (2*m.rtt + queueTime + m.longestSilence(now)).Seconds()
+	return max(2*minRun, int64(min(limit, 2*m.busyBytes)))
+}
+
+// deliveryTime estimates the time until n bytes have been acknowledged.
+func (m *meter) deliveryTime(n int64) time.Duration {
+	if m.busyBytes == 0 {
 		return m.rtt
 	}
 	return m.rtt + time.Duration(float64(n)/m.rate()*float64(time.Second))
 }
 
-// silence returns the longest recent wait for an answer.
-func (m *meter) silence(now time.Time) time.Duration {
-	return m.peak >> min(max(now.Sub(m.peakAt), 0)/peakHalfLife, 63)
+// longestSilence returns the longest wait for an ack, halved for each
+// silenceHalfLife that has passed since.
+func (m *meter) longestSilence(now time.Time) time.Duration {
+	return m.peakSilence >> min(max(now.Sub(m.peakSilenceAt), 0)/silenceHalfLife, 63)
 }
 
-func (m *meter) waited(d time.Duration, now time.Time) {
-	if d > m.silence(now) {
-		m.peak, m.peakAt = d, now
+func (m *meter) recordSilence(d time.Duration, now time.Time) {
+	if d > m.longestSilence(now) {
+		m.peakSilence, m.peakSilenceAt = d, now
 	}
 }

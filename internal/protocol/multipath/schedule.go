@@ -5,79 +5,86 @@ import (
 	"time"
 )
 
-// place chooses a path for the next size bytes, and says how many it takes. It
-// returns nil if they have to wait.
-func (c *Conn) place(size int64, now time.Time) (*path, int64) {
-	p, least := c.active, int64(minFrame)
-	if c.stripe && p != nil {
-		p, least = c.share(size, now), minRun
+// schedule chooses a subflow for the next size bytes, and returns how many of them
+// it takes. It returns nil if they have to wait.
+func (c *Conn) schedule(size int64, now time.Time) (*subflow, int64) {
+	sf := c.active
+	frameFloor := int64(minFrame)
+	if c.stripe && sf != nil {
+		sf = c.chooseStriped(size, now)
+		frameFloor = minRun
 	}
-	if p == nil || len(p.pending) > 0 {
+	if sf == nil || len(sf.unsent) > 0 {
 		return nil, 0
 	}
-	room := int64(p.link.WriteSpace())
-	if room == 0 {
+	space := int64(sf.stream.WriteSpace())
+	if space == 0 {
 		return nil, 0
 	}
-	return p, min(size, p.meter.frame(least), max(room-headerLen, smallFrame))
+	return sf, min(size, sf.meter.frameLimit(frameFloor), max(space-headerLen, smallFrame))
 }
 
-// carries reports whether p is to be given data.
-func (c *Conn) carries(p *path) bool {
-	return p == c.active || c.stripe && c.active != nil && !p.gone() && !p.suspect.raised && p.resting == c.active.resting
+// carriesData reports whether sf may be given data. With striping, that is true of
+// every subflow that is as healthy as the active one.
+func (c *Conn) carriesData(sf *subflow) bool {
+	if sf == c.active {
+		return true
+	}
+	return c.stripe && c.active != nil && !sf.lost() && sf.health == c.active.health
 }
 
-// share returns the path that would deliver a frame first, among those that may
-// take one now.
-func (c *Conn) share(size int64, now time.Time) *path {
-	switch out := &c.out; {
-	case out.last != nil && out.run < minRun && c.carries(out.last):
-		return out.last
-	case size < minRun && c.active.inFlight() < minRun:
-		return c.active // which is the one that the peer polls
+// chooseStriped returns the subflow that would deliver a frame first, among those
+// that can take one now, or nil. There must be an active subflow.
+func (c *Conn) chooseStriped(size int64, now time.Time) *subflow {
+	out := &c.out
+	if out.runSubflow != nil && out.runBytes < minRun && c.carriesData(out.runSubflow) {
+		return out.runSubflow
+	}
+	if size < minRun && c.active.inFlight() < minRun {
+		return c.active // the peer polls this one, so a small write arrives soonest here
 	}
 	fastest := c.active
-	for p := range c.paths {
-		if c.carries(p) && p.meter.rate() > fastest.meter.rate() {
-			fastest = p
+	for sf := range c.subflows {
+		if c.carriesData(sf) && sf.meter.rate() > fastest.meter.rate() {
+			fastest = sf
 		}
 	}
-	// Data that takes longer than this would leave the fastest path idle for want
-	// of room in the window.
-	horizon := fastest.meter.delivery(c.out.window / 2)
+	// Data that takes longer than this would let the window fill up, and so leave
+	// the fastest subflow idle.
+	maxTime := fastest.meter.deliveryTime(out.window / 2)
 
-	var best *path
-	soonest := time.Duration(math.MaxInt64)
-	for p := range c.paths {
-		if !c.carries(p) || len(p.pending) > 0 || p.inFlight() >= p.meter.capacity(now) {
+	var best *subflow
+	bestTime := time.Duration(math.MaxInt64)
+	for sf := range c.subflows {
+		if !c.carriesData(sf) || len(sf.unsent) > 0 || sf.inFlight() >= sf.meter.inFlightLimit(now) {
 			continue
 		}
-		if p.inFlight() < minBusy && now.Sub(p.meter.used) > rateLife {
-			p.meter.forget()
+		if sf.inFlight() < minBusy && now.Sub(sf.meter.lastData) > rateExpiry {
+			sf.meter.resetRate()
 		}
-		at := p.meter.delivery(p.inFlight() + min(size, p.meter.frame(minRun)))
-		if at < soonest && (p == fastest || at <= horizon) && p.link.WriteSpace() > 0 {
-			best, soonest = p, at
+		t := sf.meter.deliveryTime(sf.inFlight() + min(size, sf.meter.frameLimit(minRun)))
+		if t < bestTime && (sf == fastest || t <= maxTime) && sf.stream.WriteSpace() > 0 {
+			best, bestTime = sf, t
 		}
 	}
 	return best
 }
 
-// overtake is for a striping writer that finds the window full. If the data that
-// the peer needs next is on a slow path while a much faster one is idle, it has
-// that data sent again, and reports so.
-func (c *Conn) overtake() bool {
-	for slow := range c.paths {
-		slow.carried.drop(c.out.acked)
+// retransmitOnFaster is for a striping writer that finds the window full. If the
+// data that the peer needs next is on a slow subflow while a much faster one is
+// idle, it queues that data for retransmission, and returns true.
+func (c *Conn) retransmitOnFaster() bool {
+	for slow := range c.subflows {
+		slow.unacked.drop(c.out.acked)
 		n := slow.inFlight()
-		if n < minBusy || len(slow.carried) == 0 || slow.carried[0].start != c.out.acked {
+		if n < minBusy || len(slow.unacked) == 0 || slow.unacked[0].start != c.out.acked {
 			continue
 		}
-		for fast := range c.paths {
-			idle := c.carries(fast) && fast.inFlight() < minBusy && fast.meter.rate() > 0
-			if idle && (slow.meter.rate() == 0 || 2*fast.meter.delivery(n) < slow.meter.delivery(n)) {
-				c.requeue(slow)
-				c.out.last, c.out.run = fast, 0
+		for fast := range c.subflows {
+			idle := c.carriesData(fast) && fast.inFlight() < minBusy && fast.meter.rate() > 0
+			if idle && (slow.meter.rate() == 0 || 2*fast.meter.deliveryTime(n) < slow.meter.deliveryTime(n)) {
+				c.queueRetransmit(slow)
+				c.out.startRun(fast)
 				return true
 			}
 		}
@@ -85,11 +92,11 @@ func (c *Conn) overtake() bool {
 	return false
 }
 
-// urgeEvery returns how much may be sent on p before an answer is needed at once:
-// to free the replay buffer, or to keep a striped path busy.
-func (c *Conn) urgeEvery(p *path) int64 {
+// urgentAckInterval returns how many bytes may be sent on sf before an ack is needed
+// at once, either to free the send buffer or to keep a striped subflow busy.
+func (c *Conn) urgentAckInterval(sf *subflow) int64 {
 	if c.stripe {
-		return max(minBusy, p.inFlight()/4)
+		return max(minBusy, sf.inFlight()/4)
 	}
 	return c.maxWindow / 4
 }

@@ -9,14 +9,14 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 )
 
-// The kinds of stream.Extension that are this package's.
+// The kinds of stream.Extension that this package uses.
 const (
-	kindOpen = 1
-	kindJoin = 2
+	kindOpen = 1 // the token opens a connection
+	kindJoin = 2 // the token adds a subflow to one
 )
 
 const (
-	// version is the newest version of the protocol that we speak.
+	// version is the newest version of the protocol that this package speaks.
 	version = 1
 
 	optionStripe = 0x01
@@ -30,18 +30,23 @@ func randomToken() (t token) {
 	return t
 }
 
-// terms are what a dialer asks for, on the path with the index first.
+// terms are what a dialer's offer asks for.
 type terms struct {
-	paths, first int
-	stripe       bool
+	paths  int // how many there are
+	first  int // the index of the path that carries the offer
+	stripe bool
 }
 
+// token encodes t. The bytes that are left over are random, for the secret.
 func (t terms) token() token {
 	b := randomToken()
-	b[0], b[1], b[2], b[3] = version, 0, byte(t.paths), byte(t.first)
+	b[0] = version
+	b[1] = 0
 	if t.stripe {
 		b[1] |= optionStripe
 	}
+	b[2] = byte(t.paths)
+	b[3] = byte(t.first)
 	return b
 }
 
@@ -54,7 +59,8 @@ func parseTerms(e stream.Extension) (t terms, ok bool) {
 type secret [2 * len(token{})]byte
 
 func newSecret(offer, answer token) (s secret) {
-	copy(s[copy(s[:], offer[:]):], answer[:])
+	copy(s[:], offer[:])
+	copy(s[len(offer):], answer[:])
 	return s
 }
 
@@ -67,27 +73,29 @@ func (s *secret) sign(label string, parts ...[]byte) []byte {
 	return mac.Sum(nil)
 }
 
-// An id tells a listener's connections apart.
-type id [4]byte
+// A connID tells a listener's connections apart.
+type connID [4]byte
 
-func (s *secret) id() id { return id(s.sign("id")) }
+func (s *secret) connID() connID { return connID(s.sign("id")) }
 
-// A join token has the id, the path's index and the join's number, and then as
-// much of their signature as fits. It is good for one attempt.
-const joinFieldsLen = len(id{}) + 1 + 4
+// A join token has the connID, the path's index and the join's number, and then as
+// much of their signature as fits. It is valid for one attempt.
+const joinFieldsLen = len(connID{}) + 1 + 4
 
 func (s *secret) joinToken(index int, number uint32) token {
-	id := s.id()
+	id := s.connID()
 	fields := binary.BigEndian.AppendUint32(append(id[:], byte(index)), number)
 	return token(append(fields, s.sign("join", fields)...))
 }
 
-func parseJoin(t token) (conn id, index int, number uint32) {
-	return id(t[:]), int(t[len(conn)]), binary.BigEndian.Uint32(t[len(conn)+1 : joinFieldsLen])
+func parseJoin(t token) (id connID, index int, number uint32) {
+	return connID(t[:]), int(t[len(id)]), binary.BigEndian.Uint32(t[len(id)+1 : joinFieldsLen])
 }
 
-// proofs returns what each end sends first on a path that joins with request and
+// proofs returns what each end sends first on a subflow that joins with request and
 // was answered with challenge.
 func (s *secret) proofs(request, challenge token) (dialer, listener []byte) {
-	return s.sign("dialer", request[:], challenge[:])[:proofLen], s.sign("listener", request[:], challenge[:])[:proofLen]
+	dialer = s.sign("dialer", request[:], challenge[:])[:proofLen]
+	listener = s.sign("listener", request[:], challenge[:])[:proofLen]
+	return dialer, listener
 }

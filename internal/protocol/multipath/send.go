@@ -3,252 +3,218 @@ package multipath
 import (
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/progress"
 )
 
-// outbound is the sending half of a connection.
-type outbound struct {
-	acked, end int64 // all before these has reached the peer, and was written
-	limit      int64
-	window     int64 // the largest that the peer has offered
-	resend     spans
-	stalls     int64
+// A sender is the sending half of a Conn.
+type sender struct {
+	turn progress.Turn // lets one write run at a time, and holds the write deadline
 
-	// last has carried the last run bytes of data.
-	last *path
-	run  int64
+	acked      int64 // all data before this offset has reached the peer
+	end        int64 // all data before this offset has been written
+	limit      int64 // the offset up to which the peer takes data
+	window     int64 // the largest window that the peer has announced
+	retransmit spans // data that waits to be sent again
+	stalls     int64 // how many times a write has waited for room
 
-	// One goroutine at a time is the sender, and unlocks c while it sends. Others
-	// leave their work to it by setting again. The buffers are its alone.
-	sending, again bool
-	queued         int // goroutines that wait for it to finish
-	replay         buffer
-	scratch        []byte
+	// A run is the data that goes on one subflow before striping turns to another.
+	runSubflow *subflow
+	runBytes   int64
+
+	state   senderState
+	waiters int // the goroutines that are in awaitSenderMayUnlock
+	// Only the goroutine that is sending uses these, and it does so without c.mu.
+	buffer  buffer // the data from acked to end, for retransmission
+	scratch []byte // a header, and the data of a small frame
 }
 
-// Write is as for net.Conn. It returns once the data is on its way.
-func (c *Conn) Write(b []byte) (int, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if err := c.writer.Enter(&c.changed); err != nil {
-		return 0, err
-	}
-	defer c.writer.Leave(&c.changed)
-	return c.write(b)
+// A senderState says whether a goroutine is sending. Only one does at a time,
+// because it releases c.mu while it writes to a stream. Other goroutines leave their
+// acks and retransmissions to it, and so never wait for it.
+//
+//	senderIdle <-> senderBusy <-> senderFlushWanted
+type senderState uint8
+
+const (
+	senderIdle        senderState = iota
+	senderBusy                    // a goroutine is sending
+	senderFlushWanted             // as senderBusy, and it must flush before it stops
+)
+
+func (out *sender) startRun(sf *subflow) {
+	out.runSubflow = sf
+	out.runBytes = 0
 }
 
-// WriteBuffers writes bufs as one Write of their concatenation would, and leaves
-// them as they are.
-func (c *Conn) WriteBuffers(bufs [][]byte) (total int64, err error) {
-	joined := pages.Get().(*page)
-	defer pages.Put(joined)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if err := c.writer.Enter(&c.changed); err != nil {
-		return 0, err
-	}
-	defer c.writer.Leave(&c.changed)
-	for {
-		b := joined[:0]
-		for len(bufs) > 0 && len(bufs[0]) <= min(minRun, cap(b)-len(b)) {
-			b, bufs = append(b, bufs[0]...), bufs[1:]
-		}
-		if len(b) == 0 && len(bufs) > 0 {
-			b, bufs = bufs[0], bufs[1:]
-		}
-		n, err := c.write(b)
-		if total += int64(n); err != nil || len(bufs) == 0 {
-			return total, err
-		}
-	}
-}
-
-func (c *Conn) write(b []byte) (sent int, err error) {
-	for out := &c.out; ; {
-		if err := stream.WriteError(&c.writer, c.shutdown, c.peerClosed, c.err); err != nil && sent == 0 {
-			return c.pardon.Result(len(b), err)
-		} else if err != nil || len(b) == 0 {
-			return sent, err
-		}
-		if out.sending {
-			c.awaitSender()
-			continue
-		}
-		// Only what the peer is bound to take is accepted, so that Close never
-		// depends on its reading.
-		room := min(out.limit, out.acked+c.maxWindow) - out.end
-		now := time.Now()
-		var p *path
-		var n int64
-		if room > 0 && len(out.resend) == 0 {
-			p, n = c.place(min(int64(len(b)-sent), room), now)
-		}
-		if room <= 0 && c.stripe && c.overtake() {
-			c.flush()
-			continue
-		}
-		if p == nil {
-			out.stalls++
-			c.awaitAnswer(c.active)
-			continue
-		}
-		out.sending = true
-		offset := out.end
-		out.end += n
-		c.sendFrame(p, offset, b[sent:][:n], true, now)
-		c.finishSending()
-		if sent += int(n); sent == len(b) {
-			return sent, nil
-		}
-	}
-}
-
-func (c *Conn) awaitSender() {
-	c.out.queued++
+// awaitSenderMayUnlock waits until the sending goroutine may have finished.
+func (c *Conn) awaitSenderMayUnlock() {
+	c.out.waiters++
 	c.changed.Wait()
-	c.out.queued--
+	c.out.waiters--
 }
 
-// flush sends all that is owed and fits. It unlocks c meanwhile.
-func (c *Conn) flush() {
-	if c.out.again = true; !c.out.sending {
-		c.out.sending = true
-		c.finishSending()
+// flushMayUnlock sends everything that is due and fits, or leaves that to the
+// goroutine that is already sending.
+func (c *Conn) flushMayUnlock() {
+	idle := c.out.state == senderIdle
+	c.out.state = senderFlushWanted
+	if idle {
+		c.finishSendingMayUnlock()
 	}
 }
 
-// finishSending does what others have left to the sender, and steps down.
-func (c *Conn) finishSending() {
+// finishSendingMayUnlock is called by the sending goroutine. It does the flushes that
+// are wanted, and then lets another goroutine send.
+func (c *Conn) finishSendingMayUnlock() {
 	out := &c.out
-	for out.again && c.err == nil {
-		out.again = false
-		out.replay.drop(out.acked, out.acked < out.end)
-		for p := range c.paths {
-			if len(p.pending) > 0 {
-				c.sendPending(p)
+	for out.state == senderFlushWanted && c.err == nil {
+		out.state = senderBusy
+		out.buffer.drop(out.acked, out.acked < out.end)
+		for sf := range c.subflows {
+			if len(sf.unsent) > 0 {
+				c.sendUnsentMayUnlock(sf)
 			}
 		}
-		c.sendAgain()
-		for p := range c.paths {
-			if p.due && len(p.pending) == 0 && c.err == nil {
-				c.sendFrame(p, out.end, nil, false, time.Now())
+		c.retransmitMayUnlock()
+		for sf := range c.subflows {
+			if sf.due != dueNothing && len(sf.unsent) == 0 && c.err == nil {
+				c.sendFrameMayUnlock(sf, out.end, nil, false, time.Now())
 			}
 		}
 	}
-	if out.sending = false; out.queued > 0 {
+	out.state = senderIdle
+	if out.waiters > 0 {
 		c.changed.Broadcast()
 	}
 }
 
-func (c *Conn) sendPending(p *path) {
-	rest := p.pending
+// sendUnsentMayUnlock sends as much as fits of the frame that sf has begun.
+func (c *Conn) sendUnsentMayUnlock(sf *subflow) {
+	unsent := sf.unsent
 	c.mu.Unlock()
-	n := p.link.TryWrite(rest, nil)
+	n := sf.stream.TryWrite(unsent, nil)
 	c.mu.Lock()
-	if p.pending = rest[n:]; n == len(rest) {
-		p.pending = nil
-		c.wakeWriter()
+	if n < len(unsent) {
+		sf.unsent = unsent[n:]
+		return
 	}
+	sf.unsent = nil
+	c.wakeWriter()
 }
 
-// wakeWriter is for the sender, when it has cleared the way for new data.
+// wakeWriter wakes a blocked write, once the data that had to go first has gone.
 func (c *Conn) wakeWriter() {
-	if c.writer.Taken() {
+	if c.out.turn.Taken() {
 		c.wake()
 	}
 }
 
-// sendAgain sends the data that was on paths no longer trusted.
-func (c *Conn) sendAgain() {
+// retransmitMayUnlock sends as much as fits of the data that waits to be sent again.
+func (c *Conn) retransmitMayUnlock() {
 	out := &c.out
-	if len(out.resend) == 0 {
+	if len(out.retransmit) == 0 {
 		return
 	}
 	for c.err == nil {
-		if out.resend.drop(out.acked); len(out.resend) == 0 {
+		out.retransmit.drop(out.acked)
+		if len(out.retransmit) == 0 {
 			c.wakeWriter()
 			return
 		}
-		next, now := out.resend[0], time.Now()
-		data := out.replay.at(next.start)
-		p, n := c.place(min(int64(len(data)), next.end-next.start), now)
-		if p == nil {
+		now := time.Now()
+		next := out.retransmit[0]
+		data := out.buffer.at(next.start)
+		sf, n := c.schedule(min(int64(len(data)), next.end-next.start), now)
+		if sf == nil {
 			return
 		}
-		out.resend.drop(next.start + n)
-		p.slot.BytesResent += n
-		c.sendFrame(p, next.start, data[:n], false, now)
+		out.retransmit.drop(next.start + n)
+		sf.slot.BytesResent += n
+		c.sendFrameMayUnlock(sf, next.start, data[:n], false, now)
 	}
 }
 
-// requeue has what p carried sent again.
-func (c *Conn) requeue(p *path) {
-	p.carried.drop(c.out.acked)
-	for _, s := range p.carried {
-		c.out.resend.add(s)
+// queueRetransmit has the next flush send the unacknowledged data of sf again.
+func (c *Conn) queueRetransmit(sf *subflow) {
+	sf.unacked.drop(c.out.acked)
+	for _, s := range sf.unacked {
+		c.out.retransmit.add(s)
 	}
-	p.carried = nil
+	sf.unacked = nil
 }
 
-// sendFrame sends data, which may be empty, on p, which has nothing pending. If
-// keep is set it also saves the data for replay. It unlocks c meanwhile.
-func (c *Conn) sendFrame(p *path, offset int64, data []byte, keep bool, now time.Time) {
+// sendFrameMayUnlock sends a frame on sf, which must have nothing unsent. data may
+// be empty. If save is set, data is also copied to the send buffer. The caller is
+// the sending goroutine.
+func (c *Conn) sendFrameMayUnlock(sf *subflow, offset int64, data []byte, save bool, now time.Time) {
 	out := &c.out
-	h := c.nextHeader(p, offset, int64(len(data)), now)
-	head, body := h.append(out.scratch[:0]), data
-	if len(body) <= smallFrame {
-		head, body = append(head, body...), nil
+	h := c.nextHeader(sf, offset, int64(len(data)), now)
+	head := h.append(out.scratch[:0])
+	body := data
+	if len(data) <= smallFrame {
+		head = append(head, data...)
+		body = nil
 	}
 	out.scratch = head
 
 	c.mu.Unlock()
-	var rest []byte
-	if n := p.link.TryWrite(head, body); n < len(head)+len(body) {
-		rest = append(append(rest, head[min(n, len(head)):]...), body[max(n-len(head), 0):]...)
+	n := sf.stream.TryWrite(head, body)
+	var unsent []byte
+	if n < len(head)+len(body) {
+		unsent = append(unsent, head[min(n, len(head)):]...)
+		unsent = append(unsent, body[max(n-len(head), 0):]...)
 	}
-	// Copying afterwards keeps it out of the round trip.
-	if keep {
-		out.replay.write(offset, data)
+	// The copy comes after the write, so that it does not add to the round trip.
+	if save {
+		out.buffer.write(offset, data)
 	}
 	c.mu.Lock()
-	p.pending = rest
+	sf.unsent = unsent
 }
 
-// nextHeader returns the header for n bytes at offset, and counts them as sent.
-func (c *Conn) nextHeader(p *path, offset, n int64, now time.Time) header {
+// nextHeader returns the header for n bytes at offset, and counts the frame as sent on sf.
+func (c *Conn) nextHeader(sf *subflow, offset, n int64, now time.Time) header {
 	in, out := &c.in, &c.out
 	in.limit = in.read + in.window
 	h := header{
-		doubts: p.doubts, length: uint32(n), offset: uint64(offset),
-		received: uint64(in.received), window: uint32(in.limit - in.received), seen: uint32(p.arrived),
+		doubts: sf.doubts, length: uint32(n), offset: uint64(offset),
+		received: uint64(in.received), window: uint32(in.limit - in.received), seen: uint32(sf.arrived),
 	}
-	// News wants an answer too: nothing else would show that it has been lost.
-	if n > 0 || in.news() && !p.suspect.raised {
+	// An update asks for an ack too, because nothing else would show that it was lost.
+	if n > 0 || (in.hasUpdate() && !sf.suspect()) {
 		h.flags |= flagAnswer
-		in.toldReceived, in.toldRead = in.received, in.read
+		in.sentReceived = in.received
+		in.sentRead = in.read
 	}
-	end := p.written + headerLen + n
-	if p.probing || n > 0 && end-max(p.urged, p.acked) >= c.urgeEvery(p) {
+	end := sf.written + headerLen + n
+	probing := sf.due == dueProbe
+	if probing || (n > 0 && end-max(sf.lastUrgent, sf.acked) >= c.urgentAckInterval(sf)) {
 		h.flags |= flagAnswer | flagUrgent
-		p.urged = end
+		sf.lastUrgent = end
 	}
 	if n == 0 {
-		h.flags |= c.endFlags()
+		h.flags |= c.closing.flags()
 	} else {
-		p.carried.drop(out.acked)
-		p.carried.add(span{offset, offset + n})
-		p.slot.BytesSent += n
-		if out.last != p {
-			out.last, out.run = p, 0
+		sf.unacked.drop(out.acked)
+		sf.unacked.add(span{offset, offset + n})
+		sf.slot.BytesSent += n
+		if out.runSubflow != sf {
+			out.startRun(sf)
 		}
-		out.run += n
+		out.runBytes += n
 	}
 	if h.flags&flagAnswer != 0 {
-		p.meter.sent(p.inFlight(), end, n, p.probing && p.inFlight() <= headerLen, now)
-		c.expect(p, end, now)
+		sf.meter.recordSend(sf.inFlight(), end, n, probing && sf.inFlight() <= headerLen, now)
+		c.expectAck(sf, end, now)
 	}
-	// Only a frame without data can say that the stream has ended.
-	mustRepeat := n > 0 && p.probing && c.endFlags() != 0
-	p.written, p.owed, p.due, p.probing, p.doubts = end, false, mustRepeat, mustRepeat, 0
+	sf.written = end
+	sf.ackDelayed = false
+	sf.doubts = 0
+	sf.due = dueNothing
+	// Only a frame without data can carry the flags for closing, so a probe that was
+	// to carry them is still due.
+	if n > 0 && probing && c.closing.flags() != 0 {
+		sf.due = dueProbe
+	}
 	return h
 }

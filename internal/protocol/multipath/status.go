@@ -10,7 +10,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// A State is what a path is good for.
+// A State is the state of a path.
 type State string
 
 // The states. Package conn describes them.
@@ -24,7 +24,7 @@ const (
 
 func (s State) works() bool { return s != Suspect && s != Down }
 
-// Counters count what has happened to a path, over all its streams.
+// Counters count what has happened to a path, over all its subflows.
 type Counters struct {
 	BytesSent, BytesResent, BytesReceived int64
 	Suspicions, Rejoins                   int
@@ -43,11 +43,12 @@ type PathStatus struct {
 // Status describes a connection's paths.
 type Status struct {
 	Paths []PathStatus
-	// Redundant means that at least two work.
+	// Redundant means that at least two paths work.
 	Redundant bool
 }
 
-// An Event says that the path with the given index has left a state.
+// An Event says that the path with the given index has changed from the state
+// Was. The Status is from just after the change.
 type Event struct {
 	Local, Remote netip.AddrPort
 	Index         int
@@ -55,98 +56,80 @@ type Event struct {
 	Status
 }
 
-// An eventQueue hands events to the hook in order, with nothing locked.
-type eventQueue struct {
-	waiting    []Event
-	delivering bool
-}
-
 func (c *Conn) stateOf(s *slot) State {
-	switch p := s.path; {
-	case p == nil || c.err != nil:
+	switch sf := s.subflow; {
+	case sf == nil || c.err != nil:
 		return Down
-	case p.suspect.raised:
+	case sf.suspect():
 		return Suspect
-	case c.carries(p):
+	case c.carriesData(sf):
 		return Active
-	case p.resting:
+	case sf.recovering():
 		return Recovering
 	}
 	return Standby
 }
 
-func (c *Conn) status() Status {
-	all, working := make([]PathStatus, len(c.slots)), 0
+func (c *Conn) statusLocked() Status {
+	paths := make([]PathStatus, len(c.slots))
+	working := 0
 	for i := range c.slots {
 		s := &c.slots[i]
-		all[i] = PathStatus{Path: s.info.Path, State: c.stateOf(s), Err: s.err, Counters: s.Counters}
-		if all[i].State.works() {
+		p := PathStatus{Path: s.info.Path, State: c.stateOf(s), Err: s.err, Counters: s.Counters}
+		if p.State.works() {
 			working++
 		} else if s.err == nil {
-			all[i].Err = c.err
+			p.Err = c.err
 		}
-		if p := s.path; p != nil {
-			all[i].RoundTrip, all[i].Rate = p.meter.rtt, qos.Rate(p.meter.rate()*8)
+		if sf := s.subflow; sf != nil {
+			p.RoundTrip = sf.meter.rtt
+			p.Rate = qos.Rate(sf.meter.rate() * 8)
 		}
+		paths[i] = p
 	}
-	return Status{Paths: all, Redundant: working > 1}
+	return Status{Paths: paths, Redundant: working > 1}
 }
 
-// report makes an event of each change of state, and says whether there was any.
-// Opening and closing the connection are not events.
-func (c *Conn) report() (changed bool) {
+// reportChanges queues an event for each path whose state has changed, and reports
+// whether any has. Opening and closing the connection make no events.
+func (c *Conn) reportChanges() (changed bool) {
 	for i := range c.slots {
 		s := &c.slots[i]
-		was := s.state
-		if s.state = c.stateOf(s); s.state == was {
+		was := s.reported
+		s.reported = c.stateOf(s)
+		if s.reported == was {
 			continue
 		}
 		changed = true
-		if !c.started || c.closed || c.peerClosed || c.config.Notify == nil {
+		if c.events == nil || !c.started || c.closing.closed() || c.closing.peerClosed() {
 			continue
 		}
-		q := &c.events
-		e := Event{Local: c.opened.Local, Remote: c.opened.Remote, Index: i, Was: was, Status: c.status()}
-		q.waiting = append(q.waiting[max(len(q.waiting)+1-maxEvents, 0):], e)
-		if !q.delivering {
-			q.delivering = true
-			go c.deliverEvents()
-		}
+		c.events.Push(Event{
+			Local: c.firstInfo.Local, Remote: c.firstInfo.Remote, Index: i, Was: was, Status: c.statusLocked(),
+		})
 	}
 	return changed
-}
-
-func (c *Conn) deliverEvents() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	q := &c.events
-	for len(q.waiting) > 0 {
-		e := q.waiting[0]
-		q.waiting = q.waiting[1:]
-		c.mu.Unlock()
-		c.config.Notify(e)
-		c.mu.Lock()
-	}
-	*q = eventQueue{}
 }
 
 // Status describes the paths as they are now.
 func (c *Conn) Status() Status {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.status()
+	return c.statusLocked()
 }
 
-// Info describes the active path, or the first if none works, with the addresses
-// and the detection time of the connection.
+// Info describes the active path, or the first path if none works. The addresses
+// and the detection time are those of the connection.
 func (c *Conn) Info() verbs.Info {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	info := c.opened
+	info := c.firstInfo
 	if c.active != nil {
 		info = c.active.slot.info
 	}
-	info.Local, info.Remote, info.DetectionTime = c.opened.Local, c.opened.Remote, c.config.Timeout
+	info.Local = c.firstInfo.Local
+	info.Remote = c.firstInfo.Remote
+	info.DetectionTime = c.config.Timeout
 	return info
 }
 
@@ -154,5 +137,10 @@ func (c *Conn) Info() verbs.Info {
 func (c *Conn) Stats() stream.Stats {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return stream.Stats{BytesReceived: c.in.received, BytesSent: c.out.end, WriteStalls: c.out.stalls, Window: int(c.in.window)}
+	return stream.Stats{
+		BytesReceived: c.in.received,
+		BytesSent:     c.out.end,
+		WriteStalls:   c.out.stalls,
+		Window:        int(c.in.window),
+	}
 }

@@ -10,98 +10,113 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
-// watches has the one subscription to each provider that all connections share,
-// since a provider may open sockets for it.
+// watches has one subscription to each provider's network changes. All connections
+// share it, because a provider may open sockets for each subscription.
 var watches struct {
-	sync.Mutex
+	mu         sync.Mutex
 	byProvider map[verbs.Provider]*watch
 }
 
+// A watch is the subscription to one provider.
 type watch struct {
-	conns map[*Conn]struct{}
-	// stop is nil until the subscription has been made.
-	stop func()
+	conns map[*Conn]struct{} // guarded by watches.mu
+	stop  func()             // nil until the subscription has been made, and if that failed
 }
 
-// watch has c told of p's changes until it ends. Without them it would merely be
-// slower to notice, so a provider that cannot be watched is no error.
-func (c *Conn) watch(of provider.Provider) {
-	p, ok := of.(verbs.Provider)
+// watchProvider passes the network changes of a provider to c, until c ends. Without
+// them c is only slower to notice a failure, so a provider that cannot be watched is
+// not an error. It is called without c.mu.
+func (c *Conn) watchProvider(public provider.Provider) {
+	p, ok := public.(verbs.Provider)
 	if !ok {
 		return
 	}
-	watches.Lock()
-	w, shared := watches.byProvider[p]
-	if !shared {
-		if w = (&watch{conns: make(map[*Conn]struct{})}); watches.byProvider == nil {
+	watches.mu.Lock()
+	w, subscribed := watches.byProvider[p]
+	if !subscribed {
+		if watches.byProvider == nil {
 			watches.byProvider = make(map[verbs.Provider]*watch)
 		}
+		w = &watch{conns: make(map[*Conn]struct{})}
 		watches.byProvider[p] = w
 	}
-	_, known := w.conns[c]
+	_, listed := w.conns[c]
 	w.conns[c] = struct{}{}
-	watches.Unlock()
+	watches.mu.Unlock()
 
-	if !shared {
-		// Nobody can be the last to leave meanwhile, since c has not.
-		w.stop, _ = p.Watch(w.tell)
+	if !subscribed {
+		// This needs no lock. Only the last connection to be removed reads w.stop,
+		// and c cannot be removed yet.
+		w.stop, _ = p.Watch(w.broadcast)
 	}
-	if !known {
-		context.AfterFunc(c.ctx, func() { w.leave(p, c) })
+	if !listed {
+		context.AfterFunc(c.ctx, func() { w.remove(p, c) })
 	}
 }
 
-func (w *watch) leave(p verbs.Provider, c *Conn) {
-	watches.Lock()
+// remove takes c off the list, and unsubscribes if it was the last. It takes watches.mu.
+func (w *watch) remove(p verbs.Provider, c *Conn) {
+	watches.mu.Lock()
 	delete(w.conns, c)
 	last := len(w.conns) == 0
 	if last {
 		delete(watches.byProvider, p)
 	}
-	watches.Unlock()
+	watches.mu.Unlock()
 	if last && w.stop != nil {
 		w.stop()
 	}
 }
 
-func (w *watch) tell(change verbs.Change) {
+// broadcast passes change to every connection. It does that in a new goroutine, so
+// that the provider does not wait for their locks.
+func (w *watch) broadcast(change verbs.Change) {
 	if change.Kind == verbs.NeighbourChanged && !change.Down {
 		return
 	}
 	go func() {
-		watches.Lock()
+		watches.mu.Lock()
 		conns := slices.Collect(maps.Keys(w.conns))
-		watches.Unlock()
+		watches.mu.Unlock()
 		for _, c := range conns {
 			c.networkChanged(change)
 		}
 	}()
 }
 
-// networkChanged gives up a path whose link has gone, and checks or dials one
-// that may have changed.
+// networkChanged suspects a subflow whose link is down, and probes or redials one
+// that may have changed. It takes c.mu.
 func (c *Conn) networkChanged(change verbs.Change) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.started || c.err != nil {
 		return
 	}
+	routeChange := change.Kind == verbs.PathChanged
+	specific := change.Interface != "" || change.Addr.IsValid()
 	for i := range c.slots {
 		s := &c.slots[i]
-		route := &s.info.Path
-		concerned := (change.Interface == "" || change.Interface == route.Interface) &&
-			(!change.Addr.IsValid() || change.Addr == route.Local || change.Addr == route.Remote.Addr())
-		certain := change.Down && change.Kind != verbs.PathChanged && (change.Interface != "" || change.Addr.IsValid())
-		switch p := s.path; {
-		case !concerned:
-		case p == nil || p.suspect.raised:
+		if !mayAffect(change, &s.info.Path) {
+			continue
+		}
+		sf := s.subflow
+		switch {
+		case sf == nil || sf.suspect():
 			// Routes change too often to be worth a dial each time.
-			c.considerRepair(s, !change.Down && change.Kind != verbs.PathChanged)
-		case certain:
-			c.suspect(p, errLinkDown)
-		case !p.waiting():
-			c.probe(p)
+			c.redialIfNeeded(s, !change.Down && !routeChange)
+		case change.Down && specific && !routeChange:
+			c.suspectAndTellPeer(sf, errLinkDown)
+		case !sf.awaitingAck():
+			c.probe(sf)
 		}
 	}
-	c.flush()
+	c.flushMayUnlock()
+}
+
+// mayAffect reports whether change names no interface or address other than those of path.
+func mayAffect(change verbs.Change, path *provider.Path) bool {
+	if change.Interface != "" && change.Interface != path.Interface {
+		return false
+	}
+	return !change.Addr.IsValid() || change.Addr == path.Local || change.Addr == path.Remote.Addr()
 }

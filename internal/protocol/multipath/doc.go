@@ -1,0 +1,49 @@
+// Package multipath is one byte stream over several paths, in the manner of
+// Multipath TCP. docs/multipath.md has the protocol. It returns bare errors, which
+// package conn wraps.
+//
+// # Terms
+//
+//   - A slot is one of the connection's paths. It lasts as long as the connection.
+//   - A subflow is the stream that a slot has now. When it fails, the dialer opens
+//     another, which joins the connection by proving that it knows a secret.
+//   - A frame is a header and some data, sent on a subflow. Every header carries
+//     two acks: received, for the connection's data, and seen, for the bytes of
+//     that subflow. The first frees memory, and the second shows that a path works.
+//   - A probe is a frame that asks for an ack at once.
+//   - A subflow is suspect when an ack is overdue on it. Its unacknowledged data is
+//     then retransmitted on another subflow.
+//
+// # Files
+//
+//   - Opening: dial.go and accept.go. Adding subflows: redial.go, join.go and
+//     secret.go. Closing: close.go.
+//   - Receiving: read.go, receive.go and placement.go.
+//   - Sending: write.go, send.go and ping.go. schedule.go chooses the subflow.
+//   - Watching subflows: subflow.go, health.go, tick.go, meter.go and watch.go.
+//     status.go reports on them.
+//   - Blocking: wait.go. Data structures: buffer.go and spans.go.
+//   - Formats and constants: frame.go and limits.go.
+//
+// # Locks
+//
+// Conn.mu guards a connection with its slots and subflows. Exported methods take
+// it, and other methods expect it to be held unless they say otherwise. Methods
+// that may release it have MayUnlock in their names. Any state can change
+// meanwhile, and any subflow can be lost.
+//
+// Conn.mu is taken before a stream's lock and before the event queue's. Table.mu
+// and the process-wide watches.mu are never held together with another lock.
+//
+// # Goroutines
+//
+// No goroutine belongs to a subflow. A blocked call polls the subflow on which it
+// expects the next frame, and the others are served by their streams' background
+// polling. No call blocks in a stream's Read or Write once that stream is a
+// subflow, because its path may be dead.
+//
+// Each connection has one timer, which runs Conn.tick. Close and Abort wait for
+// Conn.workers: these accept the first subflow, redial a slot, abort a lost subflow,
+// and free the subflows at the end. Other short-lived goroutines call
+// Config.Notify, and pass on each change in the network.
+package multipath

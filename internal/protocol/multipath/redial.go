@@ -1,0 +1,169 @@
+package multipath
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// A Redialer opens the streams of a connection, except for the first. Calls for one
+// index do not overlap, and are made with no lock held.
+type Redialer interface {
+	// Dial opens a stream for the path with the given index, within the timeout.
+	// Each handshake carries a new result of extension.
+	Dial(ctx context.Context, index int, timeout time.Duration, extension func() stream.Extension) (*stream.Conn, error)
+	// Replan may choose another route for a path that cannot be dialed.
+	Replan(ctx context.Context, index int)
+}
+
+// redialState is the part of a slot that dials it, the first time or again.
+type redialState struct {
+	running     bool          // a goroutine is in runRedial
+	backoff     time.Duration // the wait before the next dial
+	skipBackoff chan struct{} // ends that wait early
+	refused     bool          // the listener's last answer was that it has no such connection
+}
+
+// needsRedial reports whether s has no subflow, or one that has long been suspect.
+func (c *Conn) needsRedial(s *slot) bool {
+	if c.err != nil {
+		return false
+	}
+	sf := s.subflow
+	return sf == nil || (sf.suspect() && time.Since(sf.suspicion.since) >= c.redialDelay())
+}
+
+// redialIfNeeded starts to dial s, if it needs that and this end is the dialer. If
+// s is already being dialed, urgent ends the backoff.
+func (c *Conn) redialIfNeeded(s *slot, urgent bool) {
+	if c.redialer == nil {
+		return
+	}
+	r := &s.redial
+	switch {
+	case !r.running && c.needsRedial(s):
+		r.running = true
+		c.workers.Go(func() { c.runRedial(s) })
+	case r.running && urgent:
+		select {
+		case r.skipBackoff <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// runRedial dials s for as long as it needs that. It takes c.mu.
+func (c *Conn) runRedial(s *slot) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	r := &s.redial
+	defer func() { r.running = false }()
+	for c.needsRedial(s) {
+		c.backOffMayUnlock(r)
+		if !c.needsRedial(s) {
+			return
+		}
+		timeout := c.config.Timeout / 4
+		if !c.started {
+			timeout *= 2
+		}
+		c.mu.Unlock()
+		st, err := c.dialJoin(s, timeout)
+		c.mu.Lock()
+		r.refused = stream.Refused(err) == stream.ErrJoin
+		switch {
+		case err != nil:
+			c.redialFailedMayUnlock(s, err)
+		case c.err != nil:
+			c.workers.Go(st.Abort)
+		default:
+			c.attachMayUnlock(s, st, proofLen, nil)
+		}
+	}
+}
+
+// backOffMayUnlock waits before a dial. The wait keeps growing until a subflow has
+// lasted through its hold-down, but is kept short while no subflow works.
+func (c *Conn) backOffMayUnlock(r *redialState) {
+	delay := r.backoff
+	r.backoff = backoff.Next(delay, firstBackoff, c.capToTimeoutFraction(maxBackoff, 2))
+	if c.active == nil {
+		delay = c.capToTimeoutFraction(delay, 16)
+	}
+	if delay == 0 {
+		return
+	}
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	select {
+	case <-time.After(backoff.Jitter(delay)):
+	case <-r.skipBackoff:
+	case <-c.ctx.Done():
+	}
+}
+
+// redialFailedMayUnlock records why a dial of s failed, and may look for another route.
+func (c *Conn) redialFailedMayUnlock(s *slot, err error) {
+	if !c.needsRedial(s) {
+		return
+	}
+	s.err = err
+	c.changed.Broadcast()
+	if c.active == nil && c.refusedOnAllPaths() {
+		c.fail(fmt.Errorf("%w: it no longer knows the connection", verbs.ErrPeerLost))
+	}
+	// Looking for routes is slow, and usually finds none while no path works.
+	if c.started && c.err == nil && (c.active != nil || errors.Is(err, verbs.ErrStalePath)) {
+		c.mu.Unlock()
+		defer c.mu.Lock()
+		c.redialer.Replan(c.ctx, s.index)
+	}
+}
+
+func (c *Conn) refusedOnAllPaths() bool {
+	for i := range c.slots {
+		if !c.slots[i].redial.refused {
+			return false
+		}
+	}
+	return true
+}
+
+// dialJoin returns a new stream for s, on which both ends have proved that they
+// know the secret. It is called without c.mu.
+func (c *Conn) dialJoin(s *slot, timeout time.Duration) (nonblockingStream, error) {
+	var request token
+	st, err := c.redialer.Dial(c.ctx, s.index, timeout, func() stream.Extension {
+		s.joinNumber++ // this needs no lock, because at this end only the redial uses it
+		request = c.secret.joinToken(s.index, s.joinNumber)
+		return stream.Extension{Kind: kindJoin, Token: request}
+	})
+	if err != nil {
+		return nil, err
+	}
+	if err := c.exchangeProofs(st, request, timeout); err != nil {
+		st.Abort()
+		return nil, verbs.AtStage(verbs.StageConnect, err)
+	}
+	c.watchProvider(st.Info().Path.Provider)
+	return st, nil
+}
+
+// exchangeProofs answers the listener's challenge, and checks the listener's proof.
+// It is called without c.mu.
+func (c *Conn) exchangeProofs(st *stream.Conn, request token, timeout time.Duration) error {
+	challenge := st.Peer().Extension
+	if challenge.Kind != kindJoin {
+		return fmt.Errorf("%w: another listener answers on this path", verbs.ErrProtocol)
+	}
+	dialerProof, listenerProof := c.secret.proofs(request, challenge.Token)
+	if _, err := st.Write(dialerProof); err != nil {
+		return err
+	}
+	return expectProof(c.ctx, st, listenerProof, timeout)
+}
