@@ -53,8 +53,8 @@ func TestSelectSaysWhyNot(t *testing.T) {
 		{oneClass, "class=bulk", "found for QoS class 0, not 2"},
 	} {
 		_, err := pathsel.Select(c.paths, parse(t, c.need))
-		var refusal *pathsel.NoPathError
-		require.ErrorAs(t, err, &refusal, c.need)
+		var noPath *pathsel.NoPathError
+		require.ErrorAs(t, err, &noPath, c.need)
 		assert.ErrorContains(t, err, c.want)
 	}
 }

@@ -212,10 +212,10 @@ func TestSelectAgainstBruteForce(t *testing.T) {
 			outcomes[fmt.Sprint("sum ", min(size, 3))]++
 			continue
 		}
-		var refusal *pathsel.NoPathError
-		require.ErrorAs(t, err, &refusal, "seed %d chose %s", seed, names(got))
-		require.Len(t, refusal.Verdicts, n)
-		for i, v := range refusal.Verdicts {
+		var noPath *pathsel.NoPathError
+		require.ErrorAs(t, err, &noPath, "seed %d chose %s", seed, names(got))
+		require.Len(t, noPath.Verdicts, n)
+		for i, v := range noPath.Verdicts {
 			require.Equal(t, m.paths[i].Device, v.Path.Device)
 			require.NotEmpty(t, v.Misses, "seed %d: every path has a reason", seed)
 		}

@@ -19,9 +19,9 @@ func TestBenchEndpointModes(t *testing.T) {
 				for _, c := range report.Comparisons {
 					measured = append(measured, fmt.Sprint(c.Name, " ", c.Size))
 					require.Len(t, c.Results, 2)
-					ours := c.Results[1]
-					require.Equal(t, network+"/software", ours.Name)
-					require.InEpsilon(t, ours.OperationsPerSecond*float64(c.Size), ours.BytesPerSecond, 1e-9)
+					rdma := c.Results[1]
+					require.Equal(t, network+"/software", rdma.Name)
+					require.InEpsilon(t, rdma.OperationsPerSecond*float64(c.Size), rdma.BytesPerSecond, 1e-9)
 				}
 				require.Equal(t, []string{
 					mode + " round trip 64", mode + " throughput 64", mode + " throughput 65536", mode + " throughput 1048576",

@@ -84,13 +84,13 @@ func TestLabSelect(t *testing.T) {
 
 		t.Run("one pair of ports cannot survive a switch", func(t *testing.T) {
 			_, err := pathsel.Select(all, qos.Requirements{Survive: qos.Switch})
-			var refusal *pathsel.NoPathError
-			require.ErrorAs(t, err, &refusal)
+			var noPath *pathsel.NoPathError
+			require.ErrorAs(t, err, &noPath)
 			headline, _, _ := strings.Cut(err.Error(), "\n")
 			t.Log(headline)
 			assert.Contains(t, headline, "leaf1")
 			assert.Contains(t, headline, "leaf3")
-			assert.Len(t, refusal.Shared, 2)
+			assert.Len(t, noPath.Shared, 2)
 		})
 
 		t.Run("two pairs can, but not their adapter", func(t *testing.T) {

@@ -88,8 +88,8 @@ func (f *Fabric) record(p *packet) {
 		frame = appendRoCE(nil, p)
 	}
 	length := uint32(len(frame))
-	header := littleEndian32(uint32(now.Unix()), uint32(now.Nanosecond()), length, length)
-	b := append(header, frame...)
+	b := littleEndian32(uint32(now.Unix()), uint32(now.Nanosecond()), length, length) // the record's header
+	b = append(b, frame...)
 	for c := range f.captures {
 		c.write(b)
 	}
