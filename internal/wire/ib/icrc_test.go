@@ -10,6 +10,11 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
+var (
+	source4, dest4 = netip.MustParseAddrPort("192.0.2.1:49152"), netip.MustParseAddr("192.0.2.2")
+	source6, dest6 = netip.MustParseAddrPort("[2001:db8::1]:49152"), netip.MustParseAddr("2001:db8::2")
+)
+
 // An envelope with cached CRCs gives the same results as a new one.
 func TestSolveFindsTheID(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {

@@ -1,7 +1,6 @@
 package ib_test
 
 import (
-	"net/netip"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -107,11 +106,6 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
-
-var (
-	source4, dest4 = netip.MustParseAddrPort("192.0.2.1:49152"), netip.MustParseAddr("192.0.2.2")
-	source6, dest6 = netip.MustParseAddrPort("[2001:db8::1]:49152"), netip.MustParseAddr("2001:db8::2")
-)
 
 func TestFitMTU(t *testing.T) {
 	for n, want := range map[int]int{-1: 0, 255: 0, 256: 256, 1404: 1024, 4095: 2048, 65440: 4096} {

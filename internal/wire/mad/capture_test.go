@@ -2,6 +2,7 @@ package mad_test
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -103,10 +104,7 @@ func golden(t *testing.T) map[string]map[string]string {
 				require.NoError(t, err)
 				value = hex(n)
 			}
-			all[words[0]][rename.Replace(name)] = "0"
-			if value = strings.TrimLeft(value, "0x"); value != "" {
-				all[words[0]][rename.Replace(name)] = value
-			}
+			all[words[0]][rename.Replace(name)] = cmp.Or(strings.TrimLeft(value, "0x"), "0")
 		}
 	}
 	return all
@@ -119,7 +117,7 @@ func asTshark(t *testing.T, fields map[string]string) map[string]string {
 	maps.DeleteFunc(fields, func(name, _ string) bool {
 		return strings.HasPrefix(name, "cm.mra") || strings.HasPrefix(name, "cm.sidr")
 	})
-	// It drops the flow label's last byte, and looks for the rate in its first.
+	// tshark drops the flow label's last byte, and reads the rate from the label's first byte.
 	for _, path := range []string{"cm.req.prim_", "cm.req.alt_"} {
 		if text, ok := fields[path+"flowlabel"]; ok {
 			label, err := strconv.ParseUint(text, 16, 20)
