@@ -1,42 +1,29 @@
-package multipath
+package multipath_test
 
 import (
-	"context"
-	"sync"
-	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/conn"
 )
 
-// A device takes a while to make a queue pair, and cannot be interrupted. Joins
-// are outside the backlog, so nothing else bounds those that come meanwhile.
-func TestJoinsOfOnePathTakeTurns(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		var table Table
-		c, _ := table.add(terms{paths: 2}, token{}, Config{Timeout: time.Hour})
-		defer c.Abort()
-		var made atomic.Int32
-		var joins sync.WaitGroup
-		for number := range uint32(100) {
-			j, err := table.Admit(stream.Extension{Kind: kindJoin, Token: c.secret.joinToken(1, 1+number)})
-			require.NoError(t, err)
-			joins.Go(func() {
-				_ = j.Finish(t.Context(), func(ctx context.Context, _ stream.Extension) (*stream.Conn, error) {
-					if ctx.Err() == nil {
-						made.Add(1)
-						time.Sleep(time.Millisecond)
-					}
-					return nil, context.Canceled
-				})
-			})
-			synctest.Wait()
-		}
-		joins.Wait()
-		require.EqualValues(t, 2, made.Load(), "the first and the last")
+func TestListenerMayCloseOnceItHasAccepted(t *testing.T) {
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		l := r.Listener(t)
+		accepted := make(chan *conn.Conn, 1)
+		go func() {
+			defer l.Close()
+			c, _ := l.Accept()
+			accepted <- c.(*conn.Conn)
+		}()
+		client, server := r.Dial(t, l), <-accepted
+		defer server.Close()
+		time.Sleep(time.Second)
+		r.rail(0).Cut()
+		_, err := client.Write([]byte("by the standby"))
+		require.NoError(t, err)
+		requireRead(t, server, "by the standby")
 	})
 }

@@ -34,7 +34,7 @@ import (
 var (
 	cuts   = flag.Int("cuts", 100, "number of cuts for each contender in BenchmarkSilentCuts")
 	rounds = flag.Int("rounds", 9, "number of turns for each contender in the other benchmarks")
-	only   = flag.String("contenders", "mptcp,iwarp,roce", "the contenders, which a profile wants one of")
+	only   = flag.String("contenders", "mptcp,iwarp,roce", "the contenders; name only one when profiling")
 	backup = flag.Bool("mptcp-backup", true, "keep Multipath TCP's second subflow as a standby, unless striping")
 
 	benchRails = []lab.Rail{lab.RXE1, lab.RXE2}
@@ -45,7 +45,7 @@ type testbed struct {
 	*testing.B
 	server lab.Machine
 	addrs  [2]netip.Addr
-	port   uint16 // RDMA's; TCP has the next
+	port   uint16 // for RDMA; TCP uses the next port
 }
 
 // betweenNamespaces runs client in a namespace of its own, with a server in another.
@@ -117,7 +117,7 @@ func (tb *testbed) serve() {
 	tcp, err := tcpConfig.Listen(tb.Context(), "tcp4", fmt.Sprint(":", tb.port+1))
 	require.NoError(tb, err)
 	fmt.Println("listening")
-	server := bench.Server{Failed: func(net.Addr, error) {}} // the client says what matters
+	server := bench.Server{Failed: func(net.Addr, error) {}} // the client reports failures
 	go func() { _ = server.Serve(context.Background(), tcp) }()
 	require.NoError(tb, server.Serve(context.Background(), rdma))
 }

@@ -2,6 +2,7 @@ package multipath_test
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
 	"testing"
@@ -61,25 +62,6 @@ func TestMissingPathJoinsLater(t *testing.T) {
 	}
 }
 
-func TestListenerMayCloseOnceItHasAccepted(t *testing.T) {
-	simulate(t, standby, func(t *testing.T, r *rig) {
-		l := r.Listener(t)
-		accepted := make(chan *conn.Conn, 1)
-		go func() {
-			defer l.Close()
-			c, _ := l.Accept()
-			accepted <- c.(*conn.Conn)
-		}()
-		client, server := r.Dial(t, l), <-accepted
-		defer server.Close()
-		time.Sleep(time.Second)
-		r.rail(0).Cut()
-		_, err := client.Write([]byte("by the standby"))
-		require.NoError(t, err)
-		requireRead(t, server, "by the standby")
-	})
-}
-
 func TestPathsPerConnectionAreLimited(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, simfabric.Config{}, 9, striped)
@@ -87,12 +69,12 @@ func TestPathsPerConnectionAreLimited(t *testing.T) {
 		_, err := r.Dialer.Dial("rdma", l.Addr().String())
 		require.ErrorContains(t, err, "9 paths are over the limit of 8")
 
-		r.Dialer.Paths = over(standby, r.routes(1)...)
+		r.Dialer.Paths = planOver(standby, r.routes(1)...)
 		_, err = r.Dialer.Dial("rdma", l.Addr().String())
 		require.ErrorContains(t, err, "cannot survive the failure of a port")
 		require.Zero(t, r.Stats().ConnectRequests)
 
-		r.Dialer.Paths = over(striped, r.routes(8)...)
+		r.Dialer.Paths = planOver(striped, r.routes(8)...)
 		client, server := r.Dial(t, l), conntest.Accept(t, l)
 		// The first frame can come on a later path before the listener has attached the first.
 		synctest.Wait()
@@ -110,7 +92,7 @@ func TestPathsPerConnectionAreLimited(t *testing.T) {
 
 func TestOnePathKnowsNothingOfSeveral(t *testing.T) {
 	simulate(t, conn.PathPlan{}, func(t *testing.T, r *rig) {
-		r.Dialer.Paths = over(conn.PathPlan{}, r.routes(1)...)
+		r.Dialer.Paths = planOver(conn.PathPlan{}, r.routes(1)...)
 		client, server := r.Pair(t)
 		require.Nil(t, client.Info().Paths)
 		require.Nil(t, server.Info().Paths)
@@ -130,7 +112,7 @@ func TestConnectionThatStartsWithNoPathTimesOut(t *testing.T) {
 	})
 }
 
-// The listener takes such a stream for a path, so it must not pass for a plain one.
+// The listener uses such a stream as a subflow, so the dialer must not use it as a plain one.
 func TestAnswerInAnotherVersionFailsTheDial(t *testing.T) {
 	for _, version := range []byte{0, 2} {
 		simulate(t, conn.PathPlan{}, func(t *testing.T, r *rig) {
@@ -151,4 +133,40 @@ func TestAnswerInAnotherVersionFailsTheDial(t *testing.T) {
 			require.Zero(t, r.queuePairs())
 		})
 	}
+}
+
+func TestPeerWithoutTheExtension(t *testing.T) {
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		addr := netip.AddrPortFrom(r.b.Port(0).Addr(), 7471)
+		l, err := r.b.Providers()[0].(verbs.Provider).Listen(addr, verbs.ListenConfig{})
+		require.NoError(t, err)
+		defer l.Close()
+		confirmed := make(chan *stream.Conn, 2)
+		go func() {
+			for req, err := l.Next(t.Context()); err == nil; req, err = l.Next(t.Context()) {
+				hello, _ := stream.ParseHello(req.Params().PrivateData)
+				if s, err := stream.Accept(t.Context(), req, hello, stream.Config{}); err == nil && s.AwaitCommit(t.Context()) == nil {
+					confirmed <- s
+				}
+			}
+		}()
+
+		_, err = r.Dialer.Dial("rdma", addr.String())
+		require.ErrorIs(t, err, errors.ErrUnsupported)
+		require.ErrorContains(t, err, "cannot survive the failure of a port")
+
+		r.Dialer.Paths = planOver(conn.PathPlan{}, r.routes(2)...)
+		c, err := r.Dialer.Dial("rdma", addr.String())
+		require.NoError(t, err)
+		info := c.(*conn.Conn).Info()
+		require.Nil(t, info.Paths)
+		require.Equal(t, []string{"Paths: only one is used, since the peer cannot use several together"}, info.Unapplied)
+		_, err = c.Write([]byte("plain"))
+		require.NoError(t, err)
+		require.NoError(t, c.Close())
+		s := <-confirmed
+		conntest.RequireStream(t, s, []byte("plain"))
+		require.NoError(t, s.Close())
+		require.Empty(t, confirmed)
+	})
 }

@@ -12,8 +12,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// flood has from write until the test ends, and returns a function that reads at
-// to for a time and gives the rate.
+// flood writes to from until the test ends. It returns a function that reads from
+// to for a given time, and returns the rate.
 func flood(t *testing.T, from, to *conn.Conn) func(time.Duration) qos.Rate {
 	go func() {
 		for block := make([]byte, 64<<10); ; {
@@ -38,7 +38,7 @@ func TestStripingAddsUpRates(t *testing.T) {
 	const fast = 80 * qos.Mbps
 	for name, tc := range map[string]struct {
 		rails [2]simfabric.Faults
-		least float64 // of fast
+		least float64 // as a multiple of fast
 	}{
 		"equal":          {[2]simfabric.Faults{{Rate: fast}, {Rate: fast}}, 1.85},
 		"4 to 1":         {[2]simfabric.Faults{{Rate: fast}, {Rate: fast / 4}}, 1.15},

@@ -117,10 +117,10 @@ func echoAndSum(t *testing.T, advertised []netip.Prefix) {
 // and then the one that took over.
 func transferThroughCuts(t *testing.T, c *conn.Conn, peer lab.Machine) {
 	sent, echoed := sha256.New(), sha256.New()
-	var enough atomic.Bool
+	var stopWriting atomic.Bool
 	g, ctx := errgroup.WithContext(context.Background())
 	g.Go(func() error {
-		for source := io.TeeReader(rand.NewChaCha8([32]byte{}), sent); !enough.Load(); {
+		for source := io.TeeReader(rand.NewChaCha8([32]byte{}), sent); !stopWriting.Load(); {
 			if _, err := io.CopyN(c, source, 100_000); err != nil {
 				return err
 			}
@@ -138,7 +138,7 @@ func transferThroughCuts(t *testing.T, c *conn.Conn, peer lab.Machine) {
 			require.Less(t, time.Since(start), lab.Patience/2, "%s: %+v", what, c.Info().Paths)
 		}
 	}
-	// Bytes that have yet to be written have to go there and back.
+	// awaitEcho waits until bytes that have not been written yet have come back.
 	awaitEcho := func() {
 		t.Helper()
 		goal := c.Stats().BytesSent + 256<<10
@@ -159,7 +159,7 @@ func transferThroughCuts(t *testing.T, c *conn.Conn, peer lab.Machine) {
 		}
 		mend()
 	}
-	enough.Store(true)
+	stopWriting.Store(true)
 	require.NoError(t, g.Wait())
 	require.Equal(t, sent.Sum(nil), echoed.Sum(nil))
 	paths = c.Info().Paths

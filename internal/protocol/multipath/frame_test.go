@@ -9,7 +9,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
-// These bytes are frozen. The MACs were worked out apart from this package.
+// These bytes are frozen. The MACs were computed without this package.
 func TestVersion1Bytes(t *testing.T) {
 	offer := (&Plan{Paths: make([]provider.Path, 5), Stripe: true}).Offer(3)
 	require.Equal(t, "01"+"01"+"01"+"05"+"03", hex.EncodeToString(append([]byte{offer.Kind}, offer.Token[:4]...)))

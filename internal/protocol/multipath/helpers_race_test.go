@@ -2,5 +2,5 @@
 
 package multipath_test
 
-// The race detector makes each seed ten times as dear.
+// The race detector makes each seed ten times as slow.
 const defaultSeeds = 100

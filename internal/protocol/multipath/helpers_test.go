@@ -31,14 +31,14 @@ func (p planner) Plan(ctx context.Context, req conn.PathRequest) (conn.PathPlan,
 	return p(ctx, req)
 }
 
-// A route is a provider with an address of the listener's.
+// A route is a provider with one of the listener's addresses.
 type route struct {
 	provider provider.Provider
 	remote   netip.Addr
 }
 
-// over returns a source of the routes' paths, to be used as base says.
-func over(base conn.PathPlan, routes ...route) conn.PathSource {
+// planOver returns a source whose plans are base with a path for each route.
+func planOver(base conn.PathPlan, routes ...route) conn.PathSource {
 	return planner(func(ctx context.Context, req conn.PathRequest) (conn.PathPlan, error) {
 		plan := base
 		plan.Together = true
@@ -54,6 +54,10 @@ func over(base conn.PathPlan, routes ...route) conn.PathSource {
 	})
 }
 
+// stallTarget is the longest that a failover may stall a connection. It holds in
+// virtual time, where only the protocol's own waits count.
+const stallTarget = 35 * time.Millisecond
+
 // The ways to use paths together.
 var (
 	standby = conn.PathPlan{Survive: qos.Port}
@@ -65,8 +69,8 @@ var (
 type rig struct {
 	*simfabric.Fabric
 	conntest.Setup
-	a, b                 *simfabric.Host
-	dialerLog, listenLog journal
+	a, b                   *simfabric.Host
+	dialerLog, listenerLog eventLog
 }
 
 func newRig(tb testing.TB, cfg simfabric.Config, rails int, plan conn.PathPlan) *rig {
@@ -75,8 +79,8 @@ func newRig(tb testing.TB, cfg simfabric.Config, rails int, plan conn.PathPlan) 
 	r := &rig{Fabric: f, a: a, b: b}
 	r.Setup = conntest.Setup{
 		Network: "rdma", Address: "0.0.0.0:0",
-		Dialer: conn.Dialer{Providers: a.Providers(), Paths: over(plan, r.routes(rails)...), Trace: r.dialerLog.trace()},
-		Listen: conn.ListenConfig{Providers: b.Providers(), Trace: r.listenLog.trace()},
+		Dialer: conn.Dialer{Providers: a.Providers(), Paths: planOver(plan, r.routes(rails)...), Trace: r.dialerLog.trace()},
+		Listen: conn.ListenConfig{Providers: b.Providers(), Trace: r.listenerLog.trace()},
 	}
 	return r
 }
@@ -104,7 +108,7 @@ func simulate(t *testing.T, plan conn.PathPlan, test func(*testing.T, *rig)) {
 	})
 }
 
-// rail returns the dialer's link on a rail, from 0.
+// rail returns the dialer's link on a rail. Rails are numbered from 0.
 func (r *rig) rail(i int) *simfabric.Link { return r.a.Port(i).Link() }
 
 func (r *rig) queuePairs() (n int) {
@@ -114,50 +118,50 @@ func (r *rig) queuePairs() (n int) {
 	return n
 }
 
-// A journal keeps what a Trace is told.
-type journal struct {
+// An eventLog records the calls of a Trace.
+type eventLog struct {
 	mu       sync.Mutex
 	events   []conn.PathEvent
 	failures []conn.Attempt
 }
 
-func (j *journal) trace() *conn.Trace {
+func (l *eventLog) trace() *conn.Trace {
 	return &conn.Trace{
 		PathChanged: func(e conn.PathEvent) {
-			j.mu.Lock()
-			defer j.mu.Unlock()
-			j.events = append(j.events, e)
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			l.events = append(l.events, e)
 		},
 		AttemptFailed: func(a conn.Attempt) {
-			j.mu.Lock()
-			defer j.mu.Unlock()
-			j.failures = append(j.failures, a)
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			l.failures = append(l.failures, a)
 		},
 	}
 }
 
 // changes returns the events since it was last called, as "0 suspect alone".
-func (j *journal) changes() (lines []string) {
+func (l *eventLog) changes() (lines []string) {
 	synctest.Wait()
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	for _, e := range j.events {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, e := range l.events {
 		line := fmt.Sprint(e.Index, " ", e.Paths[e.Index].State)
 		if !e.Redundant {
 			line += " alone"
 		}
 		lines = append(lines, line)
 	}
-	j.events = nil
+	l.events = nil
 	return lines
 }
 
 // failed returns the attempts that failed since it was last called.
-func (j *journal) failed() (attempts []conn.Attempt) {
+func (l *eventLog) failed() (attempts []conn.Attempt) {
 	synctest.Wait()
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	attempts, j.failures = j.failures, nil
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	attempts, l.failures = l.failures, nil
 	return attempts
 }
 
@@ -173,8 +177,8 @@ func requireStates(t *testing.T, c *conn.Conn, want ...conn.PathState) {
 	require.Equal(t, want, states(c))
 }
 
-// echoing returns a connection whose peer sends everything back.
-func (r *rig) echoing(t *testing.T) (client, server *conn.Conn) {
+// echoPair returns a connection whose peer sends everything back.
+func (r *rig) echoPair(t *testing.T) (client, server *conn.Conn) {
 	client, server = r.Pair(t)
 	go func() { _, _ = io.Copy(server, server) }() // the client notices a failure
 	time.Sleep(time.Second)
@@ -195,11 +199,32 @@ func exchange(t *testing.T, c *conn.Conn) time.Duration {
 	return time.Since(start)
 }
 
-// chat exchanges messages for d, and returns the longest that one took.
-func chat(t *testing.T, c *conn.Conn, d time.Duration) (longest time.Duration) {
+// exchangeFor exchanges messages for d, and returns the longest that one took.
+func exchangeFor(t *testing.T, c *conn.Conn, d time.Duration) (longest time.Duration) {
 	t.Helper()
 	for start := time.Now(); time.Since(start) < d; time.Sleep(2 * time.Millisecond) {
 		longest = max(longest, exchange(t, c))
 	}
 	return longest
+}
+
+func requireRead(t *testing.T, c *conn.Conn, want string) {
+	t.Helper()
+	got := make([]byte, len(want))
+	_, err := io.ReadFull(c, got)
+	require.NoError(t, err)
+	require.Equal(t, want, string(got))
+}
+
+// onLoopback returns a Setup with a path on each provider.
+func onLoopback(plan conn.PathPlan, providers ...provider.Provider) conntest.Setup {
+	addr := conntest.Loopback()
+	var routes []route
+	for _, p := range providers {
+		routes = append(routes, route{p, addr})
+	}
+	return conntest.Setup{
+		Network: "rdma", Address: netip.AddrPortFrom(addr, 0).String(),
+		Listen: conn.ListenConfig{Providers: providers}, Dialer: conn.Dialer{Paths: planOver(plan, routes...)},
+	}
 }

@@ -27,13 +27,13 @@ import (
 
 var seeds = flag.Int("seeds", defaultSeeds, "number of seeds for TestRandomCuts")
 
-const chaosTimeout = 2 * time.Second
+const randomTimeout = 2 * time.Second
 
 // A fault breaks one path, and returns what mends it.
 type fault func() (mend func())
 
-// A chaos is one seeded run.
-type chaos struct {
+// A scenario is one seeded run.
+type scenario struct {
 	*rig
 	rng *rand.Rand
 	// faults has the ways to break each path.
@@ -51,13 +51,13 @@ func linkFaults(l *simfabric.Link, end simfabric.Node) []fault {
 	}
 }
 
-func newChaos(t *testing.T, seed uint64) *chaos {
+func newScenario(t *testing.T, seed uint64) *scenario {
 	rng := rand.New(rand.NewPCG(seed, 0))
 	cfg := simfabric.Config{Kind: simfabric.Kind(rng.IntN(2)), Seed: seed, Faults: simfabric.Faults{
 		Delay: time.Duration(rng.IntN(300)) * time.Microsecond, Loss: 0.01 * float64(rng.IntN(4)/3),
 	}}
 	plan := conn.PathPlan{Stripe: rng.IntN(2) == 0}
-	c := &chaos{rng: rng}
+	c := &scenario{rng: rng}
 	if seed%4 == 0 {
 		c.overSpines(t, cfg, plan)
 	} else {
@@ -69,14 +69,14 @@ func newChaos(t *testing.T, seed uint64) *chaos {
 				func() func() { port.Device().Remove(); return port.Device().Restore }))
 		}
 	}
-	c.Dialer.FailureTimeout, c.Listen.FailureTimeout = chaosTimeout, chaosTimeout
+	c.Dialer.FailureTimeout, c.Listen.FailureTimeout = randomTimeout, randomTimeout
 	c.Dialer.MaxWindow = (16 << 10) << (2 * rng.IntN(5))
 	return c
 }
 
 // overSpines makes an InfiniBand subnet in which one port at each host has a path
 // over each of two spines.
-func (c *chaos) overSpines(t *testing.T, cfg simfabric.Config, plan conn.PathPlan) {
+func (c *scenario) overSpines(t *testing.T, cfg simfabric.Config, plan conn.PathPlan) {
 	cfg.Kind, cfg.LMC = simfabric.InfiniBand, 1
 	f := simfabric.FatTree(cfg, 2, 2)
 	t.Cleanup(f.Close)
@@ -108,9 +108,9 @@ func upTo(rng *rand.Rand, most time.Duration) time.Duration {
 	return time.Duration(rng.Int64N(int64(most) >> rng.IntN(10)))
 }
 
-// rage breaks paths until ctx ends. No outage of them all is long enough to excuse
-// a failure.
-func (c *chaos) rage(ctx context.Context) {
+// injectFaults breaks paths until ctx ends. No outage of all paths lasts long enough
+// for the connection to fail.
+func (c *scenario) injectFaults(ctx context.Context) {
 	pause := func(d time.Duration) {
 		select {
 		case <-time.After(d):
@@ -119,7 +119,8 @@ func (c *chaos) rage(ctx context.Context) {
 	}
 	outage := func(most time.Duration, paths ...[]fault) {
 		for _, ways := range paths {
-			defer ways[c.rng.IntN(len(ways))]()()
+			mend := ways[c.rng.IntN(len(ways))]()
+			defer mend()
 		}
 		pause(upTo(c.rng, most))
 	}
@@ -132,156 +133,161 @@ func (c *chaos) rage(ctx context.Context) {
 				pause(upTo(c.rng, 60*time.Millisecond))
 			}
 		case 1:
-			outage(chaosTimeout/4, c.faults...)
+			outage(randomTimeout/4, c.faults...)
 		default:
-			outage(2*chaosTimeout, victim)
+			outage(2*randomTimeout, victim)
 		}
-		// A path has to be dialed again before it can stand in for another.
-		pause(chaosTimeout / 2)
+		// A path has to be dialed again before it can take over from another.
+		pause(randomTimeout / 2)
 	}
 }
 
-// A sniper adds short silent cuts to rage's, at moments that matter.
-type sniper struct {
+// A timedCutter adds short silent cuts to those of injectFaults: during a join,
+// in the middle of data, and during Close.
+type timedCutter struct {
 	sync.Mutex
-	rng   *rand.Rand
-	paths [][]fault
-	// It fires so many packets after the request of the first join, and of the rest.
-	requests, countdown int
-	sum                 *tally
+	rng       *rand.Rand
+	paths     [][]fault
+	requests  int // the connection requests seen; the second is the first join
+	countdown int // the packets left until the next cut during a join
+	sum       *coverage
 }
 
-func (s *sniper) fire() {
+func (s *timedCutter) cut() {
 	mend := s.paths[s.rng.IntN(2)][s.rng.IntN(silentFaults)]()
-	time.AfterFunc(time.Duration(s.rng.Int64N(int64(chaosTimeout/10))), mend)
+	time.AfterFunc(time.Duration(s.rng.Int64N(int64(randomTimeout/10))), mend)
 }
 
-func (s *sniper) watch(p simfabric.Packet) simfabric.Verdict {
+func (s *timedCutter) filter(p simfabric.Packet) simfabric.Verdict {
 	s.Lock()
 	defer s.Unlock()
 	if p.Type == simfabric.REQ {
-		if s.requests++; s.requests == 2 || s.requests > 2 && s.rng.IntN(4) == 0 {
+		s.requests++
+		if s.requests == 2 || (s.requests > 2 && s.rng.IntN(4) == 0) {
 			s.countdown = 1 + s.rng.IntN(12)
 		}
 	}
-	if s.countdown--; s.countdown == 0 {
+	s.countdown--
+	if s.countdown == 0 {
 		s.sum.cutJoins.Add(1)
-		s.fire()
+		s.cut()
 	} else if len(p.Payload) > 1000 && s.rng.IntN(40) == 0 {
-		s.fire()
+		s.cut()
 	}
 	return simfabric.Verdict{}
 }
 
 // atClose cuts a path a little before or after the first frames of a Close.
-func (s *sniper) atClose() {
+func (s *timedCutter) atClose() {
 	s.Lock()
 	defer s.Unlock()
 	s.sum.cutCloses.Add(1)
 	if s.rng.IntN(2) == 0 {
-		s.fire()
+		s.cut()
 		return
 	}
 	time.AfterFunc(upTo(s.rng, 2*time.Millisecond), func() {
 		s.Lock()
 		defer s.Unlock()
-		s.fire()
+		s.cut()
 	})
 }
 
-// A talker is one end of a run.
-type talker struct {
+// A peerEnd is one end of a run.
+type peerEnd struct {
 	*conn.Conn
 	sends, got                  []byte
 	readErr, writeErr, closeErr error
 }
 
-// talk writes and reads at an uneven pace, and closes. An end that does not
+// run writes and reads at an uneven pace, and closes. An end that does not
 // half-close reads just the bytes that it expects.
-func (k *talker) talk(seed uint64, expect int, halfClose bool, closing func()) {
+func (end *peerEnd) run(seed uint64, expect int, halfClose bool, closing func()) {
 	var wg sync.WaitGroup
 	wg.Go(func() {
 		rng := rand.New(rand.NewPCG(seed, 1))
-		for rest := k.sends; len(rest) > 0 && k.writeErr == nil; time.Sleep(upTo(rng, 700*time.Millisecond)) {
+		for rest := end.sends; len(rest) > 0 && end.writeErr == nil; time.Sleep(upTo(rng, 700*time.Millisecond)) {
 			var n int
-			n, k.writeErr = k.Write(rest[:min(len(rest), 1+rng.IntN(400_000>>rng.IntN(6)))])
+			n, end.writeErr = end.Write(rest[:min(len(rest), 1+rng.IntN(400_000>>rng.IntN(6)))])
 			rest = rest[n:]
 		}
-		if halfClose && k.writeErr == nil {
-			k.writeErr = k.CloseWrite()
+		if halfClose && end.writeErr == nil {
+			end.writeErr = end.CloseWrite()
 		}
 	})
 	rng, buf := rand.New(rand.NewPCG(seed, 2)), make([]byte, 64<<10)
-	for k.readErr == nil && (halfClose || len(k.got) < expect) {
+	for end.readErr == nil && (halfClose || len(end.got) < expect) {
 		var n int
-		n, k.readErr = k.Read(buf[:1+rng.IntN(len(buf))])
-		if k.got = append(k.got, buf[:n]...); rng.IntN(8) == 0 {
+		n, end.readErr = end.Read(buf[:1+rng.IntN(len(buf))])
+		end.got = append(end.got, buf[:n]...)
+		if rng.IntN(8) == 0 {
 			time.Sleep(upTo(rng, 100*time.Millisecond))
 		}
 	}
 	wg.Wait()
 	closing()
-	k.closeErr = k.Close()
+	end.closeErr = end.Close()
 }
 
-// tally counts what the seeds have exercised.
-type tally struct{ runs, resent, rejoined, cutJoins, cutCloses, lost atomic.Int64 }
+// coverage counts what the seeds have exercised.
+type coverage struct{ runs, resent, rejoined, cutJoins, cutCloses, lost atomic.Int64 }
 
-func runSeed(t *testing.T, seed uint64, sum *tally) {
+func runSeed(t *testing.T, seed uint64, sum *coverage) {
 	sum.runs.Add(1)
-	c := newChaos(t, seed)
+	c := newScenario(t, seed)
 	rng := rand.New(rand.NewPCG(seed, 3))
 	l := c.Listener(t)
 
-	sniper := &sniper{rng: rand.New(rand.NewPCG(seed, 4)), paths: c.faults, sum: sum}
-	c.Filter(sniper.watch)
-	ctx, calm := context.WithCancel(t.Context())
-	var storm sync.WaitGroup
-	storm.Go(func() { c.rage(ctx) })
-	defer storm.Wait()
-	defer calm()
+	cutter := &timedCutter{rng: rand.New(rand.NewPCG(seed, 4)), paths: c.faults, sum: sum}
+	c.Filter(cutter.filter)
+	ctx, stopFaults := context.WithCancel(t.Context())
+	var injector sync.WaitGroup
+	injector.Go(func() { c.injectFaults(ctx) })
+	defer injector.Wait()
+	defer stopFaults()
 
 	address := netip.AddrPortFrom(c.b.Port(0).Addr(), l.Addr().(*net.TCPAddr).AddrPort().Port()).String()
 	dialed, err := c.Dialer.Dial("rdma", address)
 	for ; err != nil; dialed, err = c.Dialer.Dial("rdma", address) {
-		time.Sleep(chaosTimeout) // a fault may fail a dial
+		time.Sleep(randomTimeout) // a fault may fail a dial
 	}
 	defer dialed.Close()
-	ends := [2]*talker{{Conn: dialed.(*conn.Conn)}, {Conn: conntest.Accept(t, l)}}
-	for i, k := range ends {
-		k.sends = conntest.Bytes(byte(seed)+byte(i), rng.IntN(600_000>>rng.IntN(4)))
+	ends := [2]*peerEnd{{Conn: dialed.(*conn.Conn)}, {Conn: conntest.Accept(t, l)}}
+	for i, end := range ends {
+		end.sends = conntest.Bytes(byte(seed)+byte(i), rng.IntN(600_000>>rng.IntN(4)))
 	}
 
-	// In some runs the network goes for good.
-	doomed := seed%10 == 1
-	if doomed {
+	// In some runs the whole network is cut for good.
+	lastingCut := seed%10 == 1
+	if lastingCut {
 		defer time.AfterFunc(upTo(rng, time.Second), func() {
 			c.Filter(func(simfabric.Packet) simfabric.Verdict { return simfabric.Verdict{Drop: true} })
 		}).Stop()
 	}
-	halfCloser := rng.IntN(3) // or both
+	halfCloser := rng.IntN(3) // 0 or 1 is that end, and 2 is both
 	var wg sync.WaitGroup
-	for i, k := range ends {
+	for i, end := range ends {
 		wg.Go(func() {
-			k.talk(seed+uint64(i)<<32, len(ends[1-i].sends), halfCloser != 1-i, sniper.atClose)
+			end.run(seed+uint64(i)<<32, len(ends[1-i].sends), halfCloser != 1-i, cutter.atClose)
 		})
 	}
 	wg.Wait()
 
-	for i, k := range ends {
+	for i, end := range ends {
 		peer := ends[1-i]
-		assert.True(t, bytes.HasPrefix(peer.sends, k.got), "end %d read bytes that were not sent", i)
-		if vouched := k.readErr == io.EOF || peer.closeErr == nil; vouched && peer.writeErr == nil || !doomed {
-			assert.Len(t, k.got, len(peer.sends), "end %d: %v", i, k.readErr)
+		assert.True(t, bytes.HasPrefix(peer.sends, end.got), "end %d read bytes that were not sent", i)
+		reportedComplete := end.readErr == io.EOF || peer.closeErr == nil
+		if (reportedComplete && peer.writeErr == nil) || !lastingCut {
+			assert.Len(t, end.got, len(peer.sends), "end %d: %v", i, end.readErr)
 		}
-		for _, err := range []error{k.readErr, k.writeErr, k.closeErr} {
+		for _, err := range []error{end.readErr, end.writeErr, end.closeErr} {
 			if err != nil && err != io.EOF {
-				assert.True(t, doomed, "end %d: %v", i, err)
+				assert.True(t, lastingCut, "end %d: %v", i, err)
 				assert.ErrorIs(t, err, conn.ErrPeerLost)
 				sum.lost.Add(1)
 			}
 		}
-		for _, p := range k.Info().Paths {
+		for _, p := range end.Info().Paths {
 			sum.resent.Add(p.BytesResent)
 			sum.rejoined.Add(int64(p.Rejoins))
 		}
@@ -290,7 +296,7 @@ func runSeed(t *testing.T, seed uint64, sum *tally) {
 
 func TestRandomCuts(t *testing.T) {
 	const enoughSeeds = 100
-	var sum tally
+	var sum coverage
 	for seed := range uint64(*seeds) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) { runSeed(t, seed, &sum) })
