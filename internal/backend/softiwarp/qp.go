@@ -67,6 +67,7 @@ func (p Provider) newQP(cfg verbs.QPConfig) (*qp, error) {
 		options:  cfg.Options,
 		domain:   domain,
 		layout:   layout{maxPayload: p.config.maxPayload()},
+		rx:       receiver{first: firstAwaited},
 		caps: verbs.Caps{
 			Limits: verbs.Limits{
 				SendDepth:       min(max(cfg.SendDepth, 1), maxQueueDepth),

@@ -50,9 +50,9 @@ func TestCache(t *testing.T) {
 
 		watched.Store(true)
 		defer watched.Store(false)
-		time.Sleep(watchedMaxAge - 1)
+		time.Sleep(watchedMaxAge - time.Nanosecond)
 		assert.Equal(t, 3, get(), "it lasts longer during a subscription")
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		assert.Equal(t, 4, get())
 
 		key := func(i int) routeKey {
