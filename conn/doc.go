@@ -23,20 +23,21 @@
 // An [Endpoint] is for protocols that want messages, or that read and write the
 // peer's memory directly. [Dialer.DialEndpoint] opens one, as an [EndpointConfig]
 // says. [ListenConfig.ListenEndpoint] returns an [EndpointListener], which yields
-// an [EndpointRequest] for each peer.
+// an [EndpointRequest] for each peer. [EndpointLimits] say what the device granted.
 //
 // An endpoint's operations can be called one at a time, or posted in batches as
-// [Work], each of which ends in a [Completion]. A [Region] is memory that has been
-// registered for repeated use. An [Exposure] is memory that the peer may access,
-// with given [Rights], by way of a [Remote]. Endpoints that share a [Domain] share
-// their regions and exposures.
+// [Work], each of which names an [Op] and ends in a [Completion]. A [Region] is
+// memory that has been registered for repeated use. An [Exposure] is memory that
+// the peer may access, with given [Rights], by way of a [Remote]. Endpoints that
+// share a [Domain] share their regions and exposures.
 //
 // # Datagrams
 //
 // [ListenPacket] and [DialPacket] give a [PacketConn], on InfiniBand and RoCE. It
 // sends unreliable datagrams to a [PacketAddr], and notices when a peer restarts.
 // A [PacketConfig] holds its settings, including the [ConnectPolicy]. [PeerInfo]
-// and [PeerEvent] describe its peers.
+// describes a peer, and the [PacketMode] in which it is reached. A [PeerEvent]
+// reports a change to a peer, of some [PeerEventKind].
 //
 // # Paths
 //
@@ -66,6 +67,6 @@
 // [Info] says which path and settings a connection got, and why. [Stats],
 // [EndpointStats] and [PacketStats] count one connection's traffic, and
 // [ReadProcessStats] returns the [ProcessStats] of all streams and endpoints. A
-// [Trace] has hooks for each [Step] of connecting and for later events, and
-// [SlogTrace] makes one that logs them.
+// [Trace] has hooks for each [Step] of connecting, which is one [Stage] of one
+// attempt, and for later events. [SlogTrace] makes a Trace that logs them.
 package conn

@@ -106,7 +106,8 @@ func TestLookupPeerAddsExtraAddressesAfterTheLimit(t *testing.T) {
 
 // A net.OpError finds Timeout only on the error directly inside it.
 func TestResolverErrorIsNotWrapped(t *testing.T) {
-	_, err := dial.LookupRemote(t.Context(), nameServer(0).Resolver(), new(recorder).Stages(nil, peer), "storage.test.:9")
+	trace := new(recorder).Stages(nil, peer)
+	_, err := dial.LookupRemote(t.Context(), nameServer(0).Resolver(), trace, "storage.test.:9")
 	require.IsType(t, &net.DNSError{}, err)
 	dns, _ := errors.AsType[*net.DNSError](err)
 	assert.True(t, dns.IsNotFound)

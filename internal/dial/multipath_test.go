@@ -83,7 +83,7 @@ func TestSurvivingNeedsEveryPath(t *testing.T) {
 		_, _, err := dial.Stream(t.Context(), d.Config)
 		assert.LessOrEqual(t, time.Since(start), qos.DefaultFailureTimeout)
 		assert.ErrorIs(t, err, verbs.ErrUnreachable)
-		assert.ErrorContains(t, err, fmt.Sprintf("cannot survive the failure of a port without the path %v: ", d.path(t, 1)))
+		assert.ErrorContains(t, err, "cannot survive the failure of a port without the path "+d.path(t, 1).String())
 
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
@@ -104,7 +104,8 @@ func TestAPeerWithoutMultipathGetsOnePath(t *testing.T) {
 		use(t, c)
 		assert.Nil(t, c.Multi)
 		assert.Len(t, outcome.Others, 1)
-		assert.Equal(t, []string{"Paths: only one is used, since the peer cannot use several together"}, outcome.Unapplied)
+		want := []string{"Paths: only one is used, since the peer cannot use several together"}
+		assert.Equal(t, want, outcome.Unapplied)
 	})
 }
 

@@ -22,12 +22,12 @@ func TestDialStaggersAndRemembers(t *testing.T) {
 			require.Equal(t, remembered, r.Remembered)
 		}
 		requireDial(1, 250*ms, false)
-		time.Sleep(time.Minute - 1)
+		time.Sleep(time.Minute - time.Nanosecond)
 		requireDial(1, 0, true)
 		require.Len(t, d.fakes[0].tried(), 1)
 
 		// Using a winner does not extend its minute, so the first choice is tried again.
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		requireDial(1, 250*ms, false)
 
 		// A remembered winner that loses is replaced.

@@ -104,7 +104,7 @@ func TestProbesShareOneListingOfDevices(t *testing.T) {
 		assert.Equal(t, first, a.addresses())
 		assert.Equal(t, 1, p.timesListed())
 
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		second := a.addresses()
 		require.Len(t, second, 1)
 		assert.Equal(t, ip("10.0.0.2"), second[0].Addr)

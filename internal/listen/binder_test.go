@@ -197,7 +197,8 @@ func TestAFailedBindingIsRetriedAndEachNewErrorReportedOnce(t *testing.T) {
 		h.refuseNetwork("iwarp", errors.New("busy"))
 		h.bind(t, "10.0.0.1:7471", software("roce"), software("iwarp"))
 		advance(5 * rebindInterval)
-		assert.Equal(t, []string{"iwarp/software 10.0.0.1:7471: busy", "roce/software 10.0.0.1:7471"}, h.trace.takeBound())
+		want := []string{"iwarp/software 10.0.0.1:7471: busy", "roce/software 10.0.0.1:7471"}
+		assert.Equal(t, want, h.trace.takeBound())
 
 		h.refuseNetwork("iwarp", errors.New("denied"))
 		advance(5 * rebindInterval)
@@ -218,9 +219,9 @@ func TestBindingsFollowAddresses(t *testing.T) {
 
 		p.setAddrs("10.0.0.2", "10.0.0.3")
 		p.announce(verbs.AddressChanged)
-		advance(settleDelay - 1)
+		advance(settleDelay - time.Nanosecond)
 		assert.Empty(t, h.trace.takeBound())
-		advance(1)
+		advance(time.Nanosecond)
 		assert.Equal(t, []string{
 			"roce/adapter 10.0.0.1:7471: the address has gone, or a device now serves it",
 			"roce/adapter 10.0.0.3:7471",

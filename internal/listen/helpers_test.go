@@ -172,7 +172,8 @@ type rig struct {
 
 func newRig(t *testing.T, rails int) *rig {
 	r := new(rig)
-	r.Fabric, r.client, r.server = simfabric.Pair(simfabric.Config{Faults: simfabric.Faults{Delay: time.Millisecond}}, rails)
+	cfg := simfabric.Config{Faults: simfabric.Faults{Delay: time.Millisecond}}
+	r.Fabric, r.client, r.server = simfabric.Pair(cfg, rails)
 	t.Cleanup(r.Close)
 	r.Config = Config{
 		Providers: []verbs.Provider{providerOf(r.server)},

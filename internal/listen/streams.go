@@ -82,7 +82,8 @@ func (l *StreamListener[C]) Close() error {
 func (l *StreamListener[C]) handle(_ context.Context, p verbs.Provider, req verbs.Request) {
 	_, remote := req.Addrs()
 	reportFailure := func(err error) {
-		l.config.Tracer.AttemptFailed(dial.Attempt{Provider: p, Addr: remote, Err: verbs.AtStage(verbs.StageAccept, err)})
+		err = verbs.AtStage(verbs.StageAccept, err)
+		l.config.Tracer.AttemptFailed(dial.Attempt{Provider: p, Addr: remote, Err: err})
 	}
 	handshake, err := l.admit(p, req)
 	if err != nil {
@@ -133,11 +134,12 @@ func (l *StreamListener[C]) acceptAndQueue(p verbs.Provider, r *streamRequest) e
 	var conn dial.Conn
 	var err error
 	if multipath.Offers(r.hello.Extension) {
-		conn.Multi, err = l.multipaths.Accept(l.ctx, r.hello.Extension, local, remote, r.acceptSubflow, multipath.Config{
+		cfg := multipath.Config{
 			Timeout:   r.config.Timeout(),
 			MaxWindow: r.config.MaxWindow,
 			Notify:    l.config.Tracer.PathEvents(),
-		})
+		}
+		conn.Multi, err = l.multipaths.Accept(l.ctx, r.hello.Extension, local, remote, r.acceptSubflow, cfg)
 	} else {
 		conn.Single, err = r.acceptSingle(l.ctx)
 	}
