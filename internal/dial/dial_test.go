@@ -1,6 +1,7 @@
 package dial_test
 
 import (
+	"context"
 	"errors"
 	"io"
 	"os"
@@ -53,6 +54,40 @@ func TestLosersOfTheRaceAreNeverAccepted(t *testing.T) {
 		require.Greater(t, d.Stats().ConnectRequests, 2*dials, "the attempts did not race")
 		require.Zero(t, d.A.Port(0).Device().QueuePairs())
 		require.Zero(t, d.B.Port(0).Device().QueuePairs())
+	})
+}
+
+// A slowProvider's Connect returns a second after the handshake has completed.
+type slowProvider struct{ verbs.Provider }
+
+func (p *slowProvider) NewQP(ctx context.Context, path provider.Path, cfg verbs.QPConfig) (verbs.ActiveQP, error) {
+	qp, err := p.Provider.NewQP(ctx, path, cfg)
+	return slowQP{qp}, err
+}
+
+type slowQP struct{ verbs.ActiveQP }
+
+func (q slowQP) Connect(ctx context.Context, params verbs.Params) (verbs.Params, error) {
+	reply, err := q.ActiveQP.Connect(ctx, params)
+	time.Sleep(time.Second)
+	return reply, err
+}
+
+func TestALoserThatCompletedItsHandshakeIsNotAccepted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newFabricDial(t, 1)
+		l := d.listen(t)
+		d.Providers = []provider.Provider{&slowProvider{simtest.Provider(d.A)}, simtest.Provider(d.A)}
+		c, _, err := dial.Stream(t.Context(), d.Config)
+		require.NoError(t, err)
+		use(t, c)
+		_, err = l.Accept()
+		require.NoError(t, err)
+
+		require.NoError(t, l.SetDeadline(time.Now().Add(time.Minute)))
+		_, err = l.Accept()
+		require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+		require.Equal(t, 1, d.B.Port(0).Device().QueuePairs())
 	})
 }
 

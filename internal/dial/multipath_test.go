@@ -30,17 +30,24 @@ func newMultipathDial(t *testing.T, survive qos.Domains) *fabricDial {
 }
 
 // listenWithoutMultipath accepts every stream as a plain one, until the test ends.
-func (d *fabricDial) listenWithoutMultipath(t *testing.T) {
+// The channel gets the streams that the dialer commits.
+func (d *fabricDial) listenWithoutMultipath(t *testing.T) <-chan *stream.Conn {
+	committed := make(chan *stream.Conn, multipath.MaxPaths)
 	b, err := listen.Requests(d.listenConfig(), func(ctx context.Context, _ verbs.Provider, req verbs.Request) {
 		hello, err := stream.ParseHello(req.Params().PrivateData)
 		assert.NoError(t, err)
-		// This fails if the dialer gives up first.
-		if s, err := stream.Accept(ctx, req, hello, stream.Config{}); err == nil {
-			t.Cleanup(s.Abort)
+		s, err := stream.Accept(ctx, req, hello, stream.Config{})
+		if err != nil {
+			return // the dialer gave up first
+		}
+		t.Cleanup(s.Abort)
+		if s.AwaitCommit(ctx) == nil {
+			committed <- s
 		}
 	})
 	require.NoError(t, err)
 	t.Cleanup(b.Close)
+	return committed
 }
 
 func TestEveryPathJoinsBeforeTheDialReturns(t *testing.T) {
@@ -98,7 +105,7 @@ func TestSurvivingNeedsEveryPath(t *testing.T) {
 func TestAPeerWithoutMultipathGetsOnePath(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		d := newMultipathDial(t, "")
-		d.listenWithoutMultipath(t)
+		committed := d.listenWithoutMultipath(t)
 		c, outcome, err := dial.Stream(t.Context(), d.Config)
 		require.NoError(t, err)
 		use(t, c)
@@ -106,6 +113,8 @@ func TestAPeerWithoutMultipathGetsOnePath(t *testing.T) {
 		assert.Len(t, outcome.Others, 1)
 		want := []string{"Paths: only one is used, since the peer cannot use several together"}
 		assert.Equal(t, want, outcome.Unapplied)
+		time.Sleep(time.Second)
+		assert.Len(t, committed, 1)
 	})
 }
 

@@ -99,7 +99,13 @@ func TestDatagramsHoldThePortUntilTheTableCloses(t *testing.T) {
 		_, err = Datagrams(r.Config, second)
 		assert.ErrorIs(t, err, syscall.EADDRINUSE)
 
-		require.NoError(t, first.Close(b.Close))
+		// A table may take a while to close. Nothing is bound again meanwhile.
+		r.trace.takeBound()
+		require.NoError(t, first.Close(func() {
+			time.Sleep(time.Minute)
+			assert.Empty(t, r.trace.takeBound())
+			b.Close()
+		}))
 		assert.Equal(t, net.ErrClosed, first.Err())
 		for _, binding := range b.Bindings() {
 			assert.Equal(t, ErrClosed, binding.Err)
