@@ -16,10 +16,13 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 )
 
-// countSystemCalls returns a function that counts those of a guest with one processor.
+// countSystemCalls returns a function that counts the system calls of a guest
+// with one processor.
 func countSystemCalls(tb testing.TB) func() uint64 {
 	const tracing = "/sys/kernel/tracing"
-	id := lab.Guest(tb, 1).Run(tb, "mountpoint -q %s || mount -t tracefs none %[1]s; cat %[1]s/events/raw_syscalls/sys_enter/id", tracing)
+	guest := lab.Guest(tb, 1)
+	guest.Run(tb, "mountpoint -q %s || mount -t tracefs none %[1]s", tracing)
+	id := guest.Run(tb, "cat %s/events/raw_syscalls/sys_enter/id", tracing)
 	attr := unix.PerfEventAttr{Type: unix.PERF_TYPE_TRACEPOINT, Size: uint32(unsafe.Sizeof(unix.PerfEventAttr{}))}
 	var err error
 	attr.Config, err = strconv.ParseUint(strings.TrimSpace(id), 10, 64)
@@ -40,11 +43,11 @@ func (d *device) foreignCalls() map[string]uint64 {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	calls := map[string]uint64{}
-	for m := range d.members {
-		if q, ok := m.(*queuePair); ok {
-			calls["post"] += q.sendCall.count + q.recvCall.count
-			calls["poll"] += q.cq.pollCall.count
-			calls["arm"] += q.cq.armCall.count + q.cq.eventCall.count
+	for r := range d.resources {
+		if q, ok := r.(*queuePair); ok {
+			calls["post"] += q.sendCall.Count + q.recvCall.Count
+			calls["poll"] += q.cq.pollCall.Count
+			calls["arm"] += q.cq.armCall.Count + q.cq.eventCall.Count
 		}
 	}
 	return calls

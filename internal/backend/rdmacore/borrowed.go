@@ -6,31 +6,35 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 )
 
-// librdmacm opens a verbs context for each device that an identifier touches. It
-// closes one only on listing the devices after that one has gone, and never for
-// the last. The kernel in turn cannot remove rxe or siw while a context is open,
-// so an idle process would block "rdma link delete" for ever.
+// librdmacm opens a verbs context for each device that an identifier uses. It
+// closes that context only when it lists the devices after the device has gone,
+// and never for the last device. The kernel cannot remove some devices while a
+// context is open (see quirks.contextBlocksRemoval), so an idle process would
+// block "rdma link delete" for ever.
 //
-// We therefore take the descriptors from under that context when we let a device
-// go, and put ours in their place when we use it again. librdmacm does nothing
-// with the context but allocate a protection domain, which works on ours.
+// So closing a device replaces the descriptors of librdmacm's context with
+// placeholders, and opening it again puts a copy of this package's descriptor in
+// their place. librdmacm uses the context only to allocate a protection domain,
+// which works with that copy.
 
 // contextsMu is read-locked around the calls in which librdmacm may close a
-// context, so that its descriptors can be replaced safely.
+// context, and write-locked while a context's descriptors are replaced.
 var contextsMu sync.RWMutex
 
-// parked holds the contexts that have placeholders, by device, under the lock
-// of opened.
-var parked = map[*ibvDevice]borrowedContext{}
+// detachedContexts holds the contexts that have placeholders, by device. The lock
+// of openDevices guards it.
+var detachedContexts = map[*ffi.Device]borrowedContext{}
 
-// A borrowedContext is the descriptors of a context of librdmacm's. The zero
-// value is none.
+// A borrowedContext holds the descriptors of a context that librdmacm opened. The
+// zero value means that there is none.
 type borrowedContext struct {
-	device         *ibvDevice
+	device         *ffi.Device
 	cmdFD, asyncFD int
-	// file is what cmdFD was last seen to be.
+	// file is the file that cmdFD last referred to.
 	file fileID
 }
 
@@ -42,19 +46,25 @@ func fileOf(fd int) fileID {
 	return fileID{stat.Dev, stat.Ino}
 }
 
-func borrow(ctx *ibvContext) borrowedContext {
-	if sharedCM { // others may be using it
+func borrowContext(ctx *ffi.Context) borrowedContext {
+	if ffi.CMIsShared() { // other code may be using the context
 		return borrowedContext{}
 	}
-	return borrowedContext{device: ctx.device, cmdFD: int(ctx.cmdFD), asyncFD: int(ctx.asyncFD), file: fileOf(int(ctx.cmdFD))}
+	return borrowedContext{
+		device:  ctx.Device,
+		cmdFD:   int(ctx.CmdFD),
+		asyncFD: int(ctx.AsyncFD),
+		file:    fileOf(int(ctx.CmdFD)),
+	}
 }
 
-// intact reports whether librdmacm has not closed the context since.
-func (b borrowedContext) intact() bool { return b.device != nil && fileOf(b.cmdFD) == b.file }
+// stillOpen reports whether there is a context, and librdmacm has not closed it.
+func (b borrowedContext) stillOpen() bool { return b.device != nil && fileOf(b.cmdFD) == b.file }
 
-// park replaces the descriptors with placeholders. The caller holds contextsMu.
-func (b borrowedContext) park() {
-	if !b.intact() {
+// detach replaces the descriptors with placeholders. It needs the lock of
+// openDevices, and contextsMu for writing.
+func (b borrowedContext) detach() {
+	if !b.stillOpen() {
 		return
 	}
 	placeholder, err := unix.MemfdCreate("librdmacm placeholder", unix.MFD_CLOEXEC)
@@ -65,19 +75,20 @@ func (b borrowedContext) park() {
 	_ = unix.Dup3(placeholder, b.cmdFD, unix.O_CLOEXEC)
 	_ = unix.Dup3(placeholder, b.asyncFD, unix.O_CLOEXEC)
 	b.file = fileOf(b.cmdFD)
-	parked[b.device] = b
+	detachedContexts[b.device] = b
 }
 
-// reclaim makes a parked context of the same device as ctx work again.
-func reclaim(ctx *ibvContext) borrowedContext {
+// restoreContext makes the detached context of ctx's device work again, if there
+// is one. It needs the lock of openDevices.
+func restoreContext(ctx *ffi.Context) borrowedContext {
 	contextsMu.Lock()
 	defer contextsMu.Unlock()
-	b := parked[ctx.device]
-	delete(parked, ctx.device)
-	if !b.intact() {
+	b := detachedContexts[ctx.Device]
+	delete(detachedContexts, ctx.Device)
+	if !b.stillOpen() {
 		return borrowedContext{}
 	}
-	_ = unix.Dup3(int(ctx.cmdFD), b.cmdFD, unix.O_CLOEXEC)
+	_ = unix.Dup3(int(ctx.CmdFD), b.cmdFD, unix.O_CLOEXEC)
 	b.file = fileOf(b.cmdFD)
 	return b
 }

@@ -3,16 +3,13 @@
 package rdmacore
 
 import (
-	"errors"
-	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
@@ -20,54 +17,62 @@ import (
 )
 
 const (
-	// The buffers of a datagram queue pair: 650 KiB at the largest MTU.
+	// The numbers of buffers of a datagram queue pair: 650 KiB at the largest MTU.
 	datagramRecvs = 128
 	datagramSends = 32
 	// grhSize is the room for network headers at the start of each receive.
 	grhSize = 40
+	// closeTimeout is how long Close lets the device finish what Send has accepted.
+	closeTimeout = 250 * time.Millisecond
 )
 
-// A datagramQP implements verbs.DatagramQP.
+// A datagramQP implements verbs.DatagramQP. This file opens and closes it, and
+// datagram_io.go sends and receives.
+//
+// The lock order is sendMu, recvMu.
 type datagramQP struct {
 	provider *Provider
 	dev      *device
 	cfg      verbs.DatagramConfig
-	path     provider.Path // all but the peer
+	path     provider.Path // with no remote address
 	addr     netip.AddrPort
 	gid      [16]byte
 	mtu      int
 	qpn      uint32
 
-	id        *identifier
+	id        *cmID
 	domain    *domain
 	buffers   *verbs.Region
-	qp        *ibvQP
+	qp        *ffi.QP
 	stopWatch func()
 
-	// cause is set once, before ended is closed.
-	cause atomic.Pointer[error]
-	ended chan struct{}
-	once  sync.Once
+	// cause is set before ended is closed. Only Close replaces it.
+	cause   atomic.Pointer[error]
+	ended   chan struct{}
+	endOnce sync.Once
 
-	// recvMu is held only between sleeps. It nests inside the file's read lock.
+	// recvMu is not held while Receive sleeps. It is taken inside the read lock of
+	// recvCQ's file.
 	recvMu   sync.Mutex
 	recvCQ   *completionQueue
-	arrived  []ibvWC
-	recvCall hotCall
-	recvWR   ibvRecvWR
-	recvSGE  ibvSGE
+	arrived  []ffi.WC // polled, and not yet handled
+	recvCall ffi.HotCall
+	recvWR   ffi.RecvWR
+	recvSGE  ffi.SGE
 	badRecv  uintptr
 
-	// sendMu is held while waiting for a buffer; closing the file ends that.
-	sendMu      sync.Mutex
-	sendCQ      *completionQueue
-	sent, freed uint64
-	handles     handleCache
-	sendCall    hotCall
-	sendWR      ibvSendWR
-	sendSGE     ibvSGE
-	badSend     uintptr
-	reapOrArm   func(uintptr) bool
+	// sendMu is held while Send waits for a buffer. A deadline on sendCQ's file
+	// ends that wait.
+	sendMu          sync.Mutex
+	sendCQ          *completionQueue
+	sent, completed uint64
+	handles         handleCache
+	sendCall        ffi.HotCall
+	sendWR          ffi.SendWR
+	sendSGE         ffi.SGE
+	badSend         uintptr
+	// pollSendsFunc is pollSendsOrArmLocked, bound once to save an allocation.
+	pollSendsFunc func(uintptr) bool
 }
 
 // ListenDatagram implements verbs.DatagramProvider.
@@ -78,20 +83,24 @@ func (p *Provider) ListenDatagram(addr netip.AddrPort, cfg verbs.DatagramConfig)
 	if err := cfg.Timers.Validate(); err != nil {
 		return nil, err
 	}
-	port, iface, err := p.binding(addr.Addr())
+	port, iface, err := p.listenPort(addr.Addr())
 	if err != nil {
 		return nil, verbs.AtStage(verbs.StageBind, err)
 	}
-	d, err := acquire(port, addr.Addr())
+	d, err := acquireDevice(port, addr.Addr())
 	if err != nil {
 		return nil, verbs.AtStage(verbs.StageBind, err)
 	}
 	defer d.release()
 	q := &datagramQP{
-		provider: p, dev: d, cfg: cfg, ended: make(chan struct{}),
-		path: provider.Path{Provider: p, Device: d.name, Port: port.Num, Interface: iface, Local: addr.Addr()},
+		provider: p,
+		dev:      d,
+		cfg:      cfg,
+		path:     provider.Path{Provider: p, Device: d.name, Port: port.Num, Interface: iface, Local: addr.Addr()},
+		ended:    make(chan struct{}),
 	}
-	if err = verbs.AtStage(verbs.StageBind, q.bind(addr)); err == nil {
+	err = verbs.AtStage(verbs.StageBind, q.bind(addr))
+	if err == nil {
 		err = verbs.AtStage(verbs.StageQP, q.open())
 	}
 	if err != nil {
@@ -101,83 +110,105 @@ func (p *Provider) ListenDatagram(addr netip.AddrPort, cfg verbs.DatagramConfig)
 	return q, nil
 }
 
+// bind takes the address, and finds the MTU.
 func (q *datagramQP) bind(addr netip.AddrPort) (err error) {
-	if q.id, err = q.dev.newIdentifier(spaceUDP); err != nil {
+	q.id, err = q.dev.newID(ffi.PortSpaceUDP)
+	if err != nil {
 		return err
 	}
 	if err := q.id.bind(addr); err != nil {
 		return err
 	}
 	local, _ := q.id.addrs()
-	q.addr, q.gid = netip.AddrPortFrom(addr.Addr(), local.Port()), q.id.c.sgid
+	q.addr = netip.AddrPortFrom(addr.Addr(), local.Port())
+	q.gid = q.id.raw.SGID
 	port, err := q.dev.queryPort(q.path.Port)
 	if err != nil {
 		return err
 	}
-	q.mtu = mad.MTU(port.activeMTU).Bytes()
+	q.mtu = mad.MTU(port.ActiveMTU).Bytes()
 	if q.provider.network == RoCE {
-		// A VLAN may carry less than its port.
+		// A VLAN may have a smaller MTU than its port.
 		linkMTU, err := netinfo.LinkMTU(q.path.Interface)
 		if err != nil {
 			return err
 		}
-		q.mtu = min(q.mtu, payloadWithin(RoCE, linkMTU))
+		q.mtu = min(q.mtu, maxPayload(RoCE, linkMTU))
 	}
 	return nil
 }
 
+// open makes the queue pair ready, and starts answering SIDR requests. No other
+// goroutine can send or receive yet, so it takes neither lock.
 func (q *datagramQP) open() (err error) {
+	if err := q.createQP(); err != nil {
+		return err
+	}
 	d := q.dev
-	if q.domain, err = d.useDomain(nil); err != nil {
-		return err
-	}
-	if q.buffers, err = q.domain.Alloc((datagramRecvs+datagramSends)*(grhSize+q.mtu), verbs.LocalWrite); err != nil {
-		return verbs.AtStage(verbs.StageMemory, err)
-	}
-	if q.recvCQ, err = d.newCompletionQueue(datagramRecvs); err != nil {
-		return err
-	}
-	if q.sendCQ, err = d.newCompletionQueue(datagramSends); err != nil {
-		return err
-	}
-	attr := &ibvQPInitAttr{
-		sendCQ: q.sendCQ.cq, recvCQ: q.recvCQ.cq, kind: qpUD,
-		sendDepth: datagramSends, recvDepth: datagramRecvs, sendSGEs: 1, recvSGEs: 1,
-	}
-	qp, errno := c.createQP.create(q.domain.pd, uintptr(unsafe.Pointer(attr)))
-	if errno != 0 {
-		return d.shortage("queue pair", errno, (datagramSends+datagramRecvs)*queueMemory)
-	}
-	q.qp = at[ibvQP](qp)
-	q.qpn = q.qp.num
-	if err := d.advance(q.qp, q.id, stateInit, nil); err != nil {
-		return err
-	}
-	if err := d.modify(q.qp, &ibvQPAttr{state: stateRTR}, maskState); err != nil {
-		return err
-	}
-	if err := d.modify(q.qp, &ibvQPAttr{state: stateRTS}, maskState|maskSendPSN); err != nil {
-		return err
-	}
-	q.sendCall = hotCall{f: d.ctx.postSend, args: [3]uintptr{qp, addressOf(&q.sendWR), addressOf(&q.badSend)}}
-	q.recvCall = hotCall{f: d.ctx.postRecv, args: [3]uintptr{qp, addressOf(&q.recvWR), addressOf(&q.badRecv)}}
-	q.reapOrArm = func(uintptr) bool { return q.reap() || q.sendCQ.arm() && q.reap() }
+	q.sendCall = ffi.PostSendCall(d.ctx, q.qp, &q.badSend)
+	q.sendCall.SetWR(ffi.AddressOf(&q.sendWR))
+	q.recvCall = ffi.PostRecvCall(d.ctx, q.qp, &q.badRecv)
+	q.recvCall.SetWR(ffi.AddressOf(&q.recvWR))
+	q.pollSendsFunc = q.pollSendsOrArmLocked
 	for i := range uint64(datagramRecvs) {
-		if err := q.repost(i); err != nil {
+		if err := q.postRecvLocked(i); err != nil {
 			return err
 		}
 	}
-	// The cgroup counts address handles. With one in hand to give up, datagrams
-	// can be sent when all else is exhausted, which is when they are needed.
-	_, _ = q.handleFor(verbs.Destination{Addr: q.addr.Addr(), LID: q.LID()})
-	// A handle holds the neighbour's link address and a place in the GID table.
-	if q.stopWatch, err = netinfo.Watch(q.changed); err != nil {
+	// The rdma cgroup counts address handles. Holding one that can be given up lets
+	// datagrams be sent when the limit is reached, which is when they are needed.
+	_, _ = q.handleForLocked(verbs.Destination{Addr: q.addr.Addr(), LID: q.LID()})
+	// An address handle holds the neighbour's link address and an index in the GID
+	// table, and both can change.
+	q.stopWatch, err = netinfo.Watch(q.networkChanged)
+	if err != nil {
 		return err
 	}
-	if errno := q.id.listen(q.answer); errno != 0 {
-		return d.failure("rdma_listen", errno)
+	if errno := q.id.listen(q.answerQuery); errno != 0 {
+		return d.callError("rdma_listen", errno)
 	}
-	return d.join(q)
+	return d.addResource(q)
+}
+
+// createQP creates the kernel objects, and takes the queue pair to RTS.
+func (q *datagramQP) createQP() (err error) {
+	d := q.dev
+	q.domain, err = d.acquireDomain(nil)
+	if err != nil {
+		return err
+	}
+	q.buffers, err = q.domain.Alloc((datagramRecvs+datagramSends)*(grhSize+q.mtu), verbs.LocalWrite)
+	if err != nil {
+		return verbs.AtStage(verbs.StageMemory, err)
+	}
+	q.recvCQ, err = d.newCompletionQueue(datagramRecvs)
+	if err != nil {
+		return err
+	}
+	q.sendCQ, err = d.newCompletionQueue(datagramSends)
+	if err != nil {
+		return err
+	}
+	qp, errno := ffi.CreateQP(q.domain.pd, &ffi.QPInitAttr{
+		Type:      ffi.QPTypeUD,
+		SendCQ:    q.sendCQ.cq,
+		RecvCQ:    q.recvCQ.cq,
+		SendDepth: datagramSends,
+		RecvDepth: datagramRecvs,
+		SendSGEs:  1,
+		RecvSGEs:  1,
+	})
+	if errno != 0 {
+		return d.creationError("queue pair", errno, (datagramSends+datagramRecvs)*pinnedPerEntry)
+	}
+	q.qp, q.qpn = qp, qp.Num
+	if err := d.transition(qp, q.id, ffi.StateInit, nil); err != nil {
+		return err
+	}
+	if err := d.modifyQP(qp, &ffi.QPAttr{State: ffi.StateRTR}, ffi.MaskState); err != nil {
+		return err
+	}
+	return d.modifyQP(qp, &ffi.QPAttr{State: ffi.StateRTS}, ffi.MaskState|ffi.MaskSendPSN)
 }
 
 func (q *datagramQP) Addr() netip.AddrPort { return q.addr }
@@ -189,16 +220,11 @@ func (q *datagramQP) LID() uint16 {
 		return 0
 	}
 	defer q.dev.release()
-	port, _ := q.dev.queryPort(q.path.Port) // a port that cannot be asked sends nothing
-	return port.lid
+	port, _ := q.dev.queryPort(q.path.Port) // a port that cannot be queried cannot send either
+	return port.LID
 }
 
-// buffer returns one of the buffers, of which those for receiving come first.
-func (q *datagramQP) buffer(i uint64) []byte {
-	size := uint64(grhSize + q.mtu)
-	return q.buffers.Buf[i*size:][:size]
-}
-
+// err returns why the queue pair has ended, or nil.
 func (q *datagramQP) err() error {
 	if cause := q.cause.Load(); cause != nil {
 		return *cause
@@ -206,94 +232,9 @@ func (q *datagramQP) err() error {
 	return nil
 }
 
-// waitError explains the end of a wait on a completion channel.
-func (q *datagramQP) waitError(err error) error {
-	if cause := q.err(); cause != nil {
-		return cause
-	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return os.ErrDeadlineExceeded
-	}
-	return verbs.ErrDeviceRemoved
-}
-
-func (q *datagramQP) repost(i uint64) error {
-	buf := q.buffer(i)
-	q.recvSGE = ibvSGE{addr: addressOf(&buf[0]), length: uint32(len(buf)), key: q.buffers.LocalKey}
-	q.recvWR = ibvRecvWR{id: i, sges: addressOf(&q.recvSGE), sgesLen: 1}
-	if r := q.recvCall.call(); r != 0 {
-		return q.dev.failure("ibv_post_recv", errnoOf(r))
-	}
-	return nil
-}
-
-// A reception is one call of Receive. They are pooled with their closures, which
-// would otherwise be allocated each time.
-type reception struct {
-	q        *datagramQP
-	buf      []byte
-	datagram verbs.Datagram
-	err      error
-	try      func(uintptr) bool
-}
-
-var receptions = sync.Pool{New: func() any {
-	r := new(reception)
-	r.try = func(uintptr) bool {
-		q := r.q
-		q.recvMu.Lock()
-		defer q.recvMu.Unlock()
-		r.err = q.err()
-		return r.err != nil || q.take(r) || q.recvCQ.arm() && q.take(r)
-	}
-	return r
-}}
-
-func (q *datagramQP) Receive(buf []byte) (verbs.Datagram, error) {
-	r := receptions.Get().(*reception)
-	r.q, r.buf = q, buf
-	if err := q.recvCQ.raw.Read(r.try); err != nil {
-		r.err = q.waitError(err)
-	}
-	datagram, err := r.datagram, r.err
-	*r = reception{try: r.try}
-	receptions.Put(r)
-	return datagram, err
-}
-
-// take gives r the next datagram or an error, if there is one.
-func (q *datagramQP) take(r *reception) bool {
-	for {
-		if len(q.arrived) == 0 {
-			if q.arrived = q.recvCQ.poll(); len(q.arrived) == 0 {
-				return false
-			}
-		}
-		wc := &q.arrived[0]
-		q.arrived = q.arrived[1:]
-		if wc.status == wcFlushed {
-			r.err = q.broke()
-			return true
-		}
-		ok := wc.status == wcSuccess && wc.length >= grhSize && wc.length <= uint32(grhSize+q.mtu)
-		if ok {
-			packet := q.buffer(wc.id)[:wc.length]
-			if r.datagram.From, ok = q.source(wc, (*[grhSize]byte)(packet)); ok {
-				copy(r.buf, packet[grhSize:])
-				r.datagram.Len, r.datagram.HasImm = len(packet)-grhSize, wc.flags&wcHasImm != 0
-				if r.datagram.HasImm {
-					r.datagram.Imm = networkOrder(wc.imm)
-				}
-			}
-		}
-		if r.err = q.repost(wc.id); ok || r.err != nil {
-			return true
-		}
-	}
-}
-
-// broke ends a queue pair that its device has stopped, and returns the cause.
-func (q *datagramQP) broke() error {
+// failStopped ends a queue pair that its device has stopped, and returns the
+// cause. It does not block, so the caller may hold either lock.
+func (q *datagramQP) failStopped() error {
 	var err error = &deviceError{"the datagram queue pair has stopped"}
 	if q.dev.removed() {
 		err = verbs.ErrDeviceRemoved
@@ -303,106 +244,17 @@ func (q *datagramQP) broke() error {
 	return q.err()
 }
 
-// source returns the way back to a packet's sender, unless the packet was for
-// another of the port's addresses.
-func (q *datagramQP) source(wc *ibvWC, header *[grhSize]byte) (verbs.Destination, bool) {
-	from := verbs.Destination{QPN: wc.sourceQP, QKey: udpQKey, MTU: q.mtu}
-	src, dst := netip.AddrFrom16([16]byte(header[8:])), netip.AddrFrom16([16]byte(header[24:]))
-	if q.provider.network == InfiniBand {
-		from.LID, from.ServiceLevel = wc.sourceLID, wc.sl
-		if wc.flags&wcHasGRH != 0 {
-			from.GID = src
-		}
-		return from, true
-	}
-	if q.addr.Addr().Is4() { // its header is the last 20 bytes
-		src, dst = netip.AddrFrom4([4]byte(header[32:])), netip.AddrFrom4([4]byte(header[36:]))
-	}
-	from.Addr = inZone(netip.AddrPortFrom(src, 0), q.path.Interface).Addr()
-	return from, dst == q.addr.Addr().WithZone("")
-}
-
-func (q *datagramQP) SetReadDeadline(t time.Time) error {
-	if err := q.recvCQ.file.SetReadDeadline(t); err != nil {
-		return q.waitError(err)
-	}
-	return nil
-}
-
-func (q *datagramQP) Send(to verbs.Destination, payload []byte, imm uint32, hasImm bool) error {
-	limit := q.mtu
-	if to.MTU > 0 {
-		limit = min(limit, to.MTU)
-	}
-	if err := verbs.CheckSize("datagram", len(payload), limit); err != nil {
-		return err
-	}
-	q.sendMu.Lock()
-	defer q.sendMu.Unlock()
-	if err := q.err(); err != nil {
-		return err
-	}
-	handle, err := q.handleFor(to)
-	if err != nil {
-		return err
-	}
-	if err := q.awaitSends(datagramSends - 1); err != nil {
-		return err
-	}
-	buf := q.buffer(datagramRecvs + q.sent%datagramSends)
-	q.sendSGE = ibvSGE{addr: addressOf(&buf[0]), length: uint32(copy(buf, payload)), key: q.buffers.LocalKey}
-	q.sendWR = ibvSendWR{
-		opcode: wrSend, flags: sendSignaled, remote: uint64(handle), key: to.QPN, qkey: to.QKey,
-		sges: addressOf(&q.sendSGE), sgesLen: int32(min(len(payload), 1)),
-	}
-	if hasImm {
-		q.sendWR.opcode, q.sendWR.imm = wrSendImm, networkOrder(imm)
-	}
-	if r := q.sendCall.call(); r != 0 {
-		return q.dev.failure("ibv_post_send", errnoOf(r))
-	}
-	q.sent++
-	return nil
-}
-
-// awaitSends waits until at most n sends are unfinished.
-func (q *datagramQP) awaitSends(n uint64) error {
-	for q.sent-q.freed > n {
-		if err := q.sendCQ.raw.Read(q.reapOrArm); err != nil {
-			return q.waitError(err)
-		}
-	}
-	return q.err()
-}
-
-// reap frees the buffers of finished sends, and reports whether there were any.
-func (q *datagramQP) reap() bool {
-	wcs := q.sendCQ.poll()
-	for i := range wcs {
-		if wcs[i].status != wcSuccess {
-			_ = q.broke()
-		}
-	}
-	q.freed += uint64(len(wcs))
-	return len(wcs) > 0
-}
-
 func (q *datagramQP) evict() { q.end(verbs.ErrDeviceRemoved) }
 
 func (q *datagramQP) Close() error {
-	q.cause.Store(&errClosed)
+	q.cause.Store(new(net.ErrClosed))
 	q.end(net.ErrClosed)
 	return nil
 }
 
-var errClosed = net.ErrClosed
-
-// lastSends is how long Close lets the device finish what Send has accepted.
-const lastSends = 250 * time.Millisecond
-
-// end frees whatever has been made.
+// end frees whatever has been created. Only the first call does anything.
 func (q *datagramQP) end(err error) {
-	q.once.Do(func() {
+	q.endOnce.Do(func() {
 		q.cause.CompareAndSwap(nil, &err)
 		close(q.ended)
 		if q.stopWatch != nil {
@@ -412,16 +264,17 @@ func (q *datagramQP) end(err error) {
 			q.id.destroy()
 		}
 		if q.sendCQ != nil {
-			_ = q.sendCQ.file.SetReadDeadline(time.Now().Add(lastSends))
+			_ = q.sendCQ.file.SetReadDeadline(time.Now().Add(closeTimeout))
 		}
 		q.sendMu.Lock()
 		defer q.sendMu.Unlock()
-		_ = q.awaitSends(0)
+		_ = q.awaitSendsLocked(0)
+		// Taking the lock waits for a Receive that is under way.
 		q.recvMu.Lock()
 		q.arrived = nil
 		q.recvMu.Unlock()
 		if q.qp != nil {
-			_ = c.destroyQP.do(addressOf(q.qp))
+			ffi.DestroyQP(q.qp)
 		}
 		q.handles.clear()
 		for _, cq := range []*completionQueue{q.recvCQ, q.sendCQ} {
@@ -435,11 +288,6 @@ func (q *datagramQP) end(err error) {
 		if q.domain != nil {
 			q.domain.release()
 		}
-		q.dev.leave(q)
+		q.dev.dropResource(q)
 	})
-}
-
-// errNoGID is for an address that has left the GID table.
-func (q *datagramQP) errNoGID() error {
-	return fmt.Errorf("%w: %s has no RoCEv2 GID for %v", verbs.ErrNoDevice, q.dev.name, q.addr.Addr())
 }

@@ -11,80 +11,90 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
-	"unsafe"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// linger is how long a device stays open after its last use, so that a run of
-// short connections opens it once.
-const linger = 100 * time.Millisecond
+// idleTimeout is how long a device stays open after its last use, so that a run
+// of short connections opens it once.
+const idleTimeout = 100 * time.Millisecond
 
 // A device is an open RDMA device, with the one event channel that serves all of
 // its connections. It is open while something holds a reference.
 type device struct {
 	name   string
 	iwarp  bool
-	ctx    *ibvContext
-	limits ibvDeviceAttr
-	// inlineLimit falls as the device refuses queue pairs.
+	quirks quirks
+	ctx    *ffi.Context
+	limits ffi.DeviceAttr
+	// inlineLimit is the most inline data to ask for. It falls as the device
+	// refuses queue pairs.
 	inlineLimit atomic.Int32
-	// addressGeneration advances when address handles may have gone stale.
+	// addressGeneration advances when address handles and routes may have gone stale.
 	addressGeneration atomic.Uint32
-	vector            atomic.Uint32 // counts completion queues
-	routes            routeCache
+	// cqCount counts completion queues, to spread them over the interrupt vectors.
+	cqCount atomic.Uint32
+	routes  routeCache
 
-	channel *rdmaEventChannel
-	// sentinel is bound to the device, to hear of its removal when no connection
-	// would, and borrowed is the context that librdmacm opened for it.
-	sentinel *identifier
+	channel *ffi.EventChannel
+	// removalID is bound to the device, so that its removal raises an event even
+	// when there is no connection.
+	removalID *cmID
+	// borrowed is the context that librdmacm opened for removalID.
 	borrowed borrowedContext
-	filler   uintptr
-	readers  [3]*reader
-	// These make draining each kind of event wait for one in hand.
-	eventsMu, asyncMu sync.Mutex
-	gone              chan struct{}
+	// paddingCQ is zero unless the device has needsPaddingCQ.
+	paddingCQ uintptr
 
-	mu      sync.Mutex
-	refs    int
-	closed  bool
-	idle    *time.Timer
-	members map[member]struct{}
-	ids     map[*rdmaCMID]*identifier
-	queues  map[uintptr]asyncTarget // by queue pair and by completion queue
-	ports   map[int]ibvPortAttr
+	cmReader, asyncReader, hotplugReader *reader
+	// These are held while each kind of event is drained. When a drain returns,
+	// an event that another goroutine had already read has been handled too.
+	cmEventsMu, asyncEventsMu sync.Mutex
+	// gone is closed when the device is removed.
+	gone chan struct{}
+
+	mu        sync.Mutex
+	refs      int
+	closed    bool
+	idleTimer *time.Timer
+	resources map[resource]struct{}
+	ids       map[*ffi.CMID]*cmID
+	handlers  map[uintptr]asyncHandler // by the address of a queue pair or completion queue
+	ports     map[int]ffi.PortAttr     // cleared by each event of a port
 }
 
-// A member is something that holds kernel objects of a device's.
-type member interface {
-	// evict frees them soon, because the device is being removed. Removal
-	// blocks until every process has let go, and owners may be slow to.
+// A resource is something that holds kernel objects on a device.
+type resource interface {
+	// evict frees the kernel objects soon, because the device is being removed.
+	// Removal blocks until every process has freed its objects, and the
+	// application may be slow to call Close.
 	evict()
 }
 
-// An asyncTarget takes the asynchronous events of its queues.
-type asyncTarget interface{ asyncEvent(kind uint32) }
-
-// opened holds the open devices by name. Its lock covers opening and closing.
-var opened struct {
+// openDevices holds the open devices by name. Its lock is held while a device
+// opens or closes.
+var openDevices struct {
 	sync.Mutex
-	devices map[string]*device
+	byName map[string]*device
 }
 
-// acquire returns a reference to the device of a port that holds addr.
-func acquire(p sysfs.Port, addr netip.Addr) (*device, error) {
-	opened.Lock()
-	defer opened.Unlock()
-	if d := opened.devices[p.Device]; d != nil && d.retain() {
+// acquireDevice returns a reference to the device of a port that holds addr.
+func acquireDevice(p sysfs.Port, addr netip.Addr) (*device, error) {
+	openDevices.Lock()
+	defer openDevices.Unlock()
+	if d := openDevices.byName[p.Device]; d != nil && d.retain() {
 		return d, nil
 	}
 	d := &device{
-		name: p.Device, iwarp: p.Network == IWARP, gone: make(chan struct{}), refs: 1,
-		members: map[member]struct{}{}, ids: map[*rdmaCMID]*identifier{},
-		queues: map[uintptr]asyncTarget{}, ports: map[int]ibvPortAttr{},
+		name:      p.Device,
+		iwarp:     p.Network == IWARP,
+		gone:      make(chan struct{}),
+		refs:      1,
+		resources: map[resource]struct{}{},
+		ids:       map[*ffi.CMID]*cmID{},
+		handlers:  map[uintptr]asyncHandler{},
+		ports:     map[int]ffi.PortAttr{},
 	}
 	d.inlineLimit.Store(maxInline)
 	if err := d.open(addr); err != nil {
@@ -92,74 +102,47 @@ func acquire(p sysfs.Port, addr netip.Addr) (*device, error) {
 		sysfs.Host.Invalidate()
 		return nil, err
 	}
-	if opened.devices == nil {
-		opened.devices = make(map[string]*device)
+	if openDevices.byName == nil {
+		openDevices.byName = make(map[string]*device)
 	}
-	opened.devices[d.name] = d
+	openDevices.byName[d.name] = d
 	return d, nil
 }
 
-func (d *device) open(addr netip.Addr) (err error) {
-	// Listing allocates what librdmacm later sorts by address, cut to 32 bits.
-	// The main thread's heap lies too far from the others' for that to work.
-	offMainThread(func() { err = d.openContext() })
-	if err != nil {
+// open needs the lock of openDevices. If it fails, the caller calls close.
+func (d *device) open(addr netip.Addr) error {
+	if err := d.openContext(); err != nil {
 		return err
 	}
-	if errno := c.queryDevice.do(addressOf(d.ctx), uintptr(unsafe.Pointer(&d.limits))); errno != 0 {
+	if errno := ffi.QueryDevice(d.ctx, &d.limits); errno != 0 {
 		return callError("ibv_query_device", errno)
 	}
-	if d.isSIW() {
-		// siw numbers the pages of a context's queues from 0, and its library
-		// takes page 144 for a failure, for good: the queue is destroyed and
-		// the next one gets the same number. This one covers that page.
-		const entries = 1 << 15
-		d.filler, _ = c.createCQ.create(addressOf(d.ctx), entries, 0, 0, 0)
+	d.quirks = quirksOf(d.iwarp, d.limits.Vendor)
+	if d.quirks.needsPaddingCQ {
+		d.paddingCQ = createPaddingCQ(d.ctx)
 	}
-	channel, errno := c.createEventChannel.create()
+	channel, errno := ffi.CreateEventChannel()
 	if errno != 0 {
-		if err := checkNode(cmNode, "rdma_ucm"); err != nil {
+		if err := checkCMNode(); err != nil {
 			return err
 		}
 		return callError("rdma_create_event_channel", errno)
 	}
-	d.channel = at[rdmaEventChannel](channel)
-	if d.readers[0], err = shareReader(d.channel.fd, d.drainEvents, d.remove); err != nil {
+	d.channel = channel
+	if err := d.startReaders(); err != nil {
 		return err
 	}
-	if d.readers[1], err = shareReader(d.ctx.asyncFD, d.drainAsync, d.remove); err != nil {
-		return err
-	}
-	// Depending on the order in which modules were loaded, the kernel waits for
-	// this process before it tells the connection manager. Where there is no
-	// such socket, that one case goes unnoticed.
-	node := unix.ByteSliceToString(d.ctx.device.node[:])
-	d.readers[2], _ = watchHotplug(func(h hotplug) {
-		if h.removed && h.name == node {
-			d.remove()
-		}
-	})
-	return d.bindSentinel(addr)
+	return d.bindRemovalID(addr)
 }
 
 func (d *device) openContext() error {
-	count := new(int32)
-	list, errno := c.getDeviceList.create(uintptr(unsafe.Pointer(count)))
-	if errno == 0 {
-		defer c.freeDeviceList.direct(list)
-		for _, entry := range unsafe.Slice(at[*ibvDevice](list), *count) {
-			if unix.ByteSliceToString(entry.name[:]) == d.name {
-				var ctx uintptr
-				ctx, errno = c.openDevice.create(addressOf(entry))
-				d.ctx = at[ibvContext](ctx)
-			}
-		}
-	}
-	switch {
-	case d.ctx != nil:
+	ctx, errno := ffi.OpenDevice(d.name)
+	if ctx != nil {
+		d.ctx = ctx
 		return nil
-	case errno == syscall.EAGAIN || errno == syscall.EMFILE:
-		return d.shortage("context", errno, 0)
+	}
+	if errno == syscall.EAGAIN || errno == syscall.EMFILE {
+		return d.creationError("context", errno, 0)
 	}
 	if node := checkVerbsNode(d.name); node.Err != nil {
 		return node.Err
@@ -170,44 +153,45 @@ func (d *device) openContext() error {
 	return fmt.Errorf("%w: libibverbs has no driver for %s; install ibverbs-providers", verbs.ErrNoDevice, d.name)
 }
 
-func (d *device) isSIW() bool { return d.limits.vendor == vendorSIW }
-
-func (d *device) bindSentinel(addr netip.Addr) (err error) {
-	d.borrowed = reclaim(d.ctx)
-	// No IP service uses this port space, so the sentinel takes nobody's port.
-	if d.sentinel, err = d.newIdentifier(spaceIB); err != nil {
+// bindRemovalID needs the lock of openDevices.
+func (d *device) bindRemovalID(addr netip.Addr) error {
+	d.borrowed = restoreContext(d.ctx)
+	// No IP service uses this port space, so the identifier takes nobody's port.
+	id, err := d.newID(ffi.PortSpaceIB)
+	if err != nil {
 		return err
 	}
-	if err := d.sentinel.bind(netip.AddrPortFrom(addr, 0)); err != nil {
+	d.removalID = id
+	if err := id.bind(netip.AddrPortFrom(addr, 0)); err != nil {
 		return err
 	}
-	d.borrowed = borrow(d.sentinel.c.verbs)
+	d.borrowed = borrowContext(id.raw.Verbs)
 	return nil
 }
 
-// close frees what open made. The caller holds the lock of opened.
+// close frees what open made. It needs the lock of openDevices.
 func (d *device) close() {
-	for _, r := range d.readers {
-		r.stop()
-	}
+	d.cmReader.stop()
+	d.asyncReader.stop()
+	d.hotplugReader.stop()
 	contextsMu.Lock()
-	if d.sentinel != nil {
-		d.sentinel.destroy()
+	if d.removalID != nil {
+		d.removalID.destroy()
 	}
-	// Software devices cannot be removed while a context is open, and nothing
-	// will be listening for that.
-	if d.removed() || d.isSIW() || d.limits.vendor == vendorRXE {
-		d.borrowed.park()
+	// From here on nothing listens for the device's removal, so librdmacm's context
+	// must not be left to block it.
+	if d.removed() || d.quirks.contextBlocksRemoval {
+		d.borrowed.detach()
 	}
 	contextsMu.Unlock()
 	if d.channel != nil {
-		c.destroyEventChannel.direct(addressOf(d.channel))
+		ffi.DestroyEventChannel(d.channel)
 	}
-	if d.filler != 0 {
-		c.destroyCQ.direct(d.filler)
+	if d.paddingCQ != 0 {
+		ffi.DestroyCQ(d.paddingCQ)
 	}
 	if d.ctx != nil {
-		c.closeDevice.direct(addressOf(d.ctx))
+		ffi.CloseDevice(d.ctx)
 	}
 }
 
@@ -227,59 +211,61 @@ func (d *device) release() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.refs--
-	d.closeSoon()
+	d.scheduleCloseLocked()
 }
 
-func (d *device) closeSoon() {
+// scheduleCloseLocked starts the idle timer if no reference is left.
+func (d *device) scheduleCloseLocked() {
 	if d.refs > 0 || d.closed {
 		return
 	}
-	wait := linger
+	wait := idleTimeout
 	if d.removed() {
 		wait = 0
 	}
-	if d.idle == nil {
-		d.idle = time.AfterFunc(wait, d.closeIfIdle)
+	if d.idleTimer == nil {
+		d.idleTimer = time.AfterFunc(wait, d.closeIfIdle)
 	} else {
-		d.idle.Reset(wait)
+		d.idleTimer.Reset(wait)
 	}
 }
 
 func (d *device) closeIfIdle() {
-	opened.Lock()
-	defer opened.Unlock()
+	openDevices.Lock()
+	defer openDevices.Unlock()
 	d.mu.Lock()
-	idle := d.refs == 0 && !d.closed
-	d.closed = d.closed || idle
-	d.mu.Unlock()
-	if idle {
-		if opened.devices[d.name] == d {
-			delete(opened.devices, d.name)
-		}
-		d.close()
+	if d.refs != 0 || d.closed {
+		d.mu.Unlock()
+		return
 	}
+	d.closed = true
+	d.mu.Unlock()
+	if openDevices.byName[d.name] == d {
+		delete(openDevices.byName, d.name)
+	}
+	d.close()
 }
 
-// join adds a member and a reference for it, until leave.
-func (d *device) join(m member) error {
+// addResource registers r for eviction, and holds a reference for it.
+func (d *device) addResource(r resource) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.closed || d.removed() {
 		return verbs.ErrDeviceRemoved
 	}
 	d.refs++
-	d.members[m] = struct{}{}
+	d.resources[r] = struct{}{}
 	return nil
 }
 
-// leave undoes join, if that has not been done.
-func (d *device) leave(m member) {
+// dropResource undoes addResource. It does nothing if r is not registered.
+func (d *device) dropResource(r resource) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if _, ok := d.members[m]; ok {
-		delete(d.members, m)
+	if _, ok := d.resources[r]; ok {
+		delete(d.resources, r)
 		d.refs--
-		d.closeSoon()
+		d.scheduleCloseLocked()
 	}
 }
 
@@ -292,29 +278,30 @@ func (d *device) removed() bool {
 	}
 }
 
-// remove ends everything on a device that is going away. It does not block.
-func (d *device) remove() {
+// handleRemoval ends everything on a device that is going away. It does not block.
+func (d *device) handleRemoval() {
 	d.mu.Lock()
 	if d.removed() {
 		d.mu.Unlock()
 		return
 	}
 	close(d.gone)
-	members, ids := slices.Collect(maps.Keys(d.members)), slices.Collect(maps.Values(d.ids))
-	d.closeSoon()
+	resources := slices.Collect(maps.Keys(d.resources))
+	ids := slices.Collect(maps.Values(d.ids))
+	d.scheduleCloseLocked()
 	d.mu.Unlock()
 
 	sysfs.Host.Invalidate()
 	for _, id := range ids {
 		id.end(verbs.ErrDeviceRemoved)
 	}
-	for _, m := range members {
-		go m.evict()
+	for _, r := range resources {
+		go r.evict()
 	}
 }
 
-// port returns the attributes of a port, as of the device's last event.
-func (d *device) port(num int) (ibvPortAttr, error) {
+// cachedPort returns the attributes of a port, as of the device's last event.
+func (d *device) cachedPort(num int) (ffi.PortAttr, error) {
 	d.mu.Lock()
 	attr, ok := d.ports[num]
 	d.mu.Unlock()
@@ -324,10 +311,10 @@ func (d *device) port(num int) (ibvPortAttr, error) {
 	return d.queryPort(num)
 }
 
-func (d *device) queryPort(num int) (ibvPortAttr, error) {
-	var attr ibvPortAttr
-	if errno := c.queryPort.do(addressOf(d.ctx), uintptr(num), uintptr(unsafe.Pointer(&attr))); errno != 0 {
-		return attr, d.failure("ibv_query_port", errno)
+func (d *device) queryPort(num int) (ffi.PortAttr, error) {
+	var attr ffi.PortAttr
+	if errno := ffi.QueryPort(d.ctx, num, &attr); errno != 0 {
+		return attr, d.callError("ibv_query_port", errno)
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -335,64 +322,33 @@ func (d *device) queryPort(num int) (ibvPortAttr, error) {
 	return attr, nil
 }
 
-// failure describes a failed call, which removal would explain.
-func (d *device) failure(call string, errno syscall.Errno) error {
-	// The kernel destroys a removed device's identifiers before we may know.
+// callError describes a failed call, which may be due to the device's removal.
+func (d *device) callError(call string, errno syscall.Errno) error {
+	// ENXIO means that the kernel has destroyed a removed device's identifiers,
+	// which it may do before the event is read.
 	if d.removed() || errno == syscall.ENXIO {
 		return verbs.ErrDeviceRemoved
 	}
 	return callError(call, errno)
 }
 
-// route sends the asynchronous events of queues to target, or nowhere if nil.
-func (d *device) route(target asyncTarget, queues ...uintptr) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	for _, queue := range queues {
-		if target == nil {
-			delete(d.queues, queue)
-		} else {
-			d.queues[queue] = target
+// creationError describes a failure to create an object that pins need bytes.
+func (d *device) creationError(what string, errno syscall.Errno, need int64) error {
+	if d.removed() {
+		return verbs.ErrDeviceRemoved
+	}
+	if errno == syscall.ENOMEM || errno == syscall.EPERM {
+		limit, used := memoryLimit(), memoryUsed()
+		if limit > 0 && need > 0 && used+need > limit {
+			return &verbs.MemoryLimitError{Limit: limit, Used: used, Need: need}
 		}
 	}
-}
-
-func (d *device) drainAsync() {
-	d.asyncMu.Lock()
-	defer d.asyncMu.Unlock()
-	e := new(ibvAsyncEvent)
-	for c.getAsyncEvent.direct(addressOf(d.ctx), uintptr(unsafe.Pointer(e))) == 0 {
-		// Until the event is acknowledged, its queue cannot be destroyed and
-		// its address used again.
-		d.mu.Lock()
-		target := d.queues[e.element]
-		d.mu.Unlock()
-		c.ackAsyncEvent.direct(uintptr(unsafe.Pointer(e)))
-		d.asyncEvent(e.kind, target)
+	switch errno {
+	case syscall.EAGAIN:
+		return fmt.Errorf("%w: the rdma cgroup allows no further %s on %s; raise its rdma.max",
+			verbs.ErrNoQueuePairs, what, d.name)
+	case syscall.ENOMEM, syscall.ENOSPC, syscall.EBUSY:
+		return fmt.Errorf("%w: %s has no further %s to give (%s)", verbs.ErrNoQueuePairs, d.name, what, errno.Error())
 	}
-}
-
-func (d *device) asyncEvent(kind uint32, target asyncTarget) {
-	change := verbs.Change{Kind: verbs.PathChanged}
-	switch kind {
-	case asyncDeviceFatal:
-		d.remove()
-		change = verbs.Change{Kind: verbs.DeviceChanged, Down: true}
-	case asyncPortActive, asyncPortError:
-		// No Down: without the interface, that would condemn other ports too.
-		change.Kind = verbs.LinkChanged
-	case asyncGIDChange:
-		change.Kind = verbs.AddressChanged
-	case asyncLIDChange, asyncPKeyChange, asyncSMChange, asyncReregister:
-	default:
-		if target != nil {
-			target.asyncEvent(kind)
-		}
-		return
-	}
-	d.mu.Lock()
-	clear(d.ports)
-	d.mu.Unlock()
-	d.addressGeneration.Add(1)
-	broadcast(change)
+	return callError("new "+what+" on "+d.name, errno)
 }

@@ -5,7 +5,6 @@ package rdmacore
 import (
 	"fmt"
 	"net/netip"
-	"os"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -15,72 +14,20 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// openDevice holds the device on a rail open until the test ends.
-func openDevice(tb testing.TB, rail lab.Rail) *device {
-	addr := lab.Guest(tb, 1).Addr(rail)
-	port, _, err := New(rail.Network(), nil).binding(addr)
-	require.NoError(tb, err)
-	d, err := acquire(port, addr)
-	require.NoError(tb, err)
-	tb.Cleanup(d.release)
-	return d
-}
-
-// intercept has calls of *f go through around, until the test ends.
-func intercept[F function | uintptr](tb testing.TB, f *F, around func(args [3]uintptr, call func() uintptr) uintptr) {
-	original := *f
-	*f = F(purego.NewCallback(func(a, b, c uintptr) uintptr {
-		return around([3]uintptr{a, b, c}, func() uintptr {
-			r, _, _ := purego.SyscallN(uintptr(original), a, b, c)
-			return r
-		})
-	}))
-	tb.Cleanup(func() { *f = original })
-}
-
-// streamPair returns the ends of a stream through the device on a rail.
-func streamPair(tb testing.TB, rail lab.Rail) (client, server *stream.Conn) {
-	s := ownAddress(tb, rail)
-	l, err := s.Server.Listen(netip.AddrPortFrom(s.ListenAddr, 0), verbs.ListenConfig{})
-	require.NoError(tb, err)
-	defer l.Close()
-	path, err := s.Client.Route(tb.Context(), verbs.Query{Remote: l.Addr()})
-	require.NoError(tb, err)
-	g, ctx := errgroup.WithContext(tb.Context())
-	g.Go(func() (err error) {
-		client, err = stream.Dial(ctx, s.Client, path, stream.Config{})
-		return err
-	})
-	g.Go(func() error {
-		req, err := l.Next(ctx)
-		if err != nil {
-			return err
-		}
-		hello, err := stream.ParseHello(req.Params().PrivateData)
-		if err == nil {
-			server, err = stream.Accept(ctx, req, hello, stream.Config{})
-		}
-		return err
-	})
-	require.NoError(tb, g.Wait())
-	tb.Cleanup(client.Abort)
-	tb.Cleanup(server.Abort)
-	return client, server
-}
-
 func TestLabDevice(t *testing.T) {
 	eachDevice(t, func(t *testing.T, rail lab.Rail) {
 		t.Run("Vendor", func(t *testing.T) {
-			require.Equal(t, map[lab.Rail]uint32{lab.RXE1: vendorRXE, lab.SIW: vendorSIW}[rail], openDevice(t, rail).limits.vendor)
+			want := map[lab.Rail]uint32{lab.RXE1: vendorRXE, lab.SIW: vendorSIW}[rail]
+			require.Equal(t, want, openDevice(t, rail).limits.Vendor)
 		})
-		t.Run("Meagre", func(t *testing.T) { checkMeagreDevice(t, rail) })
+		t.Run("MinimalLimits", func(t *testing.T) { checkMinimalLimits(t, rail) })
 		t.Run("CompletionBeforeArming", func(t *testing.T) { checkCompletionBeforeArming(t, rail) })
 		t.Run("CompletionTakenByAnother", func(t *testing.T) { checkCompletionTaken(t, rail) })
 		if rail != lab.SIW {
@@ -89,19 +36,22 @@ func TestLabDevice(t *testing.T) {
 	})
 }
 
-// checkMeagreDevice has a device claim one segment and one Read, and refuse
-// inline data.
-func checkMeagreDevice(t *testing.T, rail lab.Rail) {
+// checkMinimalLimits makes a device report limits of one segment and one Read,
+// and refuse inline data.
+func checkMinimalLimits(t *testing.T, rail lab.Rail) {
 	d := openDevice(t, rail)
 	limits := d.limits
-	t.Cleanup(func() { d.limits = limits; d.inlineLimit.Store(maxInline) })
-	d.limits.maxSGE, d.limits.maxReadSGE, d.limits.maxInitiator, d.limits.maxResponder = 1, 1, 1, 1
-	intercept(t, &c.createQP, func(args [3]uintptr, call func() uintptr) uintptr {
-		if at[ibvQPInitAttr](args[1]).inline == 0 {
+	t.Cleanup(func() {
+		d.limits = limits
+		d.inlineLimit.Store(maxInline)
+	})
+	d.limits.MaxSGE, d.limits.MaxReadSGE, d.limits.MaxInitiator, d.limits.MaxResponder = 1, 1, 1, 1
+	intercept(t, ffi.Symbol("ibv_create_qp"), func(args [3]uintptr, call func() uintptr) uintptr {
+		if ffi.At[ffi.QPInitAttr](args[1]).Inline == 0 {
 			return call()
 		}
-		errno, _, _ := purego.SyscallN(uintptr(c.errnoLocation))
-		*at[int32](errno) = int32(unix.EINVAL)
+		errno, _, _ := purego.SyscallN(*ffi.Symbol("__errno_location"))
+		*ffi.At[int32](errno) = int32(unix.EINVAL)
 		return 0
 	})
 
@@ -130,13 +80,13 @@ func checkMeagreDevice(t *testing.T, rail lab.Rail) {
 }
 
 // quietPair returns a receiver with a receive posted, and a function that fills
-// it. No keepalive will rescue a waiter that sleeps through that.
+// it. Keepalives are off, so a waiter that misses that completion never wakes.
 func quietPair(t *testing.T, rail lab.Rail) (receiver *queuePair, send func() error) {
 	cfg := conformance.Config()
 	cfg.FailureTimeout, cfg.Timers.Keepalive = time.Hour, -1
 	client, server := conformance.Pair(t, ownAddress(t, rail), cfg)
 	require.NoError(t, server.PostRecv([]verbs.RecvWR{{ID: 7}}))
-	time.Sleep(2 * holdSends)
+	time.Sleep(2 * maxSendHold)
 	return server.(*queuePair), func() error { return client.PostSend([]verbs.SendWR{{Op: verbs.OpSend}}) }
 }
 
@@ -159,11 +109,13 @@ func requireReceive(t *testing.T, done <-chan verbs.Completion) {
 	}
 }
 
+// checkCompletionBeforeArming makes a completion arrive between the poll and the
+// request for an event.
 func checkCompletionBeforeArming(t *testing.T, rail lab.Rail) {
 	q, send := quietPair(t, rail)
 	var sent error
-	q.cq.armCall.callsGo = true
-	intercept(t, &q.cq.armCall.f, func(_ [3]uintptr, arm func() uintptr) uintptr {
+	q.cq.armCall.CallsGo = true
+	intercept(t, &q.cq.armCall.Func, func(_ [3]uintptr, arm func() uintptr) uintptr {
 		sent = send()
 		time.Sleep(100 * time.Millisecond)
 		return arm()
@@ -172,6 +124,8 @@ func checkCompletionBeforeArming(t *testing.T, rail lab.Rail) {
 	require.NoError(t, sent)
 }
 
+// checkCompletionTaken makes another goroutine poll the completion that a parked
+// waiter is waiting for.
 func checkCompletionTaken(t *testing.T, rail lab.Rail) {
 	q, send := quietPair(t, rail)
 	done := startWait(q)
@@ -179,7 +133,8 @@ func checkCompletionTaken(t *testing.T, rail lab.Rail) {
 	time.Sleep(20 * time.Millisecond)
 	q.pollMu.Lock()
 	err := send()
-	for deadline := time.Now().Add(lab.Patience); err == nil && !q.fetch() && time.Now().Before(deadline); {
+	deadline := time.Now().Add(lab.Patience)
+	for err == nil && !q.fillReadyLocked() && time.Now().Before(deadline) {
 		time.Sleep(time.Millisecond)
 	}
 	q.pollMu.Unlock()
@@ -187,12 +142,12 @@ func checkCompletionTaken(t *testing.T, rail lab.Rail) {
 	requireReceive(t, done)
 }
 
-// checkSharedRoute takes InfiniBand's way through resolution, which on RoCE is
-// that of a path with a flow label.
+// checkSharedRoute checks the route cache. InfiniBand always uses it, and RoCE
+// does for a path with a flow label.
 func checkSharedRoute(t *testing.T, rail lab.Rail) {
 	d, s := openDevice(t, rail), ownAddress(t, rail)
 	var queries atomic.Int32
-	intercept(t, &c.resolveRoute, func(_ [3]uintptr, call func() uintptr) uintptr {
+	intercept(t, ffi.Symbol("rdma_resolve_route"), func(_ [3]uintptr, call func() uintptr) uintptr {
 		queries.Add(1)
 		return call()
 	})
@@ -206,7 +161,8 @@ func checkSharedRoute(t *testing.T, rail lab.Rail) {
 			return err
 		}
 		defer qp.Close()
-		if route := qp.(*queuePair).id.path(); route.flowLabel != [4]byte{3: byte(label)} || route.trafficClass != qos.Bulk.TrafficClass() {
+		route := qp.(*queuePair).id.path()
+		if route.FlowLabel != [4]byte{3: byte(label)} || route.TrafficClass != qos.Bulk.TrafficClass() {
 			return fmt.Errorf("the route for label %d is %+v", label, *route)
 		}
 		return nil
@@ -218,34 +174,7 @@ func checkSharedRoute(t *testing.T, rail lab.Rail) {
 	}
 	require.NoError(t, g.Wait())
 	require.LessOrEqual(t, queries.Swap(0), 1+int32(time.Since(began)/routeMaxAge))
-	d.asyncEvent(asyncLIDChange, nil)
+	d.dispatchAsyncEvent(ffi.AsyncLIDChange, nil)
 	require.NoError(t, dial(1))
 	require.EqualValues(t, 1, queries.Load())
-}
-
-// TestLabWhatIsMissing takes each prerequisite away in turn, in a mount namespace.
-func TestLabWhatIsMissing(t *testing.T) {
-	guest := lab.Guest(t, 1)
-	if !guest.Enter(t) {
-		return
-	}
-	if lab.Role() == "deprived" {
-		_, err := New(RoCE, nil).Listen(netip.AddrPortFrom(guest.Addr(lab.RXE1), 0), verbs.ListenConfig{})
-		require.ErrorIs(t, err, verbs.ErrNoDevice)
-		fmt.Println(err)
-		return
-	}
-	const libraries = "/usr/lib/x86_64-linux-gnu/"
-	for hide, want := range map[string]string{
-		"mount --bind /dev/null " + libraries + cmLibrary:    "cannot load librdmacm.so.1 .* install librdmacm1",
-		"mount --bind /dev/null " + libraries + verbsLibrary: "cannot load libibverbs.so.1 .* install libibverbs1",
-		"mount -t tmpfs none /etc/libibverbs.d":              "no driver for rxe1; install ibverbs-providers",
-		"mount -t tmpfs none /dev/infiniband":                "/dev/infiniband/rdma_cm is missing",
-		"mount -t tmpfs none /sys/class/infiniband":          "this host has none",
-	} {
-		line := fmt.Sprintf("%s && LAB_DIR=%s LAB_ROLE=deprived %s -test.run '^%s$'", hide, os.Getenv("LAB_DIR"), os.Args[0], t.Name())
-		require.Regexp(t, want, guest.Run(t, "unshare --mount bash -c %s", lab.Quote(line)))
-	}
-	_, err := New(InfiniBand, nil).Devices()
-	require.ErrorContains(t, err, "this host has no InfiniBand port, only rxe1 (RoCE), rxe2 (RoCE), siw3 (iWARP)")
 }

@@ -9,26 +9,27 @@ import (
 
 // A Diagnosis is what this process can learn about its access to adapters.
 type Diagnosis struct {
-	// Build says why this build has no adapters, and is nil if it has. Without
-	// them, Libraries, Nodes and the memory figures are empty.
+	// Build says why this build does not support adapters, and is nil if it does.
+	// Without that support, Libraries, Nodes and the memory figures are empty.
 	Build error
 	// Libraries has a finding for each shared library, and Nodes one for each
 	// file under /dev/infiniband that the devices need.
 	Libraries, Nodes []Finding
-	// MemoryLimit is how many bytes the process may lock, or zero if nothing
-	// limits that, and MemoryUsed how many it has.
+	// MemoryLimit is how many bytes the process may lock, or zero if there is no
+	// limit. MemoryUsed is how many it has locked.
 	MemoryLimit, MemoryUsed int64
 	// Ports are those that the kernel has, whether or not they can be used.
 	Ports []PortStatus
 }
 
-// A Finding is something that adapters need, and what is wrong with it, or nil.
+// A Finding names something that adapters need. Err says what is wrong with it,
+// and is nil if nothing is.
 type Finding struct {
 	Name string
 	Err  error
 }
 
-// A PortStatus is a port, once for each interface on it.
+// A PortStatus describes a port and one of the interfaces on it.
 type PortStatus struct {
 	provider.Device
 	// Network is InfiniBand, RoCE or IWARP.
@@ -49,6 +50,6 @@ func Diagnose() Diagnosis {
 			d.Ports = append(d.Ports, PortStatus{Device: device, Network: p.Network, GIDs: gids})
 		}
 	}
-	d.inspect()
+	d.inspectAccess()
 	return d
 }

@@ -1,10 +1,48 @@
-// Package rdmacore is the device back end: InfiniBand, RoCE and iWARP adapters,
-// driven through librdmacm and libibverbs, which it loads at run time.
+// Package rdmacore is the back end for InfiniBand, RoCE and iWARP adapters. It
+// drives them through librdmacm and libibverbs, which package ffi loads at run
+// time. Package sysfs lists the devices.
 //
-// librdmacm does the handshakes only. Queue pairs are made on a verbs context of
-// the package's own and moved through their states here, so that both ends of a
-// connection choose their timers and a device can be let go of completely.
+// librdmacm does only the handshakes. This package creates queue pairs on a verbs
+// context of its own and moves them through their states itself, so that both
+// ends of a connection choose their timers and a device can be closed completely.
 //
 // The files that call the libraries are built for 64-bit Linux with cgo or the
-// tag rdmadevice. Other builds report that they have no device.
+// tag rdmadevice. Other builds get unsupported.go, and report that they have no
+// device.
+//
+// # Files
+//
+//   - Ports and paths: provider, ports, watch, hotplug, diagnose, access.
+//   - Open devices: device, device_events, reader, borrowed, domain, memlock.
+//   - Connection management: cmid, handshake, resolve, routes, pathrecord, dial,
+//     listen, accept, establish, settings.
+//   - Connected queue pairs: qp, limits, post, sendqueue, poll, cq, teardown, failure.
+//   - Liveness: watchdog, liveness, proof.
+//   - Datagrams: datagram, datagram_io, sidr, addresshandle.
+//   - Workarounds for particular drivers: quirks and quirks_*. No other file asks
+//     which driver it has.
+//
+// # Locks
+//
+// Each line is an order, with the outermost lock first:
+//
+//	request.mu, queuePair.mu, pollMu, sendMu, recvMu, causeMu
+//	datagramQP.sendMu, recvMu
+//	openDevices, contextsMu, device.mu
+//	device.cmEventsMu, contextsMu
+//	device.cmEventsMu, request.mu
+//	device.asyncEventsMu, watcher.mu
+//	region.mu, domain.mu
+//
+// device.mu, domain.mu, listener.mu, handshake.mu, causeMu and staleMu are
+// innermost: no other of these locks is taken while one is held. No function
+// releases a lock that its caller holds.
+//
+// # Goroutines
+//
+// An open device has three, which read its events (device_events.go), and each
+// Watch has one for hotplug messages. A queue pair has none: the goroutine that
+// calls Wait polls, and timers run the watchdog. Short-lived goroutines tear down
+// a failed queue pair, evict the resources of a removed device, resolve a shared
+// route, cancel a SIDR request, and run the waits in quirks_siw*.go.
 package rdmacore

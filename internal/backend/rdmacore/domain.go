@@ -12,10 +12,10 @@ import (
 	"slices"
 	"sync"
 	"syscall"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -29,21 +29,27 @@ type domain struct {
 	regions map[*region]struct{}
 }
 
-// useDomain returns a reference to the domain that a QPConfig asks for.
-func (d *device) useDomain(shared verbs.Domain) (*domain, error) {
+// acquireDomain returns a reference to shared, or to a new domain if shared is nil.
+func (d *device) acquireDomain(shared verbs.Domain) (*domain, error) {
 	if shared != nil {
 		m, ok := shared.(*domain)
-		if !ok || m.dev != d && (m.dev.name != d.name || m.dev.removed()) {
+		if !ok {
+			return nil, verbs.ErrForeignDomain
+		}
+		// A domain of the same device that has since been closed is not foreign.
+		// retain reports that it has been freed.
+		sameDevice := m.dev == d || (m.dev.name == d.name && !m.dev.removed())
+		if !sameDevice {
 			return nil, verbs.ErrForeignDomain
 		}
 		return m, m.retain()
 	}
-	pd, errno := c.allocPD.create(addressOf(d.ctx))
+	pd, errno := ffi.AllocPD(d.ctx)
 	if errno != 0 {
-		return nil, d.shortage("protection domain", errno, 0)
+		return nil, d.creationError("protection domain", errno, 0)
 	}
 	m := &domain{dev: d, pd: pd, refs: 1, regions: map[*region]struct{}{}}
-	if err := d.join(m); err != nil {
+	if err := d.addResource(m); err != nil {
 		m.release()
 		return nil, err
 	}
@@ -71,8 +77,8 @@ func (m *domain) release() {
 	last := m.refs == 0
 	m.mu.Unlock()
 	if last {
-		_ = c.deallocPD.do(m.pd)
-		m.dev.leave(m)
+		ffi.DeallocPD(m.pd)
+		m.dev.dropResource(m)
 	}
 }
 
@@ -92,7 +98,7 @@ func (m *domain) Register(buf []byte, access verbs.Access) (*verbs.Region, error
 }
 
 // Alloc implements verbs.Domain. The memory is outside Go's heap, so it does not
-// count towards the next collection, and shares no page with anything else.
+// count towards the next garbage collection, and shares no page with anything else.
 func (m *domain) Alloc(n int, access verbs.Access) (*verbs.Region, error) {
 	if n <= 0 {
 		return nil, errEmptyRegion
@@ -110,17 +116,18 @@ func (m *domain) Alloc(n int, access verbs.Access) (*verbs.Region, error) {
 
 var errEmptyRegion = errors.New("cannot register an empty buffer")
 
-// A region is one registration.
+// A region is a registered memory region.
 type region struct {
 	domain *domain
 	size   int64
 	pinner runtime.Pinner
 
 	mu     sync.Mutex
-	mr     *ibvMR // nil once deregistered
-	mapped []byte // what Alloc must give back
+	mr     *ffi.MR // nil once deregistered
+	mapped []byte  // the memory that Alloc mapped, until close unmaps it
 }
 
+// register registers buf. mapped means that closing the region unmaps it.
 func (m *domain) register(buf []byte, access verbs.Access, mapped bool) (*verbs.Region, error) {
 	if len(buf) == 0 {
 		return nil, errEmptyRegion
@@ -130,20 +137,28 @@ func (m *domain) register(buf []byte, access verbs.Access, mapped bool) (*verbs.
 	}
 	r := &region{domain: m, size: int64(len(buf))}
 	r.pinner.Pin(&buf[0])
-	addr := addressOf(&buf[0])
-	mr, errno := c.regMR.create(m.pd, addr, uintptr(len(buf)), accessFlags(access))
+	addr := ffi.AddressOf(&buf[0])
+	mr, errno := ffi.RegMR(m.pd, addr, len(buf), accessFlags(access))
 	if errno != 0 {
 		r.pinner.Unpin()
 		defer m.release()
 		if errno == syscall.EFAULT {
-			return nil, fmt.Errorf("register %d bytes: they are not all mapped with the access asked for: %w", len(buf), errno)
+			return nil, fmt.Errorf("register %d bytes: they are not all mapped with the access asked for: %w",
+				len(buf), errno)
 		}
 		page := uintptr(os.Getpagesize())
-		return nil, m.dev.shortage("memory region", errno, int64((addr%page+uintptr(len(buf))+page-1)/page*page))
+		pages := (addr%page + uintptr(len(buf)) + page - 1) / page
+		return nil, m.dev.creationError("memory region", errno, int64(pages*page))
 	}
-	r.mr = at[ibvMR](mr)
+	r.mr = mr
 	verbs.RegisteredBytes.Add(r.size)
-	result := &verbs.Region{Buf: buf, Addr: uint64(addr), LocalKey: r.mr.localKey, RemoteKey: r.mr.remoteKey, Close: r.close}
+	result := &verbs.Region{
+		Buf:       buf,
+		Addr:      uint64(addr),
+		LocalKey:  mr.LocalKey,
+		RemoteKey: mr.RemoteKey,
+		Close:     r.close,
+	}
 	if mapped {
 		r.mapped = buf
 	}
@@ -159,13 +174,13 @@ func (m *domain) register(buf []byte, access verbs.Access, mapped bool) (*verbs.
 
 func accessFlags(access verbs.Access) (flags uintptr) {
 	if access&verbs.LocalWrite != 0 {
-		flags |= accessLocalWrite
+		flags |= ffi.AccessLocalWrite
 	}
 	if access&verbs.RemoteRead != 0 {
-		flags |= accessRemoteRead
+		flags |= ffi.AccessRemoteRead
 	}
 	if access&verbs.RemoteWrite != 0 {
-		flags |= accessRemoteWrite | accessLocalWrite
+		flags |= ffi.AccessRemoteWrite | ffi.AccessLocalWrite
 	}
 	return flags
 }
@@ -177,8 +192,9 @@ func (r *region) deregister() error {
 		return nil
 	}
 	m := r.domain
-	// EIO comes from a device that has gone, and took the region with it.
-	if errno := c.deregMR.do(uintptr(unsafe.Pointer(r.mr))); errno != 0 && errno != syscall.EIO && !m.dev.removed() {
+	errno := ffi.DeregMR(r.mr)
+	// EIO means that the device has been removed, which freed the region.
+	if errno != 0 && errno != syscall.EIO && !m.dev.removed() {
 		return callError("ibv_dereg_mr", errno)
 	}
 	r.mr = nil
@@ -198,7 +214,8 @@ func (r *region) close() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	buf := r.mapped
-	if r.mapped = nil; buf != nil {
+	r.mapped = nil
+	if buf != nil {
 		return unix.Munmap(buf)
 	}
 	return nil

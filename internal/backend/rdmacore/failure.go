@@ -3,67 +3,81 @@ package rdmacore
 import (
 	"errors"
 	"fmt"
+	"syscall"
+	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// A flushed queue pair has stopped without saying why. A better cause may follow.
+// These are the causes for a queue pair that stopped without saying why. A more
+// specific cause may follow.
 var (
 	errFlushed = fmt.Errorf("%w: the device stopped the queue pair without a reason, "+
 		"as it does when the peer names memory wrongly", verbs.ErrAccess)
-	errStreamEnded = fmt.Errorf("%w: it closed the connection, or one end refused the other's request", verbs.ErrDisconnected)
+	errStreamEnded = fmt.Errorf("%w: it closed the connection, or one end refused the other's request",
+		verbs.ErrDisconnected)
 )
 
-// siw reports the end of its socket, if that comes while it is sending, as a fault
-// of its own or of the peer's, even when all has been sent.
+// callError describes a failed call.
+func callError(call string, errno syscall.Errno) error {
+	if errno == syscall.ETIMEDOUT { // not wrapped, because callers would take it for a temporary error
+		return fmt.Errorf("%s: %s", call, errno.Error())
+	}
+	return fmt.Errorf("%s: %w", call, errno)
+}
 
-// completionError returns the cause behind a work completion that failed.
-func completionError(wc *ibvWC, iwarp, siw bool) error {
-	switch wc.status {
-	case wcLocalOperation:
-		if siw {
-			return errStreamEnded
-		}
-	case wcFlushed:
+// noAnswerError wraps kind, for a peer that was silent for the failure timeout.
+func noAnswerError(kind error, timeout time.Duration) error {
+	return fmt.Errorf("%w: no answer within the failure timeout of %v", kind, timeout)
+}
+
+// completionError returns the cause of a work completion that failed.
+func completionError(wc *ffi.WC, iwarp bool, q *quirks) error {
+	if q.statusMeansStreamEnded(wc.Status) {
+		return errStreamEnded
+	}
+	switch wc.Status {
+	case ffi.WCFlushed:
 		if iwarp {
 			return errStreamEnded
 		}
 		return errFlushed
-	case wcRetriesExceeded:
+	case ffi.WCRetriesExceeded:
 		return fmt.Errorf("%w: no acknowledgement after every retry "+
 			"(if only large messages fail, the MTU is smaller somewhere on the path)", verbs.ErrPeerLost)
-	case wcReceiverNotReady:
+	case ffi.WCReceiverNotReady:
 		return fmt.Errorf("%w: the peer posted no receive within Timers.QP.RNRRetries", verbs.ErrProtocol)
-	case wcRemoteAccess:
+	case ffi.WCRemoteAccess:
 		return fmt.Errorf("%w: wrong key, range or right", verbs.ErrAccess)
-	case wcLocalProtection, wcLocalAccess:
+	case ffi.WCLocalProtection, ffi.WCLocalAccess:
 		return fmt.Errorf("%w: local memory was named with a wrong key, range or right", verbs.ErrAccess)
-	case wcLocalLength:
+	case ffi.WCLocalLength:
 		return fmt.Errorf("%w: a message was too long for its receive", verbs.ErrProtocol)
-	case wcInvalidRequest:
+	case ffi.WCInvalidRequest:
 		return fmt.Errorf("%w: invalid request, such as a message too long for its receive", verbs.ErrProtocol)
-	case wcRemoteOperation:
+	case ffi.WCRemoteOperation:
 		return fmt.Errorf("%w: the peer could not carry out a request", verbs.ErrProtocol)
-	case wcBadResponse:
+	case ffi.WCBadResponse:
 		return fmt.Errorf("%w: the peer's answer fits no request", verbs.ErrProtocol)
 	}
-	return &deviceError{fmt.Sprintf("work completion status %d, vendor code %#x", wc.status, wc.vendorErr)}
+	return &deviceError{fmt.Sprintf("work completion status %d, vendor code %#x", wc.Status, wc.VendorErr)}
 }
 
-// asyncError returns the cause behind an event that names a queue, or nil if
-// the event is no failure.
-func asyncError(kind uint32, siw bool) error {
-	if siw && (kind == asyncQPFatal || kind == asyncRequestError) {
+// asyncError returns the cause of an event that names a queue, or nil if the event
+// is not a failure.
+func asyncError(kind uint32, q *quirks) error {
+	if q.eventMeansStreamEnded(kind) {
 		return errStreamEnded
 	}
 	switch kind {
-	case asyncAccessError:
+	case ffi.AsyncAccessError:
 		return fmt.Errorf("%w: the peer named memory with a wrong key, range or right", verbs.ErrAccess)
-	case asyncRequestError:
+	case ffi.AsyncRequestError:
 		return fmt.Errorf("%w: the device refused a request of the peer's", verbs.ErrProtocol)
-	case asyncQPFatal:
+	case ffi.AsyncQPFatal:
 		return &deviceError{"fatal queue pair error"}
-	case asyncCQError:
+	case ffi.AsyncCQError:
 		return &deviceError{"completion queue overrun"}
 	}
 	return nil
@@ -78,17 +92,17 @@ func (e *deviceError) Error() string {
 
 func (e *deviceError) Unwrap() error { return verbs.ErrProtocol }
 
-// explains reports whether next says more than cause, which came first. One
-// fault reaches us by three routes, completions, device events and the
-// connection manager, in any order.
-func explains(next, cause error) bool { return rank(next) > rank(cause) }
+// moreSpecific reports whether next should replace cause, which came first. One
+// fault is reported by completions, by device events and by the connection
+// manager, in any order.
+func moreSpecific(next, cause error) bool { return specificity(next) > specificity(cause) }
 
-func rank(err error) int {
-	_, vague := errors.AsType[*deviceError](err)
+func specificity(err error) int {
+	_, unexplained := errors.AsType[*deviceError](err)
 	switch {
 	case errors.Is(err, verbs.ErrDisconnected):
 		return 0
-	case err == errFlushed || vague:
+	case err == errFlushed || unexplained:
 		return 1
 	case errors.Is(err, verbs.ErrDeviceRemoved):
 		return 3

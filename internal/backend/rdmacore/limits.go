@@ -1,64 +1,64 @@
-//go:build linux && (amd64 || arm64) && (cgo || rdmadevice)
-
 package rdmacore
 
 import (
-	"bytes"
-	"fmt"
-	"math"
-	"os"
-	"syscall"
-
-	"golang.org/x/sys/unix"
-
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// memoryLimit returns how many bytes the process may lock, or zero for any.
-func memoryLimit() int64 {
-	var limit unix.Rlimit
-	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur > math.MaxInt64 || exemptFromLimit() {
-		return 0
+const (
+	// reservedSends are slots of the send queue for one probe and one wakeup Write.
+	reservedSends = 2
+	// maxInline is more inline data than any device grants. Verbs has no query for
+	// the limit, so createQP finds it by trial.
+	maxInline = 1024
+	// maxReadDepth is the most that librdmacm takes literally.
+	maxReadDepth = 254
+)
+
+// capsFor lowers the sizes in cfg to a device's limits, leaving room on the send
+// queue for reservedSends.
+func capsFor(cfg verbs.QPConfig, limits *ffi.DeviceAttr, iwarp bool) verbs.Caps {
+	clamp := func(n, limit int) int { return max(min(n, limit), 1) }
+	depth := min(int(limits.MaxWR), int(limits.MaxCQE)/2)
+	caps := verbs.Caps{
+		Limits: verbs.Limits{
+			SendDepth:   clamp(cfg.SendDepth, depth-reservedSends),
+			RecvDepth:   clamp(cfg.RecvDepth, depth),
+			MaxSegments: clamp(cfg.MaxSegments, int(limits.MaxSGE)),
+			MaxInline:   min(max(cfg.MaxInline, 0), maxInline),
+		},
+		Features: verbs.Features{Immediate: !iwarp, ReceiverNotReady: !iwarp, Offloaded: true, RealTime: true},
+		Quirks:   verbs.Quirks{EarlyCompletion: iwarp, HidesLastAck: iwarp, LateAck: !iwarp},
 	}
-	return max(int64(limit.Cur), 1)
+	caps.MaxReadSegments = clamp(caps.MaxSegments, int(limits.MaxReadSGE))
+	return caps
 }
 
-// exemptFromLimit reports whether the process has CAP_IPC_LOCK where it counts:
-// in the initial user namespace.
-func exemptFromLimit() bool {
-	const initialUserNamespace = 0xeffffffd // its inode number, which Linux fixes
-	header, sets := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, [2]unix.CapUserData{}
-	if unix.Capget(&header, &sets[0]) != nil || sets[0].Effective&(1<<unix.CAP_IPC_LOCK) == 0 {
+// clampDepths lowers read depths to a device's limits. iWARP gets at least one
+// each way, since only a Read proves that the peer is there.
+func clampDepths(p verbs.Params, limits *ffi.DeviceAttr, iwarp bool) verbs.Params {
+	least := 0
+	if iwarp {
+		least = 1
+	}
+	p.InitiatorDepth = min(max(p.InitiatorDepth, least), int(limits.MaxInitiator), maxReadDepth)
+	p.ResponderDepth = min(max(p.ResponderDepth, least), int(limits.MaxResponder), maxReadDepth)
+	return p
+}
+
+// reduceCaps lowers one of the sizes that a device may have refused. It returns
+// false if none can be lowered.
+func reduceCaps(caps *verbs.Caps) bool {
+	switch {
+	case caps.MaxInline > 16:
+		caps.MaxInline /= 2
+	case caps.MaxInline > 0:
+		caps.MaxInline = 0
+	case caps.MaxSegments > 1:
+		caps.MaxSegments /= 2
+		caps.MaxReadSegments = min(caps.MaxReadSegments, caps.MaxSegments)
+	default:
 		return false
 	}
-	var namespace unix.Stat_t
-	return unix.Stat("/proc/self/ns/user", &namespace) != nil || namespace.Ino == initialUserNamespace
-}
-
-// memoryUsed returns how many bytes the process has pinned.
-func memoryUsed() int64 {
-	status, _ := os.ReadFile("/proc/self/status")
-	_, figure, _ := bytes.Cut(status, []byte("\nVmPin:"))
-	var kib int64
-	_, _ = fmt.Sscan(string(figure), &kib)
-	return kib << 10
-}
-
-// shortage describes a failure to create an object that pins need bytes.
-func (d *device) shortage(what string, errno syscall.Errno, need int64) error {
-	if d.removed() {
-		return verbs.ErrDeviceRemoved
-	}
-	if errno == syscall.ENOMEM || errno == syscall.EPERM {
-		if limit, used := memoryLimit(), memoryUsed(); limit > 0 && need > 0 && used+need > limit {
-			return &verbs.MemoryLimitError{Limit: limit, Used: used, Need: need}
-		}
-	}
-	switch errno {
-	case syscall.EAGAIN:
-		return fmt.Errorf("%w: the rdma cgroup allows no further %s on %s; raise its rdma.max", verbs.ErrNoQueuePairs, what, d.name)
-	case syscall.ENOMEM, syscall.ENOSPC, syscall.EBUSY:
-		return fmt.Errorf("%w: %s has no further %s to give (%s)", verbs.ErrNoQueuePairs, d.name, what, errno.Error())
-	}
-	return callError("new "+what+" on "+d.name, errno)
+	return true
 }

@@ -2,9 +2,9 @@ package rdmacore
 
 import (
 	"encoding/binary"
-	"math/bits"
 	"net/netip"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -29,39 +29,47 @@ func rateCode(r qos.Rate) uint8 {
 	return 0
 }
 
-// decode returns the kernel's path in the public form.
-func (r *ibvSAPathRec) decode() provider.InfiniBandPath {
-	p := provider.InfiniBandPath{
-		SourceGID: netip.AddrFrom16(r.sgid), DestinationGID: netip.AddrFrom16(r.dgid),
-		SourceLID: binary.BigEndian.Uint16(r.slid[:]), DestinationLID: binary.BigEndian.Uint16(r.dlid[:]),
-		PartitionKey: binary.BigEndian.Uint16(r.pkey[:]), ServiceLevel: r.sl,
-		TrafficClass: r.trafficClass, HopLimit: r.hopLimit,
-		MTU: mad.MTU(r.mtu).Bytes(), PacketLifetime: r.lifetime,
+// decodePath returns the kernel's path in the public form.
+func decodePath(r *ffi.PathRec) *provider.InfiniBandPath {
+	p := &provider.InfiniBandPath{
+		SourceGID:      netip.AddrFrom16(r.SGID),
+		DestinationGID: netip.AddrFrom16(r.DGID),
+		SourceLID:      binary.BigEndian.Uint16(r.SLID[:]),
+		DestinationLID: binary.BigEndian.Uint16(r.DLID[:]),
+		PartitionKey:   binary.BigEndian.Uint16(r.PKey[:]),
+		ServiceLevel:   r.SL,
+		TrafficClass:   r.TrafficClass,
+		HopLimit:       r.HopLimit,
+		MTU:            mad.MTU(r.MTU).Bytes(),
+		PacketLifetime: r.Lifetime,
 	}
-	if int(r.rate) < len(rates) {
-		p.Rate = rates[r.rate]
+	if int(r.Rate) < len(rates) {
+		p.Rate = rates[r.Rate]
 	}
 	return p
 }
 
-// encodePath returns the option that makes the kernel take a path.
-func encodePath(p *provider.InfiniBandPath, flowLabel uint32) *ibvPathData {
-	const exactly, reversible = 2 << 6, 1 << 7
-	d := &ibvPathData{
-		flags: primaryPath, sgid: p.SourceGID.As16(), dgid: p.DestinationGID.As16(),
-		trafficClass: p.TrafficClass, reversible: reversible | 1,
-		mtu:      exactly | uint8(mad.MTUWithin(p.MTU)),
-		rate:     exactly | rateCode(p.Rate),
-		lifetime: exactly | p.PacketLifetime&0x3f,
+// encodePath returns the value of the option that makes the kernel use a path.
+func encodePath(p *provider.InfiniBandPath, flowLabel uint32) *ffi.PathData {
+	const (
+		exactly    = 2 << 6 // the selector in the top bits of the MTU, the rate and the lifetime
+		reversible = 1 << 7
+		numPaths   = 1
+	)
+	d := &ffi.PathData{
+		Flags:        ffi.PrimaryPath,
+		SGID:         p.SourceGID.As16(),
+		DGID:         p.DestinationGID.As16(),
+		TrafficClass: p.TrafficClass,
+		Reversible:   reversible | numPaths,
+		MTU:          exactly | uint8(mad.MTUWithin(p.MTU)),
+		Rate:         exactly | rateCode(p.Rate),
+		Lifetime:     exactly | p.PacketLifetime&0x3f,
 	}
-	binary.BigEndian.PutUint16(d.slid[:], p.SourceLID)
-	binary.BigEndian.PutUint16(d.dlid[:], p.DestinationLID)
-	binary.BigEndian.PutUint32(d.flowAndHops[:], flowLabel&0xfffff<<8|uint32(p.HopLimit))
-	binary.BigEndian.PutUint16(d.pkey[:], p.PartitionKey)
-	binary.BigEndian.PutUint16(d.classAndSL[:], p.QoSClass<<4|uint16(p.ServiceLevel&0xf))
+	binary.BigEndian.PutUint16(d.SLID[:], p.SourceLID)
+	binary.BigEndian.PutUint16(d.DLID[:], p.DestinationLID)
+	binary.BigEndian.PutUint32(d.FlowAndHops[:], (flowLabel&0xfffff)<<8|uint32(p.HopLimit))
+	binary.BigEndian.PutUint16(d.PKey[:], p.PartitionKey)
+	binary.BigEndian.PutUint16(d.ClassAndSL[:], p.QoSClass<<4|uint16(p.ServiceLevel&0xf))
 	return d
 }
-
-// networkOrder turns immediate data into the form that verbs holds it in, or
-// back. The architectures that have devices here are all little-endian.
-func networkOrder(imm uint32) uint32 { return bits.ReverseBytes32(imm) }

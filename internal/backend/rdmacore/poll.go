@@ -9,116 +9,137 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/base/spin"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// A poller is the state of the completion queue, under pollMu.
+// A probeState says whether a keepalive probe is outstanding, and what ends it.
+type probeState uint8
+
+const (
+	noProbe probeState = iota
+	probeNeedsCompletion
+	probeNeedsTCPAck // after its completion
+)
+
+// A poller is the state of the completion queue. pollMu guards it, except for the
+// last group of fields.
 type poller struct {
-	// ready[taken:] are the completions that the owner has not had.
+	// ready[taken:] are the completions that the owner has not yet taken.
 	ready []verbs.Completion
 	taken int
-	// frozen means that the completion queue is about to be destroyed.
-	frozen bool
+	// cqClosed means that the completion queue is about to be destroyed.
+	cqClosed bool
 
-	// heard is set by whatever shows the peer to be alive, and cleared by the
-	// watchdog. received is set by the first message, for good.
-	heard, received bool
-	// probing and nudging mean that the reserved slots are in use, and probeAt
-	// is how many of the owner's requests are ahead of the probe.
-	probing, nudging bool
-	probeAt          uint64
-	probeByTCP       bool
-	// lastRetired is where the send queue stood when the watchdog last looked.
+	// peerAlive is set by any sign of life from the peer, and cleared by the watchdog.
+	peerAlive bool
+	// receivedAny is set by the first message, and stays set.
+	receivedAny bool
+	// wakeupPosted means that the slot reserved for sendWakeup is in use.
+	wakeupPosted bool
+	probe        probeState
+	// probePosition is how many of the owner's requests are ahead of the probe.
+	probePosition uint64
+	// lastRetired is sends.retired as of the watchdog's last check.
 	lastRetired uint64
-	// unproven are the IDs of the flushes and probes that wait for TCP.
-	unproven []uint64
+	// awaitingTCPAck holds the IDs of the flushes and probes that the device has
+	// completed and TCP has not yet acknowledged.
+	awaitingTCPAck []uint64
 
 	interrupted, parked atomic.Bool
-	// tryPark is parkOrPoll, bound once to save an allocation.
-	tryPark func(uintptr) bool
-	slept   bool // Wait's own
+	// shouldWakeFunc is shouldWake, bound once to save an allocation.
+	shouldWakeFunc func(uintptr) bool
+	// slept means that this call of park has slept. Only Wait's goroutine uses it.
+	slept bool
 }
 
-// harvest moves a batch of the device's completions to ready, and reports
-// whether there may be more.
-func (q *queuePair) harvest() bool {
-	if q.frozen {
+// pollBatchLocked moves one batch of the device's completions to q.ready, and
+// reports whether there may be more. It needs q.pollMu, and may take q.sendMu.
+func (q *queuePair) pollBatchLocked() bool {
+	if q.cqClosed {
 		return false
 	}
 	wcs := q.cq.poll()
 	for i := range wcs {
 		wc := &wcs[i]
-		if wc.status != wcSuccess {
-			q.fail(completionError(wc, q.dev.iwarp, q.dev.isSIW()))
+		if wc.Status != ffi.WCSuccess {
+			q.fail(completionError(wc, q.dev.iwarp, &q.dev.quirks))
 			continue
 		}
-		if wc.id&^idMask == tagRecv {
-			q.heard, q.received = true, true
-			q.ready = append(q.ready, received(wc))
-		} else if !q.deferProof(wc.id) {
-			q.finish(wc.id)
+		if wc.ID&^idMask == tagRecv {
+			q.peerAlive, q.receivedAny = true, true
+			q.ready = append(q.ready, receiveCompletion(wc))
+		} else if !q.deferUntilTCPAckLocked(wc.ID) {
+			q.completeSendLocked(wc.ID)
 		}
 	}
-	if q.received && q.holding.Load() {
-		q.releaseHeld()
+	if q.receivedAny && q.holding.Load() {
+		q.postHeld()
 	}
 	return len(wcs) == len(q.cq.wcs)
 }
 
-// finish takes the completion of a request on the send queue.
-func (q *queuePair) finish(id uint64) {
-	switch position := id & idMask; id &^ idMask {
+// completeSendLocked handles the completion of a request on the send queue. It
+// needs q.pollMu.
+func (q *queuePair) completeSendLocked(id uint64) {
+	position := id & idMask
+	switch id &^ idMask {
 	case tagSend:
-		q.heard = q.heard || !q.dev.iwarp || q.sends.slot(position).overtaken
+		// On iWARP, most requests complete without an answer from the peer.
+		q.peerAlive = q.peerAlive || !q.dev.iwarp || q.sends.slot(position).awaitsPeer
 		q.ready = q.sends.complete(position, q.ready)
 	case tagProbe:
-		q.heard, q.probing = true, false
-		q.ready = q.sends.pass(position, q.ready)
-	case tagNudge:
-		q.nudging = false
-		q.ready = q.sends.pass(position, q.ready)
+		q.peerAlive = true
+		q.probe = noProbe
+		q.ready = q.sends.retire(position, q.ready)
+	case tagWakeup:
+		q.wakeupPosted = false
+		q.ready = q.sends.retire(position, q.ready)
 	}
 }
 
-func received(wc *ibvWC) verbs.Completion {
-	done := verbs.Completion{ID: wc.id, Op: verbs.OpRecv, Len: wc.length}
+func receiveCompletion(wc *ffi.WC) verbs.Completion {
+	c := verbs.Completion{ID: wc.ID, Op: verbs.OpRecv, Len: wc.Length}
 	switch {
-	case wc.opcode == wcRecvWriteImm:
-		done.Op, done.Imm = verbs.OpRecvWriteImm, networkOrder(wc.imm)
-	case wc.flags&wcHasImm != 0:
-		done.Op, done.Imm = verbs.OpRecvImm, networkOrder(wc.imm)
-	case wc.flags&wcHasInvalidate != 0:
-		done.Op, done.Imm = verbs.OpRecvInvalidate, wc.imm
+	case wc.Opcode == ffi.WCRecvWriteImm:
+		c.Op, c.Imm = verbs.OpRecvWriteImm, ffi.NetworkOrder(wc.Imm)
+	case wc.Flags&ffi.WCHasImm != 0:
+		c.Op, c.Imm = verbs.OpRecvImm, ffi.NetworkOrder(wc.Imm)
+	case wc.Flags&ffi.WCHasInvalidate != 0:
+		c.Op, c.Imm = verbs.OpRecvInvalidate, wc.Imm
 	}
-	return done
+	return c
 }
 
-// drain empties the completion queue for a goroutine other than the owner's. The
-// owner needs no waking: if it is parked, those completions raised an event.
-func (q *queuePair) drain() {
+// drainCQ empties the completion queue into q.ready, for a goroutine other than
+// the owner's. It need not wake a parked owner, because those completions have
+// already raised an event.
+func (q *queuePair) drainCQ() {
 	q.pollMu.Lock()
 	defer q.pollMu.Unlock()
-	for q.harvest() {
+	for q.pollBatchLocked() {
 	}
 }
 
-// fetch reports whether there is a completion for the owner.
-func (q *queuePair) fetch() bool {
+// fillReadyLocked polls until there is a completion for the owner or the device
+// has no more, and reports whether there is one. It needs q.pollMu.
+func (q *queuePair) fillReadyLocked() bool {
 	for more := true; more && len(q.ready) == 0; {
-		more = q.harvest()
+		more = q.pollBatchLocked()
 	}
 	return len(q.ready) > 0
 }
 
 func (q *queuePair) Poll(cs []verbs.Completion) (int, error) {
-	// Once it has stopped, nothing is added to ready.
-	stopped := q.stopped.Load()
+	// This is read first. Nothing is added to q.ready once the queue pair has
+	// stopped, so the cause is never reported ahead of a completion.
+	stopped := q.stopped()
 	if stopped && q.closed.Load() {
 		return 0, net.ErrClosed
 	}
 	q.pollMu.Lock()
-	if !q.fetch() {
+	if !q.fillReadyLocked() {
 		q.pollMu.Unlock()
 		if stopped {
 			return 0, q.err()
@@ -126,10 +147,13 @@ func (q *queuePair) Poll(cs []verbs.Completion) (int, error) {
 		return 0, nil
 	}
 	n := copy(cs, q.ready[q.taken:])
-	if q.taken += n; q.taken == len(q.ready) {
+	q.taken += n
+	if q.taken == len(q.ready) {
 		q.ready, q.taken = q.ready[:0], 0
 	} else if q.taken > q.caps.SendDepth+q.caps.RecvDepth {
-		q.ready, q.taken = q.ready[:copy(q.ready, q.ready[q.taken:])], 0
+		// The slice would grow without bound if it never emptied.
+		left := copy(q.ready, q.ready[q.taken:])
+		q.ready, q.taken = q.ready[:left], 0
 	}
 	q.pollMu.Unlock()
 	return n, nil
@@ -138,19 +162,23 @@ func (q *queuePair) Poll(cs []verbs.Completion) (int, error) {
 func (q *queuePair) Wait(cs []verbs.Completion) (int, error) {
 	n, err := q.Poll(cs)
 	if n == 0 && err == nil && q.options.BusyPoll > 0 {
-		n, err = q.spin(cs)
+		n, err = q.busyPoll(cs)
 	}
-	for n == 0 && err == nil && len(cs) > 0 && !q.interrupted.Swap(false) {
+	for n == 0 && err == nil && len(cs) > 0 {
+		if q.interrupted.Swap(false) {
+			break
+		}
 		q.park()
 		n, err = q.Poll(cs)
 	}
 	return n, err
 }
 
-// spin polls until BusyPoll is over.
-func (q *queuePair) spin(cs []verbs.Completion) (n int, err error) {
+// busyPoll polls until there is a result or an interrupt, for at most BusyPoll.
+func (q *queuePair) busyPoll(cs []verbs.Completion) (n int, err error) {
 	var loop spin.Loop
-	for began := time.Now(); n == 0 && err == nil && !q.interrupted.Load() && time.Since(began) < q.options.BusyPoll; {
+	start := time.Now()
+	for n == 0 && err == nil && !q.interrupted.Load() && time.Since(start) < q.options.BusyPoll {
 		loop.Yield()
 		n, err = q.Poll(cs)
 	}
@@ -161,29 +189,39 @@ func (q *queuePair) spin(cs []verbs.Completion) (n int, err error) {
 func (q *queuePair) park() {
 	q.slept = false
 	q.parked.Store(true)
-	err := q.cq.raw.Read(q.tryPark)
+	err := q.cq.raw.Read(q.shouldWakeFunc)
 	q.parked.Store(false)
 	switch {
-	case err == nil || q.stopped.Load():
+	case err == nil || q.stopped():
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		_ = q.cq.file.SetReadDeadline(never)
+		_ = q.cq.file.SetReadDeadline(noDeadline)
 	default: // the channel reports an error only when its device has gone
 		q.fail(verbs.ErrDeviceRemoved)
 		<-q.done
 	}
 }
 
-// parkOrPoll returns false when it is safe to sleep until the file wakes.
-func (q *queuePair) parkOrPoll(uintptr) bool {
-	if q.interrupted.Load() || q.stopped.Load() {
+// shouldWake is called by Go's poller before each sleep in park. It returns false
+// if it is safe to sleep until the file is readable.
+func (q *queuePair) shouldWake(uintptr) bool {
+	if q.interrupted.Load() || q.stopped() {
 		return true
 	}
 	q.pollMu.Lock()
 	defer q.pollMu.Unlock()
-	// Before the first sleep, Wait has only just polled.
 	woken := q.slept
 	q.slept = true
-	return len(q.ready) > 0 || woken && q.fetch() || !q.frozen && q.cq.arm() && q.fetch()
+	if len(q.ready) > 0 {
+		return true
+	}
+	// Before the first sleep there is no need to poll, since Wait has just done so.
+	if woken && q.fillReadyLocked() {
+		return true
+	}
+	if q.cqClosed || !q.cq.arm() {
+		return false
+	}
+	return q.fillReadyLocked()
 }
 
 func (q *queuePair) Interrupt() {
@@ -191,9 +229,9 @@ func (q *queuePair) Interrupt() {
 	q.wake()
 }
 
-// wake makes a parked Wait look at the flags again.
+// wake makes a parked Wait check its conditions again.
 func (q *queuePair) wake() {
 	if q.parked.Load() {
-		_ = q.cq.file.SetReadDeadline(longAgo)
+		_ = q.cq.file.SetReadDeadline(pastDeadline)
 	}
 }

@@ -12,25 +12,25 @@ type sendSlot struct {
 	id     uint64
 	length uint32
 	op     verbs.Op
-	// wanted means that the owner asked for a completion, and signaled that
+	// ownerSignaled means that the owner asked for a completion, and signaled that
 	// the device was asked for one.
-	wanted, signaled bool
-	// overtaken marks an iWARP Read or flush until it completes, which later
-	// requests may do first.
-	overtaken bool
-	// byTCP marks a flush whose completion proves nothing until TCP has had its say.
-	byTCP bool
+	ownerSignaled, signaled bool
+	// awaitsPeer marks an iWARP Read or flush until it completes. Later requests
+	// may complete first, so their completions say nothing about this one.
+	awaitsPeer bool
+	// needsTCPAck marks a flush that is not complete until TCP has acknowledged it.
+	needsTCPAck bool
 }
 
-// A sendQueue numbers the owner's requests and turns the device's completions
-// into the owner's, in order. One goroutine adds while another completes.
+// A sendQueue numbers the owner's requests, and turns the device's completions
+// into the owner's, in order. One goroutine may post while another completes.
 type sendQueue struct {
 	slots []sendSlot
-	// posted and retired count requests from the start.
+	// posted and retired count requests from the start of the connection.
 	posted, retired atomic.Uint64
-	// left counts the requests that are known to have been carried out, or if
-	// they are overtaken, begun.
-	left uint64
+	// processed counts the requests that the device is known to have carried out,
+	// or only begun in the case of those with awaitsPeer.
+	processed uint64
 }
 
 func (s *sendQueue) init(depth int) {
@@ -39,25 +39,27 @@ func (s *sendQueue) init(depth int) {
 
 func (s *sendQueue) slot(seq uint64) *sendSlot { return &s.slots[seq&uint64(len(s.slots)-1)] }
 
-// complete takes the completion of request seq.
+// complete handles the device's completion of request seq, and appends the
+// owner's completions to out.
 func (s *sendQueue) complete(seq uint64, out []verbs.Completion) []verbs.Completion {
 	if seq < s.retired.Load() || seq >= s.posted.Load() {
 		return out
 	}
-	s.slot(seq).overtaken = false
-	return s.pass(seq+1, out)
+	s.slot(seq).awaitsPeer = false
+	return s.retire(seq+1, out)
 }
 
-// pass takes word that the device has got past the first n requests.
-func (s *sendQueue) pass(n uint64, out []verbs.Completion) []verbs.Completion {
-	s.left = max(s.left, min(n, s.posted.Load()))
+// retire records that the device has processed the first n requests. It retires
+// as many as it can, and appends the owner's completions to out.
+func (s *sendQueue) retire(n uint64, out []verbs.Completion) []verbs.Completion {
+	s.processed = max(s.processed, min(n, s.posted.Load()))
 	seq := s.retired.Load()
-	for ; seq < s.left; seq++ {
+	for ; seq < s.processed; seq++ {
 		slot := s.slot(seq)
-		if slot.overtaken {
+		if slot.awaitsPeer {
 			break
 		}
-		if slot.wanted {
+		if slot.ownerSignaled {
 			out = append(out, verbs.Completion{ID: slot.id, Op: slot.op})
 		}
 	}
@@ -65,23 +67,25 @@ func (s *sendQueue) pass(n uint64, out []verbs.Completion) []verbs.Completion {
 	return out
 }
 
-// A backlog describes unretired requests to the watchdog.
+// A backlog describes unretired requests, up to the first that is signaled.
 type backlog struct {
-	// signaled means that a completion is due, and bytes is what must cross
-	// the wire before the next one.
+	// signaled means that the device owes a completion.
 	signaled bool
-	bytes    int64
-	// needsReceive means that a receiver that is not ready could hold them up.
+	// bytes is how much must cross the wire before that completion.
+	bytes int64
+	// needsReceive means that a receiver that is not ready could delay them.
 	needsReceive bool
 }
 
-// before describes the unretired requests among the first n.
-func (s *sendQueue) before(n uint64) (b backlog) {
+// backlogBefore describes the unretired requests among the first n.
+func (s *sendQueue) backlogBefore(n uint64) (b backlog) {
 	for seq := s.retired.Load(); seq < n && !b.signaled; seq++ {
 		slot := s.slot(seq)
 		b.signaled = slot.signaled
 		b.bytes += int64(slot.length)
-		b.needsReceive = b.needsReceive || slot.op == verbs.OpSend || slot.op == verbs.OpSendImm || slot.op == verbs.OpWriteImm
+		if slot.op == verbs.OpSend || slot.op == verbs.OpSendImm || slot.op == verbs.OpWriteImm {
+			b.needsReceive = true
+		}
 	}
 	return b
 }

@@ -6,19 +6,22 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
-	"unsafe"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
 )
 
-// answer replies to a SIDR request.
-func (q *datagramQP) answer(id *identifier, e event) {
+// SIDR (service ID resolution) is how the connection manager finds the datagram
+// queue pair that is bound to an IP address and port.
+
+// answerQuery replies to a SIDR request.
+func (q *datagramQP) answerQuery(id *cmID, e event) {
 	var reply []byte
 	accept := true
 	if q.cfg.Answer != nil {
 		_, from := id.addrs()
-		reply, accept = q.cfg.Answer(inZone(from, q.path.Interface), e.data)
+		reply, accept = q.cfg.Answer(withZone(from, q.path.Interface), e.data)
 	}
 	if len(reply) > verbs.MaxAnswerData {
 		reply, accept = nil, false
@@ -27,11 +30,13 @@ func (q *datagramQP) answer(id *identifier, e event) {
 		id.reject(reply)
 		return
 	}
-	_ = c.accept.do(addressOf(id.c), uintptr(unsafe.Pointer(newConnParam(q.qpn, verbs.Params{PrivateData: reply}))))
+	_ = ffi.Accept(id.raw, ffi.NewConnParam(q.qpn, reply))
 	id.destroy()
 }
 
-func (q *datagramQP) Resolve(ctx context.Context, remote netip.AddrPort, privateData []byte) (verbs.Destination, []byte, error) {
+func (q *datagramQP) Resolve(
+	ctx context.Context, remote netip.AddrPort, privateData []byte,
+) (verbs.Destination, []byte, error) {
 	if err := verbs.CheckSize("private data", len(privateData), verbs.MaxResolveData); err != nil {
 		return verbs.Destination{}, nil, err
 	}
@@ -39,7 +44,8 @@ func (q *datagramQP) Resolve(ctx context.Context, remote netip.AddrPort, private
 		return verbs.Destination{}, nil, err
 	}
 	if remote.Addr().Is4() != q.addr.Addr().Is4() {
-		return verbs.Destination{}, nil, fmt.Errorf("%w: %v and %v are of different families", verbs.ErrUnreachable, q.addr.Addr(), remote.Addr())
+		return verbs.Destination{}, nil, fmt.Errorf("%w: %v and %v are of different families",
+			verbs.ErrUnreachable, q.addr.Addr(), remote.Addr())
 	}
 	if !q.dev.retain() {
 		return verbs.Destination{}, nil, verbs.ErrDeviceRemoved
@@ -56,16 +62,18 @@ func (q *datagramQP) Resolve(ctx context.Context, remote netip.AddrPort, private
 		}
 	}()
 	timeout := q.cfg.Timeout()
-	bounded, cancel := context.WithTimeoutCause(ctx, timeout,
-		fmt.Errorf("%w: no answer within the failure timeout of %v", verbs.ErrUnreachable, timeout))
+	bounded, cancel := context.WithTimeoutCause(ctx, timeout, noAnswerError(verbs.ErrUnreachable, timeout))
 	defer cancel()
 	return q.query(bounded, remote, privateData)
 }
 
-func (q *datagramQP) query(ctx context.Context, remote netip.AddrPort, privateData []byte) (verbs.Destination, []byte, error) {
+// query sends a SIDR request, and returns the destination and private data of the reply.
+func (q *datagramQP) query(
+	ctx context.Context, remote netip.AddrPort, privateData []byte,
+) (verbs.Destination, []byte, error) {
 	path := q.path
 	path.Remote = remote
-	id, err := q.provider.resolve(ctx, q.dev, path, spaceUDP, q.cfg.Options)
+	id, err := q.provider.resolve(ctx, q.dev, path, ffi.PortSpaceUDP, q.cfg.Options)
 	if err != nil {
 		return verbs.Destination{}, nil, err
 	}
@@ -73,9 +81,8 @@ func (q *datagramQP) query(ctx context.Context, remote netip.AddrPort, privateDa
 	var reply event
 	err = q.cfg.Trace.Run(verbs.StageConnect, func() (err error) {
 		id.expect(querying)
-		cp := newConnParam(q.qpn, verbs.Params{PrivateData: privateData})
-		if errno := c.connect.try(addressOf(id.c), uintptr(unsafe.Pointer(cp))); errno != 0 {
-			return q.dev.failure("rdma_connect", errno)
+		if errno := ffi.Connect(id.raw, ffi.NewConnParam(q.qpn, privateData)); errno != 0 {
+			return q.dev.callError("rdma_connect", errno)
 		}
 		reply, err = id.await(ctx)
 		return err
@@ -85,13 +92,14 @@ func (q *datagramQP) query(ctx context.Context, remote netip.AddrPort, privateDa
 	}
 	route := id.path()
 	to := verbs.Destination{Addr: remote.Addr(), QPN: reply.qpn, QKey: reply.qkey, MTU: q.mtu}
-	if mtu := mad.MTU(route.mtu).Bytes(); mtu > 0 {
+	if mtu := mad.MTU(route.MTU).Bytes(); mtu > 0 {
 		to.MTU = min(to.MTU, mtu)
 	}
 	if q.provider.network == InfiniBand {
-		to.GID, to.LID, to.ServiceLevel = netip.AddrFrom16(route.dgid), reply.ah.dlid, reply.ah.sl
+		to.GID = netip.AddrFrom16(route.DGID)
+		to.LID, to.ServiceLevel = reply.ah.DLID, reply.ah.SL
 	}
-	// Whoever asks again suspects that the peer has moved.
-	q.handles.suspect(q.keyOf(to).addr)
+	// A caller resolves an address again when the peer may have moved.
+	q.handles.invalidate(q.handleKeyOf(to).addr)
 	return to, reply.data, nil
 }

@@ -13,17 +13,19 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// errBuild says why this build has no adapters.
+// errBuild says why this build does not support adapters.
 var errBuild = func() error {
 	if runtime.GOOS == "linux" && (runtime.GOARCH == "amd64" || runtime.GOARCH == "arm64") {
-		return fmt.Errorf("%w: this program was built without adapters; build it with CGO_ENABLED=1 or -tags rdmadevice", verbs.ErrNoDevice)
+		return fmt.Errorf("%w: this program was built without adapters; "+
+			"build it with CGO_ENABLED=1 or -tags rdmadevice", verbs.ErrNoDevice)
 	}
-	return fmt.Errorf("%w: adapters need linux/amd64 or linux/arm64, not %s/%s", verbs.ErrNoDevice, runtime.GOOS, runtime.GOARCH)
+	return fmt.Errorf("%w: adapters need linux/amd64 or linux/arm64, not %s/%s",
+		verbs.ErrNoDevice, runtime.GOOS, runtime.GOARCH)
 }()
 
-func usable() error { return errBuild }
+func checkAccess() error { return errBuild }
 
-func (d *Diagnosis) inspect() {}
+func (d *Diagnosis) inspectAccess() {}
 
 // NewQP implements verbs.Provider.
 func (p *Provider) NewQP(context.Context, provider.Path, verbs.QPConfig) (verbs.ActiveQP, error) {

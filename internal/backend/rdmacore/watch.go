@@ -11,13 +11,13 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// A watcher passes on changes from several goroutines, one at a time.
+// A watcher serialises the calls of a Watch callback, which has several sources.
 type watcher struct {
 	mu     sync.Mutex
 	notify func(verbs.Change) // nil once stopped
 }
 
-func (w *watcher) tell(change verbs.Change) {
+func (w *watcher) deliver(change verbs.Change) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.notify != nil {
@@ -25,12 +25,12 @@ func (w *watcher) tell(change verbs.Change) {
 	}
 }
 
-// watchers holds each *watcher, for the events of open devices.
+// watchers is the set of every *watcher, which get the events of open devices.
 var watchers sync.Map
 
 func broadcast(change verbs.Change) {
 	for w := range watchers.Range {
-		w.(*watcher).tell(change)
+		w.(*watcher).deliver(change)
 	}
 }
 
@@ -47,19 +47,23 @@ func (p *Provider) WatchHost(notify func(verbs.Change)) (stop func(), err error)
 
 func (p *Provider) watch(fabric Fabric, notify func(verbs.Change)) (stop func(), err error) {
 	w := &watcher{notify: notify}
-	stopLinks, err := netinfo.Watch(w.tell)
+	stopLinks, err := netinfo.Watch(w.deliver)
 	if err != nil {
 		return nil, err
 	}
-	hotplugs, err := watchHotplug(func(h hotplug) { w.tell(verbs.Change{Kind: verbs.DeviceChanged, Down: h.removed}) })
-	// A sandbox that has no such socket has no devices to tell of either.
-	if _, none := sysfs.Host.Ports(); err != nil && none == nil {
+	hotplugs, err := watchHotplug(func(h hotplug) {
+		w.deliver(verbs.Change{Kind: verbs.DeviceChanged, Down: h.removed})
+	})
+	// A sandbox may have no hotplug socket. That matters only if it has devices.
+	_, portsErr := sysfs.Host.Ports()
+	if err != nil && portsErr == nil {
 		stopLinks()
 		return nil, fmt.Errorf("watch RDMA devices: %w", err)
 	}
 	stopFabric := func() {}
 	if fabric != nil {
-		if stopFabric, err = fabric.Watch(w.tell); err != nil {
+		stopFabric, err = fabric.Watch(w.deliver)
+		if err != nil {
 			stopLinks()
 			hotplugs.stop()
 			return nil, err

@@ -17,17 +17,18 @@ import (
 )
 
 const (
-	// The kernel passes an answer on only while it remembers the request.
-	answerTimeout = 10 * time.Second
-	// pollTimeout is how long Receive holds its thread before it looks for Close.
+	// responseTimeout is how long the kernel remembers a request. It drops a
+	// response that comes later.
+	responseTimeout = 10 * time.Second
+	// pollTimeout is how long Receive holds its thread before it checks for Close.
 	// ibsim's descriptors do not work with Go's poller.
 	pollTimeout = 100 * time.Millisecond
-	// drainTimeout bounds Close's wait for answers that are still due.
+	// drainTimeout bounds Close's wait for outstanding responses.
 	drainTimeout = time.Second
-	// statLifetime is how long the subnet manager is assumed not to have moved.
-	statLifetime = time.Second
-	// maxMessage bounds an answer. There is no skipping one without reading it,
-	// so a longer one ends the port.
+	// statMaxAge is how long the subnet manager is assumed not to have moved.
+	statMaxAge = time.Second
+	// maxMessage bounds a response. A message cannot be skipped without reading
+	// it, so a longer one makes the port unusable.
 	maxMessage = 64 << 20
 
 	rmppVersion = 1
@@ -40,13 +41,14 @@ type Port struct {
 	number    int
 	fd, agent int32
 	// header is the size of what comes before each MAD in a buffer.
-	header    int
-	noReports error
+	header int
+	// reportsErr says why the SA's Reports do not come to this Port, if they do not.
+	reportsErr error
 
-	// due counts the requests that have been neither answered nor returned.
-	due    atomic.Int64
-	closed atomic.Bool
-	// Close takes both locks, so that no call is left with the descriptor.
+	// outstanding counts the requests that have had no response and have not timed out.
+	outstanding atomic.Int64
+	closed      atomic.Bool
+	// Close takes both locks, so that no call is using the descriptor when it closes.
 	sendMu, recvMu sync.Mutex
 
 	infoMu sync.Mutex
@@ -54,28 +56,31 @@ type Port struct {
 	infoAt time.Time
 }
 
-// opening guards the globals that umad_open_port sets.
-var opening sync.Mutex
+// openMu guards the globals that umad_open_port sets.
+var openMu sync.Mutex
 
 // Open opens a port of a device such as "mlx5_0".
 func Open(device string, port int) (*Port, error) {
-	opening.Lock()
-	defer opening.Unlock()
+	openMu.Lock()
+	defer openMu.Unlock()
 	info, err := Stat(device, port)
 	if err != nil {
 		return nil, err
 	}
 	l, _ := load()
 	p := &Port{lib: l, device: device, number: port, info: info, infoAt: time.Now()}
-	if p.fd = l.openPort(device, int32(port)); p.fd < 0 {
+	p.fd = l.openPort(device, int32(port))
+	if p.fd < 0 {
 		return nil, fmt.Errorf("%w: cannot open the umad device of %q port %d; "+
 			"load the module ib_umad, and allow reading and writing /dev/infiniband/umad*", ErrUnavailable, device, port)
 	}
 	p.header = int(l.size())
 
 	// The kernel gives a port's Reports to one agent only.
-	if p.agent = l.register(p.fd, mad.ClassSA, samad.ClassVersion, rmppVersion, &[2]uint64{1 << mad.MethodReport}); p.agent < 0 {
-		p.noReports = fmt.Errorf("another process has those of %q port %d", device, port)
+	methods := &[2]uint64{1 << mad.MethodReport}
+	p.agent = l.register(p.fd, mad.ClassSA, samad.ClassVersion, rmppVersion, methods)
+	if p.agent < 0 {
+		p.reportsErr = fmt.Errorf("another process has those of %q port %d", device, port)
 		p.agent = l.register(p.fd, mad.ClassSA, samad.ClassVersion, rmppVersion, nil)
 	}
 	if p.agent < 0 {
@@ -86,13 +91,14 @@ func Open(device string, port int) (*Port, error) {
 }
 
 // Reports returns nil if the SA's Reports come to this Port, or else the reason.
-func (p *Port) Reports() error { return p.noReports }
+func (p *Port) Reports() error { return p.reportsErr }
 
-// stat returns the port's state, no older than age if it can be read.
-func (p *Port) stat(age time.Duration) PortInfo {
+// stat returns the port's state. It reads the state again if it is older than
+// maxAge, and keeps the old one if that fails.
+func (p *Port) stat(maxAge time.Duration) PortInfo {
 	p.infoMu.Lock()
 	defer p.infoMu.Unlock()
-	if time.Since(p.infoAt) >= age {
+	if time.Since(p.infoAt) >= maxAge {
 		if info, err := Stat(p.device, p.number); err == nil {
 			p.info = info
 		}
@@ -108,18 +114,19 @@ func (p *Port) Send(b []byte) error {
 		return err
 	}
 	if m.RMPP.Flags&samad.Active != 0 {
-		return nil // the kernel has acknowledged already
+		return nil // an RMPP acknowledgement, which the kernel has already sent
 	}
-	info := p.stat(statLifetime)
+	info := p.stat(statMaxAge)
 	if info.managerLID == 0 {
 		return fmt.Errorf("%q port %d knows of no subnet manager", p.device, p.number)
 	}
 	buf := append(make([]byte, p.header, p.header+len(b)), b...)
 	p.lib.setAddr(&buf[0], int32(info.managerLID), mad.QPN, int32(info.managerSL), mad.QKey)
 	p.lib.setPKey(&buf[0], int32(info.partition))
-	var timeout, due int64
+	var timeout, requests int64
 	if !m.Method.IsResponse() {
-		timeout, due = answerTimeout.Milliseconds(), 1
+		timeout = responseTimeout.Milliseconds()
+		requests = 1
 	}
 
 	p.sendMu.Lock()
@@ -127,9 +134,9 @@ func (p *Port) Send(b []byte) error {
 	if p.closed.Load() {
 		return net.ErrClosed
 	}
-	p.due.Add(due)
+	p.outstanding.Add(requests)
 	if status := p.lib.send(p.fd, p.agent, &buf[0], int32(len(b)), int32(timeout), 0); status < 0 {
-		p.due.Add(-due)
+		p.outstanding.Add(-requests)
 		return fmt.Errorf("sending on %q port %d: %w", p.device, p.number, syscall.Errno(-status))
 	}
 	return nil
@@ -140,50 +147,52 @@ func (p *Port) Receive() ([]byte, error) {
 	p.recvMu.Lock()
 	defer p.recvMu.Unlock()
 	for !p.closed.Load() {
-		if b, err := p.read(pollTimeout); b != nil || err != nil && err != errQuiet {
+		b, err := p.readLocked(pollTimeout)
+		if b != nil || (err != nil && err != errNoMessage) {
 			return b, err
 		}
 	}
 	return nil, net.ErrClosed
 }
 
-var errQuiet = errors.New("nothing arrived")
+var errNoMessage = errors.New("nothing arrived")
 
-// read returns the next message, or nil if it is not one to pass on.
-func (p *Port) read(timeout time.Duration) ([]byte, error) {
-	if p.lib.poll(p.fd, int32(timeout.Milliseconds())) < 0 { // or a signal came
-		return nil, errQuiet
+// readLocked returns the next message, or nil if filter drops it. It needs p.recvMu.
+func (p *Port) readLocked(timeout time.Duration) ([]byte, error) {
+	if p.lib.poll(p.fd, int32(timeout.Milliseconds())) < 0 { // it timed out, or a signal came
+		return nil, errNoMessage
 	}
-	for length := int32(mad.Size); ; {
+	length := int32(mad.Size)
+	for {
 		buf := make([]byte, p.header+int(length))
 		status := p.lib.recv(p.fd, &buf[0], &length, 0)
 		switch errno := syscall.Errno(-status); {
 		case status >= 0:
-			return p.accept(buf[:min(len(buf), p.header+int(length))]), nil
+			return p.filter(buf[:min(len(buf), p.header+int(length))]), nil
 		case errno == syscall.EAGAIN || errno == syscall.EINTR:
-			return nil, errQuiet
+			return nil, errNoMessage
 		case errno != syscall.ENOSPC || p.header+int(length) <= len(buf) || length > maxMessage:
 			return nil, fmt.Errorf("receiving on %q port %d: %w", p.device, p.number, errno)
 		}
-		// The message is still queued, and length is now its own.
+		// The message is still queued, and recv has set length to its size.
 	}
 }
 
-// accept returns the MAD in buf, unless it is a request of ours that timed out
-// or a Report that is not the subnet manager's.
-func (p *Port) accept(buf []byte) []byte {
+// filter returns the MAD in buf. It returns nil for a request that the kernel has
+// handed back after a timeout, and for a Report that is not the subnet manager's.
+func (p *Port) filter(buf []byte) []byte {
 	b := buf[p.header:]
 	h, err := mad.ParseHeader(b)
-	returned := binary.NativeEndian.Uint32(buf[statusOffset:]) != 0
-	if returned || samad.Method(h.Method).IsResponse() {
-		p.due.Add(-1)
+	timedOut := binary.NativeEndian.Uint32(buf[statusOffset:]) != 0
+	if timedOut || samad.Method(h.Method).IsResponse() {
+		p.outstanding.Add(-1)
 	}
-	if err != nil || returned {
+	if err != nil || timedOut {
 		return nil
 	}
 	from := int(binary.BigEndian.Uint16(buf[lidOffset:]))
-	if h.Method == mad.MethodReport && from != p.stat(statLifetime).managerLID {
-		return nil // a new manager's Report comes again, once the port is known to have it
+	if h.Method == mad.MethodReport && from != p.stat(statMaxAge).managerLID {
+		return nil // a new manager sends its Report again, and by then stat will name it
 	}
 	return b
 }
@@ -191,16 +200,17 @@ func (p *Port) accept(buf []byte) []byte {
 // Close makes Receive return net.ErrClosed, and frees the port.
 func (p *Port) Close() error {
 	p.sendMu.Lock()
-	already := p.closed.Swap(true)
+	wasClosed := p.closed.Swap(true)
 	p.sendMu.Unlock()
-	if already {
+	if wasClosed {
 		return nil
 	}
 	p.recvMu.Lock()
 	defer p.recvMu.Unlock()
 	// ibsim's library crashes the process when a MAD comes for a closed port.
 	for start := time.Now(); time.Since(start) < drainTimeout; {
-		if _, err := p.read(pollTimeout / 10); err != nil && (err != errQuiet || p.due.Load() <= 0) {
+		_, err := p.readLocked(pollTimeout / 10)
+		if err != nil && (err != errNoMessage || p.outstanding.Load() <= 0) {
 			break
 		}
 	}

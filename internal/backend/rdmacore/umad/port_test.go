@@ -28,23 +28,25 @@ func packet(status uint32, from uint16, m samad.Message) []byte {
 }
 
 // mock returns a Port whose library does what Linux does and ibsim does not: it
-// keeps a message that is too long for the buffer. After the last, the device is gone.
+// keeps a message that is too long for the buffer. After the last message, it
+// reports that the device has gone.
 func mock(queue ...[]byte) *Port {
-	return &Port{header: headerSize, info: PortInfo{managerLID: manager}, infoAt: time.Now().Add(time.Hour), lib: &library{
+	lib := &library{
 		poll: func(int32, int32) int32 { return 0 },
 		recv: func(_ int32, buf *byte, length *int32, _ int32) int32 {
 			if len(queue) == 0 {
 				return -int32(syscall.EIO)
 			}
-			room := unsafe.Slice(buf, headerSize+*length)
+			dst := unsafe.Slice(buf, headerSize+*length)
 			*length = int32(len(queue[0]) - headerSize)
-			if copy(room, queue[0]) < len(queue[0]) {
+			if copy(dst, queue[0]) < len(queue[0]) {
 				return -int32(syscall.ENOSPC)
 			}
 			queue = queue[1:]
 			return 0
 		},
-	}}
+	}
+	return &Port{lib: lib, header: headerSize, info: PortInfo{managerLID: manager}, infoAt: time.Now().Add(time.Hour)}
 }
 
 func TestReceive(t *testing.T) {

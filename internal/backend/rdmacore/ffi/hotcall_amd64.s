@@ -6,10 +6,10 @@
 GLOBL ·trampoline(SB), NOPTR|RODATA, $8
 DATA ·trampoline(SB)/8, $jump<>(SB)
 
-// jump is called as C is, with a *hotCall in DI.
+// jump is called as a C function, with a *HotCall in DI.
 TEXT jump<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ hotCall_f(DI), AX
-	MOVQ (hotCall_args+16)(DI), DX
-	MOVQ (hotCall_args+8)(DI), SI
-	MOVQ hotCall_args(DI), DI
+	MOVQ HotCall_Func(DI), AX
+	MOVQ (HotCall_Args+16)(DI), DX
+	MOVQ (HotCall_Args+8)(DI), SI
+	MOVQ HotCall_Args(DI), DI
 	JMP  AX

@@ -65,7 +65,7 @@ func TestLabPort(t *testing.T) {
 
 		require.NoError(t, p.Send(query))
 		require.NoError(t, p.Close())
-		require.Zero(t, p.due.Load(), "Close waits for the answer")
+		require.Zero(t, p.outstanding.Load(), "Close waits for the response")
 		require.ErrorIs(t, p.Send(query), net.ErrClosed)
 		_, err = p.Receive()
 		require.ErrorIs(t, err, net.ErrClosed)

@@ -6,19 +6,20 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
 )
 
 // An event is a copy of what the connection manager reported.
 type event struct {
-	kind eventKind
+	kind ffi.EventType
 	// status is a negated error number, or a reason given by the peer.
 	status                         int32
 	data                           []byte
 	initiatorDepth, responderDepth int
 	// ah, qpn and qkey come with the answer to a SIDR request.
-	ah        ibvAHAttr
+	ah        ffi.AHAttr
 	qpn, qkey uint32
 }
 
@@ -34,11 +35,11 @@ const (
 	connecting
 	accepting
 	querying // for the answer to a SIDR request
-	open
+	established
 )
 
 // A handshake follows the events of one identifier. Whatever their order, each
-// phase gets at most one answer and the identifier at most one end.
+// phase gets at most one answer, and the identifier ends at most once.
 type handshake struct {
 	iwarp   bool
 	answers chan event
@@ -46,7 +47,7 @@ type handshake struct {
 
 	mu    sync.Mutex
 	phase phase
-	err   error
+	err   error // set before ended is closed
 	onEnd func(error)
 }
 
@@ -54,15 +55,15 @@ func newHandshake(iwarp bool) *handshake {
 	return &handshake{iwarp: iwarp, answers: make(chan event, 1), ended: make(chan struct{})}
 }
 
-// expect begins a phase. It comes before the call that will be answered.
+// expect begins a phase. It must come before the call that the event will answer.
 func (h *handshake) expect(p phase) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.phase = p
 }
 
-// await returns the answer to the phase. An answer stands even if the end has
-// followed it, so that a connection that opened delivers what it received.
+// await returns the answer to the phase. It does so even if the identifier has
+// ended since, so that a connection that opened can deliver what it received.
 func (h *handshake) await(ctx context.Context) (event, error) {
 	var err error
 	select {
@@ -84,16 +85,16 @@ func (h *handshake) await(ctx context.Context) (event, error) {
 // handle takes the next event. It does not block.
 func (h *handshake) handle(e event) {
 	h.mu.Lock()
-	answered, err := judge(h.phase, h.iwarp, e)
+	answered, err := classifyEvent(h.phase, h.iwarp, e)
 	if answered && h.err == nil {
 		if h.phase == connecting || h.phase == accepting {
-			h.phase = open
+			h.phase = established
 		} else {
 			h.phase = idle
 		}
 		select {
 		case h.answers <- e:
-		default: // an answer that was given up on is still there
+		default: // the channel still holds an answer whose waiter gave up
 		}
 	}
 	h.mu.Unlock()
@@ -102,7 +103,7 @@ func (h *handshake) handle(e event) {
 	}
 }
 
-// end makes err the outcome, unless there is one.
+// end ends the identifier with err, unless it has already ended.
 func (h *handshake) end(err error) {
 	h.mu.Lock()
 	if h.err != nil {
@@ -118,8 +119,9 @@ func (h *handshake) end(err error) {
 	}
 }
 
-// notify has f called with the outcome, at once if there is one.
-func (h *handshake) notify(f func(error)) {
+// notifyOnEnd has f called when the identifier ends, or at once if it has. h.mu is
+// not held during the call.
+func (h *handshake) notifyOnEnd(f func(error)) {
 	h.mu.Lock()
 	h.onEnd = f
 	err := h.err
@@ -130,49 +132,52 @@ func (h *handshake) notify(f func(error)) {
 }
 
 var (
-	errHungUp = fmt.Errorf("%w: it closed the connection", verbs.ErrDisconnected)
-	errGaveUp = fmt.Errorf("%w: it gave up before the connection was accepted", verbs.ErrDisconnected)
+	errPeerClosed = fmt.Errorf("%w: it closed the connection", verbs.ErrDisconnected)
+	errPeerGaveUp = fmt.Errorf("%w: it gave up before the connection was accepted", verbs.ErrDisconnected)
 )
 
-// judge says whether e answers the phase or ends the identifier. Any other event
-// is late, repeated or of no concern.
-func judge(p phase, iwarp bool, e event) (answered bool, err error) {
-	if e.kind == eventDeviceRemoval {
+// classifyEvent says whether e answers the phase, or ends the identifier with an
+// error. Any other event is late, repeated or irrelevant.
+func classifyEvent(p phase, iwarp bool, e event) (answered bool, err error) {
+	if e.kind == ffi.EventDeviceRemoval {
 		return false, verbs.ErrDeviceRemoved
 	}
-	refused := e.kind == eventRejected || e.kind == eventDisconnected
-	broken := e.kind == eventUnreachable || e.kind == eventConnectError
+	refused := e.kind == ffi.EventRejected || e.kind == ffi.EventDisconnected
+	broken := e.kind == ffi.EventUnreachable || e.kind == ffi.EventConnectError
 	switch p {
 	case resolvingAddr:
-		if e.kind == eventAddrError {
+		if e.kind == ffi.EventAddrError {
 			err = resolutionError(e.errno())
 		}
-		return e.kind == eventAddrResolved, err
+		return e.kind == ffi.EventAddrResolved, err
 	case resolvingRoute:
-		if e.kind == eventRouteError {
+		if e.kind == ffi.EventRouteError {
 			err = resolutionError(e.errno())
 		}
-		return e.kind == eventRouteResolved, err
+		return e.kind == ffi.EventRouteResolved, err
 	case connecting:
 		if refused || broken {
 			err = connectError(iwarp, e)
 		}
-		return iwarp && e.kind == eventEstablished || !iwarp && e.kind == eventConnectResponse, err
+		if iwarp {
+			return e.kind == ffi.EventEstablished, err
+		}
+		return e.kind == ffi.EventConnectResponse, err
 	case querying:
-		if refused || broken || e.kind == eventAddrError {
+		if refused || broken || e.kind == ffi.EventAddrError {
 			err = queryError(e)
 		}
-		return e.kind == eventEstablished, err
+		return e.kind == ffi.EventEstablished, err
 	case accepting:
 		if refused {
-			err = errGaveUp
+			err = errPeerGaveUp
 		} else if broken {
 			err = fmt.Errorf("%w: it did not confirm the connection", verbs.ErrUnreachable)
 		}
-		return e.kind == eventEstablished, err
-	case open:
+		return e.kind == ffi.EventEstablished, err
+	case established:
 		if refused {
-			err = errHungUp
+			err = errPeerClosed
 		} else if broken {
 			err = fmt.Errorf("%w: the connection manager gave it up", verbs.ErrPeerLost)
 		}
@@ -180,8 +185,8 @@ func judge(p phase, iwarp bool, e event) (answered bool, err error) {
 	return false, err
 }
 
-// unreachable gives the text of errno, but does not wrap it: a socket's
-// ETIMEDOUT would pass for temporary.
+// unreachable includes the text of errno, but does not wrap it, because callers
+// would take ETIMEDOUT for a temporary error.
 func unreachable(errno syscall.Errno) error {
 	if errno == 0 {
 		return verbs.ErrUnreachable
@@ -189,6 +194,7 @@ func unreachable(errno syscall.Errno) error {
 	return fmt.Errorf("%w: %s", verbs.ErrUnreachable, errno.Error())
 }
 
+// resolutionError describes a failure to resolve an address or a route.
 func resolutionError(errno syscall.Errno) error {
 	switch errno {
 	case syscall.ETIMEDOUT:
@@ -196,32 +202,33 @@ func resolutionError(errno syscall.Errno) error {
 	case syscall.EAGAIN, syscall.EBUSY, syscall.ENOMEM, syscall.EINTR:
 		return verbs.Transient(unreachable(errno))
 	case syscall.ENODEV, syscall.EADDRNOTAVAIL:
-		// A new address reaches the GID table a moment after its interface.
+		// A new address reaches the GID table a moment after its interface has it.
 		return verbs.Transient(fmt.Errorf("%w: the port has no GID for the source address", verbs.ErrNoDevice))
 	}
 	return unreachable(errno)
 }
 
+// connectError describes the event that ended a dial.
 func connectError(iwarp bool, e event) error {
 	switch {
-	case e.kind == eventDisconnected:
-		return errHungUp
-	case e.kind == eventRejected && !iwarp:
+	case e.kind == ffi.EventDisconnected:
+		return errPeerClosed
+	case e.kind == ffi.EventRejected && !iwarp:
 		return &verbs.RejectError{Reason: int(e.status), Data: e.data}
-	case e.kind == eventRejected && e.errno() == syscall.ECONNREFUSED && len(e.data) == 0:
+	case e.kind == ffi.EventRejected && e.errno() == syscall.ECONNREFUSED && len(e.data) == 0:
 		return &verbs.RejectError{Reason: verbs.RejectNoListener}
-	case e.kind == eventRejected:
+	case e.kind == ffi.EventRejected:
 		return &verbs.RejectError{Reason: verbs.RejectApplication, Data: e.data}
-	case e.kind == eventConnectError && iwarp:
-		// siw also fails a good reply if data follows it too closely.
-		return verbs.Transient(fmt.Errorf("%w: the device did not accept the peer's MPA reply", verbs.ErrProtocol))
+	case e.kind == ffi.EventConnectError && iwarp:
+		return mpaReplyError()
 	}
 	return unreachable(e.errno())
 }
 
+// queryError describes the event that ended a SIDR request.
 func queryError(e event) error {
 	switch {
-	case e.kind == eventAddrError:
+	case e.kind == ffi.EventAddrError:
 		return fmt.Errorf("%w: the peer's Q_Key is not the one for UDP ports", verbs.ErrProtocol)
 	case e.status == mad.SIDRNoListener:
 		return &verbs.RejectError{Reason: verbs.RejectNoListener}

@@ -1,0 +1,44 @@
+//go:build lab && linux && (amd64 || arm64) && (cgo || rdmadevice)
+
+package rdmacore
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// TestLabWhatIsMissing takes each prerequisite away in turn, in a mount namespace.
+func TestLabWhatIsMissing(t *testing.T) {
+	guest := lab.Guest(t, 1)
+	if !guest.Enter(t) {
+		return
+	}
+	if lab.Role() == "listener" {
+		_, err := New(RoCE, nil).Listen(netip.AddrPortFrom(guest.Addr(lab.RXE1), 0), verbs.ListenConfig{})
+		require.ErrorIs(t, err, verbs.ErrNoDevice)
+		fmt.Println(err)
+		return
+	}
+	const hideLibrary = "mount --bind /dev/null /usr/lib/x86_64-linux-gnu/"
+	for hide, want := range map[string]string{
+		hideLibrary + ffi.CMLibrary:                 "cannot load librdmacm.so.1 .* install librdmacm1",
+		hideLibrary + ffi.VerbsLibrary:              "cannot load libibverbs.so.1 .* install libibverbs1",
+		"mount -t tmpfs none /etc/libibverbs.d":     "no driver for rxe1; install ibverbs-providers",
+		"mount -t tmpfs none /dev/infiniband":       "/dev/infiniband/rdma_cm is missing",
+		"mount -t tmpfs none /sys/class/infiniband": "this host has none",
+	} {
+		line := fmt.Sprintf("%s && LAB_DIR=%s LAB_ROLE=listener %s -test.run '^%s$'",
+			hide, os.Getenv("LAB_DIR"), os.Args[0], t.Name())
+		require.Regexp(t, want, guest.Run(t, "unshare --mount bash -c %s", lab.Quote(line)))
+	}
+	_, err := New(InfiniBand, nil).Devices()
+	require.ErrorContains(t, err, "this host has no InfiniBand port, only rxe1 (RoCE), rxe2 (RoCE), siw3 (iWARP)")
+}

@@ -1,0 +1,161 @@
+//go:build linux && (amd64 || arm64) && (cgo || rdmadevice)
+
+package rdmacore
+
+import (
+	"bytes"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// A device has three sources of events, each with a goroutine that reads it: the
+// connection manager, the verbs context, and the kernel's hotplug messages.
+
+func (d *device) startReaders() (err error) {
+	d.cmReader, err = startReaderOnDup(d.channel.FD, d.drainCMEvents, d.handleRemoval)
+	if err != nil {
+		return err
+	}
+	d.asyncReader, err = startReaderOnDup(d.ctx.AsyncFD, d.drainAsyncEvents, d.handleRemoval)
+	if err != nil {
+		return err
+	}
+	// Depending on the order in which modules were loaded, the kernel waits for
+	// this process before it tells the connection manager of a removal. Without a
+	// hotplug socket that one case goes unnoticed, so the error is ignored.
+	node := unix.ByteSliceToString(d.ctx.Device.Node[:])
+	d.hotplugReader, _ = watchHotplug(func(h hotplug) {
+		if h.removed && h.name == node {
+			d.handleRemoval()
+		}
+	})
+	return nil
+}
+
+// drainCMEvents passes each event of the connection manager to its identifier.
+func (d *device) drainCMEvents() {
+	d.cmEventsMu.Lock()
+	defer d.cmEventsMu.Unlock()
+	var next *ffi.CMEvent
+	for {
+		contextsMu.RLock()
+		ok := ffi.GetCMEvent(d.channel, &next)
+		contextsMu.RUnlock()
+		if !ok {
+			return
+		}
+		d.dispatchCMEvent(next)
+	}
+}
+
+// dispatchCMEvent needs d.cmEventsMu.
+func (d *device) dispatchCMEvent(raw *ffi.CMEvent) {
+	e := event{
+		kind:           raw.Type,
+		status:         raw.Status,
+		data:           bytes.Clone(raw.PrivateData()),
+		initiatorDepth: int(raw.InitiatorDepth),
+		responderDepth: int(raw.ResponderDepth),
+		ah:             raw.AH,
+		qpn:            raw.QPN,
+		qkey:           raw.QKey,
+	}
+	// A request comes with a new identifier, and is for its listener.
+	subject, recipient := raw.ID, raw.ID
+	if e.kind == ffi.EventConnectRequest {
+		recipient = raw.Listener
+	}
+
+	// The look-up comes before the acknowledgement, because after that the
+	// identifier could be destroyed and its address used again.
+	var onRequest func(*cmID, event)
+	held := false
+	d.mu.Lock()
+	id := d.ids[recipient]
+	if id != nil {
+		onRequest = id.onRequest
+		if id.holdRouteEvent && e.kind == ffi.EventRouteResolved {
+			held = id.heldEvent.CompareAndSwap(nil, raw)
+		}
+	}
+	d.mu.Unlock()
+	if !held {
+		ffi.AckCMEvent(raw)
+	}
+
+	switch {
+	case e.kind == ffi.EventDeviceRemoval:
+		d.handleRemoval()
+	case e.kind != ffi.EventConnectRequest:
+		if id != nil {
+			id.handle(e)
+		}
+	case onRequest != nil:
+		onRequest(d.registerID(subject), e)
+	default: // the listener has just closed
+		d.registerID(subject).destroy()
+	}
+}
+
+// An asyncHandler takes the asynchronous events of its queues.
+type asyncHandler interface{ handleAsyncEvent(kind uint32) }
+
+// setAsyncHandler sends the asynchronous events of queues to h, or nowhere if h is nil.
+func (d *device) setAsyncHandler(h asyncHandler, queues ...uintptr) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, queue := range queues {
+		if h == nil {
+			delete(d.handlers, queue)
+		} else {
+			d.handlers[queue] = h
+		}
+	}
+}
+
+func (d *device) drainAsyncEvents() {
+	d.asyncEventsMu.Lock()
+	defer d.asyncEventsMu.Unlock()
+	var e ffi.AsyncEvent
+	for ffi.GetAsyncEvent(d.ctx, &e) {
+		// The look-up comes before the acknowledgement, because after that the
+		// queue could be destroyed and its address used again.
+		d.mu.Lock()
+		h := d.handlers[e.Element]
+		d.mu.Unlock()
+		ffi.AckAsyncEvent(&e)
+		d.dispatchAsyncEvent(e.Type, h)
+	}
+}
+
+// dispatchAsyncEvent handles an event of the device or a port, and passes any
+// other to h, which may be nil.
+func (d *device) dispatchAsyncEvent(kind uint32, h asyncHandler) {
+	var change verbs.Change
+	switch kind {
+	case ffi.AsyncDeviceFatal:
+		d.handleRemoval()
+		change = verbs.Change{Kind: verbs.DeviceChanged, Down: true}
+	case ffi.AsyncPortActive, ffi.AsyncPortError:
+		// Down is not set. The change names no interface, so it would apply to the
+		// other ports too.
+		change.Kind = verbs.LinkChanged
+	case ffi.AsyncGIDChange:
+		change.Kind = verbs.AddressChanged
+	case ffi.AsyncLIDChange, ffi.AsyncPKeyChange, ffi.AsyncSMChange, ffi.AsyncReregister:
+		change.Kind = verbs.PathChanged
+	default:
+		if h != nil {
+			h.handleAsyncEvent(kind)
+		}
+		return
+	}
+	d.mu.Lock()
+	clear(d.ports)
+	d.mu.Unlock()
+	d.addressGeneration.Add(1)
+	broadcast(change)
+}

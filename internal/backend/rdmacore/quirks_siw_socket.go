@@ -1,0 +1,152 @@
+//go:build linux && (amd64 || arm64) && (cgo || rdmadevice)
+
+package rdmacore
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+	"unsafe"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
+)
+
+// A kernelSocket is one of siw's TCP sockets, seen through sock_diag. Its count
+// of acknowledged bytes proves that earlier requests have reached the peer.
+type kernelSocket struct {
+	request []byte // a struct inet_diag_req_v2
+}
+
+// tcpInfoAttr is the attribute of a reply that holds a struct tcp_info.
+const tcpInfoAttr = 2
+
+// socketFinder returns a function that returns the socket beneath a connection,
+// or nil if none can be seen. The function looks the socket up only once.
+func (d *device) socketFinder(local, remote netip.AddrPort) func() *kernelSocket {
+	if !d.quirks.usesKernelSocket {
+		return func() *kernelSocket { return nil }
+	}
+	return sync.OnceValue(func() *kernelSocket { return findSocket(local, remote) })
+}
+
+// findSocket returns nil if the kernel does not show the socket to this process.
+func findSocket(local, remote netip.AddrPort) *kernelSocket {
+	request := make([]byte, 56)
+	request[0] = unix.AF_INET6
+	if local.Addr().Is4() {
+		request[0] = unix.AF_INET
+	}
+	request[1] = unix.IPPROTO_TCP
+	request[2] = 1 << (tcpInfoAttr - 1)
+	binary.BigEndian.PutUint16(request[8:], local.Port())
+	binary.BigEndian.PutUint16(request[10:], remote.Port())
+	copy(request[12:], local.Addr().AsSlice())
+	copy(request[28:], remote.Addr().AsSlice())
+	const noCookie = 1<<64 - 1
+	binary.NativeEndian.PutUint64(request[48:], noCookie)
+
+	s := &kernelSocket{request}
+	if _, ok := s.state(); !ok {
+		return nil
+	}
+	return s
+}
+
+// A socketState counts a socket's bytes.
+type socketState struct {
+	// written and acked count from the start of the connection.
+	written, acked uint64
+	// unread is how many bytes have arrived and have not been read.
+	unread uint32
+}
+
+// state fails unless the connection is still established.
+func (s *kernelSocket) state() (_ socketState, ok bool) {
+	const (
+		stateAt, unreadAt, queuedAt, headerLen = 1, 56, 60, 72 // in a struct inet_diag_msg
+		established                            = 1
+		ackedAt                                = unsafe.Offsetof(unix.TCPInfo{}.Bytes_acked)
+	)
+	req := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, 0)
+	req.AddRawData(s.request)
+	replies, err := req.Execute(unix.NETLINK_SOCK_DIAG, nl.SOCK_DIAG_BY_FAMILY)
+	if err != nil || len(replies) != 1 {
+		return socketState{}, false
+	}
+	reply := replies[0]
+	if len(reply) < headerLen || reply[stateAt] != established {
+		return socketState{}, false
+	}
+	attributes, _ := nl.ParseRouteAttr(reply[headerLen:])
+	for _, a := range attributes {
+		if a.Attr.Type == tcpInfoAttr && len(a.Value) >= int(ackedAt)+8 {
+			acked := binary.NativeEndian.Uint64(a.Value[ackedAt:])
+			queued := binary.NativeEndian.Uint32(reply[queuedAt:])
+			unread := binary.NativeEndian.Uint32(reply[unreadAt:])
+			return socketState{written: acked + uint64(queued), acked: acked, unread: unread}, true
+		}
+	}
+	return socketState{}, false
+}
+
+// deferUntilTCPAckLocked reports whether the completion with the given ID must
+// wait for TCP's acknowledgement, and if so queues it. It needs q.pollMu.
+func (q *queuePair) deferUntilTCPAckLocked(id uint64) bool {
+	var needsAck bool
+	switch id &^ idMask {
+	case tagProbe:
+		needsAck = q.probe == probeNeedsTCPAck
+	case tagSend:
+		needsAck = q.sends.slot(id & idMask).needsTCPAck
+	}
+	if !needsAck {
+		return false
+	}
+	q.awaitingTCPAck = append(q.awaitingTCPAck, id)
+	if len(q.awaitingTCPAck) == 1 {
+		go q.completeOnTCPAck()
+	}
+	return true
+}
+
+// completeOnTCPAck runs until q.awaitingTCPAck is empty or the queue pair fails.
+func (q *queuePair) completeOnTCPAck() {
+	// Only the completions that were queued before a wait began are covered by it.
+	covered := 1
+	for covered > 0 && q.awaitTCPAck() {
+		q.pollMu.Lock()
+		if !q.cqClosed {
+			for _, id := range q.awaitingTCPAck[:covered] {
+				q.completeSendLocked(id)
+			}
+			q.awaitingTCPAck = slices.Delete(q.awaitingTCPAck, 0, covered)
+			q.wake()
+		}
+		covered = len(q.awaitingTCPAck)
+		q.pollMu.Unlock()
+	}
+}
+
+// awaitTCPAck polls the socket until the peer has acknowledged all that was
+// written before the call. It returns false if the queue pair fails first.
+func (q *queuePair) awaitTCPAck() bool {
+	const firstDelay, maxDelay = 50 * time.Microsecond, 20 * time.Millisecond
+	var goal uint64
+	for delay := firstDelay; !q.failed(); delay = backoff.Next(delay, firstDelay, maxDelay) {
+		if state, ok := q.proofs.socket().state(); ok {
+			if goal == 0 {
+				goal = state.written
+			}
+			if state.acked >= goal {
+				return true
+			}
+		}
+		time.Sleep(delay)
+	}
+	return false
+}
