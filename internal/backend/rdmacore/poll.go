@@ -67,10 +67,13 @@ func (q *queuePair) pollBatchLocked() bool {
 			q.fail(completionError(wc, q.dev.iwarp, &q.dev.quirks))
 			continue
 		}
-		if wc.ID&^idMask == tagRecv {
+		switch {
+		case wc.ID&^idMask == tagRecv:
 			q.peerAlive, q.receivedAny = true, true
 			q.ready = append(q.ready, receiveCompletion(wc))
-		} else if !q.deferUntilTCPAckLocked(wc.ID) {
+		case q.dev.quirks.usesKernelSocket && q.needsTCPAckLocked(wc.ID):
+			q.deferUntilTCPAckLocked(wc.ID)
+		default:
 			q.completeSendLocked(wc.ID)
 		}
 	}
@@ -87,7 +90,7 @@ func (q *queuePair) completeSendLocked(id uint64) {
 	switch id &^ idMask {
 	case tagSend:
 		// On iWARP, most requests complete without an answer from the peer.
-		q.peerAlive = q.peerAlive || !q.dev.iwarp || q.sends.slot(position).awaitsPeer
+		q.peerAlive = q.peerAlive || !q.dev.iwarp || q.sends.awaitsPeer(position)
 		q.ready = q.sends.complete(position, q.ready)
 	case tagProbe:
 		q.peerAlive = true

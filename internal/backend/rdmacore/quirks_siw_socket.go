@@ -94,24 +94,24 @@ func (s *kernelSocket) state() (_ socketState, ok bool) {
 	return socketState{}, false
 }
 
-// deferUntilTCPAckLocked reports whether the completion with the given ID must
-// wait for TCP's acknowledgement, and if so queues it. It needs q.pollMu.
-func (q *queuePair) deferUntilTCPAckLocked(id uint64) bool {
-	var needsAck bool
+// needsTCPAckLocked reports whether the completion with the given ID must wait for
+// TCP's acknowledgement. It needs q.pollMu.
+func (q *queuePair) needsTCPAckLocked(id uint64) bool {
 	switch id &^ idMask {
 	case tagProbe:
-		needsAck = q.probe == probeNeedsTCPAck
+		return q.probe == probeNeedsTCPAck
 	case tagSend:
-		needsAck = q.sends.slot(id & idMask).needsTCPAck
+		return q.sends.needsTCPAck(id & idMask)
 	}
-	if !needsAck {
-		return false
-	}
+	return false
+}
+
+// deferUntilTCPAckLocked queues a completion for completeOnTCPAck. It needs q.pollMu.
+func (q *queuePair) deferUntilTCPAckLocked(id uint64) {
 	q.awaitingTCPAck = append(q.awaitingTCPAck, id)
 	if len(q.awaitingTCPAck) == 1 {
 		go q.completeOnTCPAck()
 	}
-	return true
 }
 
 // completeOnTCPAck runs until q.awaitingTCPAck is empty or the queue pair fails.

@@ -39,10 +39,26 @@ func (s *sendQueue) init(depth int) {
 
 func (s *sendQueue) slot(seq uint64) *sendSlot { return &s.slots[seq&uint64(len(s.slots)-1)] }
 
+// outstanding reports whether request seq has been posted and not retired. The
+// goroutine that completes must check this before it reads the slot. A completion
+// from the device is no synchronisation in Go's memory model, but this load of
+// posted orders the read after the poster's writes.
+func (s *sendQueue) outstanding(seq uint64) bool {
+	return seq >= s.retired.Load() && seq < s.posted.Load()
+}
+
+// awaitsPeer reports whether request seq is outstanding and has that flag.
+func (s *sendQueue) awaitsPeer(seq uint64) bool { return s.outstanding(seq) && s.slot(seq).awaitsPeer }
+
+// needsTCPAck reports whether request seq is outstanding and has that flag.
+func (s *sendQueue) needsTCPAck(seq uint64) bool {
+	return s.outstanding(seq) && s.slot(seq).needsTCPAck
+}
+
 // complete handles the device's completion of request seq, and appends the
 // owner's completions to out.
 func (s *sendQueue) complete(seq uint64, out []verbs.Completion) []verbs.Completion {
-	if seq < s.retired.Load() || seq >= s.posted.Load() {
+	if !s.outstanding(seq) {
 		return out
 	}
 	s.slot(seq).awaitsPeer = false
