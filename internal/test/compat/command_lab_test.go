@@ -65,20 +65,24 @@ func TestLabCommandOutput(t *testing.T) {
 		older, newer := release.command(t), current.command(t)
 		olderListener, newerListener := startBenchListener(t, older), startBenchListener(t, newer)
 		const dial = " --network iwarp --failure-timeout 1m "
-		for _, line := range []string{
-			"devices",
-			"doctor --timeout 1m ADDRESS",
-			"paths --network iwarp --probe-timeout 60s ADDRESS",
-			"paths --network iwarp --probe-timeout 60s --min-mtu 1000000 ADDRESS",
-			"ping" + dial + "--count 1 ADDRESS",
-			"ping" + dial + "127.0.0.1:1",
-			"bench" + dial + "--rounds 1 --time 1ms ADDRESS",
-			"bench" + dial + "--rounds 1 --time 1ms --mode read ADDRESS",
-			"bench" + dial + "--timeline 1ms --time 1m ADDRESS",
+		// The exit codes are given, since two commands that fail alike would also print alike.
+		for _, run := range []struct {
+			line     string
+			exitCode int
+		}{
+			{"devices", 0},
+			{"doctor --timeout 1m ADDRESS", 0},
+			{"paths --network iwarp --probe-timeout 60s ADDRESS", 0},
+			{"paths --network iwarp --probe-timeout 60s --min-mtu 1000000 ADDRESS", 1},
+			{"ping" + dial + "--count 1 ADDRESS", 0},
+			{"ping" + dial + "127.0.0.1:1", 1},
+			{"bench" + dial + "--rounds 1 --time 1ms ADDRESS", 0},
+			{"bench" + dial + "--rounds 1 --time 1ms --mode read ADDRESS", 0},
+			{"bench" + dial + "--timeline 1ms --time 1m ADDRESS", 0},
 		} {
-			t.Run(line, func(t *testing.T) {
-				promised := printedJSON(t, older, strings.ReplaceAll(line, "ADDRESS", newerListener))
-				present := printedJSON(t, newer, strings.ReplaceAll(line, "ADDRESS", olderListener))
+			t.Run(run.line, func(t *testing.T) {
+				promised := printedJSON(t, older, strings.ReplaceAll(run.line, "ADDRESS", newerListener), run.exitCode)
+				present := printedJSON(t, newer, strings.ReplaceAll(run.line, "ADDRESS", olderListener), run.exitCode)
 				assertKept(t, promised, present)
 			})
 		}
@@ -92,13 +96,14 @@ func startBenchListener(t *testing.T, command string) (address string) {
 	return address
 }
 
-// printedJSON runs a command line with --json, and describes its exit code and output.
-func printedJSON(t *testing.T, command, line string) []string {
+// printedJSON runs a command line with --json, checks its exit code, and describes its output.
+func printedJSON(t *testing.T, command, line string, exitCode int) []string {
 	cmd := exec.CommandContext(t.Context(), command, append(strings.Fields(line), "--json")...)
 	out, failure := output(cmd)
+	require.Equal(t, exitCode, cmd.ProcessState.ExitCode(), "the exit code: %v\n%s", failure, out)
 	var report any
 	require.NoError(t, json.Unmarshal(out, &report), "%v", failure)
-	facts := map[string]bool{fmt.Sprint("the exit code is ", cmd.ProcessState.ExitCode()): true}
+	facts := make(map[string]bool)
 	describeValue(facts, "", report)
 	return slices.Sorted(maps.Keys(facts))
 }

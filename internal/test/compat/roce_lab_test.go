@@ -3,6 +3,7 @@
 package compat
 
 import (
+	"bytes"
 	"encoding/binary"
 	"fmt"
 	"net"
@@ -93,6 +94,32 @@ func TestLabRoCETurns(t *testing.T) {
 		p.awaitRequest("watch")
 		awaitPacket(t, p.dialerAddr, "a credit of 0", func(p packet) bool { return p.isAck() && p.syndrome() == 0 })
 		awaitPacket(t, p.listenerAddr, "the solicited bit", packet.solicited)
+		p.answer()
+		p.wait()
+	})
+}
+
+// A multipath connection survives a peer that misreads the flags that ask for an
+// answer, and only suspects its paths more often. So this test reads the flags.
+func TestLabMultipathFrames(t *testing.T) {
+	// These come from the specification in docs/multipath.md.
+	const headerLen, answer, urgent = 32, 0x01, 0x02
+	data := bytes.Repeat([]byte{0xee}, 16)
+	hasFlags := func(flags byte) func(packet) bool {
+		return func(p packet) bool {
+			before, _, found := bytes.Cut(p, data)
+			if !found || len(before) < bthLen+headerLen {
+				return false
+			}
+			// No path is in doubt, and the reserved bytes and the top of the length are zero.
+			return bytes.HasPrefix(before[len(before)-headerLen:], []byte{flags, 0, 0, 0, 0})
+		}
+	}
+	eachPair(t, onlyRoCE, func(t *testing.T, p *pair) {
+		p.startOnLoopback("multipath-frames")
+		p.awaitRequest("watch")
+		awaitPacket(t, p.listenerAddr, "a frame that asks for an answer", hasFlags(answer))
+		awaitPacket(t, p.listenerAddr, "an urgent frame", hasFlags(answer|urgent))
 		p.answer()
 		p.wait()
 	})

@@ -3,6 +3,7 @@
 package compat
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
@@ -42,6 +43,22 @@ func TestLabMultipathFailover(t *testing.T) {
 			mend()
 			p.answer()
 		}
+		p.wait()
+	})
+}
+
+// Removing a second copy of an address raises the kernel's event and disturbs no traffic.
+// The address flaps, because a path that is suspect already takes no notice of a warning.
+func TestLabMultipathWarning(t *testing.T) {
+	eachPair(t, []string{"iwarp"}, func(t *testing.T, p *pair) {
+		machine := p.startOnTwoLinks("multipath-warning")
+		p.awaitRequest("flap")
+		address := fmt.Sprintf("%v/32 dev %s", machine.Addr(lab.RXE2), lab.RXE2.Interface())
+		flapping := machine.Start(t, "while ip addr add %s && ip addr del %[1]s; do sleep 0.2; done", address)
+		p.answer()
+		p.awaitRequest("stop")
+		flapping.Kill()
+		p.answer()
 		p.wait()
 	})
 }

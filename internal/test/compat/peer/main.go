@@ -34,6 +34,8 @@ var scenarios = map[string]func(*end){
 	"multipath-restart":    multipathRestart,
 	"multipath-stripe":     multipathStripe,
 	"multipath-failover":   multipathFailover,
+	"multipath-warning":    multipathWarning,
+	"multipath-frames":     multipathFrames,
 	"probe-listing":        probeListing,
 	"probe-refused":        probeRefused,
 	"datagram-plain":       datagramPlain,

@@ -3,11 +3,13 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync/atomic"
 
 	"github.com/rdmaconn/rdmaconn/conn"
@@ -127,6 +129,55 @@ func multipathFailover(e *end) {
 		e.exchangeDuring(c, "mend")
 		release()
 		e.exchangeUntil(c, func() bool { return path().Rejoins > rejoins && c.Info().Redundant })
+	}
+	e.closeInOrder(c)
+}
+
+// multipathWarning has the listener's host report the loss of an address that still
+// works. The dialer can learn of that only from the listener's frames on the other path.
+func multipathWarning(e *end) {
+	d, lc := e.settings()
+	warned := make(chan struct{}, 1)
+	d.Trace = &conn.Trace{PathChanged: func(event conn.PathEvent) {
+		p := event.Paths[event.Index]
+		// The only other reason to suspect it is a late answer, on a busy machine.
+		byPeer := p.State == conn.PathSuspect && strings.Contains(fmt.Sprint(p.Err), "the peer")
+		if byPeer && p.Path.Remote.Addr() == e.second {
+			offer(warned, struct{}{})
+		}
+	}}
+	c := e.connectPaths(d, e.listen(lc), false)
+	e.exchange(c, kib)
+	e.request("flap")
+	if e.dials {
+		<-warned
+	}
+	e.request("stop")
+	e.exchange(c, kib)
+	e.closeInOrder(c)
+}
+
+// multipathFrames sends data on RoCE, while the test reads the frames' headers. A
+// short write asks for an answer, and one of over a quarter of MaxWindow is urgent.
+func multipathFrames(e *end) {
+	d, lc := e.settings(watchableRoCE(), software("iwarp"))
+	d.MaxWindow = 256 * kib
+	c := e.connectPaths(d, e.listen(lc), false)
+	var watched <-chan struct{}
+	if e.dials {
+		watched = ask("watch")
+	}
+	// The test finds the end of a header by this byte.
+	data := bytes.Repeat([]byte{0xee}, d.MaxWindow)
+	for !e.other.agree(!e.dials || isClosed(watched)) {
+		for _, size := range []int{kib, len(data)} {
+			if e.dials {
+				must(c.Write(data[:size]))
+			} else {
+				expectData(c, data[:size])
+			}
+			e.other.meet("transferred")
+		}
 	}
 	e.closeInOrder(c)
 }
