@@ -35,7 +35,7 @@ type alarm = agenda.Entry[alarmOwner]
 type alarmOwner interface{ onAlarmLocked() }
 
 // schedule makes a fire no later than at.
-func (c *clock) schedule(a *alarm, at time.Duration) { c.alarms.Hasten(a, at) }
+func (c *clock) schedule(a *alarm, at time.Duration) { c.alarms.SetIfEarlier(a, at) }
 
 func (c *clock) cancel(a *alarm) { c.alarms.Cancel(a) }
 

@@ -29,8 +29,8 @@ func (a *Agenda[T]) Set(e *Entry[T], at time.Duration) {
 	heap.Push(&a.entries, e)
 }
 
-// Hasten makes e due no later than at.
-func (a *Agenda[T]) Hasten(e *Entry[T], at time.Duration) {
+// SetIfEarlier makes e due no later than at.
+func (a *Agenda[T]) SetIfEarlier(e *Entry[T], at time.Duration) {
 	if e.place == 0 || at < e.at {
 		a.Set(e, at)
 	}

@@ -30,11 +30,11 @@ type Setup struct {
 }
 
 const (
-	// patience bounds a wait for something that must happen. It allows for an
+	// waitLimit bounds a wait for something that must happen. It allows for an
 	// emulated guest on a loaded machine.
-	patience = 60 * time.Second
-	// moment is how long a check waits for something that must not happen.
-	moment = 50 * time.Millisecond
+	waitLimit = 60 * time.Second
+	// quietPeriod is how long a check waits for something that must not happen.
+	quietPeriod = 50 * time.Millisecond
 	// slack is what a timer may overrun by under load. It tells a short failure
 	// timeout from the default; exact bounds are for tests in virtual time.
 	slack = 5 * time.Second
@@ -92,15 +92,15 @@ func runChecks(t *testing.T, setup func(*testing.T) Setup, checks []check) {
 	}
 }
 
-// pads reports whether p's wire loses the length of private data.
-func pads(p verbs.Provider) bool { return p.Network() != "iwarp" }
+// padsPrivateData reports whether p's wire loses the length of private data.
+func padsPrivateData(p verbs.Provider) bool { return p.Network() != "iwarp" }
 
-// hearsWhy reports whether an end on p learns why its peer refused its work.
-// Linux keeps the contents of an iWARP Terminate to itself.
-func hearsWhy(p verbs.Provider) bool {
+// requesterGetsCause reports whether an end on p learns why its peer refused its work.
+// Linux does not pass the contents of an iWARP Terminate to programs.
+func requesterGetsCause(p verbs.Provider) bool {
 	return p.Backend() != provider.Adapter || p.Network() != "iwarp"
 }
 
-// knowsWhy reports whether an end on p learns why it refused its peer's work.
+// responderGetsCause reports whether an end on p learns why it refused its peer's work.
 // A device may do no more than flush the queue pair.
-func knowsWhy(p verbs.Provider) bool { return p.Backend() != provider.Adapter }
+func responderGetsCause(p verbs.Provider) bool { return p.Backend() != provider.Adapter }

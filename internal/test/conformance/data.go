@@ -51,7 +51,7 @@ func testSizes(t *testing.T, s Setup, op verbs.Op) {
 			remote.requireReceived(uint64(i), n)
 		case verbs.OpWrite:
 			local.Do(rdma(op, part(src, margin, n), dst, margin))
-			local.tell(remote)
+			local.sendAndReceive(remote)
 		default:
 			local.Do(rdma(op, part(dst, margin, n), src, margin))
 		}
@@ -112,7 +112,7 @@ func testScatterGather(t *testing.T, s Setup) {
 
 		remote := server.Register(make([]byte, n), verbs.RemoteRead|verbs.RemoteWrite)
 		client.Do(rdma(verbs.OpWrite, out, remote, 0))
-		client.tell(server)
+		client.sendAndReceive(server)
 		requireBytes(t, data, remote.Buf, "Write")
 
 		back := scatter(client, make([]byte, n), min(count, client.QP.Caps().MaxReadSegments))
@@ -230,13 +230,13 @@ func (s Setup) requireRefused(t *testing.T, client, server *End, wr verbs.SendWR
 	_ = client.QP.PostSend(wrs) // may already have failed
 	// siw takes an address that wraps for a failure of its own.
 	wraps := wr.RemoteAddr+uint64(verbs.Len(wr.Segments)) < wr.RemoteAddr
-	if err := client.Failure(); hearsWhy(s.Client) && (hearsWhy(s.Server) || !wraps) {
+	if err := client.Failure(); requesterGetsCause(s.Client) && (requesterGetsCause(s.Server) || !wraps) {
 		require.ErrorIs(t, err, kind, "the requester's error")
 	}
-	if !knowsWhy(s.Server) {
+	if !responderGetsCause(s.Server) {
 		require.NoError(t, client.QP.Close())
 	}
-	if err := server.Failure(); knowsWhy(s.Server) {
+	if err := server.Failure(); responderGetsCause(s.Server) {
 		require.ErrorIs(t, err, kind, "the responder's error")
 	}
 }

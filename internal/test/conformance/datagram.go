@@ -35,7 +35,7 @@ func bind(t *testing.T, p verbs.Provider, addr netip.AddrPort, cfg verbs.Datagra
 	qp, err := p.(verbs.DatagramProvider).ListenDatagram(addr, cfg)
 	require.NoError(t, err, "ListenDatagram")
 	t.Cleanup(func() { _ = qp.Close() })
-	require.NoError(t, qp.SetReadDeadline(time.Now().Add(patience)))
+	require.NoError(t, qp.SetReadDeadline(time.Now().Add(waitLimit)))
 	return qp
 }
 
@@ -184,7 +184,7 @@ func testDatagramLimits(t *testing.T, s Setup) {
 }
 
 // testDatagramOverflow floods a queue pair that nobody reads. Neither end may
-// block or stay deaf.
+// block or stop receiving.
 func testDatagramOverflow(t *testing.T, s Setup) {
 	client, server, to := s.datagramPair(t)
 	require.NoError(t, await(t, start(func() (err error) {
@@ -207,7 +207,7 @@ func testDatagramOverflow(t *testing.T, s Setup) {
 		case err := <-heard:
 			require.NoError(t, err)
 			return
-		case <-time.After(moment):
+		case <-time.After(quietPeriod):
 		}
 	}
 }
@@ -251,14 +251,14 @@ func testDatagramDeadline(t *testing.T, s Setup) {
 	require.NoError(t, server.SetReadDeadline(time.Time{}))
 	first, second := startReceive(server), startReceive(server)
 	requirePending(t, first, "Receive returned with nothing")
-	require.NoError(t, server.SetReadDeadline(time.Now().Add(moment)))
+	require.NoError(t, server.SetReadDeadline(time.Now().Add(quietPeriod)))
 	require.ErrorIs(t, await(t, first, "the deadline"), os.ErrDeadlineExceeded)
 	require.ErrorIs(t, await(t, second, "the deadline"), os.ErrDeadlineExceeded)
 
 	require.NoError(t, client.Send(to, []byte("kept"), 0, false))
-	time.Sleep(moment)
+	time.Sleep(quietPeriod)
 	require.ErrorIs(t, await(t, startReceive(server), "a past deadline"), os.ErrDeadlineExceeded)
-	require.NoError(t, server.SetReadDeadline(time.Now().Add(patience)))
+	require.NoError(t, server.SetReadDeadline(time.Now().Add(waitLimit)))
 	receive(t, server, []byte("kept"))
 }
 

@@ -161,9 +161,9 @@ func (e *End) requireReceived(id uint64, n int) {
 	require.Equal(e.tb, verbs.Completion{ID: id, Op: verbs.OpRecv, Len: uint32(n)}, c)
 }
 
-// tell sends peer a message and checks that it arrives. All that e posted
+// sendAndReceive sends peer a message and checks that it arrives. All that e posted
 // earlier has then reached peer.
-func (e *End) tell(peer *End) {
+func (e *End) sendAndReceive(peer *End) {
 	e.tb.Helper()
 	const id, n = 0x7e11, 16
 	in, out := peer.Register(make([]byte, n), verbs.LocalWrite), e.Register(Pattern(id, n), 0)
@@ -175,8 +175,8 @@ func (e *End) tell(peer *End) {
 
 func exchange(client, server *End) {
 	client.tb.Helper()
-	client.tell(server)
-	server.tell(client)
+	client.sendAndReceive(server)
+	server.sendAndReceive(client)
 }
 
 // part returns n bytes of r from off, as no segment at all if n is 0.

@@ -58,7 +58,7 @@ func testCloseUnconnected(t *testing.T, s Setup) {
 	requireFailure(t, dial(t, qp, params(nil)).outcome(t))
 
 	cfg := Config()
-	cfg.FailureTimeout = 2 * patience
+	cfg.FailureTimeout = 2 * waitLimit
 	h := s.begin(t, l, cfg, params(nil))
 	require.NoError(t, h.client.Close())
 	require.ErrorIs(t, h.outcome(t), net.ErrClosed, "Close during Connect")
@@ -81,7 +81,7 @@ func testCloseAbandonsWork(t *testing.T, s Setup) {
 	require.NoError(t, client.QP.Close())
 	clear(mine.Buf)
 	_ = server.Failure()
-	time.Sleep(moment)
+	time.Sleep(quietPeriod)
 	requireBytes(t, make([]byte, 2*n), mine.Buf, "buffers that were posted before Close")
 }
 
@@ -109,8 +109,8 @@ func testCompletionsBeforeFailure(t *testing.T, s Setup) {
 	requireBytes(t, out.Buf, in.Buf, "messages")
 }
 
-// testIdleThenCut checks that silence is no failure, and that a cut is one for
-// an idle connection and for a busy one.
+// testIdleThenCut checks that being idle is not a failure, and that a cut fails
+// both an idle connection and a busy one.
 func testIdleThenCut(t *testing.T, s Setup) {
 	cfg := Config()
 	cfg.FailureTimeout = 2 * time.Second

@@ -21,7 +21,7 @@ var flushChecks = []check{
 // done with the earlier work. With siw at either end it waits only for TCP, which
 // acknowledges bytes that the peer has yet to store or to refuse.
 func (s Setup) flushProvesPlacement(e *End) bool {
-	return e.QP.Info().DetectionTime != 0 && hearsWhy(s.Client) && hearsWhy(s.Server)
+	return e.QP.Info().DetectionTime != 0 && requesterGetsCause(s.Client) && requesterGetsCause(s.Server)
 }
 
 // proveWithRead makes from's flushes read a byte of to's memory, as a stream does.
@@ -77,7 +77,7 @@ func testFlush(t *testing.T, s Setup, proveWith bool) {
 
 		want, got, target := writeAndFlush(from, to, seed)
 		if !provesPlacement {
-			from.tell(to)
+			from.sendAndReceive(to)
 		}
 		require.NoError(t, target.Close()) // what has not arrived by now never will
 		requireBytes(t, want, got, "a Write before a flush")

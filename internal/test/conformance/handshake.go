@@ -21,14 +21,14 @@ var handshakeChecks = []check{
 	{"SlowAcceptor", testSlowAcceptor},
 	{"ListenerClose", testListenerClose},
 	{"ManyAtOnce", testManyAtOnce},
-	{"ClientSpeaksFirst", func(t *testing.T, s Setup) { testSpeakFirst(t, s, true) }},
-	{"ServerSpeaksFirst", func(t *testing.T, s Setup) { testSpeakFirst(t, s, false) }},
+	{"ClientSpeaksFirst", func(t *testing.T, s Setup) { testSendFirst(t, s, true) }},
+	{"ServerSpeaksFirst", func(t *testing.T, s Setup) { testSendFirst(t, s, false) }},
 }
 
 // requirePrivateData allows for zeros at the end where p's wire adds them.
 func requirePrivateData(t *testing.T, p verbs.Provider, want, got []byte, what string) {
 	t.Helper()
-	if pads(p) && len(got) > len(want) {
+	if padsPrivateData(p) && len(got) > len(want) {
 		want = append(want[:len(want):len(want)], make([]byte, len(got)-len(want))...)
 	}
 	requireBytes(t, want, got, what)
@@ -123,7 +123,7 @@ func testNoListener(t *testing.T, s Setup) {
 func testConnectCancelled(t *testing.T, s Setup) {
 	l := s.listen(t)
 	cfg := Config()
-	cfg.FailureTimeout = 2 * patience
+	cfg.FailureTimeout = 2 * waitLimit
 	h := s.begin(t, l, cfg, params(nil))
 	h.newServer(t, Config())
 	began := time.Now()
@@ -212,9 +212,9 @@ func testManyAtOnce(t *testing.T, s Setup) {
 	}
 }
 
-// testSpeakFirst has one end send the moment that it may, into a receive that was
-// posted before the connection opened, while the other says nothing.
-func testSpeakFirst(t *testing.T, s Setup, clientSpeaks bool) {
+// testSendFirst has one end send the moment that it may, into a receive that was
+// posted before the connection opened, while the other sends nothing.
+func testSendFirst(t *testing.T, s Setup, clientSpeaks bool) {
 	l := s.listen(t)
 	for round := range 4 {
 		var in, out *verbs.Region

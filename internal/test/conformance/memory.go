@@ -30,7 +30,7 @@ func testRegions(t *testing.T, s Setup) {
 		require.NoError(t, err)
 		requireBytes(t, make([]byte, n), r.Buf, "new memory")
 		client.Do(rdma(verbs.OpWrite, whole(src), r, 0))
-		client.tell(server)
+		client.sendAndReceive(server)
 		requireBytes(t, src.Buf, r.Buf, "allocated memory")
 		require.NoError(t, r.Close())
 		require.NoError(t, r.Close(), "a second Close")
@@ -136,7 +136,7 @@ func testSharedDomain(t *testing.T, s Setup) {
 	second := connect()
 	second.Do(rdma(verbs.OpWrite, part(local, 0, n/2), remote, 0))
 	firstClient.Do(rdma(verbs.OpWrite, part(local, n/2, n/2), remote, n/2))
-	firstClient.tell(firstServer)
+	firstClient.sendAndReceive(firstServer)
 	require.NoError(t, firstClient.QP.Close())
 	require.NoError(t, firstServer.QP.Close())
 	for _, client := range []*End{second, connect()} {

@@ -49,7 +49,7 @@ func Pattern(seed, n int) []byte {
 }
 
 func bounded(tb testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitLimit)
 	tb.Cleanup(cancel)
 	return ctx
 }
@@ -66,8 +66,8 @@ func await[T any](tb testing.TB, c <-chan T, what string) T {
 	select {
 	case v := <-c:
 		return v
-	case <-time.After(patience):
-		tb.Fatalf("waited %v for %s", patience, what)
+	case <-time.After(waitLimit):
+		tb.Fatalf("waited %v for %s", waitLimit, what)
 		panic("unreachable")
 	}
 }
@@ -77,7 +77,7 @@ func requirePending[T any](tb testing.TB, c <-chan T, what string) {
 	select {
 	case v := <-c:
 		tb.Fatalf("%s: got %+v", what, v)
-	case <-time.After(moment):
+	case <-time.After(quietPeriod):
 	}
 }
 
@@ -193,7 +193,7 @@ func (h *handshake) accept(tb testing.TB, cfg verbs.QPConfig, p verbs.Params) {
 	var open verbs.QP
 	tick := time.NewTicker(time.Millisecond)
 	defer tick.Stop()
-	expired := time.After(patience + slack)
+	expired := time.After(waitLimit + slack)
 	for waiting := 2; waiting > 0; {
 		select {
 		case err := <-h.connected:

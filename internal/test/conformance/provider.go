@@ -25,8 +25,8 @@ var providerChecks = []check{
 	{"Info", testInfo},
 }
 
-// foreign returns an address of addr's family that no host has.
-func foreign(addr netip.Addr) netip.Addr {
+// unassignedAddr returns an address of addr's family that no host has.
+func unassignedAddr(addr netip.Addr) netip.Addr {
 	if addr.Is4() {
 		return netip.MustParseAddr("203.0.113.77")
 	}
@@ -80,7 +80,7 @@ func testPaths(t *testing.T, s Setup) {
 	exchange(h.drive(t))
 	require.Equal(t, paths[0].Device, qp.Info().Path.Device)
 
-	q.Local = foreign(s.ListenAddr)
+	q.Local = unassignedAddr(s.ListenAddr)
 	_, err = s.Client.Route(bounded(t), q)
 	require.ErrorIs(t, err, verbs.ErrNoDevice, "Route from an address that this host lacks")
 }
@@ -88,7 +88,7 @@ func testPaths(t *testing.T, s Setup) {
 func testStalePath(t *testing.T, s Setup) {
 	path, err := s.Client.Route(bounded(t), s.query(s.listen(t).Addr()))
 	require.NoError(t, err)
-	path.Device, path.Interface, path.Local = "gone0", "gone0", foreign(s.ListenAddr)
+	path.Device, path.Interface, path.Local = "gone0", "gone0", unassignedAddr(s.ListenAddr)
 	_, err = s.Client.NewQP(bounded(t), path, Config())
 	require.ErrorIs(t, err, verbs.ErrStalePath)
 }
@@ -102,7 +102,7 @@ func testListen(t *testing.T, s Setup) {
 
 	_, err := s.Server.Listen(addr, verbs.ListenConfig{})
 	require.Error(t, err, "a second listener on one port")
-	_, err = s.Server.Listen(netip.AddrPortFrom(foreign(s.ListenAddr), 0), verbs.ListenConfig{})
+	_, err = s.Server.Listen(netip.AddrPortFrom(unassignedAddr(s.ListenAddr), 0), verbs.ListenConfig{})
 	require.Error(t, err, "a listener on an address that this host lacks")
 	if s.Server.Network() == "iwarp" {
 		_, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(addr))

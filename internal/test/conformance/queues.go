@@ -17,7 +17,7 @@ var queueChecks = []check{
 	{"Order", testOrder},
 	{"ReadsBeyondDepth", testReadsBeyondDepth},
 	{"ReadWithNoDepth", testReadWithNoDepth},
-	{"WishesAreLowered", testWishesAreLowered},
+	{"ConfigIsLoweredToLimits", testConfigIsLoweredToLimits},
 	{"Interrupt", testInterrupt},
 	{"PollAlone", testPollAlone},
 	{"BusyPoll", testBusyPoll},
@@ -64,7 +64,7 @@ func testUnsignalled(t *testing.T, s Setup) {
 			client.Post(wr)
 		}
 	}
-	client.tell(server)
+	client.sendAndReceive(server)
 	requireBytes(t, src.Buf, dst.Buf, "Writes")
 	requirePending(t, client.sent, "unsignalled work completed")
 	requirePending(t, server.received, "a Write completed at its target")
@@ -140,7 +140,7 @@ func testReadWithNoDepth(t *testing.T, s Setup) {
 	_ = client.Failure()
 }
 
-func testWishesAreLowered(t *testing.T, s Setup) {
+func testConfigIsLoweredToLimits(t *testing.T, s Setup) {
 	for _, cfg := range []verbs.QPConfig{
 		{SendDepth: 128, RecvDepth: 128, MaxSegments: 1 << 10, MaxInline: 1 << 12},
 		{SendDepth: 1, RecvDepth: 1, MaxSegments: 1},
@@ -280,7 +280,7 @@ func testBusyPoll(t *testing.T, s Setup) {
 	play(50)
 
 	// Spinning is no reason to miss an Interrupt or a Close.
-	cfg.BusyPoll = 2 * patience
+	cfg.BusyPoll = 2 * waitLimit
 	qp, _ := Pair(t, s, cfg)
 	waiting := startPoll(qp.Wait)
 	qp.Interrupt()

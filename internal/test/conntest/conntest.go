@@ -17,8 +17,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
 )
 
-// patience bounds every wait. It is generous, for emulated machines.
-const patience = 50 * time.Second
+// waitLimit bounds every wait. It is generous, for emulated machines.
+const waitLimit = 50 * time.Second
 
 // A Setup says how to listen, and how to dial that listener.
 type Setup struct {
@@ -50,7 +50,7 @@ func (s Setup) Dial(tb testing.TB, l net.Listener) *conn.Conn {
 // Accept returns l's next connection, which lasts until the test ends.
 func Accept(tb testing.TB, l *conn.Listener) *conn.Conn {
 	tb.Helper()
-	require.NoError(tb, l.SetDeadline(time.Now().Add(patience)))
+	require.NoError(tb, l.SetDeadline(time.Now().Add(waitLimit)))
 	c, err := l.Accept()
 	require.NoError(tb, err)
 	require.NoError(tb, l.SetDeadline(time.Time{}))

@@ -47,7 +47,7 @@ func checkWeb(t *testing.T, s Setup, start func(*httptest.Server), protoMajor in
 	start(server)
 	defer server.Close()
 	client := server.Client()
-	client.Timeout = patience
+	client.Timeout = waitLimit
 	transport := client.Transport.(*http.Transport)
 	transport.DialContext = s.Dialer.HTTPDialer(s.Network)
 	if config := transport.TLSClientConfig; config != nil {

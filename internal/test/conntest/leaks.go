@@ -16,7 +16,7 @@ func Main(m *testing.M) {
 	if status := m.Run(); status != 0 {
 		os.Exit(status)
 	}
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(waitLimit)
 	err := goleak.Find()
 	for err != nil && time.Now().Before(deadline) {
 		err = goleak.Find()

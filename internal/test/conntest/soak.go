@@ -61,7 +61,7 @@ func (s Soak) Run(t *testing.T) {
 	require.Greater(t, whole, s.Cycles/25, "too few cycles carried their data")
 
 	after := countResources()
-	for end := time.Now().Add(patience); !after.within(before) && time.Now().Before(end); after = countResources() {
+	for end := time.Now().Add(waitLimit); !after.within(before) && time.Now().Before(end); after = countResources() {
 		time.Sleep(10 * time.Millisecond)
 	}
 	t.Logf("%d cycles, %d of them whole: held %+v before and %+v after", s.Cycles, whole, before, after)
@@ -124,7 +124,7 @@ var soakData = Bytes(0, 96<<10)
 
 // cycle reports whether all its data came back.
 func cycle(t *testing.T, s Setup, r *rand.Rand, streams, endpoints net.Addr) bool {
-	ending, limit := byte(r.IntN(endings)), patience
+	ending, limit := byte(r.IntN(endings)), waitLimit
 	if r.IntN(8) == 0 {
 		limit = time.Duration(r.ExpFloat64() * float64(300*time.Microsecond))
 	}

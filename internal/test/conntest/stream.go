@@ -19,7 +19,7 @@ import (
 
 func bound(t *testing.T, conns ...net.Conn) {
 	for _, c := range conns {
-		require.NoError(t, c.SetDeadline(time.Now().Add(patience)))
+		require.NoError(t, c.SetDeadline(time.Now().Add(waitLimit)))
 	}
 }
 
