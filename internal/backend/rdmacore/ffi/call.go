@@ -36,7 +36,7 @@ var objectCalls = make(Limiter, 8)
 //
 // Its methods differ in how the function reports failure. A pointer to Go memory
 // must be converted to uintptr in the method's argument list, and nowhere else:
-// go:uintptrescapes then moves that memory to the heap and keeps it alive.
+// the uintptrescapes directive then moves it to the heap and keeps it alive.
 type function uintptr
 
 // callUnlimited calls f without taking a slot. It is for calls that must not wait
