@@ -124,7 +124,8 @@ func (s *session) logIn(ctx context.Context, name string) error {
 		sent := "\x00" + strings.Join(pairs, "\x00")
 		pairs = nil
 		for key, value := range parsePairs(text) {
-			if first, _, _ := strings.Cut(value, ","); !strings.Contains(sent, "\x00"+key+"=") {
+			first, _, _ := strings.Cut(value, ",")
+			if !strings.Contains(sent, "\x00"+key+"=") {
 				pairs = append(pairs, key+"="+first)
 			}
 		}

@@ -34,7 +34,8 @@ func (f fakeController) serve(ctx context.Context, req *conn.EndpointRequest) er
 		if _, err := binary.Decode(message, le, &c); err != nil {
 			return err
 		}
-		if offset := int(c.Words[2]); c.Opcode == opGetLogPage {
+		offset := int(c.Words[2])
+		if c.Opcode == opGetLogPage {
 			if offset == 0 && len(f.logs) > 0 {
 				page, f.logs = f.logs[0], f.logs[1:]
 			}

@@ -64,7 +64,8 @@ func TestAStaleConnectionIsEndedAndTheDialRetried(t *testing.T) {
 				*providers = repeatableProviders(t, host)
 				var requests []*mad.REQ
 				r.Filter(func(p simfabric.Packet) (pass simfabric.Verdict) {
-					if _, m, _ := mad.Decode(p.Payload); p.Type == simfabric.REQ {
+					_, m, _ := mad.Decode(p.Payload)
+					if p.Type == simfabric.REQ {
 						requests = append(requests, m.(*mad.REQ))
 					}
 					return pass
@@ -123,7 +124,8 @@ func managementPacket(b []byte) []byte {
 // realRequest returns the REQ of a dial to l, as if s had sent it.
 func (s *rawHost) realRequest(r simtest.Rig, setup conntest.Setup, l net.Listener) (req *mad.REQ) {
 	r.Filter(func(p simfabric.Packet) (pass simfabric.Verdict) {
-		if _, m, _ := mad.Decode(p.Payload); p.Type == simfabric.REQ {
+		_, m, _ := mad.Decode(p.Payload)
+		if p.Type == simfabric.REQ {
 			req = m.(*mad.REQ)
 		}
 		return pass
@@ -186,7 +188,8 @@ func TestBadPacketsAreCountedAndDropped(t *testing.T) {
 		r := simtest.Pair(t, cfg, 1)
 		var reply *mad.REP
 		r.Filter(func(p simfabric.Packet) (pass simfabric.Verdict) {
-			if _, m, _ := mad.Decode(p.Payload); p.Type == simfabric.REP {
+			_, m, _ := mad.Decode(p.Payload)
+			if p.Type == simfabric.REP {
 				reply = m.(*mad.REP)
 			}
 			return pass

@@ -56,7 +56,8 @@ func FuzzFrames(f *testing.F) {
 			c.mu.Lock()
 			ready := c.in.read < c.in.received || (c.slots[0].subflow != nil && c.slots[0].subflow.deferred)
 			c.mu.Unlock()
-			if b := make([]byte, most); ready {
+			b := make([]byte, most)
+			if ready {
 				require.NoError(t, c.SetReadDeadline(time.Now().Add(10*time.Millisecond)))
 				n, _ := c.Read(b)
 				got = append(got, b[:n]...)

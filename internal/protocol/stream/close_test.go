@@ -33,7 +33,8 @@ func TestCloseAfterAStockPeerLeftInGoodOrder(t *testing.T) {
 				time.Sleep(time.Second)
 				require.NoError(t, peer.qp.Close())
 				time.Sleep(time.Second)
-				if err := s.Close(); c.lost {
+				err = s.Close()
+				if c.lost {
 					require.ErrorIs(t, err, verbs.ErrPeerLost)
 				} else {
 					require.NoError(t, err)
@@ -58,7 +59,8 @@ func TestCloseFailsIfAStockPeerDiesMeanwhile(t *testing.T) {
 				peer.qp.peer.end(verbs.ErrDisconnected)
 			})
 			// Close assumes delivery only on a back end that cannot see the last ack.
-			if err := s.Close(); hidden {
+			err = s.Close()
+			if hidden {
 				require.NoError(t, err)
 			} else {
 				require.ErrorIs(t, err, verbs.ErrPeerLost)

@@ -230,13 +230,15 @@ func (s Setup) requireRefused(t *testing.T, client, server *End, wr verbs.SendWR
 	_ = client.QP.PostSend(wrs) // may already have failed
 	// siw takes an address that wraps for a failure of its own.
 	wraps := wr.RemoteAddr+uint64(verbs.Len(wr.Segments)) < wr.RemoteAddr
-	if err := client.Failure(); requesterGetsCause(s.Client) && (requesterGetsCause(s.Server) || !wraps) {
+	err := client.Failure()
+	if requesterGetsCause(s.Client) && (requesterGetsCause(s.Server) || !wraps) {
 		require.ErrorIs(t, err, kind, "the requester's error")
 	}
 	if !responderGetsCause(s.Server) {
 		require.NoError(t, client.QP.Close())
 	}
-	if err := server.Failure(); responderGetsCause(s.Server) {
+	err = server.Failure()
+	if responderGetsCause(s.Server) {
 		require.ErrorIs(t, err, kind, "the responder's error")
 	}
 }

@@ -24,17 +24,22 @@ func hidesSideEffect(init ast.Stmt, cond ast.Expr) bool {
 	if !ok {
 		return true
 	}
-	return assignment.Tok != token.DEFINE && !assignsTestedResult(assignment, cond)
+	if assignment.Tok == token.DEFINE {
+		// A call whose results the condition ignores is there for its effect.
+		return cond != nil && isOneCall(assignment) && !testsResult(assignment, cond)
+	}
+	// Only the usual form "if err = f(); err != nil" may change a variable.
+	return cond == nil || assignment.Tok != token.ASSIGN || !isOneCall(assignment) || !testsResult(assignment, cond)
 }
 
-// assignsTestedResult reports whether a statement has the usual form
-// "if err = f(); err != nil": it stores one call's results in variables, and the
-// condition uses one of them.
-func assignsTestedResult(assignment *ast.AssignStmt, cond ast.Expr) bool {
+func isOneCall(assignment *ast.AssignStmt) bool {
 	_, isCall := assignment.Rhs[0].(*ast.CallExpr)
-	if cond == nil || assignment.Tok != token.ASSIGN || len(assignment.Rhs) > 1 || !isCall {
-		return false
-	}
+	return isCall && len(assignment.Rhs) == 1
+}
+
+// testsResult reports whether a statement assigns only to variables, and the
+// condition uses one of them.
+func testsResult(assignment *ast.AssignStmt, cond ast.Expr) bool {
 	assigned := map[string]bool{}
 	for _, target := range assignment.Lhs {
 		name, ok := target.(*ast.Ident)
@@ -109,6 +114,7 @@ func TestRules(t *testing.T) {
 		"if n++; n > 1 {}":                  false,
 		"if s.err = f(); s.err != nil {}":   false,
 		"if n = f(); err != nil {}":         false,
+		"if n := f(); err != nil {}":        false,
 		"for s.n = 0; s.n < 1; {}":          false,
 		"switch err = f(); { case true: } ": false,
 		"_ = a || b && c":                   false,
