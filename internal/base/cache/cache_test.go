@@ -32,7 +32,7 @@ func TestValuesExpire(t *testing.T) {
 		value, ok := c.Get("key", time.Minute)
 		require.True(t, ok)
 		require.Equal(t, 7, value)
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		value, ok = c.Get("key", time.Minute)
 		require.False(t, ok)
 		require.Zero(t, value)
