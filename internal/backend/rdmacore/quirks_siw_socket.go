@@ -4,6 +4,7 @@ package rdmacore
 
 import (
 	"encoding/binary"
+	"math"
 	"net/netip"
 	"slices"
 	"sync"
@@ -59,7 +60,9 @@ func findSocket(local, remote netip.AddrPort) *kernelSocket {
 
 // A socketState counts a socket's bytes.
 type socketState struct {
-	// written and acked count from the start of the connection.
+	// written and acked count from the start of the connection. written may be too
+	// high: it is the sum of the queued and the acknowledged bytes, which the kernel
+	// reads in that order, so an ack between the two counts twice.
 	written, acked uint64
 	// unread is how many bytes have arrived and have not been read.
 	unread uint32
@@ -136,17 +139,25 @@ func (q *queuePair) completeOnTCPAck() {
 // written before the call. It returns false if the queue pair fails first.
 func (q *queuePair) awaitTCPAck() bool {
 	const firstDelay, maxDelay = 50 * time.Microsecond, 20 * time.Millisecond
-	var goal uint64
+	goal := newAckGoal()
 	for delay := firstDelay; !q.failed(); delay = backoff.Next(delay, firstDelay, maxDelay) {
-		if state, ok := q.proofs.socket().state(); ok {
-			if goal == 0 {
-				goal = state.written
-			}
-			if state.acked >= goal {
-				return true
-			}
+		if state, ok := q.proofs.socket().state(); ok && goal.reached(state) {
+			return true
 		}
 		time.Sleep(delay)
 	}
 	return false
+}
+
+// An ackGoal waits for the acknowledgement of all that was written before it was made.
+type ackGoal struct{ bytes uint64 }
+
+func newAckGoal() ackGoal { return ackGoal{bytes: math.MaxUint64} }
+
+// reached takes the socket's latest state. Each state's count of written bytes is
+// at least the goal, but one that is too high might never be reached, so the
+// lowest is kept.
+func (g *ackGoal) reached(state socketState) bool {
+	g.bytes = min(g.bytes, state.written)
+	return state.acked >= g.bytes
 }
