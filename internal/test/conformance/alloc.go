@@ -15,8 +15,8 @@ import (
 // allocations, so it records the stack of each one and judges each stack.
 func testNoAllocation(t *testing.T, s Setup) {
 	const rounds = 300
-	// A queue may reach a new depth and double, or a pool may be empty on another
-	// processor. Either happens a few times, however many rounds there are.
+	// A queue may reach a new depth and double. That happens a few times, however
+	// many rounds there are.
 	const oneOffLimit = 8
 
 	_, play := startPingPong(t, s, Config())
@@ -24,6 +24,9 @@ func testNoAllocation(t *testing.T, s Setup) {
 		play(rounds)
 		return
 	}
+	// Pools, and the runtime's records of blocked goroutines, are cached for each
+	// processor. One that takes what another returns allocates until that cache is full.
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	defer debug.SetGCPercent(debug.SetGCPercent(-1)) // a collection would empty the pools
 	defer func(rate int) { runtime.MemProfileRate = rate }(runtime.MemProfileRate)
 
