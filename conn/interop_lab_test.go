@@ -51,6 +51,13 @@ func (b labBackend) dialRstream(t *testing.T, family labFamily, run rstream.Test
 	addr := netip.AddrPortFrom(family(guest, b.rail), lab.Port(t))
 	peer := guest.Start(t, "%s", run.ServerCommand(addr))
 	peer.WaitFor("^name") // rstream prints this heading once it listens
+	t.Cleanup(func() {
+		// If rstream is silent, these show whether it is stuck or has not been given the data.
+		if t.Failed() {
+			state, _ := guest.Try(t, "ss -tni; rdma resource show qp; tail /proc/$(pgrep -xn rstream)/task/*/stack")
+			t.Log("rstream's sockets, queue pairs and threads:\n", state)
+		}
+	})
 	return b.dial(t, addr), peer
 }
 
