@@ -1,0 +1,33 @@
+package verbs
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/errkind"
+)
+
+// ErrBusy means that a listener has no room for a request now. It is [Retryable].
+var ErrBusy = Transient(errkind.New("the listener is busy", syscall.ECONNREFUSED))
+
+// BusyData is the private data of a rejection that says [ErrBusy] to any kind of
+// dialer. rdma_reject cannot give a reason of its own, so the data is all there is.
+// It begins as a stream's refusal for a full backlog does. The rest keeps it apart
+// from the data with which an application rejects an endpoint.
+const BusyData = "RDMC\x01\x02rdmaconn: listener busy"
+
+// IsBusyData reports whether data is [BusyData], with any padding of zeros.
+func IsBusyData(data []byte) bool { return string(bytes.TrimRight(data, "\x00")) == BusyData }
+
+// ExplainBusy makes err match [ErrBusy] if it is a rejection with [BusyData]. That
+// data is then removed, because the peer's application did not send it.
+func ExplainBusy(err error) error {
+	reject, ok := errors.AsType[*RejectError](err)
+	if !ok || !IsBusyData(reject.Data) {
+		return err
+	}
+	reject.Data = nil
+	return fmt.Errorf("%w: %w: its backlog is full", err, ErrBusy)
+}
