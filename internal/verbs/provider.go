@@ -63,6 +63,10 @@ type Traits struct {
 	// Exclusive means that using an address denies it to other processes, so
 	// the provider is dialed last and listens only on request.
 	Exclusive bool
+	// HostRefuses means that a host's connection manager refuses a request for
+	// port 0 by itself, whatever its listeners are doing. That rejection has
+	// private data, and one that stands for an ICMP error has none.
+	HostRefuses bool
 	// These are the most bytes of private data that a request, an acceptance
 	// and a rejection can carry.
 	MaxConnectData, MaxAcceptData, MaxRejectData int
