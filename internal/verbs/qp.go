@@ -66,6 +66,9 @@ type QP interface {
 	Domain() Domain
 	// Info describes the connection, once it is open.
 	Info() Info
+	// Delivery describes the progress of an open connection. It is safe beside
+	// every other call, also after Close. It may cost a system call.
+	Delivery() Delivery
 
 	// PostSend starts the requests, which run in order. A request holds a slot
 	// of the send queue until its completion, or a later request's, has been

@@ -95,6 +95,7 @@ func (q *queuePair) openLocked(r role) {
 		q.info.DetectionTime = detectionTime(q.timers, timeout)
 	}
 	q.watchdog = newWatchdog(q.timers, timeout)
+	q.ackClock.Start()
 	q.holding.Store(r == acceptor && q.dev.quirks.acceptorSendsEarly)
 	q.opened.Store(true)
 	if q.failed() {

@@ -51,6 +51,7 @@ type queuePair struct {
 	connectCall   *backgroundConnect
 	watchdog      watchdog
 	watchdogTimer *time.Timer
+	ackClock      verbs.AckClock
 	// startTimer drives the workarounds for the start of a connection.
 	startTimer *time.Timer
 

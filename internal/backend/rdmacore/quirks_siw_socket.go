@@ -66,6 +66,9 @@ type socketState struct {
 	written, acked uint64
 	// unread is how many bytes have arrived and have not been read.
 	unread uint32
+	// silence is the time since the peer's TCP last sent data or an ack.
+	silence                 time.Duration
+	roundTrip, minRoundTrip time.Duration
 }
 
 // state fails unless the connection is still established.
@@ -73,7 +76,6 @@ func (s *kernelSocket) state() (_ socketState, ok bool) {
 	const (
 		stateAt, unreadAt, queuedAt, headerLen = 1, 56, 60, 72 // in a struct inet_diag_msg
 		established                            = 1
-		ackedAt                                = unsafe.Offsetof(unix.TCPInfo{}.Bytes_acked)
 	)
 	req := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, 0)
 	req.AddRawData(s.request)
@@ -87,12 +89,21 @@ func (s *kernelSocket) state() (_ socketState, ok bool) {
 	}
 	attributes, _ := nl.ParseRouteAttr(reply[headerLen:])
 	for _, a := range attributes {
-		if a.Attr.Type == tcpInfoAttr && len(a.Value) >= int(ackedAt)+8 {
-			acked := binary.NativeEndian.Uint64(a.Value[ackedAt:])
-			queued := binary.NativeEndian.Uint32(reply[queuedAt:])
-			unread := binary.NativeEndian.Uint32(reply[unreadAt:])
-			return socketState{written: acked + uint64(queued), acked: acked, unread: unread}, true
+		if a.Attr.Type != tcpInfoAttr {
+			continue
 		}
+		// The structure grows with the kernel. Every kernel that has siw has these fields.
+		var info unix.TCPInfo
+		copy(unsafe.Slice((*byte)(unsafe.Pointer(&info)), unsafe.Sizeof(info)), a.Value)
+		queued := binary.NativeEndian.Uint32(reply[queuedAt:])
+		return socketState{
+			written:      info.Bytes_acked + uint64(queued),
+			acked:        info.Bytes_acked,
+			unread:       binary.NativeEndian.Uint32(reply[unreadAt:]),
+			silence:      time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
+			roundTrip:    time.Duration(info.Rtt) * time.Microsecond,
+			minRoundTrip: time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond,
+		}, true
 	}
 	return socketState{}, false
 }

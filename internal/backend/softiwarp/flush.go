@@ -55,10 +55,7 @@ func (q *qp) pollAcked(n uint64) bool {
 	t := &q.tx
 	p := &q.acks
 	if t.acked < n {
-		// The background writer may have written more than it has counted. That
-		// only makes acked too low.
-		unacked, _ := q.sock.unacked()
-		t.acked = max(t.acked, t.written-min(uint64(unacked), t.written))
+		q.updateAcked()
 	}
 	if t.acked >= n {
 		p.delay = 0

@@ -32,10 +32,12 @@ func (q *qp) fillBatch(b *batch) (full bool, fault *terminateError) {
 			t.responses.Pop()
 			t.responseTurn = false
 		case w != nil:
-			if !q.frameRequest(b, w) {
+			done := q.frameRequest(b, w)
+			t.postedEnd = t.written + uint64(b.size)
+			if !done {
 				return true, nil
 			}
-			w.end = t.written + uint64(b.size)
+			w.end = t.postedEnd
 			t.nextToFrame++
 			t.responseTurn = t.responses.Len() > 0
 		default:

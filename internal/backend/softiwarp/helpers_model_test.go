@@ -120,11 +120,11 @@ func (s *modelSocket) writeTimes(start time.Time) (times []time.Duration) {
 	return times
 }
 
-func (s *modelSocket) tcpInfo() (time.Duration, bool, error) {
+func (s *modelSocket) tcpInfo() (tcpInfo, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.catchUp()
-	return time.Since(s.lastAck), s.inFlight > 0, nil
+	return tcpInfo{silence: time.Since(s.lastAck), inFlight: s.inFlight > 0}, nil
 }
 
 func (s *modelSocket) unacked() (int, error) {

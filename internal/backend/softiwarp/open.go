@@ -95,6 +95,7 @@ func (q *qp) open(conn preparedConn, n negotiated, start func()) error {
 	}
 	q.watchdog.timeouts = conn.timeouts
 	q.startWatchdog()
+	q.tx.ackClock.Start()
 	start()
 	q.isOpen.Store(true)
 	signal(q.waiter.wakeUnopened)

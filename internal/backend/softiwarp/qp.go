@@ -49,6 +49,8 @@ type qp struct {
 	hasCompletions atomic.Bool
 	failed         atomic.Bool // cause is set
 	receivedFPDU   atomic.Bool // at least one FPDU has arrived
+	// responseSegments counts the segments of Read Responses that have arrived.
+	responseSegments atomic.Uint64
 
 	waiter  waiter
 	awaitMu sync.Mutex // held around sock.await

@@ -103,6 +103,7 @@ func (q *qp) beginReadResponse() *terminateError {
 		return violation(rdmap.TaggedOutOfBounds, "%d bytes at offset %d in answer to a Read of %d that had got %d",
 			size, h.Offset, buf.size, buf.filled)
 	}
+	q.responseSegments.Add(1)
 	return nil
 }
 

@@ -81,6 +81,10 @@ type sender struct {
 	// written counts the bytes given to the socket. TCP is known to have delivered
 	// the first acked of them.
 	written, acked uint64
+	// postedEnd is the value that written has once all that is framed of the posted
+	// requests is written. Only probes and Read Responses follow it.
+	postedEnd uint64
+	ackClock  verbs.AckClock
 	// unsent is the part of a batch that the socket would not take.
 	unsent *bufpool.Buffer
 	// terminate is the FPDU of a Terminate that waits behind unsent.

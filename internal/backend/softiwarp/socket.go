@@ -27,9 +27,8 @@ type socket interface {
 	await(try func(uintptr) bool)
 	// wake ends the await in progress, or else the next one.
 	wake()
-	// tcpInfo returns how long the peer's TCP has been silent, and whether it owes
-	// an ack.
-	tcpInfo() (silence time.Duration, inFlight bool, err error)
+	// tcpInfo returns what TCP knows of the peer.
+	tcpInfo() (tcpInfo, error)
 	// unacked returns how many written bytes the peer's TCP has yet to acknowledge.
 	unacked() (int, error)
 	// resetOnClose makes Close drop undelivered output and send TCP's RST. If it
@@ -40,6 +39,15 @@ type socket interface {
 	// Read and SetDeadline are for the handshake, before the first readNow.
 	SetDeadline(time.Time) error
 	io.ReadWriteCloser
+}
+
+// A tcpInfo is what TCP knows of the peer.
+type tcpInfo struct {
+	// silence is the time since the peer's TCP last sent data or an ack.
+	silence time.Duration
+	// inFlight means that the peer's TCP owes an ack.
+	inFlight                bool
+	roundTrip, minRoundTrip time.Duration
 }
 
 // A tcpState asks the system about a TCP connection. Its methods are in the files

@@ -45,16 +45,22 @@ func limitRetransmission(fd uintptr, limit time.Duration) error {
 	return unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, millis)
 }
 
-func (s tcpState) tcpInfo() (silence time.Duration, inFlight bool, err error) {
+func (s tcpState) tcpInfo() (result tcpInfo, err error) {
 	err = withFD(s.raw, func(fd uintptr) error {
 		info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
-		if err == nil {
-			silence = time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond
-			inFlight = info.Unacked > 0 || info.Notsent_bytes > 0
+		if err != nil {
+			return err
 		}
-		return err
+		result = tcpInfo{
+			silence:   time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
+			inFlight:  info.Unacked > 0 || info.Notsent_bytes > 0,
+			roundTrip: time.Duration(info.Rtt) * time.Microsecond,
+		}
+		// The minimum starts at the largest value.
+		result.minRoundTrip = time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond
+		return nil
 	})
-	return silence, inFlight, err
+	return result, err
 }
 
 // unalignedMSS returns TCP's segment size. It returns zero if the size is unknown,

@@ -4,7 +4,6 @@ package softiwarp
 
 import (
 	"errors"
-	"time"
 
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -16,10 +15,10 @@ const (
 	canSetFlowLabel = false
 )
 
-func (tcpState) tcpInfo() (time.Duration, bool, error) { return 0, false, errors.ErrUnsupported }
-func (tcpState) unalignedMSS() int                     { return 0 }
-func connectWithLabel(uintptr, provider.Path) error    { return errors.ErrUnsupported }
-func setCongestionControl(uintptr, string) error       { return errors.ErrUnsupported }
-func deferPortChoice(uintptr)                          {}
-func saveSYNs(uintptr)                                 {}
-func classOfSYN(uintptr) qos.Class                     { return qos.DefaultClass }
+func (tcpState) tcpInfo() (tcpInfo, error)          { return tcpInfo{}, errors.ErrUnsupported }
+func (tcpState) unalignedMSS() int                  { return 0 }
+func connectWithLabel(uintptr, provider.Path) error { return errors.ErrUnsupported }
+func setCongestionControl(uintptr, string) error    { return errors.ErrUnsupported }
+func deferPortChoice(uintptr)                       {}
+func saveSYNs(uintptr)                              {}
+func classOfSYN(uintptr) qos.Class                  { return qos.DefaultClass }

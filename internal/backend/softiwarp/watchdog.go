@@ -81,7 +81,8 @@ func (q *qp) checkPeer() {
 		q.probeIfIdle()
 		return
 	}
-	silence, inFlight, err := q.sock.tcpInfo()
+	info, err := q.sock.tcpInfo()
+	silence, inFlight := info.silence, info.inFlight
 	if err != nil {
 		q.stop(socketError(err))
 		return

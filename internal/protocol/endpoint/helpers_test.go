@@ -52,6 +52,8 @@ func (q *fakeQP) Caps() verbs.Caps     { return q.caps }
 func (q *fakeQP) Domain() verbs.Domain { return &q.domain }
 func (q *fakeQP) Info() verbs.Info     { return verbs.Info{InitiatorDepth: q.readDepth} }
 
+func (q *fakeQP) Delivery() verbs.Delivery { return verbs.Delivery{} }
+
 func (q *fakeQP) PostSend(requests []verbs.SendWR) error {
 	for _, r := range requests {
 		r.Segments = nil // the contract does not let a queue pair keep them

@@ -56,6 +56,8 @@ func (q *nullQP) Domain() verbs.Domain          { return &q.domain }
 func (q *nullQP) Info() verbs.Info              { return verbs.Info{} }
 func (q *nullQP) PostRecv([]verbs.RecvWR) error { return nil }
 
+func (q *nullQP) Delivery() verbs.Delivery { return verbs.Delivery{} }
+
 func (q *nullQP) PostSend(wrs []verbs.SendWR) error {
 	for i := range wrs {
 		wr := &wrs[i]

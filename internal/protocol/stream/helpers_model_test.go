@@ -83,6 +83,8 @@ func (q *modelQP) Caps() verbs.Caps     { return q.caps }
 func (q *modelQP) Domain() verbs.Domain { return q.domain }
 func (q *modelQP) Info() verbs.Info     { return verbs.Info{InitiatorDepth: 1} }
 
+func (q *modelQP) Delivery() verbs.Delivery { return verbs.Delivery{} }
+
 func (q *modelQP) violate(format string, args ...any) {
 	err := fmt.Errorf(format, args...)
 	q.wire.fault = errors.Join(q.wire.fault, err)

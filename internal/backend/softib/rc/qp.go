@@ -111,6 +111,7 @@ func (q *QP) Start(now time.Duration, p Params) {
 	q.acked, q.next, q.sentEnd, q.postedEnd = first, first, first, first
 	q.expected = seqOffset + uint64(p.RecvPSN&ib.Mask24)
 	q.lastAnswer = now
+	q.lastAck = now
 	q.cwnd.init(p.MTU)
 	q.readBurst = q.cwnd.size
 }

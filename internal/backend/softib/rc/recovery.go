@@ -120,6 +120,7 @@ func (q *QP) advanceAcked(now time.Duration, seq uint64) {
 	q.mtuProbe.onProgress()
 
 	q.acked = seq
+	q.lastAck = now
 	q.lastAnswer = now
 	q.waitingSince = now
 	q.state = stateSending

@@ -30,6 +30,7 @@ type requester struct {
 	rnrRetries int   // RNR NAKs since the last progress
 
 	lastAnswer   time.Duration // when the peer last showed that it receives our packets
+	lastAck      time.Duration // when acked last grew
 	waitingSince time.Duration // when ProgressTimeout began to run
 	retransmitAt time.Duration
 

@@ -20,12 +20,16 @@ const (
 
 // An rttEstimator smooths round-trip times as RFC 6298 does.
 type rttEstimator struct {
+	least     time.Duration
 	mean      time.Duration // zero until the first sample
 	deviation time.Duration
 }
 
 func (e *rttEstimator) addSample(rtt time.Duration) {
 	rtt = max(rtt, 1)
+	if e.least == 0 || rtt < e.least {
+		e.least = rtt
+	}
 	if e.mean == 0 {
 		e.mean = rtt
 		e.deviation = rtt / 2

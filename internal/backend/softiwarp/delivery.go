@@ -1,0 +1,33 @@
+package softiwarp
+
+import "github.com/rdmaconn/rdmaconn/internal/verbs"
+
+// Delivery implements verbs.QP. It counts the bytes that TCP has delivered, and
+// the segments of Read Responses.
+func (q *qp) Delivery() (d verbs.Delivery) {
+	if !q.isOpen.Load() {
+		return d
+	}
+	t := &q.tx
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var info tcpInfo
+	if t.state != sendClosed {
+		q.updateAcked()
+		info, _ = q.sock.tcpInfo() // on an error, its figures are zero for unknown
+	}
+	d.RoundTrip, d.MinRoundTrip = info.roundTrip, info.minRoundTrip
+	d.Pending = t.acked < t.postedEnd || q.nextRequest() != nil
+	t.ackClock.Sample(&d, min(t.acked, t.postedEnd)+q.responseSegments.Load(), info.silence)
+	return d
+}
+
+// updateAcked asks TCP how much it has delivered. On a system that does not count
+// unacknowledged bytes, all that is written counts as delivered. The caller holds tx.mu.
+func (q *qp) updateAcked() {
+	t := &q.tx
+	// The background writer may have written more than it has counted. That only
+	// makes acked too low.
+	unacked, _ := q.sock.unacked()
+	t.acked = max(t.acked, t.written-min(uint64(unacked), t.written))
+}

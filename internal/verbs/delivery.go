@@ -1,0 +1,45 @@
+package verbs
+
+import "time"
+
+// Delivery says how far away the peer is, and whether it is taking what was posted.
+type Delivery struct {
+	// RoundTrip is the smoothed round-trip time, which includes the network's
+	// queues. MinRoundTrip is the shortest that was seen. Each is zero if unknown.
+	RoundTrip, MinRoundTrip time.Duration
+	// Acked grows whenever the peer's transport acknowledges more of what was
+	// posted, also within one request. The answer to a Read acknowledges it. Each
+	// back end has its own unit and starting value, so only a change has a meaning.
+	// An adapter may know only of completions.
+	Acked uint64
+	// SinceAck is the time since Acked last grew, or else since the connection
+	// opened. A back end that has to sample Acked reports less, but never more.
+	SinceAck time.Duration
+	// Pending means that the peer's transport has yet to acknowledge something that
+	// was posted. Over TCP it is false once the peer's system has everything, even
+	// if the peer's process has not answered a Read. An adapter counts a request as
+	// pending until it, or a later one, has completed.
+	Pending bool
+}
+
+// An AckClock finds Delivery.SinceAck for a back end that has to sample
+// Delivery.Acked. Its user provides the locking.
+type AckClock struct {
+	acked uint64
+	at    time.Time
+}
+
+// Start records that the connection has just opened.
+func (c *AckClock) Start() { c.at = time.Now() }
+
+// Sample sets d.Acked and d.SinceAck, given the current count. If the count has
+// grown, it did so at least silence ago. A count lower than an earlier one is ignored.
+func (c *AckClock) Sample(d *Delivery, acked uint64, silence time.Duration) {
+	now := time.Now()
+	if acked > c.acked {
+		c.acked = acked
+		c.at = now.Add(-min(silence, now.Sub(c.at)))
+	}
+	d.Acked = c.acked
+	d.SinceAck = now.Sub(c.at)
+}
