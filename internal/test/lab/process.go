@@ -67,7 +67,7 @@ type Process struct {
 	tb      testing.TB
 	machine Machine
 	name    string
-	conn    *net.TCPConn
+	conn    shell
 	group   int
 	shown   bool // its output is in the test's log
 
@@ -88,19 +88,35 @@ const (
 	trailer = "\x00\x01exit "
 )
 
+// A shell is the input and the output of bash.
+type shell interface {
+	net.Conn
+	CloseWrite() error
+}
+
+func (m Machine) shell(tb testing.TB) shell {
+	tb.Helper()
+	if m.isLocal() {
+		return localShell(tb)
+	}
+	root(tb)
+	conn, err := net.DialTimeout("tcp", netip.AddrPortFrom(m.Addr(control), 22).String(), Patience)
+	require.NoError(tb, err, "%v", m)
+	return conn.(*net.TCPConn)
+}
+
 func (m Machine) launch(tb testing.TB, line string) *Process {
 	tb.Helper()
-	root(tb)
 	dir, _ := os.Getwd()
 	name, _, _ := strings.Cut(line, "\n")
 	p := &Process{tb: tb, machine: m, name: name, done: make(chan struct{}), grown: make(chan struct{})}
 
-	conn, err := net.DialTimeout("tcp", netip.AddrPortFrom(m.Addr(control), 22).String(), Patience)
-	require.NoError(tb, err, "%v", p)
-	p.conn = conn.(*net.TCPConn)
+	conn := m.shell(tb)
+	p.conn = conn
 	_ = conn.SetDeadline(time.Now().Add(Patience))
 	r := bufio.NewReaderSize(conn, 1<<16)
-	if _, err = fmt.Fprintf(conn, script, Quote(dir), Quote(line)); err == nil {
+	_, err := fmt.Fprintf(conn, script, Quote(dir), Quote(line))
+	if err == nil {
 		_, err = fmt.Fscanln(r, &p.group)
 	}
 	if err != nil {

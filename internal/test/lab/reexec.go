@@ -171,6 +171,9 @@ func (m Machine) Install(tb testing.TB, program string) string {
 // guest's copy is in memory, and goes through the directory that is not cached.
 func (m Machine) installation(tb testing.TB, program string) (line, path string) {
 	tb.Helper()
+	if m.isLocal() && !isolated() {
+		return ":", program // there is no lab, and so no shared directory
+	}
 	id := fnv.New64a()
 	_, _ = id.Write([]byte(program))
 	name := fmt.Sprintf("%x-%s", id.Sum64(), filepath.Base(program))
