@@ -20,6 +20,9 @@ type Delivery struct {
 	// if the peer's process has not answered a Read. An adapter counts a request as
 	// pending until it, or a later one, has completed.
 	Pending bool
+	// SinceArrival is the time since more of the peer's requests last arrived in order,
+	// also within one request. Duplicates do not count. It is zero if unknown.
+	SinceArrival time.Duration
 }
 
 // An AckClock finds Delivery.SinceAck for a back end that has to sample
