@@ -59,6 +59,7 @@ func (pr *Provider) Devices() ([]provider.Device, error) { return pr.network.Dev
 func (pr *Provider) Traits() verbs.Traits {
 	return verbs.Traits{
 		Exclusive:      pr.cfg.Exclusive,
+		HostRefuses:    true,
 		MaxConnectData: cm.MaxConnectData,
 		MaxAcceptData:  cm.MaxAcceptData,
 		MaxRejectData:  cm.MaxRejectData,
