@@ -17,5 +17,6 @@ func (q *QP) Delivery(now time.Duration) verbs.Delivery {
 		Acked:        q.acked,
 		SinceAck:     now - q.lastAck,
 		Pending:      q.Busy(),
+		SinceArrival: max(now-q.lastArrival, 1),
 	}
 }

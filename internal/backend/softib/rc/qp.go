@@ -112,6 +112,7 @@ func (q *QP) Start(now time.Duration, p Params) {
 	q.expected = seqOffset + uint64(p.RecvPSN&ib.Mask24)
 	q.lastAnswer = now
 	q.lastAck = now
+	q.lastArrival = now
 	q.cwnd.init(p.MTU)
 	q.readBurst = q.cwnd.size
 }

@@ -18,6 +18,8 @@ type responder struct {
 	lastAfterGap uint64 // the last request packet that came after a gap
 	msn          uint32 // the message sequence number, which counts finished requests
 
+	lastArrival time.Duration // when a request packet last arrived in sequence
+
 	message incomingMessage
 	ack     ackState
 
@@ -85,6 +87,7 @@ func (q *QP) handleRequest(now time.Duration, p *ib.Packet) {
 	switch {
 	case seq == q.expected:
 		q.ack.nak = 0
+		q.lastArrival = now
 		q.execute(now, p)
 	case seq > q.expected:
 		q.stats.OutOfSequence++
