@@ -22,6 +22,9 @@ type Options struct {
 	BusyPoll time.Duration
 	// Trace, if not nil, is told when each stage of opening begins and ends.
 	Trace Trace
+	// PortOpen, if not nil, is called during Connect if the back end learns that
+	// the peer's port is open before the listener answers, as TCP's handshake shows.
+	PortOpen func()
 }
 
 // Timeout returns the failure timeout in force.
