@@ -43,12 +43,16 @@ func (t transport) listenConfig() *conn.ListenConfig {
 }
 
 func (t transport) listen() (net.Listener, error) {
+	return t.listenAt(udplink.RandomLoopback().String() + ":0")
+}
+
+func (t transport) listenAt(address string) (net.Listener, error) {
 	if t.Network == "tcp" {
 		lc := net.ListenConfig{Control: bench.UseCongestionControl(t.Congestion)}
 		lc.SetMultipathTCP(false)
-		return lc.Listen(context.Background(), "tcp", udplink.RandomLoopback().String()+":0")
+		return lc.Listen(context.Background(), "tcp", address)
 	}
-	return t.listenConfig().Listen(context.Background(), t.Network, udplink.RandomLoopback().String()+":0")
+	return t.listenConfig().Listen(context.Background(), t.Network, address)
 }
 
 // dialer returns one with an address, and on RoCE a socket, of its own.

@@ -20,6 +20,7 @@ type Option func(*launch)
 type launch struct {
 	setup   []string // lines to run first
 	wrapper string   // what executes the test
+	args    string
 }
 
 // Env sets an environment variable, as fmt.Sprint prints value. It is how a role
@@ -27,6 +28,9 @@ type launch struct {
 func Env(name string, value any) Option {
 	return func(l *launch) { l.setup = append(l.setup, "export "+name+"="+Quote(fmt.Sprint(value))) }
 }
+
+// Args passes flags of the test's own, as words of a shell command.
+func Args(args string) Option { return func(l *launch) { l.args += " " + args } }
 
 // Unprivileged runs the test as nobody, with a limit in bytes on locked memory.
 func Unprivileged(memlock int) Option {
@@ -81,8 +85,9 @@ func (m Machine) Enter(tb testing.TB, options ...Option) bool {
 	err := p.Exit(timeLeft(tb) + 15*time.Second)
 	out := p.Output()
 	p.shown = true
-	if _, ok := tb.(*testing.B); ok && err == nil {
-		fmt.Print(out) // a benchmark's log is cut short, and benchstat reads these lines
+	if b, ok := tb.(*testing.B); ok && err == nil {
+		fmt.Print(out)             // a benchmark's log is cut short, and benchstat reads these lines
+		b.ReportMetric(0, "ns/op") // the time of the move means nothing
 		return false
 	}
 	tb.Logf("in %v:\n%s", m, regexp.MustCompile(`(?m)^=== .*\n`).ReplaceAllString(out, ""))
@@ -132,7 +137,7 @@ func (m Machine) Spawn(tb testing.TB, role string, options ...Option) *Process {
 	}
 	install, path := m.installation(tb, binary)
 	p := m.Start(tb, "set -e; %s; %s; exec %s %s -test.v -test.timeout=%v %s",
-		install, strings.Join(l.setup, "; "), l.wrapper, Quote(path), timeLeft(tb), selection)
+		install, strings.Join(l.setup, "; "), l.wrapper, Quote(path), timeLeft(tb), selection+l.args)
 	p.name = tb.Name() + " as " + role
 	return p
 }
