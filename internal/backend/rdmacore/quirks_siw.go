@@ -38,9 +38,11 @@ const (
 	maxSendHold = 50 * time.Millisecond
 
 	// A dialer with peerMayMissFirstFrame sends empty Writes until a message has
-	// arrived, after delays that grow from firstWakeupDelay to maxWakeupDelay.
+	// arrived, after delays that grow from firstWakeupDelay to maxWakeupDelay. The
+	// acceptor misses all that arrive before its rdma_accept returns, which can take
+	// seconds on a loaded machine.
 	firstWakeupDelay = 10 * time.Millisecond
-	maxWakeupDelay   = 1000 * time.Millisecond
+	maxWakeupDelay   = 16 * time.Second
 )
 
 // startFirstFrameTimerLocked starts whichever of those two workarounds a new

@@ -70,6 +70,7 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 	if err != nil {
 		return verbs.Params{}, dialError(err)
 	}
+	connected := time.Now()
 	q.handshakeStep = "the MPA Request"
 	req := q.provider.config.newRequest(p)
 	// The socket is empty, so the write does not block.
@@ -91,6 +92,9 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 	case errors.Is(err, mpa.ErrMalformed):
 		n.useCRC = req.CRC
 		fault = badHandshake("no Reply, and perhaps does not speak iWARP: %v", err)
+	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
+		closeAfterReply(conn, connected.Add(min(q.options.Timeout()/2, maxAbandonedWait)))
+		return verbs.Params{}, err
 	case err != nil:
 		conn.Close()
 		return verbs.Params{}, replyError(err)
@@ -161,7 +165,11 @@ func usesFlowLabel(path provider.Path) bool {
 // dialTCP opens a TCP connection along the queue pair's path.
 func (q activeQP) dialTCP(ctx context.Context) (*net.TCPConn, error) {
 	path := q.path
+	var guard connectGuard
+	ctx, stop := guard.context(ctx)
+	defer stop()
 	d := net.Dialer{KeepAlive: -1, Control: func(network, _ string, raw syscall.RawConn) error {
+		guard.watch(raw)
 		return withFD(raw, func(fd uintptr) error {
 			if err := q.provider.config.applyToSocket(fd, network == "tcp6", q.options.Class); err != nil {
 				return err
