@@ -10,6 +10,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	handshakegate "github.com/rdmaconn/rdmaconn/internal/verbs/gate"
 )
 
 // A handshakeRole says which end asked for a link.
@@ -154,7 +155,13 @@ func (s *Socket) dialOnce(ctx context.Context, remote netip.AddrPort, cfg stream
 	if err != nil {
 		return nil, err
 	}
-	return stream.Dial(ctx, s.provider, path, cfg)
+	turn, err := handshakegate.Enter(ctx, path, handshakegate.Stream, cfg.Timeout(), nil)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := stream.Dial(ctx, s.provider, path, cfg)
+	turn.Leave(err)
+	return conn, err
 }
 
 // checkInstance returns conn if the expected instance has accepted it. Otherwise
