@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net"
+	"os"
 	"slices"
 	"sync/atomic"
 
@@ -17,93 +19,62 @@ import (
 // An EndpointListener receives requests to connect an [Endpoint]. It is safe for
 // concurrent use.
 type EndpointListener struct {
-	config  ListenConfig
-	network string
-	addr    net.Addr
-	binder  *listen.Binder[verbs.Listener]
-
-	requests chan *EndpointRequest
-	closed   atomic.Bool
-	done     chan struct{} // closed by Close
+	config   ListenConfig
+	network  string
+	addr     net.Addr
+	requests *listen.EndpointListener
 }
 
 // ListenEndpoint is [ListenConfig.Listen] for endpoints. Backlog bounds the
-// requests that wait for [EndpointListener.Next], on each provider and address.
+// requests that wait for [EndpointListener.Next].
 func (lc *ListenConfig) ListenEndpoint(ctx context.Context, network, address string) (*EndpointListener, error) {
-	l := &EndpointListener{
-		config:   *lc,
-		network:  network,
-		requests: make(chan *EndpointRequest),
-		done:     make(chan struct{}),
-	}
+	l := &EndpointListener{config: *lc, network: network}
 	cfg, err := lc.resolve(ctx, network, address)
 	if err == nil {
-		l.binder, err = listen.Requests(cfg, l.handle)
+		l.requests, err = listen.Endpoints(cfg)
 	}
 	if err != nil {
 		return nil, opError("listen", network, nil, tcpAddr(cfg.Addr), publicError(err))
 	}
-	l.addr = tcpAddr(l.binder.Addr())
+	l.addr = tcpAddr(l.requests.Addr())
 	return l, nil
 }
 
-// handle waits until Next takes req. Later requests meanwhile wait in the
-// provider's backlog.
-func (l *EndpointListener) handle(ctx context.Context, p verbs.Provider, req verbs.Request) {
+// Next waits for a request, which the caller must then accept or reject. It fails
+// only when ctx ends or the listener is closed.
+func (l *EndpointListener) Next(ctx context.Context) (*EndpointRequest, error) {
+	req, err := l.requests.Next(ctx)
+	if err != nil {
+		if !errors.Is(err, net.ErrClosed) {
+			err = &dial.ContextError{Err: err}
+		}
+		return nil, opError("accept", l.network, nil, l.addr, err)
+	}
 	local, remote := req.Addrs()
 	params := req.Params()
-	r := &EndpointRequest{
-		Provider:       p,
+	return &EndpointRequest{
+		Provider:       req.Provider,
 		LocalAddr:      tcpAddr(local),
 		RemoteAddr:     tcpAddr(remote),
 		PrivateData:    slices.Clone(params.PrivateData),
 		InitiatorDepth: params.InitiatorDepth,
 		ResponderDepth: params.ResponderDepth,
 		listener:       l,
-		provider:       p,
 		request:        req,
-	}
-	select {
-	case l.requests <- r:
-	case <-ctx.Done():
-		_ = req.Reject(nil) // the peer may have gone
-	}
-}
-
-// Next waits for a request, which the caller must then accept or reject. It fails
-// only when ctx ends or the listener is closed.
-func (l *EndpointListener) Next(ctx context.Context) (*EndpointRequest, error) {
-	if !l.closed.Load() && ctx.Err() == nil {
-		select {
-		case r := <-l.requests:
-			return r, nil
-		case <-l.done:
-		case <-ctx.Done():
-		}
-	}
-	if l.closed.Load() {
-		return nil, opError("accept", l.network, nil, l.addr, net.ErrClosed)
-	}
-	return nil, opError("accept", l.network, nil, l.addr, &dial.ContextError{Err: ctx.Err()})
+	}, nil
 }
 
 // Addr returns the address and port listened on, a [*net.TCPAddr].
 func (l *EndpointListener) Addr() net.Addr { return l.addr }
 
 // Bindings is as [Listener.Bindings].
-func (l *EndpointListener) Bindings() []Attempt { return publicAttempts(l.binder.Bindings()) }
+func (l *EndpointListener) Bindings() []Attempt { return publicAttempts(l.requests.Bindings()) }
 
 // Close frees the port and rejects the requests that Next has not returned. Those
 // that it has returned, and their endpoints, are not affected. A second Close
 // fails, but it too returns only once the port is free.
 func (l *EndpointListener) Close() error {
-	if l.closed.Swap(true) {
-		l.binder.Close()
-		return opError("close", l.network, nil, l.addr, net.ErrClosed)
-	}
-	close(l.done)
-	l.binder.Close()
-	return nil
+	return opError("close", l.network, nil, l.addr, l.requests.Close())
 }
 
 // An EndpointRequest is a peer's request to connect. The first call of Accept or
@@ -121,34 +92,39 @@ type EndpointRequest struct {
 	InitiatorDepth, ResponderDepth int
 
 	listener *EndpointListener
-	provider verbs.Provider
-	request  verbs.Request
+	request  *listen.EndpointRequest
 	answered atomic.Bool
 }
 
-var errAnswered = errors.New("the request has been answered")
+var (
+	errAnswered     = errors.New("the request has been answered")
+	errReservedData = fmt.Errorf("%w: this private data is reserved for a listener that is busy", os.ErrInvalid)
+)
 
 // Accept completes the handshake, which takes a round trip and at most the
 // failure timeout. If this end cannot make the endpoint, the peer is rejected.
+//
+// If no file descriptor is free, Accept first waits for one, for up to half of the
+// failure timeout. It then fails with syscall.EMFILE, and the peer may try again.
 func (r *EndpointRequest) Accept(ctx context.Context, cfg EndpointConfig) (*Endpoint, error) {
 	if r.answered.Swap(true) {
 		return nil, r.opError("accept", errAnswered)
 	}
-	trace := tracer{r.listener.config.Trace}
+	trace := listenTracer{tracer{r.listener.config.Trace}}
 	_, remote := r.request.Addrs()
 	options := r.listener.config.options()
-	options.Trace = trace.Stages(r.provider, remote)
+	options.Trace = trace.Stages(r.request.Provider, remote)
 
 	e, err := r.accept(ctx, cfg, options)
 	if err != nil {
-		_ = r.request.Reject(nil) // the peer may have gone
+		r.request.Fail(err)
 		if e != nil {
 			e.Abort()
 		}
 		if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
 			err = &dial.ContextError{Err: ctx.Err()}
 		}
-		trace.AttemptFailed(dial.Attempt{Provider: r.provider, Addr: remote, Err: err})
+		trace.AttemptFailed(dial.Attempt{Provider: r.request.Provider, Addr: remote, Err: err})
 		return nil, r.opError("accept", err)
 	}
 	e.start(origin{options: options}, r.request.Params().PrivateData, 0)
@@ -163,12 +139,12 @@ func (r *EndpointRequest) accept(ctx context.Context, cfg EndpointConfig, o verb
 	if err := errors.Join(cfg.validate(), ctx.Err()); err != nil {
 		return nil, err
 	}
-	qp, err := r.request.NewQP(cfg.qpConfig(o))
+	qp, err := r.request.AwaitQP(ctx, cfg.qpConfig(o))
 	if err != nil {
 		return nil, verbs.AtStage(StageQP, err)
 	}
 	e := newEndpoint(r.listener.network, qp, cfg)
-	params, err := e.prepare(o.Trace, r.provider.Traits().MaxAcceptData)
+	params, err := e.prepare(o.Trace, r.request.Provider.Traits().MaxAcceptData)
 	if err != nil {
 		return e, err
 	}
@@ -177,12 +153,17 @@ func (r *EndpointRequest) accept(ctx context.Context, cfg EndpointConfig, o verb
 
 // Reject refuses the request, and does nothing if it has been answered. The private
 // data is at most 148 bytes on InfiniBand and RoCE, and 251 on iWARP. With more,
-// Reject returns a [SizeError], and refuses the peer without any private data.
+// Reject returns a [SizeError], and refuses the peer without any private data. It
+// also fails so for the one value with which a listener says that it is busy, which
+// docs/wire.md gives.
 func (r *EndpointRequest) Reject(privateData []byte) error {
 	if r.answered.Swap(true) {
 		return nil
 	}
-	err := verbs.CheckSize(privateDataName, len(privateData), r.provider.Traits().MaxRejectData)
+	err := verbs.CheckSize(privateDataName, len(privateData), r.request.Provider.Traits().MaxRejectData)
+	if verbs.IsBusyData(privateData) {
+		err = errReservedData
+	}
 	if err != nil {
 		privateData = nil
 	}

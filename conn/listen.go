@@ -36,8 +36,9 @@ type ListenConfig struct {
 	// default because only one process can use it on an address.
 	SoftwareRoCE bool
 
-	// Backlog bounds the connections that wait to be accepted. Beyond it,
-	// dialers are refused and try again. It is at most 65536; zero means 1024.
+	// Backlog bounds the connections that wait to be accepted. Beyond it, dialers
+	// are told that the listener is busy, and try again until they fail with [ErrBusy].
+	// It is at most 65536; zero means 1024.
 	Backlog int
 	// Advertise says what the listener tells peers that look for paths to it.
 	Advertise Advertise
@@ -126,7 +127,7 @@ func (lc *ListenConfig) resolve(ctx context.Context, network, address string) (l
 		MaxWindow: lc.MaxWindow,
 		Backlog:   cmp.Or(lc.Backlog, verbs.DefaultBacklog),
 		Advertise: advertise,
-		Tracer:    tracer{lc.Trace},
+		Tracer:    listenTracer{tracer{lc.Trace}},
 	}, nil
 }
 
@@ -138,4 +139,12 @@ func (lc *ListenConfig) omitsExclusive(network string) bool {
 
 func (lc *ListenConfig) options() verbs.Options {
 	return verbs.Options{Class: lc.Class, FailureTimeout: lc.FailureTimeout, Timers: lc.Timers, BusyPoll: lc.BusyPoll}
+}
+
+// A listenTracer is a tracer that also counts a listener's failed handshakes.
+type listenTracer struct{ tracer }
+
+func (t listenTracer) AttemptFailed(a dial.Attempt) {
+	process.count(func(s *ProcessStats) { s.FailedAccepts++ })
+	t.tracer.AttemptFailed(a)
 }

@@ -18,6 +18,9 @@ type Listener struct {
 }
 
 // Accept waits for the next connection, a [*Conn].
+//
+// While clients are kept waiting because no file descriptor is free, Accept fails with
+// syscall.EMFILE or ENFILE. As in package net, that error is temporary.
 func (l *Listener) Accept() (net.Conn, error) {
 	c, err := l.streams.Accept()
 	if err != nil {

@@ -47,6 +47,10 @@ type ProcessStats struct {
 	// FailedDials are calls that returned an error, and Retries are attempts that
 	// were made again.
 	FailedDials, Retries int64
+	// FailedAccepts counts the peers that reached a listener and got no connection:
+	// those that spoke another protocol, were told that it was busy, or did not finish
+	// the handshake. Those that the application rejects are not counted.
+	FailedAccepts int64
 	// Lost counts the connections that have reported a failure of the peer, the
 	// device or the protocol.
 	Lost int64

@@ -2,6 +2,8 @@ package main
 
 import (
 	"context"
+	"errors"
+	"net"
 
 	"github.com/spf13/cobra"
 
@@ -90,10 +92,12 @@ func (c *catCommand) connect(ctx context.Context, cmd *cobra.Command, args []str
 func abortAccepted(l *conn.Listener) {
 	for {
 		other, err := l.Accept()
-		if err != nil {
+		if errors.Is(err, net.ErrClosed) {
 			return
 		}
-		other.(*conn.Conn).Abort()
+		if err == nil {
+			other.(*conn.Conn).Abort()
+		}
 	}
 }
 

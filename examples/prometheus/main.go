@@ -71,6 +71,7 @@ func (collector) Collect(metrics chan<- prometheus.Metric) {
 	export(counter, "accepted_total", s.Accepted, "Connections accepted.")
 	export(counter, "fallbacks_total", s.Fallbacks, "Dials that software served after an adapter was tried.")
 	export(counter, "failed_dials_total", s.FailedDials, "Dials that failed.")
+	export(counter, "failed_accepts_total", s.FailedAccepts, "Peers that reached a listener and got no connection.")
 	export(counter, "retries_total", s.Retries, "Attempts to connect that were made again.")
 	export(counter, "lost_total", s.Lost, "Connections that a failure ended.")
 	export(counter, "sent_bytes_total", s.BytesSent, "Bytes sent.")

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/netip"
 	"sync"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/datagram"
@@ -28,10 +29,40 @@ type Config struct {
 	Advertise Advertise
 	// Tracer must not be nil.
 	Tracer Tracer
+
+	// onShortage, if not nil, is called while peers wait because no descriptor is free.
+	onShortage func(error)
 }
 
 func (cfg *Config) streamConfig() stream.Config {
 	return stream.Config{Options: cfg.Options, MaxWindow: cfg.MaxWindow}
+}
+
+// reportFailure tells the tracer that remote got no connection.
+func (cfg *Config) reportFailure(p verbs.Provider, remote netip.AddrPort, err error) {
+	cfg.Tracer.AttemptFailed(dial.Attempt{Provider: p, Addr: remote, Err: verbs.AtStage(verbs.StageAccept, err)})
+}
+
+// shortageHook returns the function to call when addr is kept waiting for a descriptor.
+func (cfg *Config) shortageHook(p verbs.Provider, addr netip.AddrPort) func(error, time.Duration) {
+	return func(err error, delay time.Duration) {
+		cfg.Tracer.Retry(dial.Attempt{Provider: p, Addr: addr, Err: err}, delay)
+		if cfg.onShortage != nil {
+			cfg.onShortage(err)
+		}
+	}
+}
+
+// waiting returns req with a NewQP that waits for a descriptor, until half of the
+// failure timeout has passed since began.
+func (cfg *Config) waiting(ctx context.Context, p verbs.Provider, req verbs.Request, began time.Time) *waitingRequest {
+	_, remote := req.Addrs()
+	return &waitingRequest{
+		Request:    req,
+		ctx:        ctx,
+		giveUp:     began.Add(cfg.Options.Timeout() / 2),
+		onShortage: cfg.shortageHook(p, remote),
+	}
 }
 
 // A Tracer is told what happens to a listener. It is called from many goroutines.
@@ -43,25 +74,33 @@ type Tracer interface {
 	Stages(p provider.Provider, remote netip.AddrPort) verbs.Trace
 	// AttemptFailed reports a request that did not become a connection.
 	AttemptFailed(dial.Attempt)
+	// Retry reports that no descriptor is free, and the wait before the next try.
+	Retry(failed dial.Attempt, delay time.Duration)
 	// PathEvents returns the hook for a multipath connection's events, or nil.
 	PathEvents() func(multipath.Event)
 }
 
-// A Handler must accept or reject req, which arrived through p. It may block until
-// ctx ends, but that holds up the other requests to the same socket.
+// A Handler must accept or reject req, which arrived through p. It must not block,
+// because probes would then go unanswered. ctx ends when the socket is unbound.
 type Handler func(ctx context.Context, p verbs.Provider, req verbs.Request)
 
 // Requests binds cfg.Addr, and passes each connection request to handle. Probes
 // are answered here, so they take no place in a backlog and reach no application.
 func Requests(cfg Config, handle Handler) (*Binder[verbs.Listener], error) {
 	b := newBinder[verbs.Listener](cfg)
-	server := &requestServer{handle: handle, probeConfig: cfg.streamConfig()}
+	server := &requestServer{handle: handle, config: &cfg}
 	if !cfg.Advertise.RefuseProbes {
 		a := &advertiser{Advertise: cfg.Advertise, bindings: b.Bindings}
 		server.probes = probe.NewServer(a.addresses)
 	}
 	b.open = func(p verbs.Provider, addr netip.AddrPort) (verbs.Listener, error) {
-		l, err := p.Listen(addr, verbs.ListenConfig{Options: cfg.Options, Backlog: cfg.Backlog})
+		l, err := p.Listen(addr, verbs.ListenConfig{
+			Options: cfg.Options,
+			// The socket's own backlog only absorbs bursts, which include probes and joins.
+			Backlog:  max(cfg.Backlog, verbs.DefaultBacklog),
+			Dropped:  func(remote netip.AddrPort, err error) { cfg.reportFailure(p, remote, err) },
+			Shortage: cfg.shortageHook(p, addr),
+		})
 		return l, verbs.AtStage(verbs.StageBind, err)
 	}
 	b.serve = server.serve
@@ -73,9 +112,9 @@ func Requests(cfg Config, handle Handler) (*Binder[verbs.Listener], error) {
 
 // A requestServer separates probes from other requests, on all of a listener's sockets.
 type requestServer struct {
-	handle      Handler
-	probes      *probe.Server // nil if probes are refused
-	probeConfig stream.Config
+	handle Handler
+	probes *probe.Server // nil if probes are refused
+	config *Config
 }
 
 // serve takes requests from l until l fails or ctx ends. It then ends l's probes.
@@ -96,7 +135,8 @@ func (s *requestServer) serve(ctx context.Context, p verbs.Provider, l verbs.Lis
 		case s.probes == nil:
 			refuse(req, nil)
 		default:
-			serveProbe := s.probes.Admit(req, hello, s.probeConfig)
+			waiting := s.config.waiting(probeCtx, p, req, verbs.HandshakeBegan(req))
+			serveProbe := s.probes.Admit(waiting, hello, s.config.streamConfig())
 			if serveProbe != nil {
 				probing.Go(func() { serveProbe(probeCtx) })
 			}

@@ -1,6 +1,7 @@
 package listen
 
 import (
+	"context"
 	"net"
 	"os"
 	"sync"
@@ -10,21 +11,35 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs/progress"
 )
 
-// An acceptQueue holds the connections that wait for Accept. A handshake reserves
-// its place first, so the backlog also bounds the handshakes in progress.
+// A C program, or an endpoint of an earlier release, does not try again when it is told
+// that the listener is busy. A request that may be from one waits a little for a place.
+const (
+	// maxOverflow bounds the requests that wait so.
+	maxOverflow = 1024
+	// maxOverflowWait bounds their wait, as does a quarter of the failure timeout.
+	maxOverflowWait = 500 * time.Millisecond
+)
+
+// An acceptQueue holds the connections that wait for Accept, or the requests that wait
+// for Next. A handshake reserves its place first, so the backlog also bounds the
+// handshakes in progress.
 type acceptQueue[C any] struct {
-	backlog int
+	// places holds one value for each entry of ready and each handshake in progress.
+	places chan struct{}
+	// overflow holds one value for each request that waits for a place.
+	overflow chan struct{}
 
 	mu       sync.Mutex
 	changed  sync.Cond
 	ready    ring.Queue[C]
-	reserved int // the connections in ready, and the handshakes in progress
+	waiters  int   // the calls of pop in progress
+	shortage error // what one of them is to return, or nil
 	deadline progress.Deadline
 	closed   bool
 }
 
 func newAcceptQueue[C any](backlog int) *acceptQueue[C] {
-	q := &acceptQueue[C]{backlog: backlog}
+	q := &acceptQueue[C]{places: make(chan struct{}, backlog), overflow: make(chan struct{}, maxOverflow)}
 	q.changed.L = &q.mu
 	return q
 }
@@ -36,22 +51,20 @@ func (q *acceptQueue[C]) Wake()   { q.changed.Broadcast() }
 
 // reserve takes a place, unless the backlog is full. The caller must go on to call
 // either release or push.
-func (q *acceptQueue[C]) reserve() bool {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if q.reserved >= q.backlog {
-		return false
-	}
-	q.reserved++
-	return true
+func (q *acceptQueue[C]) reserve() bool { return tryAcquire(q.places) }
+
+// joinOverflow reports whether another request may wait for a place. If so, the caller
+// must go on to call awaitPlace.
+func (q *acceptQueue[C]) joinOverflow() bool { return tryAcquire(q.overflow) }
+
+// awaitPlace is like reserve, but waits a little for a place to come free.
+func (q *acceptQueue[C]) awaitPlace(ctx context.Context, failureTimeout time.Duration) bool {
+	defer func() { <-q.overflow }()
+	return acquire(ctx, q.places, min(failureTimeout/4, maxOverflowWait))
 }
 
 // release gives up the place of a handshake that failed.
-func (q *acceptQueue[C]) release() {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.reserved--
-}
+func (q *acceptQueue[C]) release() { <-q.places }
 
 // push puts c in its reserved place. If the queue is closed it returns false, and
 // c remains the caller's.
@@ -59,7 +72,7 @@ func (q *acceptQueue[C]) push(c C) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.closed {
-		q.reserved--
+		q.release()
 		return false
 	}
 	q.ready.Push(c)
@@ -67,22 +80,49 @@ func (q *acceptQueue[C]) push(c C) bool {
 	return true
 }
 
-// pop waits for the oldest connection, and frees its place.
-func (q *acceptQueue[C]) pop() (C, error) {
+// reportShortage makes a call of pop that is waiting return err. A later call does not
+// get it, because the shortage may be over by then. One that lasts is reported again.
+func (q *acceptQueue[C]) reportShortage(err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	if q.waiters > 0 {
+		q.shortage = err
+		q.changed.Signal()
+	}
+}
+
+// pop waits for the oldest connection, and frees its place.
+func (q *acceptQueue[C]) pop(ctx context.Context) (C, error) {
+	stop := context.AfterFunc(ctx, func() {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		q.changed.Broadcast()
+	})
+	defer stop()
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.waiters++
+	defer func() {
+		q.waiters--
+		q.shortage = nil
+	}()
 	var zero C
 	for {
 		switch {
 		case q.closed:
 			return zero, net.ErrClosed
+		case ctx.Err() != nil:
+			q.changed.Signal() // this call may have been woken for an entry
+			return zero, ctx.Err()
 		case q.deadline.Expired():
 			return zero, os.ErrDeadlineExceeded
 		case q.ready.Len() > 0:
 			c := q.ready.Pop()
 			q.ready.Shrink()
-			q.reserved--
+			q.release()
 			return c, nil
+		case q.shortage != nil:
+			return zero, q.shortage
 		}
 		q.changed.Wait()
 	}

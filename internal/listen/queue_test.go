@@ -21,7 +21,7 @@ func enqueue(t *testing.T, q *acceptQueue[int], values ...int) {
 
 func requirePop(t *testing.T, q *acceptQueue[int], want int) {
 	t.Helper()
-	got, err := q.pop()
+	got, err := q.pop(t.Context())
 	require.NoError(t, err)
 	require.Equal(t, want, got)
 }
@@ -50,7 +50,7 @@ func TestEachConnectionWakesOneWaiter(t *testing.T) {
 		results := make(chan error, 4)
 		for range cap(results) {
 			go func() {
-				_, err := q.pop()
+				_, err := q.pop(t.Context())
 				results <- err
 			}()
 		}
@@ -73,13 +73,13 @@ func TestQueueDeadline(t *testing.T) {
 		start := time.Now()
 		require.NoError(t, q.setDeadline(start.Add(time.Hour)))
 		time.AfterFunc(time.Second, func() { assert.NoError(t, q.setDeadline(start.Add(time.Minute))) })
-		_, err := q.pop()
+		_, err := q.pop(t.Context())
 		assert.Equal(t, os.ErrDeadlineExceeded, err)
 		assert.Equal(t, time.Minute, time.Since(start))
 
 		// As with TCP, a deadline that has passed hides a waiting connection.
 		enqueue(t, q, 1)
-		_, err = q.pop()
+		_, err = q.pop(t.Context())
 		assert.Equal(t, os.ErrDeadlineExceeded, err)
 		require.NoError(t, q.setDeadline(time.Time{}))
 		requirePop(t, q, 1)
@@ -95,7 +95,7 @@ func TestClosingTheQueueReturnsItsConnections(t *testing.T) {
 	assert.Equal(t, []int{1, 2}, waiting)
 
 	assert.False(t, q.push(3))
-	_, err = q.pop()
+	_, err = q.pop(t.Context())
 	assert.Equal(t, net.ErrClosed, err)
 	assert.Equal(t, net.ErrClosed, q.setDeadline(time.Now()))
 	_, err = q.close()

@@ -2,6 +2,7 @@ package listen
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"sync"
@@ -27,6 +28,8 @@ type StreamListener[C Aborter] struct {
 	wrap   func(dial.Conn, verbs.Options) C
 	binder *Binder[verbs.Listener]
 	queue  *acceptQueue[C]
+	// creating holds one value for each queue pair that is being made for a new stream.
+	creating chan struct{}
 	// multipaths lists the multipath connections that further subflows may join.
 	multipaths multipath.Table
 
@@ -38,9 +41,15 @@ type StreamListener[C Aborter] struct {
 // Streams binds cfg.Addr for byte streams. It calls wrap as each handshake
 // completes, with the options in force, and queues the result for Accept.
 func Streams[C Aborter](cfg Config, wrap func(dial.Conn, verbs.Options) C) (*StreamListener[C], error) {
-	l := &StreamListener[C]{config: cfg, wrap: wrap, queue: newAcceptQueue[C](cfg.Backlog)}
+	l := &StreamListener[C]{
+		config:   cfg,
+		wrap:     wrap,
+		queue:    newAcceptQueue[C](cfg.Backlog),
+		creating: make(chan struct{}, maxCreating),
+	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
-	binder, err := Requests(cfg, l.handle)
+	l.config.onShortage = l.queue.reportShortage
+	binder, err := Requests(l.config, l.handle)
 	if err != nil {
 		l.cancel()
 		return nil, err
@@ -49,9 +58,9 @@ func Streams[C Aborter](cfg Config, wrap func(dial.Conn, verbs.Options) C) (*Str
 	return l, nil
 }
 
-// Accept waits for a connection. It fails only with net.ErrClosed or
-// os.ErrDeadlineExceeded.
-func (l *StreamListener[C]) Accept() (C, error) { return l.queue.pop() }
+// Accept waits for a connection. It fails only with net.ErrClosed, with
+// os.ErrDeadlineExceeded, or with a temporary error while no descriptor is free.
+func (l *StreamListener[C]) Accept() (C, error) { return l.queue.pop(context.Background()) }
 
 // SetDeadline makes Accept fail from t on, or never if t is zero.
 func (l *StreamListener[C]) SetDeadline(t time.Time) error { return l.queue.setDeadline(t) }
@@ -81,26 +90,34 @@ func (l *StreamListener[C]) Close() error {
 // handle refuses req or starts its handshake. It never waits for the peer.
 func (l *StreamListener[C]) handle(_ context.Context, p verbs.Provider, req verbs.Request) {
 	_, remote := req.Addrs()
-	reportFailure := func(err error) {
-		err = verbs.AtStage(verbs.StageAccept, err)
-		l.config.Tracer.AttemptFailed(dial.Attempt{Provider: p, Addr: remote, Err: err})
-	}
-	handshake, err := l.admit(p, req)
+	began, timeout := verbs.HandshakeBegan(req), l.config.Options.Timeout()
+	// One deadline bounds all steps of the handshake.
+	ctx, cancel := context.WithDeadline(l.ctx, began.Add(timeout))
+	handshake, err := l.admit(ctx, p, l.config.waiting(ctx, p, req, began))
 	if err != nil {
+		cancel()
 		refuse(req, err)
-		reportFailure(err)
+		l.config.reportFailure(p, remote, err)
 		return
 	}
 	l.handshakes.Go(func() {
-		if err := handshake(); err != nil {
-			reportFailure(err)
+		defer cancel()
+		err := handshake()
+		if err == nil {
+			return
 		}
+		if errors.Is(ctx.Err(), context.DeadlineExceeded) && !errors.Is(err, verbs.ErrBusy) {
+			err = fmt.Errorf("%w: it did not finish the handshake within %v", verbs.ErrPeerLost, timeout)
+		}
+		l.config.reportFailure(p, remote, err)
 	})
 }
 
 // admit returns the function that completes req's handshake, which the caller must
 // run, or the reason to refuse req.
-func (l *StreamListener[C]) admit(p verbs.Provider, req verbs.Request) (handshake func() error, err error) {
+func (l *StreamListener[C]) admit(
+	ctx context.Context, p verbs.Provider, req *waitingRequest,
+) (handshake func() error, err error) {
 	hello, err := stream.ParseHello(req.Params().PrivateData)
 	if err != nil {
 		return nil, err
@@ -112,23 +129,34 @@ func (l *StreamListener[C]) admit(p verbs.Provider, req verbs.Request) (handshak
 	r.config.Class = hello.ClassFor(r.config.Class)
 
 	if multipath.Joins(hello.Extension) {
-		// A subflow needs no place in the backlog. If it did, the connections of a
-		// busy listener could not replace their standby paths.
+		// A subflow needs no place in the backlog, and does not wait behind new streams.
+		// If it did, the connections of a busy listener could not replace their standby paths.
 		join, err := l.multipaths.Admit(hello.Extension)
 		if err != nil {
 			return nil, err
 		}
-		return func() error { return join.Finish(l.ctx, r.acceptSubflow) }, nil
+		return func() error { return join.Finish(ctx, r.acceptSubflow) }, nil
 	}
-	if !l.queue.reserve() {
+	req.creating = l.creating
+	if l.queue.reserve() {
+		return func() error { return l.acceptAndQueue(ctx, p, r) }, nil
+	}
+	dialerRetries := hello.Extended()
+	if dialerRetries || !l.queue.joinOverflow() {
 		return nil, stream.ErrBacklog
 	}
-	return func() error { return l.acceptAndQueue(p, r) }, nil
+	return func() error {
+		if !l.queue.awaitPlace(ctx, r.config.Timeout()) {
+			refuse(req, stream.ErrBacklog)
+			return stream.ErrBacklog
+		}
+		return l.acceptAndQueue(ctx, p, r)
+	}, nil
 }
 
 // acceptAndQueue completes the handshake of a new connection, for which a place in
 // the queue has been reserved.
-func (l *StreamListener[C]) acceptAndQueue(p verbs.Provider, r *streamRequest) error {
+func (l *StreamListener[C]) acceptAndQueue(ctx context.Context, p verbs.Provider, r *streamRequest) error {
 	local, remote := r.Addrs()
 	r.config.Trace = l.config.Tracer.Stages(p, remote)
 	var conn dial.Conn
@@ -139,9 +167,9 @@ func (l *StreamListener[C]) acceptAndQueue(p verbs.Provider, r *streamRequest) e
 			MaxWindow: r.config.MaxWindow,
 			Notify:    l.config.Tracer.PathEvents(),
 		}
-		conn.Multi, err = l.multipaths.Accept(l.ctx, r.hello.Extension, local, remote, r.acceptSubflow, cfg)
+		conn.Multi, err = l.multipaths.Accept(ctx, r.hello.Extension, local, remote, r.acceptSubflow, cfg)
 	} else {
-		conn.Single, err = r.acceptSingle(l.ctx)
+		conn.Single, err = r.acceptSingle(ctx)
 	}
 	if err != nil {
 		l.queue.release()

@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
 	"github.com/rdmaconn/rdmaconn/internal/base/errkind"
 )
 
@@ -30,4 +32,32 @@ func ExplainBusy(err error) error {
 	}
 	reject.Data = nil
 	return fmt.Errorf("%w: %w: its backlog is full", err, ErrBusy)
+}
+
+// DescriptorShortage returns EMFILE or ENFILE if err matches it, and otherwise nil.
+func DescriptorShortage(err error) error {
+	for _, errno := range []syscall.Errno{syscall.EMFILE, syscall.ENFILE} {
+		if errors.Is(err, errno) {
+			return errno
+		}
+	}
+	return nil
+}
+
+// NextShortageDelay returns how long a listener waits before it looks for a free
+// descriptor again. previous is the last wait, or zero.
+func NextShortageDelay(previous time.Duration) time.Duration {
+	return backoff.Next(previous, 5*time.Millisecond, 250*time.Millisecond)
+}
+
+// An earlyRequest is a Request whose handshake began some time before Next returned it.
+type earlyRequest interface{ Began() time.Time }
+
+// HandshakeBegan returns when req's handshake began, if its back end knows. Otherwise
+// it returns the present time.
+func HandshakeBegan(req Request) time.Time {
+	if r, ok := req.(earlyRequest); ok {
+		return r.Began()
+	}
+	return time.Now()
 }

@@ -3,6 +3,7 @@ package verbs
 import (
 	"context"
 	"net/netip"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -110,8 +111,15 @@ const (
 type ListenConfig struct {
 	Options
 	// Backlog bounds the requests that have arrived and have not been returned
-	// by Next. Zero means DefaultBacklog.
+	// by Next. Zero means DefaultBacklog. One more is either left for its sender to
+	// repeat, or rejected with [BusyData].
 	Backlog int
+	// Dropped, if not nil, is told of each peer that the back end turns away itself,
+	// such as one that speaks another protocol. It must not block or call Close.
+	Dropped func(remote netip.AddrPort, err error)
+	// Shortage, if not nil, is told each time that peers are kept waiting for delay,
+	// because no descriptor is free. It must not block or call Close.
+	Shortage func(err error, delay time.Duration)
 }
 
 // DefaultBacklog is the backlog of a listener that sets none.

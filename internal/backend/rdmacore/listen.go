@@ -26,6 +26,7 @@ type listener struct {
 	iface    string
 	class    qos.Class
 	backlog  int
+	dropped  func(netip.AddrPort, error) // may be nil
 
 	arrived chan struct{} // holds a token while queue may have a request
 	ended   chan struct{}
@@ -67,6 +68,7 @@ func (p *Provider) listen(addr netip.AddrPort, cfg verbs.ListenConfig) (*listene
 		iface:    iface,
 		class:    cfg.Class,
 		backlog:  cfg.Backlog,
+		dropped:  cfg.Dropped,
 		arrived:  make(chan struct{}, 1),
 		ended:    make(chan struct{}),
 	}
@@ -140,23 +142,37 @@ func (l *listener) handleRequest(id *cmID, e event) {
 	}
 	if err != nil {
 		id.reject(nil)
+		l.reportDropped(r, err)
 		return
 	}
-	if !l.enqueue(r) {
+	switch err := l.enqueue(r); {
+	case errors.Is(err, verbs.ErrBusy):
+		_ = r.Reject([]byte(verbs.BusyData))
+		l.reportDropped(r, err)
+	case err != nil:
 		_ = r.Reject(nil)
 	}
 }
 
-// enqueue returns false if the queue is full or the listener has ended.
-func (l *listener) enqueue(r *request) bool {
+func (l *listener) reportDropped(r *request, err error) {
+	if l.dropped != nil {
+		l.dropped(r.remote, err)
+	}
+}
+
+// enqueue fails if the listener has ended, or with verbs.ErrBusy if the queue is full.
+func (l *listener) enqueue(r *request) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.err != nil || l.queue.Len() >= l.backlog {
-		return false
+	if l.err != nil {
+		return l.err
+	}
+	if l.queue.Len() >= l.backlog {
+		return verbs.ErrBusy
 	}
 	l.queue.Push(r)
 	l.signal()
-	return true
+	return nil
 }
 
 // dequeue returns the oldest request. If there is none, it returns why the

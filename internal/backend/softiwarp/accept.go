@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -22,6 +23,7 @@ var errAnswered = errors.New("the request has been answered already")
 type request struct {
 	provider  Provider
 	conn      *net.TCPConn
+	accepted  time.Time // by TCP
 	handshake mpa.Handshake
 	// listenerClass is the traffic class that conn has inherited.
 	listenerClass qos.Class
@@ -35,6 +37,9 @@ type request struct {
 func (r *request) Addrs() (local, remote netip.AddrPort) {
 	return addrOf(r.conn.LocalAddr()), addrOf(r.conn.RemoteAddr())
 }
+
+// Began is for verbs.HandshakeBegan.
+func (r *request) Began() time.Time { return r.accepted }
 
 // Params implements verbs.Request.
 func (r *request) Params() verbs.Params { return paramsOf(r.handshake) }

@@ -1,17 +1,19 @@
 package softiwarp
 
 import (
+	"bytes"
 	"container/list"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
+	"os"
 	"sync"
 	"syscall"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mpa"
 )
@@ -21,11 +23,12 @@ const (
 	// accepted from TCP and has not yet queued as requests. Any more wait in the
 	// system's backlog.
 	maxHalfOpen = 512
-	// evictAfter is how long a connection may go without sending a Request before
-	// it can be closed to make room for a new one.
-	evictAfter = 500 * time.Millisecond
-	// firstAcceptBackoff is the first wait after accept has failed.
-	firstAcceptBackoff = 5 * time.Millisecond
+	// A connection that has sent no Request can be closed to make room for a new one,
+	// after evictAfter and evictRoundTrips. That lets TCP resend a lost Request twice.
+	evictAfter      = 750 * time.Millisecond
+	evictRoundTrips = 10
+	// maxQuoted is the most bytes of another protocol's greeting that are reported.
+	maxQuoted = 64
 )
 
 // A listener accepts TCP connections and reads their MPA Requests. It implements
@@ -42,14 +45,9 @@ type listener struct {
 
 	mu sync.Mutex
 	// silent lists the half-open connections that have not sent an acceptable
-	// Request, oldest first. Its values have the type silentConn.
+	// Request, oldest first. Its values have the type *request.
 	silent   list.List
 	stopping bool
-}
-
-type silentConn struct {
-	conn     *net.TCPConn
-	accepted time.Time
 }
 
 // Listen implements verbs.Provider.
@@ -116,7 +114,10 @@ func (l *listener) acceptLoop() {
 		}
 		// Either the listener is closed, or descriptors or memory have run out.
 		l.evictOldest()
-		delay = backoff.Next(delay, firstAcceptBackoff, evictAfter)
+		delay = verbs.NextShortageDelay(delay)
+		if errno := verbs.DescriptorShortage(err); errno != nil && l.config.Shortage != nil {
+			l.config.Shortage(os.NewSyscallError("accept", errno), delay)
+		}
 		select {
 		case <-l.closed:
 			return
@@ -137,9 +138,10 @@ func (l *listener) startHandshake(c *net.TCPConn) {
 		c.Close()
 		return
 	}
-	entry := l.silent.PushBack(silentConn{conn: c, accepted: time.Now()})
+	r := &request{provider: l.provider, conn: c, accepted: time.Now(), listenerClass: l.config.Class}
+	entry := l.silent.PushBack(r)
 	l.workers.Go(func() {
-		l.readRequest(c, entry)
+		l.readRequest(r, entry)
 		<-l.slots
 	})
 }
@@ -164,45 +166,102 @@ func (l *listener) takeSlot() bool {
 	}
 }
 
-// evictOldest closes the oldest silent connection, if it is older than evictAfter.
+// evictOldest closes the oldest silent connection that has had time to send its Request.
 func (l *listener) evictOldest() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	entry := l.silent.Front()
-	if entry == nil {
-		return
-	}
-	oldest := entry.Value.(silentConn)
-	if time.Since(oldest.accepted) >= evictAfter {
-		l.silent.Remove(entry)
-		oldest.conn.Close()
+	for entry := l.silent.Front(); entry != nil; entry = entry.Next() {
+		r := entry.Value.(*request)
+		late := time.Since(r.accepted) - evictAfter
+		if late < 0 {
+			return
+		}
+		if late >= evictRoundTrips*roundTripOf(r.conn) {
+			l.silent.Remove(entry)
+			r.conn.Close()
+			return
+		}
 	}
 }
 
-// readRequest reads c's Request and queues it, or else closes c. entry is c's
-// place in l.silent.
-func (l *listener) readRequest(c *net.TCPConn, entry *list.Element) {
-	r := &request{provider: l.provider, conn: c, listenerClass: l.config.Class}
-	timeout := l.config.Timeout()
-	err := c.SetReadDeadline(time.Now().Add(timeout))
+// roundTripOf returns TCP's measure of c's round trip, or zero if that is unknown.
+func roundTripOf(c *net.TCPConn) time.Duration {
+	raw, err := c.SyscallConn()
+	if err != nil {
+		return 0
+	}
+	info, _ := tcpState{raw}.tcpInfo() // on an error, its figures are zero
+	return info.roundTrip
+}
+
+// readRequest reads r's Request and queues r, or else closes its connection. entry is
+// r's place in l.silent.
+func (l *listener) readRequest(r *request, entry *list.Element) {
+	c := r.conn
+	deadline := r.accepted.Add(l.config.Timeout())
+	var received bytes.Buffer
+	err := c.SetReadDeadline(deadline)
 	if err == nil {
-		r.handshake, err = readHandshake(c, false)
+		r.handshake, err = readHandshake(io.TeeReader(c, &received), false)
 	}
 	if err == nil && !isSupported(r.handshake) {
-		_ = sendAndClose(c, r.encodeReject(nil), timeout) // the request is dropped either way
+		_ = sendAndClose(c, r.encodeReject(nil), time.Until(deadline)) // the request is dropped either way
 		err = errors.ErrUnsupported
 	}
 	l.mu.Lock()
 	l.silent.Remove(entry)
+	stopping := l.stopping
 	l.mu.Unlock()
 	if err == nil {
 		err = c.SetReadDeadline(time.Time{}) // this fails if c was evicted meanwhile
 	}
-	if err != nil {
-		c.Close()
+	if err == nil {
+		l.queue(r)
 		return
 	}
-	l.queue(r, timeout)
+	// A peer that connects and leaves without a word is only checking the port.
+	checkedPort := received.Len() == 0 && (errors.Is(err, io.EOF) || isReset(err))
+	if !stopping && !checkedPort {
+		l.reportDropped(r, r.explainBadRequest(err, received.Bytes()))
+	}
+	c.Close()
+}
+
+// explainBadRequest describes err, which ended the wait for a Request after received.
+func (r *request) explainBadRequest(err error, received []byte) error {
+	switch {
+	case errors.Is(err, mpa.ErrMalformed):
+		return fmt.Errorf("%w: the peer sent %q, which is no valid MPA Request; it may be a plain TCP client",
+			verbs.ErrProtocol, firstLine(r.conn, received))
+	case errors.Is(err, errors.ErrUnsupported):
+		return fmt.Errorf("%w: the peer asks for MPA markers, or a revision other than 1 or 2", verbs.ErrProtocol)
+	case errors.Is(err, os.ErrDeadlineExceeded), errors.Is(err, net.ErrClosed):
+		return fmt.Errorf("%w: it sent no MPA Request within %v; it may be a plain TCP client",
+			verbs.ErrPeerLost, time.Since(r.accepted).Round(time.Millisecond))
+	}
+	return socketError(err)
+}
+
+// firstLine returns the start of what a peer sent, of which received has been read from
+// c. It leaves out later lines, since those may hold credentials.
+func firstLine(c *net.TCPConn, received []byte) []byte {
+	text := make([]byte, maxQuoted)
+	n := copy(text, received)
+	// The rest of a first message has normally arrived. Errors only shorten the text.
+	_ = c.SetReadDeadline(time.Now().Add(20 * time.Millisecond))
+	if !bytes.Contains(received, []byte("\n")) {
+		more, _ := c.Read(text[n:])
+		n += more
+	}
+	line, _, _ := bytes.Cut(text[:n], []byte("\n"))
+	return bytes.TrimSuffix(line, []byte("\r"))
+}
+
+func (l *listener) reportDropped(r *request, err error) {
+	if l.config.Dropped != nil {
+		_, remote := r.Addrs()
+		l.config.Dropped(remote, err)
+	}
 }
 
 // isSupported reports whether this package speaks the kind of MPA that req asks for.
@@ -210,19 +269,13 @@ func isSupported(req mpa.Handshake) bool {
 	return !req.Markers && req.Revision >= 1 && req.Revision <= 2
 }
 
-// queue passes r to Next. If the backlog stays full for timeout, it drops r.
-func (l *listener) queue(r *request, timeout time.Duration) {
+// queue passes r to Next. If the backlog is full, it tells the peer that it is busy.
+func (l *listener) queue(r *request) {
 	select {
 	case l.requests <- r:
-		return
 	default:
-	}
-	select {
-	case l.requests <- r:
-	case <-l.closed:
-		_ = r.Reject(nil) // Reject fails only for too much private data
-	case <-time.After(timeout):
-		r.conn.Close()
+		_ = r.Reject([]byte(verbs.BusyData)) // Reject fails only for too much private data
+		l.reportDropped(r, verbs.ErrBusy)
 	}
 }
 
@@ -259,7 +312,7 @@ func (l *listener) shutDown() {
 	l.mu.Lock()
 	l.stopping = true
 	for e := l.silent.Front(); e != nil; e = e.Next() {
-		e.Value.(silentConn).conn.Close()
+		e.Value.(*request).conn.Close()
 	}
 	l.mu.Unlock()
 	l.workers.Wait()

@@ -13,10 +13,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A directSocket makes its system calls in the calling goroutine. It is an
-// os.File, because a net.Conn would allocate an error each time that it is woken.
+// A pollable is a socket that Go's poller watches.
+type pollable interface {
+	io.ReadWriteCloser
+	SetDeadline(time.Time) error
+	SetReadDeadline(time.Time) error
+}
+
+// A directSocket makes its system calls in the calling goroutine. It is normally an
+// os.File, because a net.Conn allocates an error each time that it is woken.
 type directSocket struct {
-	*os.File
+	pollable
 	tcpState
 	fd int
 	// flags are passed to every write.
@@ -28,22 +35,29 @@ type directSocket struct {
 	tryWrite func(uintptr) bool
 }
 
-// newSocket returns a socket for c's connection, and closes c. If it fails, c stays open.
+// newSocket returns a socket that takes over c. If it fails, c stays open.
 func newSocket(c *net.TCPConn, raw syscall.RawConn) (socket, error) {
-	s := new(directSocket)
-	err := withFD(raw, func(fd uintptr) (err error) {
-		s.fd, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
-		return os.NewSyscallError("fcntl", err)
+	s := &directSocket{pollable: c, tcpState: tcpState{raw}}
+	var duplicate int
+	var dupErr error
+	err := raw.Control(func(fd uintptr) {
+		s.fd = int(fd)
+		duplicate, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
 	})
 	if err != nil {
 		return nil, err
 	}
-	s.File = os.NewFile(uintptr(s.fd), "tcp")
-	s.raw, err = s.SyscallConn()
+	if dupErr != nil {
+		// No descriptor is free. The peer may think itself connected by now, so c serves.
+		return s, nil //nolint:nilerr // as above
+	}
+	file := os.NewFile(uintptr(duplicate), "tcp")
+	s.raw, err = file.SyscallConn()
 	if err != nil {
-		s.Close()
+		file.Close()
 		return nil, err
 	}
+	s.pollable, s.fd = file, duplicate
 	c.Close()
 	return s, nil
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"syscall"
 	"time"
 
 	"golang.org/x/net/netutil"
@@ -35,6 +36,10 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	limited := netutil.LimitListener(l, maxClients)
 	for {
 		c, err := limited.Accept()
+		if errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) {
+			time.Sleep(100 * time.Millisecond) // the clients wait until a descriptor is free
+			continue
+		}
 		if err != nil {
 			return errors.Join(context.Cause(ctx), err)
 		}

@@ -8,8 +8,9 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// ErrBacklog is why a listener refuses a stream while too many wait for Accept.
-var ErrBacklog = errors.New("the listener's backlog is full")
+// ErrBacklog is why a listener refuses a stream while too many wait for Accept. It is
+// what a dialer makes of any refusal that matches verbs.ErrBusy.
+var ErrBacklog = fmt.Errorf("%w: its backlog is full", verbs.ErrBusy)
 
 // ErrJoin is why a listener refuses to add a path to a multipath connection.
 var ErrJoin = errors.New("it knows no connection that this path may join")
@@ -29,6 +30,9 @@ var refusalReasons = [...]error{
 
 // Refusal returns the private data that tells a dialer why it was rejected.
 func Refusal(why error) []byte {
+	if errors.Is(why, verbs.ErrBusy) {
+		why = ErrBacklog
+	}
 	data := append([]byte(refusalTag), extensionVersion, 0)
 	for code, reason := range refusalReasons {
 		if reason != nil && errors.Is(why, reason) {
@@ -61,7 +65,7 @@ func withRefusalReason(err error) error {
 	case nil:
 		return err
 	case ErrBacklog:
-		return verbs.Transient(fmt.Errorf("%w: %w", err, why))
+		return fmt.Errorf("%w: %w", err, why)
 	}
 	return fmt.Errorf("%w: the listener reports: %s", err, why.Error())
 }
