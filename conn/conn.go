@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"runtime"
 	"sync/atomic"
 	"time"
 
@@ -31,7 +32,8 @@ type transport interface {
 	Stats() stream.Stats
 }
 
-// A Conn is a byte stream over RDMA. It implements [net.Conn].
+// A Conn is a byte stream over RDMA. It implements [net.Conn]. One that becomes
+// unreachable is closed by the garbage collector, as a socket is.
 type Conn struct {
 	transport     transport
 	network       string
@@ -39,6 +41,7 @@ type Conn struct {
 	origin        origin
 	multipath     *multipath.Conn // nil unless the connection has several paths
 	lossCounted   atomic.Bool     // ProcessStats.Lost includes this connection
+	cleanup       runtime.Cleanup
 }
 
 // newConn wraps an open stream, and limits it to rate unless that is zero.
@@ -48,7 +51,7 @@ func newConn(network string, opened dial.Conn, rate qos.Rate, o origin) *Conn {
 		t = multipathTransport{opened.Multi}
 	}
 	info := t.Info()
-	return &Conn{
+	c := &Conn{
 		transport: pace(t, rate),
 		network:   network,
 		local:     tcpAddr(info.Local),
@@ -56,6 +59,8 @@ func newConn(network string, opened dial.Conn, rate qos.Rate, o origin) *Conn {
 		origin:    o,
 		multipath: opened.Multi,
 	}
+	c.closeWhenDropped()
+	return c
 }
 
 // tcpAddr returns a as a *net.TCPAddr, which is what code written for TCP expects.
@@ -68,7 +73,9 @@ func tcpAddr(a netip.AddrPort) net.Addr {
 }
 
 // opError wraps err, and counts the first error that shows the connection is lost.
+// Each call that can block may end with it, which keeps c alive until then.
 func (c *Conn) opError(op string, err error) error {
+	runtime.KeepAlive(c)
 	if err != nil && !c.lossCounted.Load() && isLoss(err) {
 		alreadyCounted := c.lossCounted.Swap(true)
 		if !alreadyCounted {
@@ -136,7 +143,7 @@ func (c *Conn) CloseWrite() error { return c.opError("close", c.transport.CloseW
 // that Write accepted has reached the peer, so that the process may exit, or once
 // the peer has closed too. Otherwise it fails within the failure timeout.
 func (c *Conn) Close() error {
-	defer process.closed(c)
+	defer c.forget()
 	return c.opError("close", c.transport.Close())
 }
 
@@ -145,7 +152,13 @@ func (c *Conn) Close() error {
 // truncated stream for a complete one.
 func (c *Conn) Abort() {
 	c.transport.Abort()
-	process.closed(c)
+	c.forget()
+}
+
+// forget removes a closed connection from the process's open ones.
+func (c *Conn) forget() {
+	c.cleanup.Stop()
+	process.closed(c.counters())
 }
 
 // LocalAddr returns the local address, a [*net.TCPAddr].

@@ -3,6 +3,7 @@ package conn
 import (
 	"context"
 	"net"
+	"runtime"
 	"slices"
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint"
@@ -21,11 +22,13 @@ import (
 // host's processor can address. On a device, a [Region] is fastest.
 //
 // The endpoint ends if the connection fails, or if either end refuses the other's
-// work. It must still be closed.
+// work. It must still be closed. One that becomes unreachable is closed by the garbage
+// collector, but not while its peer is connected and can reach exposed memory.
 type Endpoint struct {
 	engine  *endpoint.Endpoint
 	network string
 	config  EndpointConfig
+	cleanup runtime.Cleanup
 	// origin is set before the engine starts, and is read only after that.
 	origin origin
 }
@@ -56,6 +59,7 @@ type EndpointLimits struct {
 // Send sends the concatenation of bufs as one message. See [Endpoint.Do] for what
 // happens if ctx ends.
 func (e *Endpoint) Send(ctx context.Context, bufs ...[]byte) error {
+	defer runtime.KeepAlive(e)
 	return e.engine.Do(ctx, &endpoint.Work{Op: endpoint.OpSend}, bufs).Err
 }
 
@@ -67,6 +71,7 @@ func (e *Endpoint) Send(ctx context.Context, bufs ...[]byte) error {
 // An RDMA Write with immediate data counts as an empty message. Use [Endpoint.Do]
 // to get its immediate data and its size.
 func (e *Endpoint) Receive(ctx context.Context, bufs ...[]byte) (int, error) {
+	defer runtime.KeepAlive(e)
 	c := e.engine.Do(ctx, &endpoint.Work{Op: endpoint.OpReceive}, bufs)
 	return c.Len, c.Err
 }
@@ -75,12 +80,14 @@ func (e *Endpoint) Receive(ctx context.Context, bufs ...[]byte) (int, error) {
 // The peer's program is not told, but the bytes are there once it has received a
 // later message. See [Endpoint.Do] for what happens if ctx ends.
 func (e *Endpoint) Write(ctx context.Context, to Remote, bufs ...[]byte) error {
+	defer runtime.KeepAlive(e)
 	return e.engine.Do(ctx, &endpoint.Work{Op: endpoint.OpWrite, Remote: endpoint.Remote(to)}, bufs).Err
 }
 
 // Read fills bufs from the peer's memory, by an RDMA Read. See [Endpoint.Do] for
 // what happens if ctx ends.
 func (e *Endpoint) Read(ctx context.Context, from Remote, bufs ...[]byte) error {
+	defer runtime.KeepAlive(e)
 	return e.engine.Do(ctx, &endpoint.Work{Op: endpoint.OpRead, Remote: endpoint.Remote(from)}, bufs).Err
 }
 
@@ -88,10 +95,12 @@ func (e *Endpoint) Read(ctx context.Context, from Remote, bufs ...[]byte) error 
 // they can succeed before that. There Flush may rely on TCP's acknowledgement, so
 // the peer may still refuse one of them. Cancelling Flush does not end the endpoint.
 func (e *Endpoint) Flush(ctx context.Context) error {
+	defer runtime.KeepAlive(e)
 	return e.engine.Do(ctx, &endpoint.Work{Op: endpoint.OpFlush}, nil).Err
 }
 
 // Err returns why the endpoint has ended, or nil if it is not known to have ended.
+// After Close or Abort it matches [net.ErrClosed], and still any earlier cause.
 func (e *Endpoint) Err() error { return e.engine.Err() }
 
 // Close disconnects, and closes the endpoint's regions and exposures. After it
@@ -100,12 +109,25 @@ func (e *Endpoint) Err() error { return e.engine.Err() }
 //
 // Unfinished Sends, Writes and Reads are abandoned at once. If there are none,
 // Close first waits until the finished ones have reached the peer, so that the
-// process may exit. If they do not, it fails within the failure timeout. Unlike
-// [Endpoint.Flush], it does not fail because the peer has disconnected first.
-func (e *Endpoint) Close() error { return e.engine.Close() }
+// process may exit. It waits as [Conn.Close] does, and can return [ErrUnproven] if
+// it interrupts another call. Unlike [Endpoint.Flush], it does not fail because the
+// peer has disconnected first.
+func (e *Endpoint) Close() error {
+	defer e.forget()
+	return e.engine.Close()
+}
 
 // Abort is like [Endpoint.Close], but never waits for the peer.
-func (e *Endpoint) Abort() { _ = e.engine.Abort() }
+func (e *Endpoint) Abort() {
+	_ = e.engine.Abort()
+	e.forget()
+}
+
+// forget removes a closed endpoint from the process's open connections.
+func (e *Endpoint) forget() {
+	e.cleanup.Stop()
+	process.closed(e.counters())
+}
 
 // PrivateData returns what the peer sent in the handshake. On InfiniBand and
 // RoCE it is padded with zeros.

@@ -20,7 +20,7 @@ func TestEndpointNoticesADeadPeer(t *testing.T) {
 			return err
 		},
 		"send":  func(t endpointTest, ep *conn.Endpoint) error { return ep.Send(t.ctx) },
-		"close": func(_ endpointTest, ep *conn.Endpoint) error { return ep.Close() },
+		"flush": func(t endpointTest, ep *conn.Endpoint) error { return ep.Flush(t.ctx) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			inVirtualTime(t, func(t endpointTest, h *twoHosts) {
@@ -36,7 +36,19 @@ func TestEndpointNoticesADeadPeer(t *testing.T) {
 	}
 }
 
-func TestCloseWakesWaitersWhileItWaitsForThePeer(t *testing.T) {
+func TestEndpointErrKeepsItsCause(t *testing.T) {
+	inVirtualTime(t, func(t endpointTest, _ *twoHosts) {
+		client, _ := t.pair()
+		require.ErrorIs(t, client.Read(t.ctx, conn.Remote{Key: 1}, make([]byte, 1)), conn.ErrAccess)
+		before := client.Err()
+		client.Abort()
+		require.ErrorIs(t, client.Err(), conn.ErrAccess)
+		require.ErrorIs(t, client.Err(), net.ErrClosed)
+		require.EqualError(t, client.Err(), before.Error())
+	})
+}
+
+func TestEndpointCloseWakesWaiters(t *testing.T) {
 	inVirtualTime(t, func(t endpointTest, h *twoHosts) {
 		client, server := t.pair()
 		t.sendAndReceive(client, server)

@@ -134,12 +134,12 @@ func newEndpoint(network string, qp verbs.QP, cfg EndpointConfig) *Endpoint {
 		Network:        network,
 		DirectReceives: cfg.DirectReceives,
 		ContextError:   func(err error) error { return &dial.ContextError{Err: err} },
-		OnClose:        func() { process.closed(e) },
 	}
 	if cfg.Domain != nil {
 		engineConfig.Domain = cfg.Domain.memory.Domain()
 	}
 	e.engine = endpoint.New(qp, engineConfig)
+	e.closeWhenDropped()
 	return e
 }
 

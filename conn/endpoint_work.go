@@ -2,6 +2,7 @@ package conn
 
 import (
 	"context"
+	"runtime"
 	"unsafe"
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint"
@@ -70,6 +71,7 @@ type Completion struct {
 // ended, which [Endpoint.Err] then reports. In both cases Do's error matches the
 // error of ctx, and Do returns only once the work's memory is no longer in use.
 func (e *Endpoint) Do(ctx context.Context, w Work) (Completion, error) {
+	defer runtime.KeepAlive(e)
 	c := e.engine.Do(ctx, (*endpoint.Work)(unsafe.Pointer(&w)), w.More)
 	return *(*Completion)(unsafe.Pointer(&c)), c.Err
 }
@@ -91,6 +93,7 @@ func (e *Endpoint) Poll(cs []Completion) (int, error) { return e.engine.Poll(eng
 // Wait is like [Endpoint.Poll], but waits for a completion. If ctx ends first, it
 // fails with an error that matches the error of ctx, and the work continues.
 func (e *Endpoint) Wait(ctx context.Context, cs []Completion) (int, error) {
+	defer runtime.KeepAlive(e)
 	return e.engine.Wait(ctx, engineCompletions(cs))
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -34,6 +35,7 @@ type PacketConn struct {
 
 	bindings func() []Attempt
 	unbind   func() // closes the table's sockets
+	cleanup  runtime.Cleanup
 }
 
 // A PacketAddr is the address of a [PacketConn]'s peer. It can be passed to
@@ -92,6 +94,7 @@ func (c *PacketConn) peerAddr(addr net.Addr) (to datagram.Addr, err error) {
 // a [SizeError].
 func (c *PacketConn) ReadFrom(b []byte) (n int, addr net.Addr, err error) {
 	n, from, err := c.table.Read(b)
+	runtime.KeepAlive(c)
 	if from != nil {
 		addr = (*PacketAddr)(from)
 	}
@@ -115,6 +118,7 @@ func (c *PacketConn) WriteTo(b []byte, addr net.Addr) (int, error) {
 	to, err := c.peerAddr(addr)
 	if err == nil {
 		err = c.table.Write(b, &to)
+		runtime.KeepAlive(c)
 	}
 	if err != nil {
 		return 0, opError("write", c.network, c.local, addr, err)
@@ -138,6 +142,7 @@ func (c *PacketConn) Resolve(ctx context.Context, addr net.Addr) (PeerInfo, erro
 	to, err := c.peerAddr(addr)
 	if err == nil {
 		state, err = c.table.Resolve(ctx, &to)
+		runtime.KeepAlive(c)
 	}
 	if err != nil {
 		return PeerInfo{}, opError("resolve", c.network, c.local, addr, err)
@@ -231,5 +236,6 @@ func (c *PacketConn) checkOpen() error {
 //
 // A second Close fails, but it too returns only once the port is free.
 func (c *PacketConn) Close() error {
+	c.cleanup.Stop()
 	return opError("close", c.network, c.local, c.remote, c.table.Close(c.unbind))
 }

@@ -123,13 +123,15 @@ func (lc *ListenConfig) ListenPacket(ctx context.Context, network, address strin
 		_ = table.Close(func() {}) // this can fail only if there are connections
 		return nil, lc.listenPacketError(network, cfg.Addr, err)
 	}
-	return &PacketConn{
+	c := &PacketConn{
 		table:    table,
 		network:  network,
 		local:    udpAddr(binder.Addr()),
 		bindings: func() []Attempt { return publicAttempts(binder.Bindings()) },
 		unbind:   binder.Close,
-	}, nil
+	}
+	c.closeWhenDropped()
+	return c, nil
 }
 
 // listenPacketError wraps err, and suggests software RoCE if that would have helped.
@@ -213,5 +215,6 @@ func dialPacket(ctx context.Context, cfg datagram.Config, p verbs.Provider, path
 		c.Close()
 		return nil, verbs.AtStage(StageConnect, err)
 	}
+	c.closeWhenDropped()
 	return c, nil
 }

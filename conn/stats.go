@@ -5,6 +5,9 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -35,7 +38,8 @@ type EndpointStats struct {
 func (e *Endpoint) Stats() EndpointStats { return EndpointStats(e.engine.Stats()) }
 
 // ProcessStats are the counters of all the streams and endpoints of the process.
-// Open, Degraded and RegisteredBytes describe the present; the rest only grow.
+// Open, Degraded, LingeringCloses and RegisteredBytes describe the present; the rest
+// only grow.
 type ProcessStats struct {
 	// Open counts the connections that have not been closed. Degraded counts the
 	// multipath connections among them that are not redundant.
@@ -54,6 +58,10 @@ type ProcessStats struct {
 	// Lost counts the connections that have reported a failure of the peer, the
 	// device or the protocol.
 	Lost int64
+	// LingeringCloses counts the closed connections that are still delivering data, or
+	// the end of their stream, in the background. AbandonedCloses counts those whose
+	// Close left data to the background, where it was never acknowledged.
+	LingeringCloses, AbandonedCloses int64
 	// BytesSent, BytesReceived and WriteStalls add up those of [Stats] and
 	// [EndpointStats].
 	BytesSent, BytesReceived, WriteStalls int64
@@ -69,30 +77,46 @@ func ReadProcessStats() ProcessStats {
 	s := process.totals
 	for c := range process.open {
 		c.addTraffic(&s)
-		if c, ok := c.(*Conn); ok && c.multipath != nil && !c.multipath.Status().Redundant {
+		if c, ok := c.(streamCounters); ok && c.multipath != nil && !c.multipath.Status().Redundant {
 			s.Degraded++
 		}
 	}
 	s.Open = int64(len(process.open))
+	closes := closing.ReadStats()
+	s.LingeringCloses, s.AbandonedCloses = closes.Lingering, closes.Abandoned
 	s.RegisteredBytes = verbs.RegisteredBytes.Load()
 	return s
 }
 
-// A counted is a stream or an endpoint that can add its counters to a total.
-type counted interface{ addTraffic(*ProcessStats) }
+// A counted is a stream or an endpoint.
+type counted interface{ counters() counters }
 
-func (c *Conn) addTraffic(total *ProcessStats) {
-	s := c.Stats()
+// counters add a connection's counts to a total. They are comparable, and do not refer
+// to the Conn or Endpoint, so that the garbage collector can find one that was dropped.
+type counters interface{ addTraffic(*ProcessStats) }
+
+type streamCounters struct {
+	transport transport
+	multipath *multipath.Conn
+}
+
+type endpointCounters struct{ engine *endpoint.Endpoint }
+
+func (c *Conn) counters() counters     { return streamCounters{c.transport, c.multipath} }
+func (e *Endpoint) counters() counters { return endpointCounters{e.engine} }
+
+func (c streamCounters) addTraffic(total *ProcessStats) {
+	s := c.transport.Stats()
 	total.BytesSent += s.BytesSent
 	total.BytesReceived += s.BytesReceived
 	total.WriteStalls += s.WriteStalls
 }
 
-func (e *Endpoint) addTraffic(total *ProcessStats) {
-	s := e.Stats()
+func (e endpointCounters) addTraffic(total *ProcessStats) {
+	s := e.engine.Stats()
 	total.BytesSent += s.BytesSent
 	total.BytesReceived += s.BytesReceived
-	if isLoss(e.engine.Failure()) {
+	if isLoss(e.engine.Err()) {
 		total.Lost++
 	}
 }
@@ -110,7 +134,7 @@ var process registry
 // holds mu, so its methods must be called with no connection locked.
 type registry struct {
 	mu   sync.Mutex
-	open map[counted]struct{}
+	open map[counters]struct{}
 	// totals holds the counts of events, and the traffic of closed connections.
 	totals ProcessStats
 }
@@ -141,13 +165,13 @@ func (r *registry) accepted(c counted) {
 
 func (r *registry) addLocked(c counted) {
 	if r.open == nil {
-		r.open = make(map[counted]struct{})
+		r.open = make(map[counters]struct{})
 	}
-	r.open[c] = struct{}{}
+	r.open[c.counters()] = struct{}{}
 }
 
 // closed moves c's traffic to the totals. It does nothing if c is not open.
-func (r *registry) closed(c counted) {
+func (r *registry) closed(c counters) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if _, open := r.open[c]; open {

@@ -2,6 +2,7 @@ package conn_test
 
 import (
 	"bytes"
+	"context"
 	"io"
 	"log/slog"
 	"reflect"
@@ -19,7 +20,9 @@ import (
 )
 
 // statsSince returns a function that gives the change in the process's counters.
+// It first waits for the closes of earlier tests, which would change them too.
 func statsSince() func() conn.ProcessStats {
+	_ = conn.WaitForCloses(context.Background()) // only the context can fail it
 	before := reflect.ValueOf(conn.ReadProcessStats())
 	return func() conn.ProcessStats {
 		s := conn.ReadProcessStats()

@@ -13,6 +13,7 @@ var ErrUnproven = errors.New("the peer has not acknowledged all that was written
 
 var (
 	errLingerExpired = errors.New("the time set by SetLinger has passed")
+	errHoldsMemory   = errors.New("the peer has not acknowledged it, and posted receives cannot stay in the background")
 	errTooMany       = errors.New("the peer has not acknowledged it, and too many closes are in the background")
 )
 
@@ -52,9 +53,14 @@ type Status struct {
 type Options struct {
 	// InterruptedRead and InterruptedWrite mean that such a call was in progress.
 	InterruptedRead, InterruptedWrite bool
+	// Patient means that Close is no cancellation, whatever it has interrupted.
+	Patient bool
 	// Linger, if positive, is the longest that Close goes on. It then discards what
-	// is left. Such a Close is never a cancellation.
+	// is left.
 	Linger time.Duration
+	// HoldsMemory means that the connection uses its caller's memory until it is
+	// released, so it cannot go on in the background.
+	HoldsMemory bool
 }
 
 // Finish completes a Close, and returns its result. It releases c, before it returns
@@ -72,18 +78,26 @@ func Finish(c Conn, timeout time.Duration, o Options) error {
 		c.Release()
 		return p.result(s)
 	}
+	if o.HoldsMemory {
+		return discard(c, s, errHoldsMemory)
+	}
 	if !process.admit(s.Unproven) {
-		c.Release()
-		if s.Unproven == 0 {
-			return nil
-		}
-		return mayBeLost(errTooMany)
+		return discard(c, s, errTooMany)
 	}
 	go linger(c, p, s)
 	if s.Unproven == 0 {
 		return nil
 	}
 	return ErrUnproven
+}
+
+// discard ends a close that cannot linger because of cause, and returns its result.
+func discard(c Conn, s Status, cause error) error {
+	c.Release()
+	if s.Unproven == 0 {
+		return nil
+	}
+	return MayBeLost(cause)
 }
 
 // linger finishes a close that process has admitted with the status s.
@@ -93,7 +107,7 @@ func linger(c Conn, p *patience, s Status) {
 	process.remove(s.Unproven, last.Unproven > 0)
 }
 
-// mayBeLost returns the error of a Close that has discarded data because of cause.
-func mayBeLost(cause error) error {
+// MayBeLost returns the error of a Close that has discarded data because of cause.
+func MayBeLost(cause error) error {
 	return fmt.Errorf("written data may not have arrived: %w", cause)
 }

@@ -136,7 +136,9 @@ func TestFinish(t *testing.T) {
 		"the proof trails the last ack": {
 			silent(9000, 100*ms, 300*ms, 100*ms, 300*ms).finishing(500 * ms), reading, nil, 500 * ms},
 
-		"linger": {slowLink, Options{InterruptedWrite: true, Linger: time.Second}, errLingerExpired, time.Second},
+		"linger": {
+			slowLink, Options{InterruptedWrite: true, Patient: true, Linger: time.Second}, errLingerExpired, time.Second},
+		"holding memory": {slowLink, Options{InterruptedWrite: true, HoldsMemory: true}, errHoldsMemory, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -171,7 +173,8 @@ func TestAPauseOfThisProcessIsNotThePeersSilence(t *testing.T) {
 func TestDeliveryGoesOnInTheBackground(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		before := ReadStats()
-		late, lost := newConn(silent(200, time.Second, never).finishing(time.Second)), newConn(silent(200, time.Second, never))
+		cutOff := silent(200, time.Second, never)
+		late, lost := newConn(cutOff.finishing(time.Second)), newConn(cutOff)
 		require.ErrorIs(t, Finish(late, timeout, Options{InterruptedRead: true}), ErrUnproven)
 		require.ErrorIs(t, Finish(lost, timeout, Options{InterruptedRead: true}), ErrUnproven)
 		require.Equal(t, Stats{Lingering: 2, Abandoned: before.Abandoned}, ReadStats())

@@ -122,11 +122,11 @@ func (p *patience) result(s Status) error {
 	case s.Unproven == 0:
 		return nil
 	case s.Err != nil:
-		return mayBeLost(s.Err)
+		return MayBeLost(s.Err)
 	case p.Linger > 0 && p.now.Sub(p.start) >= p.Linger:
-		return mayBeLost(errLingerExpired)
+		return MayBeLost(errLingerExpired)
 	}
-	return mayBeLost(fmt.Errorf("%w: no acknowledgement within %v", verbs.ErrPeerLost, p.timeout))
+	return MayBeLost(fmt.Errorf("%w: no acknowledgement within %v", verbs.ErrPeerLost, p.timeout))
 }
 
 // callerMayLeave reports whether Close should return, and leave the rest to the background.
@@ -137,7 +137,7 @@ func (p *patience) callerMayLeave(s Status) bool {
 		// The end is just behind the data. Without it, the peer of a process that
 		// exits now would get an error in place of io.EOF.
 		return p.now.Sub(p.progressAt) >= max(grace, lossGrace)
-	case p.Linger > 0, p.now.Sub(p.resumedAt) < maxCheck:
+	case p.Patient, p.now.Sub(p.resumedAt) < maxCheck:
 		return false
 	case p.InterruptedWrite:
 		// The caller has cut its own data short, so it is not about to exit in good

@@ -3,22 +3,31 @@ package endpoint
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"net"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/progress"
 )
 
+const (
+	// refusalTime is how long, besides a round trip, a peer is given to refuse work
+	// before TCP's acknowledgement counts as proof that it has arrived.
+	refusalTime = 100 * time.Millisecond
+	// maxUnproven caps the unproven bytes that a close reports. The count runs from
+	// the last flush, so most of a larger one has arrived long ago.
+	maxUnproven = 1 << 20
+)
+
 // Close disconnects and frees the endpoint's memory. If no send is unfinished, it
-// first waits until the peer has acknowledged the finished ones. It releases the lock
-// while it waits.
+// first waits for proof that the finished ones have arrived, as package closing
+// decides. It releases the lock while it waits.
 func (e *Endpoint) Close() error {
-	var memoryErr error
+	var earlyMemoryErr error
 	if e.revokeNeedsFlush() {
 		// A flush needs the connection, so the memory is freed first.
-		memoryErr = e.freeMemory()
+		earlyMemoryErr = e.freeMemory()
 	}
 
 	e.driver.Lock()
@@ -27,30 +36,40 @@ func (e *Endpoint) Close() error {
 		return e.opError("close", net.ErrClosed)
 	}
 	e.closed = true
-	flushErr := e.flushBeforeClose()
-	// Unfinished work must fail before the lock is released. Otherwise Poll could
-	// report the end of the endpoint ahead of that work's completions.
-	e.fail(net.ErrClosed)
+	flushErr := e.disconnectMayUnlock()
 	e.driver.Unlock()
 
-	abortErr := e.Abort()
+	memoryErr := e.freeMemory()
 	e.driver.Lock()
 	defer e.driver.Unlock()
-	return e.opError("close", cmp.Or(flushErr, memoryErr, abortErr))
+	return e.opError("close", cmp.Or(flushErr, earlyMemoryErr, memoryErr))
 }
 
 // Abort is like Close, but does not wait for the peer. It returns any error from
 // freeing the memory.
 func (e *Endpoint) Abort() error {
-	if e.config.OnClose != nil {
-		defer e.config.OnClose()
-	}
 	e.driver.Lock()
 	e.closed = true
-	e.fail(net.ErrClosed)
-	e.inbox = inbox{}
+	e.release()
 	e.driver.Unlock()
 	return e.freeMemory()
+}
+
+// AwaitUnused returns once an endpoint that its program has dropped can be closed.
+// While memory is exposed the peer can use it with no call at this end, so that is
+// only when the connection has ended. It releases the lock while it waits.
+func (e *Endpoint) AwaitUnused() {
+	e.driver.Lock()
+	defer e.driver.Unlock()
+	for e.err == nil && e.memory.Domain().HasExposures() {
+		e.driver.Sleep()
+	}
+}
+
+// release closes the queue pair of an endpoint that is closed, and drops unread messages.
+func (e *Endpoint) release() {
+	e.fail(net.ErrClosed)
+	e.inbox = inbox{}
 }
 
 // freeMemory closes the endpoint's regions and exposures, unless that has been
@@ -63,43 +82,49 @@ func (e *Endpoint) freeMemory() error {
 	return err
 }
 
-// flushBeforeClose waits until the sends that have finished at both ends are
-// acknowledged. It releases the lock while it waits.
-func (e *Endpoint) flushBeforeClose() error {
-	if e.sends.unacked {
-		return e.awaitAck(e.conn.FailureTimeout)
+// disconnectMayUnlock releases an endpoint that has just been closed, or leaves that to
+// the background. It returns an error unless the finished sends have arrived.
+func (e *Endpoint) disconnectMayUnlock() error {
+	switch {
+	case e.sends.hasCallersWork():
+		// That work must fail before the lock is released. Otherwise Poll could report
+		// the end of the endpoint ahead of its completions.
+		e.release()
+		return nil
+	case e.sends.unproven == 0 || e.arrivedLongAgo():
+		e.awaitLateAckMayUnlock()
+		e.release()
+		return nil
 	}
-	if e.mayOweAck() {
-		// Disconnecting now could fail the peer's Send. A round trip gives the ack time
-		// to leave.
-		e.sends.unacked = true
-		_ = e.awaitAck(min(e.conn.FailureTimeout, progress.CloseGrace)) // this end has lost nothing
-	}
-	return nil
+	options := closing.Options{InterruptedRead: e.waiters.count > 0, HoldsMemory: e.receives.posted.n > 0}
+	timeout := e.conn.FailureTimeout
+	e.postLastFlush()
+	e.driver.Unlock()
+	defer e.driver.Lock()
+	return closing.Finish((*closer)(e), timeout, options)
 }
 
-// mayOweAck reports whether the device may have reported a received message that it
-// has not yet acknowledged.
-func (e *Endpoint) mayOweAck() bool { return e.stats.Receives > 0 && e.qp.Caps().Quirks.LateAck }
+// arrivedLongAgo reports whether the peer's TCP has acknowledged all finished sends,
+// and the peer has had time to refuse them. That lets an idle endpoint close at once.
+// Streams ask for proof as they go, but here that would delay the completions behind it.
+func (e *Endpoint) arrivedLongAgo() bool {
+	if e.err != nil {
+		return false
+	}
+	d := e.qp.Delivery()
+	seesTCP := d.RoundTrip > 0
+	return seesTCP && !d.Pending && time.Since(e.sends.finishedAt) >= refusalTime+d.RoundTrip
+}
 
-// awaitAck waits until the peer has acknowledged the finished sends. It returns at
-// once if a caller's send is unfinished, because Close abandons that. It releases
-// the lock while it waits.
-func (e *Endpoint) awaitAck(timeout time.Duration) error {
-	if e.sends.hasCallersWork() {
-		return nil
+// awaitLateAckMayUnlock gives the device time to acknowledge a message that it has
+// reported lately. Disconnecting at once could fail the peer's Send. A round trip is
+// long enough, and this end loses nothing if the peer does not answer.
+func (e *Endpoint) awaitLateAckMayUnlock() {
+	limit := min(e.conn.FailureTimeout, progress.CloseGrace) - time.Since(e.receives.arrivedAt)
+	if limit > 0 {
+		e.postLastFlush()
+		e.awaitLastFlushMayUnlock(limit)
 	}
-	err := e.err
-	if err == nil {
-		err = e.flush(timeout)
-	}
-	if err == nil {
-		return nil
-	}
-	if errors.Is(err, verbs.ErrDisconnected) || errors.Is(err, net.ErrClosed) {
-		return nil // one of the ends chose to stop, which is not a failure of Close
-	}
-	return fmt.Errorf("finished work may not have arrived: %w", err)
 }
 
 // hasCallersWork reports whether q holds any task other than a cancelled flush.
@@ -115,30 +140,59 @@ func (q *sendQueue) hasCallersWork() bool {
 	return false
 }
 
-// flush posts the last flush of an endpoint that is closing, and waits until the
-// finished sends are acknowledged. It releases the lock while it waits.
-func (e *Endpoint) flush(timeout time.Duration) error {
+// postLastFlush posts the flush of an endpoint that is closing, unless it has failed.
+func (e *Endpoint) postLastFlush() {
 	// Callers that are blocked must not have to wait for the peer too.
 	e.failAll(&e.receives.waiting, net.ErrClosed)
 	e.driver.Wake()
-
-	var deadline progress.Deadline
-	deadline.Set(&e.driver, time.Now().Add(timeout))
-	defer deadline.Set(&e.driver, time.Time{})
-
 	e.enqueue(e.tasks.get(&Work{Op: OpFlush}, nil, toNobody))
 	e.dispatchAndWake()
-	for e.sends.unacked && e.err == nil && !deadline.Expired() {
+}
+
+// awaitLastFlushMayUnlock waits until that flush has finished or failed, or limit has passed.
+func (e *Endpoint) awaitLastFlushMayUnlock(limit time.Duration) {
+	var deadline progress.Deadline
+	deadline.Set(&e.driver, time.Now().Add(limit))
+	defer deadline.Set(&e.driver, time.Time{})
+	for e.sends.posted.n+e.sends.waiting.n > 0 && !deadline.Expired() {
 		e.driver.Wait()
 	}
-	switch {
-	case !e.sends.unacked:
-		return nil
-	case e.err != nil:
-		return e.err
-	}
-	return fmt.Errorf("%w: no acknowledgement within %v", verbs.ErrPeerLost, timeout)
 }
+
+// closer implements closing.Conn without adding exported methods to Endpoint.
+type closer Endpoint
+
+func (c *closer) Wait(limit time.Duration) closing.Status {
+	e := (*Endpoint)(c)
+	e.driver.Lock()
+	defer e.driver.Unlock()
+	e.awaitLastFlushMayUnlock(limit)
+	// If one of the ends had chosen to stop, that is not a failure of Close.
+	stopped := errors.Is(e.err, verbs.ErrDisconnected) || e.err == errPostedCanceled
+	if e.sends.unproven == 0 || stopped {
+		return closing.Status{Done: true}
+	}
+	s := closing.Status{Unproven: min(e.sends.unproven, maxUnproven), Err: e.err, Since: e.sends.finishedAt}
+	if e.err == nil {
+		s.Delivery = e.qp.Delivery()
+	}
+	return s
+}
+
+func (c *closer) Release() {
+	e := (*Endpoint)(c)
+	e.driver.Lock()
+	defer e.driver.Unlock()
+	e.release()
+}
+
+// A closedError is the error of an endpoint that failed and was then closed. It reads
+// as the failure, and also matches net.ErrClosed.
+type closedError struct{ cause error }
+
+func (e closedError) Error() string        { return e.cause.Error() }
+func (e closedError) Unwrap() error        { return e.cause }
+func (e closedError) Is(target error) bool { return target == net.ErrClosed }
 
 // fail closes the queue pair and fails all unfinished work. Messages in the inbox
 // can still be received. Only the first call has any effect.

@@ -32,7 +32,7 @@
 // The package starts none itself. A caller that waits polls the queue pair, and
 // the driver polls in the background from Start until the endpoint ends. The
 // pacing timer and the end of a context each run a short function that takes the
-// lock.
+// lock. Package closing may finish a Close in the background.
 package endpoint
 
 import (
@@ -59,9 +59,6 @@ type Config struct {
 	// ContextError converts the error of a context that ended a call to the error
 	// that the call reports. It must not be nil.
 	ContextError func(error) error
-	// OnClose, if not nil, is called with no lock held once Close or Abort has
-	// freed the endpoint. It may be called more than once.
-	OnClose func()
 }
 
 // Connection holds what an Endpoint needs once the handshake is over.
@@ -69,7 +66,7 @@ type Connection struct {
 	Local, Remote net.Addr
 	// PrivateData is what the peer sent in the handshake.
 	PrivateData []byte
-	// FailureTimeout bounds the time for which Close waits for the peer.
+	// FailureTimeout is how long Close waits for a peer that makes no progress.
 	FailureTimeout time.Duration
 	// BytesPerSecond, if it is positive, caps the rate in each direction.
 	BytesPerSecond float64
@@ -90,6 +87,7 @@ type Limits struct {
 type Endpoint struct {
 	config Config
 	qp     verbs.QP
+	quirks verbs.Quirks
 	memory *regions.Owner
 
 	// The driver's mutex guards the fields below.
@@ -115,7 +113,7 @@ type Endpoint struct {
 	// say why.
 	postFailed bool
 	// closed means that Close or Abort has been called. The queue pair stays open
-	// for as long as Close waits for the peer.
+	// for as long as Close waits for the peer, also in the background.
 	closed bool
 	// err is why the queue pair was closed, or nil while it is open.
 	err error
@@ -132,6 +130,7 @@ func New(qp verbs.QP, cfg Config) *Endpoint {
 	e := &Endpoint{
 		config: cfg,
 		qp:     qp,
+		quirks: caps.Quirks,
 		memory: regions.NewOwner(domain),
 		mapper: regions.NewMapper(domain, caps),
 		limits: Limits{
@@ -201,19 +200,14 @@ func (e *Endpoint) Info() verbs.Info {
 // Memory returns the owner of the memory that is freed with the endpoint.
 func (e *Endpoint) Memory() *regions.Owner { return e.memory }
 
-// Err returns the error that new work would fail with, or nil.
+// Err returns why the endpoint has ended, or nil. Closing it does not hide a failure.
 func (e *Endpoint) Err() error {
 	e.driver.Lock()
 	defer e.driver.Unlock()
+	if e.closed && e.err != nil && e.err != net.ErrClosed {
+		return e.opError("endpoint", closedError{e.err})
+	}
 	return e.opError("endpoint", e.endedErr())
-}
-
-// Failure returns why the queue pair was closed, or nil while it is open. Unlike
-// the result of Err, that does not change when a failed endpoint is closed.
-func (e *Endpoint) Failure() error {
-	e.driver.Lock()
-	defer e.driver.Unlock()
-	return e.err
 }
 
 // endedErr returns why the endpoint has ended, or nil if it has not.

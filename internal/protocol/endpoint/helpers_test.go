@@ -21,6 +21,7 @@ const failureTimeout = 5 * time.Second
 type fakeQP struct {
 	caps      verbs.Caps
 	readDepth int
+	delivery  verbs.Delivery
 	domain    softmem.Domain
 	// onSend, if not nil, is called for each request, and an error fails the post.
 	onSend func(verbs.SendWR) error
@@ -52,7 +53,7 @@ func (q *fakeQP) Caps() verbs.Caps     { return q.caps }
 func (q *fakeQP) Domain() verbs.Domain { return &q.domain }
 func (q *fakeQP) Info() verbs.Info     { return verbs.Info{InitiatorDepth: q.readDepth} }
 
-func (q *fakeQP) Delivery() verbs.Delivery { return verbs.Delivery{} }
+func (q *fakeQP) Delivery() verbs.Delivery { return q.delivery }
 
 func (q *fakeQP) PostSend(requests []verbs.SendWR) error {
 	for _, r := range requests {

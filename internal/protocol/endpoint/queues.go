@@ -1,6 +1,10 @@
 package endpoint
 
-import "github.com/rdmaconn/rdmaconn/internal/verbs"
+import (
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
 
 // signalBytes is the most data between two requests that ask for a completion.
 const signalBytes = 256 << 10
@@ -13,9 +17,11 @@ type sendQueue struct {
 	finished uint64
 	// reads counts the RDMA Reads among the posted tasks.
 	reads int
-	// unacked means that a finished Send or Write may not have reached the peer.
-	// On iWARP they finish before the peer acknowledges them.
-	unacked bool
+	// unproven counts the bytes of the finished Sends and Writes that may not have
+	// reached the peer, and one for an empty one. It stays zero except on iWARP, where
+	// they finish before the peer acknowledges them. The last finished at finishedAt.
+	unproven   int64
+	finishedAt time.Time
 	// requests is reused for each post.
 	requests []verbs.SendWR
 }
@@ -24,6 +30,8 @@ type sendQueue struct {
 // The others wait until there is a message in the inbox.
 type receiveQueue struct {
 	waiting, posted taskList
+	// arrivedAt is when the last message arrived. It is kept only with the quirk LateAck.
+	arrivedAt time.Time
 	// requests is reused for each post.
 	requests []verbs.RecvWR
 }
@@ -158,8 +166,10 @@ func (h *completionHandler) Fail(err error) { (*Endpoint)(h).fail(err) }
 
 func (h *completionHandler) Complete(cs []verbs.Completion) {
 	e := (*Endpoint)(h)
+	received := false
 	for i := range cs {
 		c := &cs[i]
+		received = received || c.Op.IsRecv()
 		switch {
 		case !c.Op.IsRecv():
 			e.finishSendsThrough(c.ID)
@@ -170,6 +180,9 @@ func (h *completionHandler) Complete(cs []verbs.Completion) {
 		default:
 			e.inbox.add(c)
 		}
+	}
+	if received && e.quirks.LateAck {
+		e.receives.arrivedAt = time.Now()
 	}
 	e.dispatch()
 }
@@ -183,10 +196,16 @@ func (e *Endpoint) finishSendsThrough(id uint64) {
 		if t.op == verbs.OpRead {
 			q.reads--
 		}
-		// A Read or a flush finishes only after all earlier work has arrived.
-		q.unacked = t.op != verbs.OpRead && t.op != verbs.OpFlush
+		if e.quirks.EarlyCompletion && t.op != verbs.OpRead && t.op != verbs.OpFlush {
+			q.unproven += int64(max(t.memory.Len, 1))
+		} else {
+			q.unproven = 0 // this task has finished only after all earlier work has arrived
+		}
 		t.result.Len = t.memory.Len
 		e.finish(t, nil)
 		q.finished++
+	}
+	if q.unproven > 0 {
+		q.finishedAt = time.Now()
 	}
 }

@@ -7,7 +7,7 @@ import (
 
 // revokeNeedsFlush reports whether the queue pair can go on reading memory after it
 // has been revoked, to finish a response to the peer's Read. It needs no lock.
-func (e *Endpoint) revokeNeedsFlush() bool { return e.qp.Caps().Quirks.SlowRevoke }
+func (e *Endpoint) revokeNeedsFlush() bool { return e.quirks.SlowRevoke }
 
 // readFlusher implements regions.Flusher for an endpoint on which revoking needs a
 // flush.

@@ -25,7 +25,7 @@ func TestRevokeFlushesOnlyIfRevokingIsSlow(t *testing.T) {
 
 func TestRevokeWaitsForAnEndpointThatIsClosing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		qp := newFakeQP().autoComplete(verbs.OpSend)
+		qp := newIWARP().autoComplete(verbs.OpSend)
 		qp.caps.Quirks.SlowRevoke = true
 		e := start(t, qp)
 		shared, err := e.Memory().Share()

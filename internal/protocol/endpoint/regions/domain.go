@@ -29,6 +29,7 @@ import (
 	"math/bits"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -39,6 +40,8 @@ type Domain struct {
 	verbs verbs.Domain
 	// needsNoLocalKeys means that the back end can use unregistered local memory.
 	needsNoLocalKeys bool
+	// exposures counts the exposures that have not been revoked.
+	exposures atomic.Int64
 
 	mu      sync.RWMutex
 	buckets map[bucket][]*Region
@@ -54,6 +57,9 @@ func NewDomain(qp verbs.QP) *Domain {
 
 // Verbs returns the back end's domain.
 func (d *Domain) Verbs() verbs.Domain { return d.verbs }
+
+// HasExposures reports whether peers can reach any memory of the domain.
+func (d *Domain) HasExposures() bool { return d.exposures.Load() > 0 }
 
 // A Flusher represents a queue pair with the SlowRevoke quirk, which can go on
 // reading revoked memory to finish a response to the peer's RDMA Read.

@@ -69,10 +69,13 @@ func (o *Owner) track(registration io.Closer) {
 	o.registrations[registration] = struct{}{}
 }
 
-func (o *Owner) untrack(registration io.Closer) {
+// untrack forgets a registration, and reports whether it was still tracked.
+func (o *Owner) untrack(registration io.Closer) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	_, tracked := o.registrations[registration]
 	delete(o.registrations, registration)
+	return tracked
 }
 
 // Alloc registers n new bytes. They are on Go's heap, so that a slice which
@@ -127,6 +130,7 @@ func (o *Owner) Expose(b []byte, access verbs.Access) (*Exposure, error) {
 		return nil, err
 	}
 	x := &Exposure{Addr: r.Addr, Key: r.RemoteKey, owner: o, region: r, readable: access&verbs.RemoteRead != 0}
+	o.domain.exposures.Add(1)
 	o.track(x)
 	return x, nil
 }
@@ -156,6 +160,7 @@ func (o *Owner) Close() error {
 		}
 		// Exposure.Close would flush for each exposure, where one flush serves all.
 		err = errors.Join(err, x.region.Close())
+		o.domain.exposures.Add(-1)
 		needFlush = needFlush || x.readable
 	}
 	if needFlush {

@@ -97,6 +97,9 @@ func (x *Exposure) Close() error {
 	if x.readable {
 		x.owner.domain.flushReads()
 	}
-	x.owner.untrack(x)
+	tracked := x.owner.untrack(x)
+	if tracked {
+		x.owner.domain.exposures.Add(-1)
+	}
 	return nil
 }

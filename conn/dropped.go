@@ -1,0 +1,47 @@
+package conn
+
+import (
+	"runtime"
+	"time"
+)
+
+// A connection that the program drops without Close is closed by the garbage collector,
+// as a socket is. Its goroutines, timers and counters therefore point only to the engine
+// inside it, and each call that can block keeps the wrapper alive until it returns.
+
+// whenDropped calls closeEngine in a new goroutine once wrapper is unreachable, unless
+// the result has been stopped. closeEngine must not refer to wrapper.
+func whenDropped[T any](wrapper *T, closeEngine func()) runtime.Cleanup {
+	// A cleanup runs outside any testing/synctest bubble, where it would be fatal to use
+	// the timers and channels of a connection inside one. Only in a bubble does the time
+	// lack a monotonic reading, which Round(0) strips.
+	now := time.Now()
+	if now == now.Round(0) { //nolint:staticcheck // Equal would ignore that reading
+		return runtime.Cleanup{}
+	}
+	return runtime.AddCleanup(wrapper, func(f func()) { go f() }, closeEngine)
+}
+
+// The methods below ignore the error of Close, because nobody is left to tell.
+
+func (c *Conn) closeWhenDropped() {
+	transport, counters := c.transport, c.counters()
+	c.cleanup = whenDropped(c, func() {
+		_ = transport.Close()
+		process.closed(counters)
+	})
+}
+
+func (e *Endpoint) closeWhenDropped() {
+	engine, counters := e.engine, e.counters()
+	e.cleanup = whenDropped(e, func() {
+		engine.AwaitUnused()
+		_ = engine.Close()
+		process.closed(counters)
+	})
+}
+
+func (c *PacketConn) closeWhenDropped() {
+	table, unbind := c.table, c.unbind
+	c.cleanup = whenDropped(c, func() { _ = table.Close(unbind) })
+}
