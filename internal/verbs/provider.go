@@ -91,6 +91,8 @@ type Change struct {
 	// Down means that the link, address, neighbour or device has gone. Otherwise
 	// it has appeared or changed.
 	Down bool
+	// Final means that the whole provider has ended, and will never work again.
+	Final bool
 }
 
 // A ChangeKind says what changed.

@@ -42,6 +42,7 @@ func (h *Host) halt() {
 		p.failSockets()
 		p.queueChange(verbs.Change{Kind: verbs.DeviceChanged, Down: true})
 	}
+	h.queueChange(verbs.Change{Kind: verbs.DeviceChanged, Down: true, Final: true})
 	old := h.stack.provider
 	h.f.afterUnlock(func() { _ = old.Close() }) // Close only waits for goroutines, and cannot fail.
 }
