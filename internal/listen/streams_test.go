@@ -245,3 +245,21 @@ func TestListenerOutlivesItsOnlyDevice(t *testing.T) {
 		accept(t, l)
 	})
 }
+
+func TestACProgramWaitsBrieflyForAPlace(t *testing.T) {
+	// This is the request of an rsockets client, which has no extensions and does not retry.
+	hello := make([]byte, 56)
+	copy(hello, []byte{1, 0, 0, 32})
+	hello[23], hello[38] = 8, 64
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, 1)
+		r.Backlog = 1
+		l := r.streams(t)
+		r.dial(t, stream.Config{})
+		assert.Equal(t, stream.ErrBacklog, stream.Refused(<-r.request(t, hello)))
+
+		result := r.request(t, hello)
+		accept(t, l)
+		assert.NoError(t, <-result)
+	})
+}

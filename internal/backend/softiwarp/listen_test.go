@@ -4,6 +4,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -69,4 +70,53 @@ func TestPortTaken(t *testing.T) {
 	_, err = New(Config{}).Listen(addrOf(tcp.Addr()), verbs.ListenConfig{})
 	require.ErrorIs(t, err, syscall.EADDRINUSE)
 	require.ErrorContains(t, err, "iWARP needs TCP port")
+}
+
+// listenForDrops returns a listener, and a channel that gets what it reports as dropped.
+func listenForDrops(t *testing.T, cfg verbs.ListenConfig) (verbs.Listener, <-chan error) {
+	dropped := make(chan error, 8)
+	cfg.Dropped = func(_ netip.AddrPort, err error) { dropped <- err }
+	return listen(t, Config{}, cfg), dropped
+}
+
+func TestDroppedPeersAreReported(t *testing.T) {
+	for sent, want := range map[string]string{
+		"GET /index.html HTTP/1.1\r\nAuthorization: secret\r\n\r\n": `sent "GET /index.html HTTP/1.1",`,
+		"\x16\x03\x01\x1b[2J":          `sent "\x16\x03\x01\x1b[2J",`,
+		strings.Repeat("x", 1000):      `sent "` + strings.Repeat("x", maxQuoted) + `",`,
+		string(handshake("Req", 0, 3)): "a revision other than 1 or 2",
+	} {
+		l, dropped := listenForDrops(t, verbs.ListenConfig{})
+		p := dialRaw(t, l)
+		p.transmit([]byte(sent))
+		_ = p.CloseWrite() // the listener may have reset the connection by now
+		err := <-dropped
+		require.ErrorIs(t, err, verbs.ErrProtocol)
+		require.ErrorContains(t, err, want)
+	}
+
+	l, dropped := listenForDrops(t, verbs.ListenConfig{Options: verbs.Options{FailureTimeout: 50 * time.Millisecond}})
+	dialRaw(t, l)
+	require.ErrorContains(t, <-dropped, "sent no MPA Request")
+}
+
+func TestAPortCheckIsNotReported(t *testing.T) {
+	l, dropped := listenForDrops(t, verbs.ListenConfig{})
+	p := dialRaw(t, l)
+	require.NoError(t, p.CloseWrite())
+	p.expectEnd()
+	require.Empty(t, dropped)
+}
+
+func TestAFullBacklogSaysBusy(t *testing.T) {
+	l, dropped := listenForDrops(t, verbs.ListenConfig{Backlog: 1})
+	first := startConnect(t, newActive(t, Config{}, l.Addr(), conformance.Config()))
+	second := startConnect(t, newActive(t, Config{}, l.Addr(), conformance.Config()))
+	var refused dialed
+	select {
+	case refused = <-first:
+	case refused = <-second:
+	}
+	require.ErrorIs(t, verbs.ExplainBusy(refused.err), verbs.ErrBusy)
+	require.ErrorIs(t, <-dropped, verbs.ErrBusy)
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	handshakegate "github.com/rdmaconn/rdmaconn/internal/verbs/gate"
+	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 // A handshakeRole says which end asked for a link.
@@ -124,11 +125,30 @@ func (t *Table) startDialLocked(p *peer) {
 	t.startHandshakeLocked(p, asDialer, dial, func(err error) { t.dialFailedLocked(p, err) })
 }
 
-// dial connects to the instance of a peer that has advertised remote. It retries
-// failures that may be temporary, until the link's failure timeout.
+// dial connects to the instance of a peer that has advertised remote, once it is its turn.
 func (s *Socket) dial(ctx context.Context, remote netip.AddrPort, instance uint32) (*stream.Conn, error) {
+	timeout := s.table.linkOptions().Timeout()
+	path := provider.Path{Provider: s.provider, Local: s.addr.Addr(), Remote: remote}
+	turn, deadline, err := handshakegate.Await(ctx, path, handshakegate.Stream, timeout)
+	if err != nil {
+		return nil, noConnectionError(timeout)
+	}
+	conn, err := s.dialUntil(ctx, deadline, remote, instance)
+	turn.Leave(err)
+	return conn, err
+}
+
+func noConnectionError(timeout time.Duration) error {
+	return verbs.AtStage(verbs.StageConnect,
+		fmt.Errorf("%w: no connection within %v (see FailureTimeout)", verbs.ErrUnreachable, timeout))
+}
+
+// dialUntil retries failures that may be temporary, until deadline.
+func (s *Socket) dialUntil(
+	ctx context.Context, deadline time.Time, remote netip.AddrPort, instance uint32,
+) (*stream.Conn, error) {
 	cfg := s.linkConfig(instance)
-	ctx, cancel := context.WithTimeout(ctx, cfg.Timeout())
+	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
 	maxWait := s.table.timing.firstRetry
 	var wait time.Duration
@@ -146,8 +166,7 @@ func (s *Socket) dial(ctx context.Context, remote netip.AddrPort, instance uint3
 		wait = backoff.Next(wait, maxWait/16, maxWait)
 		_ = backoff.Sleep(ctx, jitter(wait)) // the loop checks ctx
 	}
-	return nil, verbs.AtStage(verbs.StageConnect,
-		fmt.Errorf("%w: no connection within %v (see FailureTimeout)", verbs.ErrUnreachable, cfg.Timeout()))
+	return nil, noConnectionError(cfg.Timeout())
 }
 
 func (s *Socket) dialOnce(ctx context.Context, remote netip.AddrPort, cfg stream.Config) (*stream.Conn, error) {
@@ -155,13 +174,7 @@ func (s *Socket) dialOnce(ctx context.Context, remote netip.AddrPort, cfg stream
 	if err != nil {
 		return nil, err
 	}
-	turn, err := handshakegate.Enter(ctx, path, handshakegate.Stream, cfg.Timeout(), nil)
-	if err != nil {
-		return nil, err
-	}
-	conn, err := stream.Dial(ctx, s.provider, path, cfg)
-	turn.Leave(err)
-	return conn, err
+	return stream.Dial(ctx, s.provider, path, cfg)
 }
 
 // checkInstance returns conn if the expected instance has accepted it. Otherwise

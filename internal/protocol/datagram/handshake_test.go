@@ -41,7 +41,7 @@ func TestDisplacedRequestsCostNoQueuePair(t *testing.T) {
 		require.NoError(t, err)
 		defer l.Close()
 
-		const requests = 12 // few enough that none waits for a turn to dial
+		const requests = 20
 		var made, toldToRetry atomic.Int32
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()

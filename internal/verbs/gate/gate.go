@@ -16,6 +16,7 @@
 package gate
 
 import (
+	"cmp"
 	"container/list"
 	"context"
 	"errors"
@@ -31,8 +32,9 @@ const (
 	// initialTurns is how many handshakes may be in progress to a host before the
 	// queue that asks has had an answer. Each queue may always have one.
 	initialTurns = 16
-	// minLimit keeps one lost handshake from stopping a queue.
-	minLimit = 4
+	// minTurns keeps one lost handshake from stopping a queue that has a lower limit.
+	// It too applies only while the host has fewer than initialTurns.
+	minTurns = 4
 	// maxLimit keeps one process from overflowing a listener's default backlog.
 	maxLimit = verbs.DefaultBacklog
 	// maxGrowth is the most that the limit is multiplied by in one round of answers.
@@ -124,7 +126,18 @@ type Turn struct {
 // Enter has no deadline of its own. A caller should give up when a failure timeout
 // has passed both since it began and since [LastAnswer].
 func Enter(ctx context.Context, path provider.Path, kind Kind, timeout time.Duration, waiting func()) (*Turn, error) {
-	t, place := enqueue(keyOf(path, kind), timeout)
+	t, place := enqueue(keyOf(path, kind), timeout, false)
+	return t.await(ctx, place, waiting)
+}
+
+// Reenter is Enter for a dial that has had a turn and tries again. It goes to the front
+// of the queue, since it came before those that still wait for their first.
+func Reenter(ctx context.Context, path provider.Path, kind Kind, timeout time.Duration) (*Turn, error) {
+	t, place := enqueue(keyOf(path, kind), timeout, true)
+	return t.await(ctx, place, nil)
+}
+
+func (t *Turn) await(ctx context.Context, place *list.Element, waiting func()) (*Turn, error) {
 	if place == nil {
 		return t, nil
 	}
@@ -140,6 +153,32 @@ func Enter(ctx context.Context, path provider.Path, kind Kind, timeout time.Dura
 	}
 }
 
+// Await is [Enter] with the deadline that Enter describes, after which it fails with
+// context.DeadlineExceeded. It also returns that deadline, for the handshake.
+func Await(ctx context.Context, path provider.Path, kind Kind, timeout time.Duration) (*Turn, time.Time, error) {
+	began := time.Now()
+	t, place := enqueue(keyOf(path, kind), timeout, false)
+	if place == nil {
+		return t, began.Add(timeout), nil
+	}
+	deadline := func() time.Time {
+		if last := LastAnswer(path, kind); last.After(began) {
+			return last.Add(timeout)
+		}
+		return began.Add(timeout)
+	}
+	for ctx.Err() == nil && time.Now().Before(deadline()) {
+		select {
+		case <-t.granted:
+			return t, deadline(), nil
+		case <-time.After(time.Until(deadline())):
+		case <-ctx.Done():
+		}
+	}
+	t.cancel(place)
+	return nil, time.Time{}, cmp.Or(ctx.Err(), context.DeadlineExceeded)
+}
+
 // LastAnswer returns when the listener last answered a handshake in the queue for
 // path and kind. It is zero if none was answered, or if nobody is in that queue.
 func LastAnswer(path provider.Path, kind Kind) time.Time {
@@ -152,7 +191,7 @@ func LastAnswer(path provider.Path, kind Kind) time.Time {
 }
 
 // enqueue returns a turn, with its place among the waiters if it has not begun.
-func enqueue(key queueKey, timeout time.Duration) (*Turn, *list.Element) {
+func enqueue(key queueKey, timeout time.Duration, atFront bool) (*Turn, *list.Element) {
 	mu.Lock()
 	defer mu.Unlock()
 	q := queues[key]
@@ -169,15 +208,19 @@ func enqueue(key queueKey, timeout time.Duration) (*Turn, *list.Element) {
 	}
 	t.granted = make(chan struct{})
 	place := q.waiters.PushBack(t)
+	if atFront {
+		q.waiters.MoveToFront(place)
+	}
 	q.watchForStallLocked()
 	return t, place
 }
 
 func (q *queue) hasRoomLocked() bool {
-	if q.limit == 0 {
-		return q.counted == 0 || inProgress[q.key.host] < initialTurns
+	if q.counted < max(q.limit, 1) {
+		return true
 	}
-	return q.counted < q.limit
+	mayShare := q.limit == 0 || q.counted < minTurns
+	return mayShare && inProgress[q.key.host] < initialTurns
 }
 
 // admitLocked gives turns to the oldest waiters while there is room.
@@ -260,7 +303,7 @@ func (t *Turn) recordAnswerLocked() {
 	target := min(max(t.timeout/4, 2*q.fastest), t.timeout/2)
 	growth := min(float64(target)/float64(took), maxGrowth)
 	answered := q.answers - t.answersBefore
-	q.limit = min(max(int(growth*float64(answered)), minLimit), maxLimit)
+	q.limit = min(max(int(growth*float64(answered)), 1), maxLimit)
 }
 
 // watchForStallLocked keeps a timer running for as long as endpoints are waiting.
@@ -294,7 +337,7 @@ func (q *queue) stopStallTimerLocked() {
 // failure timeout. The listener's application may be holding the requests that it
 // has, even until it has seen others. Those stop counting against the limit.
 func (q *queue) stalledLocked() {
-	q.limit = min(max(4*q.counted, minLimit), maxLimit)
+	q.limit = min(max(4*q.counted, 1), maxLimit)
 	q.counted = 0
 	q.epoch++
 	q.admitLocked()
