@@ -38,7 +38,8 @@ type Dialer struct {
 	// Resolver, if not nil, looks up host names.
 	Resolver *net.Resolver
 	// FallbackDelay is how long to wait for one provider or address before also
-	// trying the next. Zero means 250 ms, or less if FailureTimeout is short.
+	// trying the next. Zero means 250 ms, or less if FailureTimeout is short, except
+	// that software is then tried only on evidence that an adapter does not work.
 	FallbackDelay time.Duration
 
 	// BusyPoll is how long a blocked call spins before it sleeps. Spinning lowers
@@ -71,8 +72,8 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 // the connection is open, ctx has no effect on it.
 //
 // Providers and addresses are tried in order, and the attempts may overlap: see
-// FallbackDelay. If the attempt that wins had to wait for earlier ones, it goes
-// first for the next minute. An rdmaconn listener accepts only the attempt that won.
+// FallbackDelay. One that gets no answer while a later one connects goes last for
+// the next minute. An rdmaconn listener accepts only the attempt that won.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
 	if err := d.validate(); err != nil {
 		return nil, d.failed(network, dial.Outcome{}, err)

@@ -2,6 +2,9 @@ package conn
 
 import (
 	"context"
+	"errors"
+	"slices"
+	"syscall"
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -37,12 +40,12 @@ func (d *Dialer) DialEndpoint(ctx context.Context, network, address string, cfg 
 		params, err := e.prepare(o.Trace, limit)
 		if err != nil {
 			e.Abort()
-			return nil, err
+			return nil, finalUnlessLimit(err)
 		}
 		reply, err = qp.Connect(ctx, params)
 		if err != nil {
 			e.Abort()
-			return nil, verbs.AtStage(StageConnect, err)
+			return nil, verbs.AtStage(StageConnect, verbs.ExplainBusy(err))
 		}
 		return e, nil
 	}
@@ -54,4 +57,14 @@ func (d *Dialer) DialEndpoint(ctx context.Context, network, address string, cfg 
 	process.dialed(e, outcome.FellBack)
 	d.Trace.connected(e.Info)
 	return e, nil
+}
+
+// finalUnlessLimit makes a failure to prepare an endpoint end the dial, unless it comes
+// from a limit of the device, which the next provider may not have.
+func finalUnlessLimit(err error) error {
+	limits := []error{syscall.ENOMEM, syscall.EMSGSIZE, ErrNoQueuePairs, ErrDeviceRemoved, errors.ErrUnsupported}
+	if slices.ContainsFunc(limits, func(limit error) bool { return errors.Is(err, limit) }) {
+		return err
+	}
+	return dial.Final(err)
 }

@@ -50,7 +50,8 @@ type EndpointConfig struct {
 	// Prepare, if not nil, is called before the handshake, to register and expose
 	// memory and to post receives. Private data that it returns replaces
 	// PrivateData. A dial calls it for each attempt, with a new endpoint, and
-	// closes the endpoints of attempts that fail.
+	// closes the endpoints of attempts that fail. An error that it returns ends the
+	// dial, unless it wraps one from a limit of the device, such as [ErrNoMemory].
 	Prepare func(*Endpoint) (privateData []byte, err error)
 }
 

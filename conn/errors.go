@@ -24,6 +24,10 @@ var (
 	// ErrRejected means that the peer's application refused the connection.
 	// It is a [RejectError], and so also matches syscall.ECONNREFUSED.
 	ErrRejected = verbs.ErrRejected
+	// ErrBusy means that the listener had no room for the connection, for as long as
+	// the dial tried. It is a [RejectError], and so also matches ErrRejected and
+	// syscall.ECONNREFUSED.
+	ErrBusy = verbs.ErrBusy
 	// ErrPeerLost means that the peer of an open connection stopped answering
 	// or disappeared. It also matches syscall.ECONNRESET.
 	ErrPeerLost = verbs.ErrPeerLost

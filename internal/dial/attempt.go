@@ -3,9 +3,11 @@ package dial
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/gate"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
@@ -16,36 +18,75 @@ const (
 	backoffDivisor = 16
 )
 
-// withConnectTimeout returns a context that bounds attempts.
-func withConnectTimeout(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, timeout, connectTimeoutError(timeout))
+// An attempt is the use of one candidate, including its retries.
+type attempt struct {
+	candidate // a copy, since only the dial's goroutine may touch the list
+	*progress
+	kind    gate.Kind
+	timeout *connectTimeout
+	ctx     context.Context
+	// cancel ends the attempt. Its cause is a connectTimeoutError or a *ContextError,
+	// unless the outcome no longer matters.
+	cancel context.CancelCauseFunc
+	// checking means that the host checks have begun. It belongs to the goroutine
+	// that decides about the attempt.
+	checking bool
 }
 
-// tryCandidate connects by c, and retries after transient errors until ctx ends.
-// ctx comes from withConnectTimeout.
-func tryCandidate[T any](ctx context.Context, d *dialer, c candidate, open OpenFunc[T]) (T, error) {
-	options := d.Options
-	options.Trace = d.Tracer.Stages(c.provider, c.remote)
+// newAttempt returns an attempt that signals changed, if not nil, as it progresses.
+func (d *dialer) newAttempt(ctx context.Context, c candidate, t *connectTimeout, changed chan<- struct{}) *attempt {
+	a := &attempt{candidate: c, kind: d.kind, timeout: t}
+	a.progress = &progress{changed: changed, current: status{admitted: time.Now()}}
+	a.ctx, a.cancel = context.WithCancelCause(ctx)
+	return a
+}
+
+// tryPath connects along path within the given time. Of cfg it uses Options and Tracer.
+func tryPath[T any](
+	ctx context.Context, cfg Config, kind gate.Kind, path provider.Path, within time.Duration, open OpenFunc[T],
+) (T, error) {
+	ctx, timeout := withConnectTimeout(ctx, within)
+	defer timeout.stop()
+	d := &dialer{Config: cfg, kind: kind}
+	c := candidate{provider: path.Provider.(verbs.Provider), remote: path.Remote, path: &path}
+	return tryCandidate(d, d.newAttempt(ctx, c, timeout, nil), open)
+}
+
+// tryCandidate makes the attempt, and retries after transient errors until its
+// context ends.
+func tryCandidate[T any](d *dialer, a *attempt, open OpenFunc[T]) (T, error) {
+	defer a.cancel(nil)
 	r := retrier{
 		first: firstBackoff,
-		limit: options.Timeout() / backoffDivisor,
+		limit: d.Options.Timeout() / backoffDivisor,
 		onRetry: func(err error, delay time.Duration) {
-			d.Tracer.Retry(Attempt{Provider: c.provider, Addr: c.remote, Err: err}, delay)
+			a.noteRetry(err)
+			d.Tracer.Retry(Attempt{Provider: a.provider, Addr: a.remote, Err: err}, delay)
 		},
 	}
+	if a.kind == gate.Probe {
+		r.first, r.limit = firstProbeBackoff, maxProbeBackoff
+	}
 	var conn T
-	err := r.do(ctx, func() error {
-		path, err := d.route(ctx, c)
+	err := r.do(a.ctx, func() error {
+		path, err := d.route(a.ctx, a.candidate)
 		if err != nil {
 			return err
 		}
-		conn, err = open(ctx, c.provider, path, options)
+		a.update(func(s *status) { s.path = path })
+		turn, err := a.takeTurn(d, r.lastTransient == nil)
+		if err != nil {
+			return err
+		}
+		defer func() { turn.Leave(err) }() // open may run the caller's code, which may panic
+		conn, err = open(a.ctx, a.provider, path, a.options(d, path))
+		if err == nil || isRejectionByHost(err) {
+			recentAnswers.Put(routeOf(a.provider, path), struct{}{})
+		}
 		return err
 	})
-	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
-		err = explainInterruption(ctx, err, r.lastTransient)
-	}
-	return conn, err
+	err = explainInterruption(a.ctx, err, r.lastTransient)
+	return conn, withContact(err, a.status().contact)
 }
 
 // route returns c's planned path, or else the one that the system would choose.
@@ -60,16 +101,86 @@ func (d *dialer) route(ctx context.Context, c candidate) (provider.Path, error) 
 	return path, verbs.AtStage(verbs.StageAddress, err)
 }
 
-// explainInterruption replaces err, which only says that ctx ended, with an error
-// that says why. If time ran out during retries, their error is the better reason.
-func explainInterruption(ctx context.Context, err, lastTransient error) error {
-	//nolint:errorlint // the cause of the caller's context may wrap anything
-	timeout, timedOut := context.Cause(ctx).(connectTimeoutError)
-	switch {
-	case !timedOut:
-		return atStageOf(err, &ContextError{Err: ctx.Err()})
-	case lastTransient != nil:
-		return lastTransient
+// takeTurn waits for room at the peer's gate. Only the wait of the first try extends
+// the timeout, or a listener that stays busy would keep the dial going for ever.
+func (a *attempt) takeTurn(d *dialer, firstTry bool) (*gate.Turn, error) {
+	waited := false
+	turn, err := gate.Enter(a.ctx, a.status().path, a.kind, d.Options.Timeout(), func() {
+		if firstTry {
+			waited = true
+			a.timeout.beginWait(a)
+			a.update(func(s *status) { s.phase = queued })
+		}
+	})
+	if waited {
+		a.timeout.endWait(a)
 	}
-	return atStageOf(err, timeout)
+	if err != nil || !waited {
+		return turn, verbs.AtStage(verbs.StageConnect, err)
+	}
+	if failure := d.recentFailure(&a.candidate); failure != nil && !a.demoted && !a.last {
+		// The dials ahead found that this candidate does not work.
+		turn.Leave(failure)
+		return nil, failure
+	}
+	a.update(func(s *status) {
+		s.phase = resolving
+		s.admitted = time.Now()
+	})
+	return turn, nil
+}
+
+// options returns the options for one try along path, with the hooks that follow it.
+func (a *attempt) options(d *dialer, path provider.Path) verbs.Options {
+	p := a.progress // the hooks outlive the dial, so they must not refer to a
+	route := routeOf(a.provider, path)
+	options := d.Options
+	options.Trace = p.followStages(d.Tracer.Stages(a.provider, a.remote))
+	options.PortOpen = func() {
+		recentAnswers.Put(route, struct{}{})
+		p.madeContact(portOpen)
+	}
+	return options
+}
+
+// noteRetry records what the transient error of a try shows.
+func (a *attempt) noteRetry(err error) {
+	a.update(func(s *status) {
+		s.phase = resolving
+		switch {
+		case errors.Is(err, verbs.ErrBusy):
+			s.contact = listenerBusy
+		case errors.Is(err, verbs.ErrProtocol):
+			s.protocolErrors++
+			if s.protocolErrors == maxProtocolErrors {
+				s.failing = time.Now()
+			}
+		}
+	})
+}
+
+// interruption returns the error that says why ctx has ended: a connectTimeoutError,
+// or else a *ContextError.
+func interruption(ctx context.Context) error {
+	switch cause := context.Cause(ctx); cause.(type) { //nolint:errorlint // the caller's cause may wrap anything
+	case connectTimeoutError, *ContextError:
+		return cause
+	}
+	return &ContextError{Err: ctx.Err()}
+}
+
+// explainInterruption replaces an error that only says that ctx ended with one that
+// says why. If time ran out during retries, their error is the better reason.
+func explainInterruption(ctx context.Context, err, lastTransient error) error {
+	if ctx.Err() == nil || (!errors.Is(err, ctx.Err()) && !errors.Is(err, context.Cause(ctx))) {
+		return err
+	}
+	why := interruption(ctx)
+	switch {
+	case lastTransient != nil && rankOf(why) != rankContext:
+		return lastTransient
+	case errors.Is(lastTransient, verbs.ErrBusy):
+		why = fmt.Errorf("%w while %s", why, verbs.ErrBusy.Error())
+	}
+	return atStageOf(err, why)
 }

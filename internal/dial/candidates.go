@@ -38,7 +38,26 @@ type candidate struct {
 	provider verbs.Provider
 	remote   netip.AddrPort
 	path     *provider.Path // nil if routing chooses the path
-	err      error          // why the candidate is not in use
+
+	// preference is its place in the caller's order, and index its place in this dial's.
+	// They differ if any candidate is demoted, which means put last for a recent failure.
+	preference, index int
+	demoted, last     bool
+
+	started bool    // a race has made an attempt
+	err     error   // why the candidate is not in use
+	refusal refusal // the host's answer to the attempt, if that failed
+	// doesNotWork means that the attempt gave evidence against trying it first again.
+	doesNotWork bool
+}
+
+func (d *dialer) anyCandidate(match func(*candidate) bool) bool {
+	for i := range d.candidates {
+		if match(&d.candidates[i]) {
+			return true
+		}
+	}
+	return false
 }
 
 func (c *candidate) attempt() Attempt {
@@ -77,14 +96,14 @@ func (d *dialer) listRouted(ctx context.Context, providers []verbs.Provider, tra
 	for _, p := range providers {
 		for _, remote := range remotes {
 			if CanReach(d.Source, remote.Addr()) {
-				d.candidates = append(d.candidates, candidate{provider: p, remote: remote, err: errNotTried})
+				d.candidates = append(d.candidates, candidate{provider: p, remote: remote})
 			}
 		}
 	}
 	if len(d.candidates) == 0 {
 		return fmt.Errorf("%q has no address of the same family as Source %v", d.Address, d.Source)
 	}
-	d.promoted = promoteRecentWinner(d.candidates)
+	d.orderCandidates()
 	return nil
 }
 
@@ -122,7 +141,8 @@ func (d *dialer) listPlanned(ctx context.Context, providers []verbs.Provider) er
 		if !d.Admits(p) {
 			return fmt.Errorf("path %d uses %s, which the network or Backend rules out", i, verbs.Name(p))
 		}
-		d.candidates = append(d.candidates, candidate{provider: p, remote: path.Remote, path: path, err: errNotTried})
+		d.candidates = append(d.candidates, candidate{provider: p, remote: path.Remote, path: path})
 	}
+	d.orderCandidates()
 	return nil
 }

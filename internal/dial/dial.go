@@ -12,6 +12,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/gate"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -30,7 +31,7 @@ type Config struct {
 	FallbackDelay time.Duration
 	// Paths, if not nil, chooses the paths. Otherwise routing does.
 	Paths func(context.Context, PathRequest) (PathPlan, error)
-	// ForgetWinner keeps the winner from being tried first in later dials.
+	// ForgetWinner keeps this dial from changing the order of later ones.
 	ForgetWinner bool
 	// Tracer must not be nil.
 	Tracer Tracer
@@ -60,9 +61,9 @@ type Outcome struct {
 	ServiceRate qos.Rate
 	// Others are the candidates that did not win.
 	Others []Attempt
-	// Remembered means that the winner went first because it won a recent dial.
+	// Remembered means that the winner went first because a better candidate failed recently.
 	Remembered bool
-	// FellBack means that software won after an adapter was tried.
+	// FellBack means that software won, though an adapter has a route to the peer.
 	FellBack bool
 	// Unapplied has a sentence for each setting that is not in force.
 	Unapplied []string
@@ -128,6 +129,7 @@ func InTurn[T any](ctx context.Context, cfg Config, open OpenFunc[T]) (T, Outcom
 			var zero T
 			return zero, verbs.AtStage(verbs.StagePaths, errEndpointPaths)
 		}
+		d.kind = gate.Endpoint
 		return tryInTurn(ctx, d, open)
 	})
 }
@@ -144,7 +146,7 @@ func run[T any](
 	}
 	result, err := connect(ctx, d)
 	if d.Paths != nil && errors.Is(err, verbs.ErrStalePath) {
-		fresh := &dialer{Config: d.Config, redial: true}
+		fresh := &dialer{Config: cfg, redial: true}
 		if err := fresh.listCandidates(ctx); err != nil {
 			return zero, d.failure(), err
 		}
@@ -160,13 +162,14 @@ func run[T any](
 // A dialer is the state of one pass over the candidates of one dial.
 type dialer struct {
 	Config
+	kind    gate.Kind
 	redial  bool        // an earlier pass found its paths stale
 	request PathRequest // what Paths was asked
 	plan    PathPlan    // what Paths answered
 
 	candidates []candidate
-	promoted   bool // the first candidate was moved there because it won a recent dial
 	winner     *candidate
+	deadline   time.Time // when the failure timeout runs out; set with winner
 	unapplied  []string
 }
 
@@ -183,7 +186,7 @@ func (d *dialer) success() Outcome {
 		Options:     d.Options,
 		ServiceRate: d.plan.ServiceRate,
 		Others:      d.others(),
-		Remembered:  d.promoted && d.winner == &d.candidates[0],
+		Remembered:  !d.winner.demoted && d.anyCandidate(d.wasPassedOver),
 		FellBack:    d.fellBack(),
 		Unapplied:   d.unapplied,
 	}
@@ -200,11 +203,28 @@ func (d *dialer) others() []Attempt {
 	return attempts
 }
 
-func (d *dialer) fellBack() bool {
-	if d.winner.provider.Backend() != provider.Software {
-		return false
+// allFailed returns the error of a dial that has no winner. If the caller's context kept a
+// candidate from being tried, that is the candidate's error.
+func (d *dialer) allFailed(ctx context.Context) error {
+	attempts := AttemptsError(d.others())
+	explained := slices.ContainsFunc(attempts, func(a Attempt) bool { return rankOf(a.Err) >= rankRejected })
+	untried := slices.IndexFunc(attempts, func(a Attempt) bool { return errors.Is(a.Err, errNotTried) })
+	if ctx.Err() == nil || explained || untried < 0 {
+		return attempts
 	}
-	return slices.ContainsFunc(d.candidates, func(c candidate) bool {
-		return c.provider.Backend() == provider.Adapter && c.wasTried()
+	if why := interruption(ctx); rankOf(why) == rankContext || !d.anyCandidate((*candidate).wasTried) {
+		attempts[untried].Err = why
+	}
+	return attempts
+}
+
+// wasPassedOver reports whether c would have gone before the winner, but for a recent failure.
+func (d *dialer) wasPassedOver(c *candidate) bool {
+	return c.demoted && c.preference < d.winner.preference
+}
+
+func (d *dialer) fellBack() bool {
+	return d.winner.isSoftware() && d.anyCandidate(func(c *candidate) bool {
+		return c.provider.Backend() == provider.Adapter && (c.wasTried() || d.wasPassedOver(c))
 	})
 }

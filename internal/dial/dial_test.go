@@ -126,6 +126,7 @@ func TestFellBackMeansThatAnAdapterWasTried(t *testing.T) {
 			r := d.race(t.Context())
 			require.Equal(t, 1, r.winner, name)
 			assert.Equal(t, tc.want, r.FellBack, name)
+			time.Sleep(time.Minute) // an adapter's attempt carries on
 		})
 	}
 }
@@ -134,6 +135,7 @@ func TestStalePathsArePlannedOnceMore(t *testing.T) {
 	d := newFakeDial(fails(verbs.ErrStalePath), connects)
 	stale, fresh := planOf(d.fakes[0].path("a")), planOf(d.fakes[1].path("b"))
 
+	stale.Class = qos.Bulk
 	requests := answerWith(&d.Config, stale, fresh)
 	r := d.race(t.Context())
 	assert.Equal(t, 1, r.winner)
@@ -141,6 +143,8 @@ func TestStalePathsArePlannedOnceMore(t *testing.T) {
 	require.Len(t, *requests, 2)
 	assert.False(t, (*requests)[0].Redial)
 	assert.True(t, (*requests)[1].Redial)
+	assert.Equal(t, qos.DefaultClass, (*requests)[1].Class, "the stale plan's class was asked for")
+	assert.Equal(t, qos.DefaultClass, r.Options.Class)
 
 	requests = answerWith(&d.Config, stale, stale, fresh)
 	assert.ErrorIs(t, d.race(t.Context()).err, verbs.ErrStalePath)

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -103,6 +104,7 @@ const (
 	rankNoDevice rank = iota // nothing was sent
 	rankUnreachable
 	rankNoListener
+	rankUnanswered // something listens, and did not answer
 	rankOther
 	rankRejected
 	rankContext
@@ -110,9 +112,12 @@ const (
 
 func rankOf(err error) rank {
 	_, contextEnded := errors.AsType[*ContextError](err)
+	_, unanswered := errors.AsType[unansweredError](err)
 	switch {
 	case contextEnded:
 		return rankContext
+	case unanswered:
+		return rankUnanswered
 	case errors.Is(err, verbs.ErrRejected):
 		return rankRejected
 	case errors.Is(err, verbs.ErrNoListener):
@@ -124,6 +129,35 @@ func rankOf(err error) rank {
 	}
 	return rankOther
 }
+
+// isRefusal reports whether err is an answer from the peer's host.
+func isRefusal(err error) bool {
+	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, verbs.ErrProtocol)
+}
+
+// An unansweredError is the timeout of an attempt that is known to have reached the peer.
+type unansweredError struct {
+	timeout error
+	contact contact
+}
+
+// withContact adds to a timeout what the attempt found out about the peer.
+func withContact(err error, c contact) error {
+	if c == noContact || !errors.Is(err, verbs.ErrUnreachable) || verbs.Retryable(err) {
+		return err
+	}
+	return unansweredError{err, c}
+}
+
+func (e unansweredError) Error() string {
+	if e.contact == portOpen {
+		return e.timeout.Error() + ": the TCP port is open, so it has another kind of server, such as HTTP, " +
+			"or a listener that is stopped or slow"
+	}
+	return e.timeout.Error() + ": the host answers, so its listener may be stopped or slow"
+}
+
+func (e unansweredError) Unwrap() error { return e.timeout }
 
 // A ContextError means that the caller's context ended. As in package net, it is
 // a timeout if the context's deadline passed, and it is never temporary.

@@ -80,6 +80,8 @@ func newFake(b behaviour) *fakeProvider {
 func (p *fakeProvider) Network() string           { return p.network }
 func (p *fakeProvider) Backend() provider.Backend { return p.backend }
 
+func (p *fakeProvider) Traits() verbs.Traits { return verbs.Traits{} }
+
 func (p *fakeProvider) Route(_ context.Context, q verbs.Query) (provider.Path, error) {
 	return provider.Path{Provider: p, Local: q.Local, Remote: q.Remote}, p.routeErr
 }

@@ -32,7 +32,6 @@ func (d *dialer) dialMultipath(ctx context.Context) (Conn, error) {
 		return Conn{}, fmt.Errorf("cannot survive the failure of a %s: Paths gave no paths to use together",
 			d.plan.Survive)
 	}
-	deadline := time.Now().Add(d.Options.Timeout())
 	plan := multipath.Plan{Paths: d.plan.Paths, Stripe: d.plan.Stripe, Redialer: newRedialer(d)}
 	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (offeredStream, error) {
 		offer := plan.Offer(indexOfRoute(plan.Paths, path))
@@ -58,7 +57,7 @@ func (d *dialer) dialMultipath(ctx context.Context) (Conn, error) {
 		MaxWindow: d.MaxWindow,
 		Notify:    d.Tracer.PathEvents(),
 	})
-	if err := d.startMultipath(ctx, m, deadline); err != nil {
+	if err := d.startMultipath(ctx, m, d.deadline); err != nil {
 		m.Abort()
 		return Conn{}, err
 	}

@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/probe"
-	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/gate"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
@@ -22,22 +24,21 @@ const (
 // failure timeout it gives up with [verbs.ErrUnreachable], or with the listener's
 // refusal if the listener is busy. The probe ends when ctx does.
 func Probe(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*probe.Client, error) {
-	connectCtx, cancel := context.WithTimeout(ctx, o.Timeout())
-	defer cancel()
-	r := retrier{first: firstProbeBackoff, limit: maxProbeBackoff}
-	var s *stream.Conn
-	err := r.do(connectCtx, func() (err error) {
-		s, err = probe.Connect(connectCtx, p, path, o)
-		return err
-	})
-	if err == nil {
-		return probe.NewClient(ctx, s, o.Timeout())
+	path.Provider = p
+	s, err := tryPath(ctx, Config{Options: o, Tracer: noTracer{}}, gate.Probe, path, o.Timeout(), probe.Connect)
+	if _, timedOut := errors.AsType[connectTimeoutError](err); timedOut {
+		// The usual text names a setting that probes do not have.
+		return nil, fmt.Errorf("%w: no answer within %v", verbs.ErrUnreachable, o.Timeout())
 	}
-	if connectCtx.Err() != nil && r.lastTransient != nil {
-		err = r.lastTransient
+	if err != nil {
+		return nil, err
 	}
-	if ctx.Err() == nil && errors.Is(err, context.DeadlineExceeded) {
-		err = fmt.Errorf("%w: no answer within %v", verbs.ErrUnreachable, o.Timeout())
-	}
-	return nil, err
+	return probe.NewClient(ctx, s, o.Timeout())
 }
+
+type noTracer struct{}
+
+func (noTracer) Stages(provider.Provider, netip.AddrPort) verbs.Trace { return nil }
+func (noTracer) Retry(Attempt, time.Duration)                         {}
+func (noTracer) AttemptFailed(Attempt)                                {}
+func (noTracer) PathEvents() func(multipath.Event)                    { return nil }

@@ -117,7 +117,7 @@ func TestInTurnGivesEachCandidateHalfOfTheTimeLeft(t *testing.T) {
 		r := d.inTurn(t.Context())
 		assert.Equal(t, []time.Duration{0, 4 * time.Second, 6 * time.Second}, d.startTimes(start))
 		assert.Equal(t, 8*time.Second, r.took)
-		assert.Regexp(t, "within 4s.*within 2s.*within 2s", r.err.Error())
+		assert.Regexp(t, "within 4s.*within 2s.*within 8s", r.err.Error())
 	})
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/gate"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -37,13 +38,9 @@ func (r *redialer) Dial(
 		cfg := stream.Config{Options: o, MaxWindow: r.dialer.MaxWindow, Extension: extension()}
 		return stream.Dial(ctx, p, path, cfg)
 	}
-	attemptCtx, cancel := withConnectTimeout(ctx, within)
-	defer cancel()
-	c := candidate{provider: path.Provider.(verbs.Provider), remote: path.Remote, path: &path}
-	s, err := tryCandidate(attemptCtx, r.dialer, c, open)
+	s, err := tryPath(ctx, r.dialer.Config, gate.Join, path, within, open)
 	if err != nil && ctx.Err() == nil {
-		c.err = err
-		r.dialer.Tracer.AttemptFailed(c.attempt())
+		r.dialer.Tracer.AttemptFailed(Attempt{Provider: path.Provider, Addr: path.Remote, Err: err})
 	}
 	return s, err
 }

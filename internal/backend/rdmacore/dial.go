@@ -105,6 +105,9 @@ func (q *queuePair) Connect(ctx context.Context, p verbs.Params) (answer verbs.P
 		if err := q.ifRunning(func() error { return q.sendRequestLocked(p) }); err != nil {
 			return err
 		}
+		if q.dev.quirks.usesKernelSocket && q.options.PortOpen != nil {
+			go reportPortOpen(q.connectCall, q.id, q.options.PortOpen)
+		}
 		reply, err := q.id.await(ctx)
 		if err != nil {
 			return err
@@ -121,6 +124,17 @@ func (q *queuePair) Connect(ctx context.Context, p verbs.Params) (answer verbs.P
 		q.dev.routes.forget(q.Info().Remote)
 	}
 	return answer, err
+}
+
+// reportPortOpen calls portOpen if call succeeds. siw returns from rdma_connect once it
+// has made its TCP connection.
+func reportPortOpen(call *backgroundConnect, id *cmID, portOpen func()) {
+	<-call.done
+	select {
+	case <-id.ended:
+	default:
+		portOpen()
+	}
 }
 
 // sendRequestLocked sends the connection request. It needs q.mu.

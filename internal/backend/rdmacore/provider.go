@@ -68,7 +68,7 @@ func (p *Provider) Traits() verbs.Traits {
 			MaxRejectData:  maxIWARPPrivateData,
 		}
 	}
-	return verbs.Traits{MaxConnectData: 56, MaxAcceptData: 196, MaxRejectData: 148}
+	return verbs.Traits{HostRefuses: true, MaxConnectData: 56, MaxAcceptData: 196, MaxRejectData: 148}
 }
 
 // Devices implements provider.Provider. A port appears once for each interface

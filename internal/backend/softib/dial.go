@@ -155,7 +155,8 @@ func (q *activeQP) Connect(ctx context.Context, params verbs.Params) (answer ver
 		}
 		return err
 	})
-	if errors.Is(err, verbs.ErrUnreachable) || errors.Is(err, context.DeadlineExceeded) {
+	gaveUp := err != nil && errors.Is(context.Cause(ctx), verbs.ErrUnreachable)
+	if errors.Is(err, verbs.ErrUnreachable) || errors.Is(err, context.DeadlineExceeded) || gaveUp {
 		q.port.invalidateRoute(q.Info().Path, q.class)
 	}
 	return answer, err

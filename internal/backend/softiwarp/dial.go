@@ -1,6 +1,7 @@
 package softiwarp
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -71,6 +72,9 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 		return verbs.Params{}, dialError(err)
 	}
 	connected := time.Now()
+	if q.options.PortOpen != nil {
+		q.options.PortOpen()
+	}
 	q.handshakeStep = "the MPA Request"
 	req := q.provider.config.newRequest(p)
 	// The socket is empty, so the write does not block.
@@ -83,15 +87,16 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 		return verbs.Params{}, err
 	}
 	var reply mpa.Handshake
+	var received bytes.Buffer
 	err = interruptible(ctx, conn, func() (err error) {
-		reply, err = readHandshake(conn, true)
+		reply, err = readHandshake(io.TeeReader(conn, &received), true)
 		return err
 	})
 	n, fault := checkReply(req, reply)
 	switch {
 	case errors.Is(err, mpa.ErrMalformed):
 		n.useCRC = req.CRC
-		fault = badHandshake("no Reply, and perhaps does not speak iWARP: %v", err)
+		fault = notAReply(received.Bytes(), err)
 	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
 		closeAfterReply(conn, connected.Add(min(q.options.Timeout()/2, maxAbandonedWait)))
 		return verbs.Params{}, err
@@ -109,6 +114,14 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 	}
 	err = q.open(conn, n, func() { q.sendReadyToReceive(reply) })
 	return paramsOf(reply), err
+}
+
+// notAReply describes what the peer sent in place of a Reply, which err rejected.
+func notAReply(received []byte, err error) *terminateError {
+	if bytes.HasPrefix(received, []byte("HTTP/")) {
+		return badHandshake("%q, so the port has an HTTP server and no RDMA listener", received)
+	}
+	return badHandshake("no Reply, and perhaps does not speak iWARP: %v", err)
 }
 
 // newRequest returns the MPA Request that asks for p.

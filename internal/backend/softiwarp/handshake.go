@@ -73,6 +73,11 @@ func (q *qp) runHandshake(ctx context.Context, handshake func(context.Context) e
 	}
 	q.cancelHandshake = cancel
 	q.mu.Unlock()
+	defer func() {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		q.cancelHandshake = func() {} // cancel would keep ctx and its values for as long as q lives
+	}()
 	if err == nil {
 		err = handshake(bounded)
 	}

@@ -30,9 +30,9 @@ func TestDialStaggersAndRemembers(t *testing.T) {
 		time.Sleep(time.Nanosecond)
 		requireDial(1, 250*ms, false)
 
-		// A remembered winner that loses is replaced.
+		// A winner that loses goes last too.
 		d.fakes[1].set(hangs)
-		requireDial(2, 500*ms, false)
+		requireDial(2, 250*ms, true)
 		requireDial(2, 0, true)
 	})
 }
@@ -55,7 +55,7 @@ func TestWinnersThatAreNotRemembered(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			d := newFakeDial(fails(errNoListener), connects)
+			d := newFakeDial(fails(verbs.ErrUnreachable), connects)
 			plain := d.Config
 			prepare(d)
 			require.Equal(t, 1, d.inTurn(t.Context()).winner)
