@@ -3,7 +3,7 @@ package conn
 import (
 	"context"
 	"errors"
-	"slices"
+	"fmt"
 	"syscall"
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
@@ -26,45 +26,65 @@ func (d *Dialer) DialEndpoint(ctx context.Context, network, address string, cfg 
 	if err := d.validate(); err != nil {
 		return nil, d.failed(network, dial.Outcome{}, err)
 	}
-	var reply verbs.Params
-	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*Endpoint, error) {
-		limit := p.Traits().MaxConnectData
-		if err := verbs.CheckSize(privateDataName, len(cfg.PrivateData), limit); err != nil {
-			return nil, err
-		}
-		qp, err := p.NewQP(ctx, path, cfg.qpConfig(o))
-		if err != nil {
-			return nil, verbs.AtStage(StageQP, err)
-		}
-		e := newEndpoint(network, qp, cfg)
-		params, err := e.prepare(o.Trace, limit)
-		if err != nil {
-			e.Abort()
-			return nil, finalUnlessLimit(err)
-		}
-		reply, err = qp.Connect(ctx, params)
-		if err != nil {
-			e.Abort()
-			return nil, verbs.AtStage(StageConnect, verbs.ExplainBusy(err))
-		}
-		return e, nil
-	}
-	e, outcome, err := dial.InTurn(ctx, d.config(network, address), open)
+	opener := endpointOpener{network: network, config: cfg}
+	e, outcome, err := dial.InTurn(ctx, d.config(network, address), opener.open)
 	if err != nil {
 		return nil, d.failed(network, outcome, err)
 	}
-	e.start(dialOrigin(outcome), reply.PrivateData, outcome.ServiceRate)
+	e.start(dialOrigin(outcome), opener.reply.PrivateData, outcome.ServiceRate)
 	process.dialed(e, outcome.FellBack)
 	d.Trace.connected(e.Info)
 	return e, nil
 }
 
-// finalUnlessLimit makes a failure to prepare an endpoint end the dial, unless it comes
-// from a limit of the device, which the next provider may not have.
-func finalUnlessLimit(err error) error {
-	limits := []error{syscall.ENOMEM, syscall.EMSGSIZE, ErrNoQueuePairs, ErrDeviceRemoved, errors.ErrUnsupported}
-	if slices.ContainsFunc(limits, func(limit error) bool { return errors.Is(err, limit) }) {
+// An endpointOpener makes the attempts of one call of DialEndpoint.
+type endpointOpener struct {
+	network string
+	config  EndpointConfig
+	// requested means that an attempt has come as far as its handshake.
+	requested bool
+	reply     verbs.Params
+}
+
+func (o *endpointOpener) open(
+	ctx context.Context, p verbs.Provider, path provider.Path, options verbs.Options,
+) (*Endpoint, error) {
+	limit := p.Traits().MaxConnectData
+	if err := verbs.CheckSize(privateDataName, len(o.config.PrivateData), limit); err != nil {
+		return nil, o.localError(p, err)
+	}
+	qp, err := p.NewQP(ctx, path, o.config.qpConfig(options))
+	if err != nil {
+		return nil, verbs.AtStage(StageQP, err)
+	}
+	e := newEndpoint(o.network, qp, o.config)
+	params, err := e.prepare(options.Trace, limit)
+	if err != nil {
+		e.Abort()
+		return nil, o.localError(p, err)
+	}
+	o.requested = true
+	o.reply, err = qp.Connect(ctx, params)
+	if err != nil {
+		e.Abort()
+		return nil, verbs.AtStage(StageConnect, verbs.ExplainBusy(err))
+	}
+	return e, nil
+}
+
+// localError decides what a failure to prepare an attempt on p means for the dial. The
+// next provider may not share a shortage, but the caller's mistake is no reason to try it.
+func (o *endpointOpener) localError(p verbs.Provider, err error) error {
+	size, tooLong := errors.AsType[*SizeError](err)
+	tooLong = tooLong && size.What == privateDataName
+	switch {
+	case errors.Is(err, syscall.ENOMEM), errors.Is(err, ErrNoQueuePairs), errors.Is(err, ErrDeviceRemoved):
 		return err
+	case tooLong && o.requested:
+		// A better provider carried the data, so its error is the one to report.
+		return fmt.Errorf("%w can carry this: %s", ErrNoDevice, err.Error())
+	case tooLong && p.Network() != "iwarp":
+		err = fmt.Errorf(`%w; the network "iwarp" carries more`, err)
 	}
 	return dial.Final(err)
 }

@@ -17,6 +17,7 @@ import (
 type EndpointConfig struct {
 	// PrivateData is sent to the peer in the handshake. On InfiniBand and RoCE the
 	// dialer can send 56 bytes and the acceptor 196. On iWARP each can send 251.
+	// More than the best provider can send fails the dial with a [SizeError].
 	PrivateData []byte
 
 	// InitiatorDepth is how many RDMA Reads this end has in flight at once, and
@@ -51,7 +52,7 @@ type EndpointConfig struct {
 	// memory and to post receives. Private data that it returns replaces
 	// PrivateData. A dial calls it for each attempt, with a new endpoint, and
 	// closes the endpoints of attempts that fail. An error that it returns ends the
-	// dial, unless it wraps one from a limit of the device, such as [ErrNoMemory].
+	// dial, unless it wraps a shortage of the device's, such as [ErrNoMemory].
 	Prepare func(*Endpoint) (privateData []byte, err error)
 }
 

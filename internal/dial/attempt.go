@@ -104,13 +104,16 @@ func (d *dialer) route(ctx context.Context, c candidate) (provider.Path, error) 
 // takeTurn waits for room at the peer's gate. Only the wait of the first try extends
 // the timeout, or a listener that stays busy would keep the dial going for ever.
 func (a *attempt) takeTurn(d *dialer, firstTry bool) (*gate.Turn, error) {
+	path := a.status().path
+	if !firstTry {
+		turn, err := gate.Reenter(a.ctx, path, a.kind, d.Options.Timeout())
+		return turn, verbs.AtStage(verbs.StageConnect, err)
+	}
 	waited := false
-	turn, err := gate.Enter(a.ctx, a.status().path, a.kind, d.Options.Timeout(), func() {
-		if firstTry {
-			waited = true
-			a.timeout.beginWait(a)
-			a.update(func(s *status) { s.phase = queued })
-		}
+	turn, err := gate.Enter(a.ctx, path, a.kind, d.Options.Timeout(), func() {
+		waited = true
+		a.timeout.beginWait(a)
+		a.update(func(s *status) { s.phase = queued })
 	})
 	if waited {
 		a.timeout.endWait(a)
