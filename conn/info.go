@@ -27,8 +27,11 @@ type Info struct {
 	// with the reason why it did not.
 	Others []Attempt
 	// Remembered means that this provider and address were tried first because
-	// they won a recent dial.
+	// better ones failed in a recent dial.
 	Remembered bool
+	// FellBack means that a dial got software, though this host has an adapter for
+	// the route. Others says why.
+	FellBack bool
 
 	// Class is the traffic class asked for, and ClassApplied reports whether this end's
 	// packets carry it.
@@ -59,11 +62,18 @@ type origin struct {
 	options    verbs.Options
 	others     []dial.Attempt
 	remembered bool
+	fellBack   bool
 	unapplied  []string
 }
 
 func dialOrigin(o dial.Outcome) origin {
-	return origin{options: o.Options, others: o.Others, remembered: o.Remembered, unapplied: o.Unapplied}
+	return origin{
+		options:    o.Options,
+		others:     o.Others,
+		remembered: o.Remembered,
+		fellBack:   o.FellBack,
+		unapplied:  o.Unapplied,
+	}
 }
 
 // info combines o with what the connection's queue pair reports.
@@ -73,6 +83,7 @@ func (o *origin) info(qp verbs.Info) Info {
 		Backend:             qp.Path.Provider.Backend(),
 		Path:                qp.Path,
 		Remembered:          o.remembered,
+		FellBack:            o.fellBack,
 		Class:               o.options.Class,
 		ClassApplied:        qp.ClassApplied,
 		FailureTimeout:      o.options.Timeout(),

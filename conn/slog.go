@@ -8,11 +8,13 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/listen"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 // SlogTrace returns a Trace that logs to l. It logs stages, and providers that have
 // no device, at the level Debug. It logs connections, retries and failed attempts
-// at Info, and events that degrade a listener or a connection at Warn.
+// at Info, and events that degrade a listener or a connection at Warn. A fallback to
+// software is one of those.
 func SlogTrace(l *slog.Logger) *Trace {
 	log := func(level slog.Level, msg string, err error, attrs ...slog.Attr) {
 		if err != nil {
@@ -41,10 +43,12 @@ func SlogTrace(l *slog.Logger) *Trace {
 				slog.Duration("detection", info.DetectionTime),
 			}
 			if len(info.Unapplied) > 0 {
-				log(slog.LevelWarn, "rdma connected", nil, append(attrs, slog.Any("unapplied", info.Unapplied))...)
-			} else {
-				log(slog.LevelInfo, "rdma connected", nil, attrs...)
+				attrs = append(attrs, slog.Any("unapplied", info.Unapplied))
 			}
+			if info.FellBack {
+				attrs = append(attrs, slog.Any("fallback", adapterFailures(info.Others)))
+			}
+			log(warnIf(info.FellBack || len(info.Unapplied) > 0), "rdma connected", nil, attrs...)
 		},
 		Bound: func(a Attempt) {
 			if a.Err == nil {
@@ -60,6 +64,16 @@ func SlogTrace(l *slog.Logger) *Trace {
 				slog.String("state", string(p.State)), slog.Bool("redundant", e.Redundant))
 		},
 	}
+}
+
+// adapterFailures describes the attempts on adapters that have a device.
+func adapterFailures(attempts []Attempt) (failures []string) {
+	for _, a := range attempts {
+		if a.Provider.Backend() == provider.Adapter && !errors.Is(a.Err, ErrNoDevice) {
+			failures = append(failures, a.String())
+		}
+	}
+	return failures
 }
 
 func warnIf(degraded bool) slog.Level {

@@ -46,7 +46,8 @@ type ProcessStats struct {
 	Open, Degraded int64
 	// Dialed and Accepted count the connections opened each way.
 	Dialed, Accepted int64
-	// Fallbacks are the dials that software served after an adapter was tried.
+	// Fallbacks are the dials that software served in place of an adapter, also
+	// one that was skipped for a recent failure. See [Info.FellBack].
 	Fallbacks int64
 	// FailedDials are calls that returned an error, and Retries are attempts that
 	// were made again.

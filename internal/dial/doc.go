@@ -8,29 +8,39 @@
 // adapters or software iWARP. A candidate is one way to connect: a provider and
 // a remote address, or one path from the caller's [Config.Paths]. An attempt is
 // the use of one candidate, including its retries after transient errors. The
-// winner is the candidate that connected.
+// winner is the candidate that connected. One candidate outranks another if using
+// the other would be falling back, as from an adapter to software.
 //
-// [Stream] races the candidates as RFC 8305 (Happy Eyeballs) does, and [InTurn]
-// tries one at a time. [Probe] opens a measuring connection on one given path.
+// [Stream] races the candidates, and [InTurn] tries one at a time. Equal candidates
+// race as in RFC 8305 (Happy Eyeballs), but one that is outranked waits for evidence
+// that the better one does not work: docs/dialing.md has the rules. [Probe] opens a
+// measuring connection on one given path.
 //
 // # Files
 //
 //   - dial.go has the entry points, and probe.go the one for probes.
-//   - lookup.go, providers.go and candidates.go list the candidates, and winners.go
-//     moves a recent winner to the front.
-//   - race.go decides when each attempt starts. attempt.go and retry.go make one attempt.
+//   - lookup.go, providers.go and candidates.go list the candidates, and failures.go
+//     moves those that failed recently to the end.
+//   - race.go and inturn.go start and end the attempts, by the rules in evidence.go.
+//   - attempt.go and retry.go make one attempt, and progress.go follows it.
+//   - hostcheck.go tells a slow listener from a host that cannot be reached.
+//   - timeout.go bounds the attempts, without counting the wait for a turn.
 //   - multipath.go opens a stream over several paths, and redial.go replaces the
 //     paths that it loses.
 //   - errors.go ranks the failures and describes them.
 //
 // # Locks and goroutines
 //
-// A race starts one goroutine for each candidate that it tries. Only the calling
-// goroutine changes the list of candidates. When the race ends it cancels the
-// other attempts, but does not wait for them: an attempt that connects too late
-// aborts its own connection.
+// A race starts one goroutine for each candidate that it tries. InTurn makes its
+// attempts on the calling goroutine, and starts one that decides when to give each up.
+// Host checks have one goroutine, and one for each check. They all end with the attempt.
 //
-// The process-wide cache of recent winners has its own lock, and redialer.mu
-// guards the paths of one multipath connection. Neither is held while another
-// lock is taken.
+// Only the calling goroutine changes the list of candidates. When a race ends it cancels
+// the other attempts, but does not wait for them: an attempt that connects too late
+// aborts its own connection. An adapter's attempt that software has outrun is not
+// cancelled, so that its result can correct what is remembered.
+//
+// connectTimeout.mu is held while progress.mu or the gate's lock is taken. Those two, the
+// locks of the process-wide caches, and redialer.mu, which guards the paths of one
+// multipath connection, are never held while another is taken.
 package dial
