@@ -1,6 +1,10 @@
 package verbs
 
-import "time"
+import (
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
+)
 
 // Delivery says how far away the peer is, and whether it is taking what was posted.
 type Delivery struct {
@@ -23,6 +27,10 @@ type Delivery struct {
 	// SinceArrival is the time since more of the peer's requests last arrived in order,
 	// also within one request. Duplicates do not count. It is zero if unknown.
 	SinceArrival time.Duration
+	// Starved means that the network is losing this connection's packets, and that the back
+	// end will decide by the rules of package liveness whether the peer is lost. A caller
+	// need not give up for lack of progress meanwhile. It is false if unknown.
+	Starved bool
 }
 
 // An AckClock finds Delivery.SinceAck for a back end that has to sample
@@ -45,4 +53,17 @@ func (c *AckClock) Sample(d *Delivery, acked uint64, silence time.Duration) {
 	}
 	d.Acked = c.acked
 	d.SinceAck = now.Sub(c.at)
+}
+
+// An AckPacer spaces the checks for one acknowledgement of which the system gives no
+// notice. Its zero value is ready to use.
+type AckPacer struct{ delay, waited time.Duration }
+
+// Next returns the wait before the next check. The waits double at first. They then stay
+// a small part of the time so far, so that a distant peer costs few checks and little delay.
+func (p *AckPacer) Next() time.Duration {
+	const first, brief, longest = 100 * time.Microsecond, 10 * time.Millisecond, 500 * time.Millisecond
+	p.delay = backoff.Next(p.delay, first, min(max(p.waited/16, brief), longest))
+	p.waited += p.delay
+	return p.delay
 }

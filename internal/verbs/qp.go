@@ -126,7 +126,7 @@ type Info struct {
 	// proposed, or zero.
 	SuggestedAckTimeout time.Duration
 	// DetectionTime is the longest that a dead peer goes unnoticed, or zero if
-	// nothing bounds that.
+	// nothing bounds that, as where a proxy could answer for the peer.
 	DetectionTime time.Duration
 	// Lingers means that work which has completed still reaches the peer after
 	// Close, as what was written to a TCP socket does.

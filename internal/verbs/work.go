@@ -13,7 +13,7 @@ const (
 	// OpFlush has no data, and completes once all earlier work has reached the
 	// peer. With the quirk EarlyCompletion, no other completion proves that.
 	// If the back end has no way to prove it, OpFlush completes once that work
-	// has been sent, and Info.DetectionTime is zero.
+	// has been sent, and Prover.Proves is false.
 	OpFlush
 
 	OpRecv           // a Send arrived

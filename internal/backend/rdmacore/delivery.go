@@ -2,7 +2,19 @@
 
 package rdmacore
 
-import "github.com/rdmaconn/rdmaconn/internal/verbs"
+import (
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// A deliveryState is what one call of Delivery leaves for the next. queuePair.mu guards it.
+type deliveryState struct {
+	clock verbs.AckClock
+	// tcpAcked is TCP's count of acknowledged bytes. It stands still while delivered equals
+	// the count of posted requests, since TCP then carries only probes and answers.
+	tcpAcked, delivered uint64
+}
 
 // Delivery implements verbs.QP. It counts the requests that have completed, and the
 // bytes that TCP has delivered if the device uses a socket that can be seen.
@@ -10,18 +22,29 @@ func (q *queuePair) Delivery() (d verbs.Delivery) {
 	if !q.opened.Load() {
 		return d
 	}
-	d.Pending = q.sends.retired.Load() < q.sends.posted.Load()
+	retired, posted := q.sends.retired.Load(), q.sends.posted.Load()
 	var tcp socketState
+	hasTCP := false
 	if socket := q.proofs.socket(); socket != nil {
-		if state, ok := socket.state(); ok {
-			tcp = state
-			d.Pending = tcp.acked < tcp.written
+		tcp, hasTCP = socket.state()
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	s := &q.delivery
+	d.Pending = retired < posted
+	if hasTCP {
+		d.RoundTrip, d.MinRoundTrip = tcp.roundTrip, tcp.minRoundTrip
+		d.SinceArrival = max(tcp.sinceData, 1)
+	}
+	if hasTCP && s.delivered != posted {
+		s.tcpAcked = max(s.tcpAcked, tcp.acked)
+		d.Pending = tcp.acked < tcp.written
+		if !d.Pending && retired == posted {
+			s.delivered = posted
 		}
 	}
 	d.Pending = d.Pending || q.holding.Load()
-	d.RoundTrip, d.MinRoundTrip = tcp.roundTrip, tcp.minRoundTrip
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.ackClock.Sample(&d, q.sends.retired.Load()+tcp.acked, tcp.silence)
+	d.Starved = q.watchdog.starved(time.Now())
+	s.clock.Sample(&d, retired+s.tcpAcked, tcp.silence)
 	return d
 }

@@ -90,12 +90,9 @@ func (q *queuePair) openLocked(r role) {
 	q.canRead = q.info.InitiatorDepth > 0
 	q.info.Timers = q.timers
 	q.initProofsLocked()
-	probesAreAnswered := !q.dev.iwarp || q.canRead || q.proofs.socket() != nil
-	if probesAreAnswered {
-		q.info.DetectionTime = detectionTime(q.timers, timeout)
-	}
-	q.watchdog = newWatchdog(q.timers, timeout)
-	q.ackClock.Start()
+	q.info.DetectionTime = detectionTime(q.timers, timeout)
+	q.watchdog = newWatchdog(time.Now(), q.timers, timeout)
+	q.delivery.clock.Start()
 	q.holding.Store(r == acceptor && q.dev.quirks.acceptorSendsEarly)
 	q.opened.Store(true)
 	if q.failed() {

@@ -3,16 +3,45 @@
 package rdmacore
 
 import (
+	"net/netip"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
+
+// paths holds the evidence that the process's connections share.
+var paths liveness.Table[pathKey]
+
+// A pathKey is the same for connections that reach the same host in the same way.
+type pathKey struct {
+	dev           *device
+	local, remote netip.Addr
+	flowLabel     uint32
+}
+
+// A pathMember implements liveness.Member. It has nothing to do, because every
+// connection's timer runs all the time and reports what it has heard.
+type pathMember struct{}
+
+func (pathMember) LastHeard() time.Time { return time.Time{} }
+func (pathMember) Wake()                {}
 
 // checkLiveness runs on the watchdog's timer. It probes the peer or fails the
 // queue pair, as the watchdog decides.
 func (q *queuePair) checkLiveness() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	if q.failed() {
+		return
+	}
+	if w := &q.watchdog.watch; !w.Joined() {
+		paths.Join(pathKey{q.dev, q.info.Local.Addr(), q.info.Remote.Addr(), q.info.Path.FlowLabel}, w, pathMember{})
+	}
+	var transport transportState
+	if q.watchdog.quiet {
+		transport = q.queryTransportLocked() // before the locks that the data path needs
+	}
 	q.pollMu.Lock()
 	defer q.pollMu.Unlock()
 	// The peer's answer may be in the completion queue, if the owner is not polling.
@@ -23,15 +52,32 @@ func (q *queuePair) checkLiveness() {
 	if q.failed() {
 		return
 	}
-	probe, dead, next := q.watchdog.check(time.Now(), q.takeActivityLocked())
-	if dead {
-		q.fail(noAnswerError(verbs.ErrPeerLost, q.options.Timeout()))
+	a := q.takeActivityLocked()
+	a.transport = transport
+	probe, next, err := q.watchdog.check(time.Now(), a)
+	if err != nil {
+		q.fail(err)
 		return
 	}
 	if probe {
 		q.sendProbeLocked(q.bestProofLocked())
 	}
 	q.watchdogTimer.Reset(next)
+}
+
+// queryTransportLocked asks the device how far it has got within its requests. It
+// needs q.mu.
+func (q *queuePair) queryTransportLocked() transportState {
+	if socket := q.proofs.socket(); socket != nil {
+		s, ok := socket.state()
+		return transportState{known: ok, sent: s.acked, written: s.written, received: s.received}
+	}
+	if q.dev.iwarp {
+		return transportState{}
+	}
+	var attr ffi.QPAttr
+	errno := ffi.QueryQP(q.qp, &attr, ffi.MaskSendPSN|ffi.MaskRecvPSN)
+	return transportState{known: errno == 0, isPSN: true, sent: uint64(attr.SendPSN), received: uint64(attr.RecvPSN)}
 }
 
 // takeActivityLocked returns what has happened since it was last called. It needs
@@ -50,10 +96,15 @@ func (q *queuePair) takeActivityLocked() activity {
 	q.lastRetired = retired
 
 	backlog := q.sends.backlogBefore(limit)
-	a.completionDue, a.bytes = backlog.signaled, backlog.bytes
-	// Only the device can tell a dead receiver from one that is not ready.
-	mayAwaitReceiver := !q.dev.iwarp && backlog.needsReceive
-	a.suspended = mayAwaitReceiver || q.holding.Load()
+	a.completionDue = backlog.signaled
+	a.sending = backlog.bytes > backlog.readBytes
+	if q.proofs.socket() == nil {
+		a.unseenBytes = backlog.bytes
+	}
+	// Only the device can tell a dead receiver from one that is not ready, and only the
+	// device sees the packets that answer a Read.
+	leftToDevice := !q.dev.iwarp && (backlog.needsReceive || backlog.readBytes > maxPacket)
+	a.suspended = leftToDevice || q.holding.Load()
 	return a
 }
 

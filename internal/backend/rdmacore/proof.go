@@ -76,6 +76,14 @@ func (q *queuePair) Proves() bool {
 	return !q.dev.iwarp || p.needsTCPAck || p.sge[0].Length > 0
 }
 
+// peerAnswersProbes reports whether only the peer can answer a probe. TCP's
+// acknowledgement could come from a proxy.
+func (q *queuePair) peerAnswersProbes() bool {
+	q.sendMu.Lock()
+	defer q.sendMu.Unlock()
+	return !q.dev.iwarp || q.bestProofLocked().opcode == ffi.WRRead
+}
+
 // bestProofLocked returns the best proof that the connection has. It needs q.sendMu.
 //
 // On iWARP a Write completes as soon as TCP takes it, and closing loses what TCP

@@ -51,7 +51,7 @@ type queuePair struct {
 	connectCall   *backgroundConnect
 	watchdog      watchdog
 	watchdogTimer *time.Timer
-	ackClock      verbs.AckClock
+	delivery      deliveryState
 	// startTimer drives the workarounds for the start of a connection.
 	startTimer *time.Timer
 
@@ -228,6 +228,9 @@ func (q *queuePair) Info() verbs.Info {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	info := q.info
+	if q.opened.Load() && !q.peerAnswersProbes() {
+		info.DetectionTime = 0
+	}
 	info.Unapplied = slices.Clone(info.Unapplied)
 	return info
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
 // A kernelSocket is one of siw's TCP sockets, seen through sock_diag. Its count
@@ -66,8 +66,11 @@ type socketState struct {
 	written, acked uint64
 	// unread is how many bytes have arrived and have not been read.
 	unread uint32
-	// silence is the time since the peer's TCP last sent data or an ack.
-	silence                 time.Duration
+	// received counts the bytes that have arrived.
+	received uint64
+	// silence is the time since the peer's TCP last sent data or an ack, and
+	// sinceData is the time since it last sent data.
+	silence, sinceData      time.Duration
 	roundTrip, minRoundTrip time.Duration
 }
 
@@ -100,6 +103,8 @@ func (s *kernelSocket) state() (_ socketState, ok bool) {
 			written:      info.Bytes_acked + uint64(queued),
 			acked:        info.Bytes_acked,
 			unread:       binary.NativeEndian.Uint32(reply[unreadAt:]),
+			received:     info.Bytes_received,
+			sinceData:    time.Duration(info.Last_data_recv) * time.Millisecond,
 			silence:      time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
 			roundTrip:    time.Duration(info.Rtt) * time.Microsecond,
 			minRoundTrip: time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond,
@@ -149,13 +154,13 @@ func (q *queuePair) completeOnTCPAck() {
 // awaitTCPAck polls the socket until the peer has acknowledged all that was
 // written before the call. It returns false if the queue pair fails first.
 func (q *queuePair) awaitTCPAck() bool {
-	const firstDelay, maxDelay = 50 * time.Microsecond, 20 * time.Millisecond
+	var pace verbs.AckPacer
 	goal := newAckGoal()
-	for delay := firstDelay; !q.failed(); delay = backoff.Next(delay, firstDelay, maxDelay) {
+	for !q.failed() {
 		if state, ok := q.proofs.socket().state(); ok && goal.reached(state) {
 			return true
 		}
-		time.Sleep(delay)
+		time.Sleep(pace.Next())
 	}
 	return false
 }

@@ -87,8 +87,9 @@ func (s *sendQueue) retire(n uint64, out []verbs.Completion) []verbs.Completion 
 type backlog struct {
 	// signaled means that the device owes a completion.
 	signaled bool
-	// bytes is how much must cross the wire before that completion.
-	bytes int64
+	// bytes is how much must cross the wire before that completion, and readBytes is the
+	// part of that which Reads fetch.
+	bytes, readBytes int64
 	// needsReceive means that a receiver that is not ready could delay them.
 	needsReceive bool
 }
@@ -99,6 +100,9 @@ func (s *sendQueue) backlogBefore(n uint64) (b backlog) {
 		slot := s.slot(seq)
 		b.signaled = slot.signaled
 		b.bytes += int64(slot.length)
+		if slot.op == verbs.OpRead {
+			b.readBytes += int64(slot.length)
+		}
 		if slot.op == verbs.OpSend || slot.op == verbs.OpSendImm || slot.op == verbs.OpWriteImm {
 			b.needsReceive = true
 		}

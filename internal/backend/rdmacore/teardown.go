@@ -78,6 +78,7 @@ func (q *queuePair) teardown() {
 			timer.Stop()
 		}
 	}
+	q.watchdog.watch.Leave()
 	q.mu.Unlock()
 	q.sendMu.Lock()
 	q.held = nil

@@ -133,20 +133,6 @@ func (r *request) Accept(ctx context.Context, p verbs.Params) error {
 	})
 }
 
-// chooseRTR picks one of the ready-to-receive messages that the initiator offered.
-// If all three are offered it picks Send. siw never does, so another rdmaconn peer
-// can tell that it need not send startup probes. If none is offered, RFC 6581 has
-// the responder name one that it supports.
-func chooseRTR(offered mpa.RTR) mpa.RTR {
-	switch {
-	case offered == mpa.AnyRTR || offered == mpa.SendRTR:
-		return mpa.SendRTR
-	case offered&mpa.WriteRTR == 0 && offered != 0:
-		return mpa.ReadRTR
-	}
-	return mpa.WriteRTR
-}
-
 // negotiate returns the Reply that accepts the request, and the settings that result.
 func (r *request) negotiate(p verbs.Params) (mpa.Handshake, negotiated) {
 	req := &r.handshake
@@ -184,10 +170,11 @@ func (r *request) accept(ctx context.Context, q *qp, p verbs.Params) error {
 	if err != nil {
 		return err
 	}
-	n.peerClass, err = r.applyClass(q.options.Class)
+	syn, err := r.applyClass(q.options.Class)
 	if err != nil {
 		return err
 	}
+	n.peerClass, n.synClock = syn.class, syn.clock
 	q.handshakeStep = "the MPA Reply"
 	// The socket is empty, so the write does not block.
 	if _, err := r.conn.Write(reply.Append(nil)); err != nil {
@@ -212,7 +199,7 @@ func (r *request) accept(ctx context.Context, q *qp, p verbs.Params) error {
 	// Holding rx.mu keeps Poll from reading until the first FPDU has been handled.
 	q.rx.mu.Lock()
 	defer q.rx.mu.Unlock()
-	if reply.RTR == mpa.SendRTR {
+	if reply.RTR&mpa.SendRTR != 0 {
 		q.rx.first = firstIsSendRTR
 	}
 	err = q.open(conn, n, func() {
@@ -223,22 +210,23 @@ func (r *request) accept(ctx context.Context, q *qp, p verbs.Params) error {
 	if err != nil {
 		return err
 	}
+	q.received.Add(uint64(len(first)))
 	err = q.consume(first)
 	q.finishRead(err)
 	return err
 }
 
 // applyClass sets the connection's traffic class to class. If that has no DSCP, it
-// uses the class of the peer's SYN. It returns the peer's class in either case.
-func (r *request) applyClass(class qos.Class) (peer qos.Class, err error) {
+// uses the class of the peer's SYN. It returns what the SYN says in either case.
+func (r *request) applyClass(class qos.Class) (syn savedSYN, err error) {
 	raw, err := r.conn.SyscallConn()
 	if err != nil {
-		return 0, err
+		return syn, err
 	}
 	err = withFD(raw, func(fd uintptr) error {
-		peer = classOfSYN(fd)
+		syn = readSYN(fd)
 		if class.DSCP() == 0 {
-			class = peer
+			class = syn.class
 		}
 		if class.DSCP() == r.listenerClass.DSCP() || class.DSCP() == 0 {
 			return nil
@@ -246,7 +234,7 @@ func (r *request) applyClass(class qos.Class) (peer qos.Class, err error) {
 		local, _ := r.Addrs()
 		return setClass(fd, local.Addr().Is6(), class)
 	})
-	return peer, err
+	return syn, err
 }
 
 // readFirstFPDU reads an FPDU, or the start of a large one.

@@ -3,11 +3,11 @@ package softiwarp
 import (
 	"errors"
 	"net"
-	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/base/ring"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
 
 // A connection ends in two steps. stop ends sending, and records the cause. Then
@@ -52,6 +52,7 @@ func (q *qp) stop(cause error) {
 	q.stopTimers()
 
 	if q.sock != nil {
+		q.leavePath()
 		if e, ok := errors.AsType[*terminateError](cause); ok && !e.remote {
 			t.terminate = e.fpdu(q.negotiated.useCRC)
 			t.hadTraffic = true
@@ -117,7 +118,7 @@ func (q *qp) release() {
 	e, terminated := errors.AsType[*terminateError](cause)
 	switch {
 	case terminated && !e.remote:
-		go q.linger() // so that the peer gets the Terminate
+		q.startLinger() // so that the peer gets the Terminate
 	case errors.Is(cause, verbs.ErrPeerLost):
 		// A reset stops TCP's retransmissions, and tells the peer at once if it
 		// can still be reached.
@@ -128,29 +129,15 @@ func (q *qp) release() {
 	case q.allDelivered() && q.discardInput() <= 0:
 		q.closeSocket()
 	default:
-		go q.linger()
+		q.startLinger()
 	}
-}
-
-// allDelivered reports whether the peer's TCP is known to have everything that was
-// framed.
-func (q *qp) allDelivered() bool {
-	t := &q.tx
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.writerRunning {
-		return false
-	}
-	if !t.hadTraffic {
-		return true
-	}
-	n, err := q.sock.unacked()
-	return err == nil && n <= finLen
 }
 
 func (q *qp) closeSocket() {
 	q.tx.mu.Lock()
 	q.tx.state = sendClosed
+	// TCP goes on with what it holds, and nothing watches it any longer.
+	q.setTCPLimit(min(q.watchdog.tcpLimit, liveness.StallLimit(q.watchdog.retransmit)))
 	q.tx.mu.Unlock()
 	q.sock.Close()
 }
@@ -164,36 +151,4 @@ func (q *qp) discardInput() int {
 		return -1
 	}
 	return n
-}
-
-// linger discards input until the peer has all the output or has gone, and then
-// closes the socket. It waits for at most the failure timeout. If input reached a
-// closed socket, TCP would send a reset and drop the output that it still holds.
-func (q *qp) linger() {
-	const interval = 50 * time.Millisecond
-	defer q.closeSocket()
-	inputEnded := false
-	discard := func(uintptr) bool {
-		n := q.discardInput()
-		inputEnded = n < 0
-		return n != 0
-	}
-	start := time.Now()
-	tick := time.AfterFunc(interval, q.sock.wake)
-	defer tick.Stop()
-	for {
-		// A Wait that is about to return could consume the timer's wake-up, so the
-		// timer is set only after that Wait has released awaitMu.
-		q.awaitMu.Lock()
-		tick.Reset(interval)
-		q.sock.await(discard)
-		q.awaitMu.Unlock()
-		age := time.Since(start)
-		if inputEnded || age >= q.options.Timeout() {
-			return
-		}
-		if age >= interval && q.allDelivered() {
-			return
-		}
-	}
 }

@@ -1,8 +1,12 @@
 package softiwarp
 
-import "github.com/rdmaconn/rdmaconn/internal/verbs"
+import (
+	"time"
 
-// Delivery implements verbs.QP. It counts the bytes that TCP has delivered, and
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// Delivery implements verbs.QP. It counts the bytes that have been delivered, and
 // the segments of Read Responses.
 func (q *qp) Delivery() (d verbs.Delivery) {
 	if !q.isOpen.Load() {
@@ -17,8 +21,22 @@ func (q *qp) Delivery() (d verbs.Delivery) {
 		info, _ = q.sock.tcpInfo() // on an error, its figures are zero for unknown
 	}
 	d.RoundTrip, d.MinRoundTrip = info.roundTrip, info.minRoundTrip
-	d.Pending = t.acked < t.postedEnd || q.nextRequest() != nil
-	t.ackClock.Sample(&d, min(t.acked, t.postedEnd)+q.responseSegments.Load(), info.silence)
+	if info.segmentsIn > 0 {
+		d.SinceArrival = max(info.sinceData, 1)
+	}
+	delivered := t.acked
+	if q.expectsHeartbeats() {
+		// TCP knows only of the way to the proxy.
+		delivered = q.peer.received
+		d.RoundTrip = max(d.RoundTrip, q.peer.roundTrip)
+		d.MinRoundTrip = max(d.MinRoundTrip, q.peer.roundTrip)
+	}
+	d.Pending = delivered < t.postedEnd || q.nextRequest() != nil
+	if w := &q.watchdog; info.inFlight || w.keepaliveOverdue(info.silence) {
+		now := time.Now()
+		d.Starved = info.resending || w.watch.Starved(now, now.Add(-info.silence))
+	}
+	t.ackClock.Sample(&d, min(delivered, t.postedEnd)+q.responseSegments.Load(), info.silence)
 	return d
 }
 

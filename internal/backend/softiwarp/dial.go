@@ -145,11 +145,13 @@ func (c Config) newRequest(p verbs.Params) mpa.Handshake {
 // checkReply checks that reply answers req, and returns the settings that result.
 func checkReply(req, reply mpa.Handshake) (negotiated, *terminateError) {
 	n := negotiated{
-		useCRC:     req.CRC || reply.CRC,
-		ord:        int(req.ORD),
-		ird:        int(req.IRD),
-		ordAssumed: !reply.Enhanced || reply.IRD == mpa.Unnegotiated,
-		maybeSIW:   !reply.PeerToPeer || reply.RTR&mpa.WriteRTR != 0,
+		useCRC:         req.CRC || reply.CRC,
+		ord:            int(req.ORD),
+		ird:            int(req.IRD),
+		ordAssumed:     !reply.Enhanced || reply.IRD == mpa.Unnegotiated,
+		maybeSIW:       !reply.PeerToPeer || reply.RTR&mpa.WriteRTR != 0,
+		initiator:      true,
+		answersNotices: reply.PeerToPeer && reply.RTR == noticesRTR,
 	}
 	switch {
 	case reply.Markers:

@@ -3,24 +3,17 @@ package softiwarp
 import (
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
 // An OpFlush completes when the peer has everything that was posted before it.
 // That is shown by the response to a Read if possible, and otherwise by TCP's ack.
 
-// The first and the longest wait between checks for TCP's ack.
-const (
-	firstAckPoll = 100 * time.Microsecond
-	maxAckPoll   = 10 * time.Millisecond
-)
-
 // An ackPoller checks repeatedly whether TCP has delivered a flush, because the
 // system gives no notice of that.
 type ackPoller struct {
 	timer *time.Timer
-	delay time.Duration
+	pace  verbs.AckPacer
 	armed bool
 }
 
@@ -58,19 +51,19 @@ func (q *qp) pollAcked(n uint64) bool {
 		q.updateAcked()
 	}
 	if t.acked >= n {
-		p.delay = 0
+		p.pace = verbs.AckPacer{}
 		return true
 	}
 	if p.armed {
 		return false
 	}
 	p.armed = true
-	p.delay = backoff.Next(p.delay, firstAckPoll, maxAckPoll)
+	delay := p.pace.Next()
 	if p.timer != nil {
-		p.timer.Reset(p.delay)
+		p.timer.Reset(delay)
 		return false
 	}
-	p.timer = q.afterFunc(p.delay, func() {
+	p.timer = q.afterFunc(delay, func() {
 		p.armed = false
 		q.completeFinished()
 	})

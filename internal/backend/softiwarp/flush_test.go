@@ -50,7 +50,8 @@ func TestFlushWithoutReadsWaitsForTCP(t *testing.T) {
 		_, err := q.Wait(cs)
 		require.NoError(t, err)
 		require.Equal(t, verbs.Completion{ID: 7, Op: verbs.OpFlush}, cs[0])
-		require.InDelta(t, 1428*ms, time.Since(start), float64(12*ms), "TCP's fourth try")
+		const acked = 1428 * ms // TCP's fourth try
+		require.WithinRange(t, time.Now(), start.Add(acked), start.Add(acked+acked/16))
 		require.Equal(t, len(send(1, nil)), len(s.output))
 	})
 }

@@ -22,7 +22,13 @@ func (q *qp) fillBatch(b *batch) (full bool, fault *terminateError) {
 	t := &q.tx
 	for {
 		w := q.nextRequest()
+		// An initiator's first FPDU is its ready-to-receive message.
+		mayGoFirst := !q.negotiated.initiator || t.written > 0 || b.size > 0
 		switch {
+		case len(t.notices) > 0 && mayGoFirst:
+			if !q.frameNotices(b) {
+				return true, nil
+			}
 		case t.responses.Len() > 0 && (t.responseTurn || w == nil):
 			t.responseTurn = true
 			done, fault := q.frameResponse(b, t.responses.At(0))

@@ -22,8 +22,13 @@ type negotiated struct {
 	// ordAssumed means that the peer has not said how many Reads it serves.
 	ordAssumed bool
 	// maybeSIW means that nothing in the handshake rules out that the peer is siw.
-	maybeSIW  bool
+	maybeSIW bool
+	// initiator means that this end dialed. answersNotices means that the Reply has
+	// then promised a hello.
+	initiator, answersNotices bool
+	// These fields are from the initiator's SYN, at the responder.
 	peerClass qos.Class
+	synClock  tcpClock
 }
 
 // readHandshake reads a Request or a Reply, and nothing that follows it.

@@ -33,7 +33,16 @@ type modelSocket struct {
 	// inFlight counts the unacknowledged bytes, and sent is when they were first sent.
 	inFlight int
 	sent     time.Time
+
+	// limit is TCP's own limit, which the model only records. Its backoff has none, as
+	// before Linux 6.15.
+	limit time.Duration
+	// strays counts segments from the peer that are neither data nor acks.
+	strays  uint32
+	queries int // calls of tcpInfo
 }
+
+const minRTO = 204 * time.Millisecond
 
 func (s *modelSocket) down(at time.Time) bool {
 	return !at.Before(s.outageStart) && at.Before(s.outageEnd)
@@ -45,7 +54,7 @@ func (s *modelSocket) down(at time.Time) bool {
 func (s *modelSocket) catchUp() {
 	now := time.Now()
 	if s.inFlight > 0 {
-		for at, wait := s.sent, 204*time.Millisecond; !at.After(now); at, wait = at.Add(wait), 2*wait {
+		for at, wait := s.sent, minRTO; !at.After(now); at, wait = at.Add(wait), 2*wait {
 			if !s.down(at) {
 				s.lastAck = at
 				s.inFlight = 0
@@ -124,8 +133,21 @@ func (s *modelSocket) tcpInfo() (tcpInfo, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.catchUp()
-	return tcpInfo{silence: time.Since(s.lastAck), inFlight: s.inFlight > 0}, nil
+	s.queries++
+	resending := s.inFlight > 0 && time.Since(s.sent) > minRTO
+	return tcpInfo{
+		silence: time.Since(s.lastAck), inFlight: s.inFlight > 0, resending: resending, backingOff: resending,
+		bytesAcked: uint64(len(s.output) - s.inFlight), segmentsIn: 1 + s.strays,
+	}, nil
 }
+
+func (s *modelSocket) setLimit(d time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.limit = d
+}
+
+func (s *modelSocket) limitBackoff(time.Duration) {}
 
 func (s *modelSocket) unacked() (int, error) {
 	s.mu.Lock()
@@ -152,7 +174,7 @@ func openModel(t *testing.T, o verbs.Options, agreed negotiated, start func(*qp)
 	q, err := New(Config{}).newQP(verbs.QPConfig{Options: o, RecvDepth: 8})
 	require.NoError(t, err)
 	l := preparedConn{timeouts: newTimeouts(o, true)}
-	s := &modelSocket{lastAck: time.Now()}
+	s := &modelSocket{lastAck: time.Now(), limit: l.timeouts.retransmit}
 	l.socket = s
 	if l.timeouts.tcpProbeInterval > 0 {
 		s.keepalive = l.timeouts.keepalive

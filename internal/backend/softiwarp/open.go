@@ -3,6 +3,7 @@ package softiwarp
 import (
 	"fmt"
 	"net"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -14,6 +15,9 @@ type preparedConn struct {
 	socket
 	timeouts timeouts
 	info     verbs.Info
+	// at is when the connection was prepared, and clock is TCP's clock at that time.
+	at    time.Time
+	clock tcpClock
 }
 
 // prepareConn sets c's timers and wraps it in a socket. It closes c if it fails.
@@ -42,6 +46,7 @@ func (q *qp) prepareConn(c *net.TCPConn) (conn preparedConn, err error) {
 		}
 	}
 	conn.timeouts = t
+	conn.at, conn.clock = time.Now(), tcpState{raw}.clock()
 	conn.info = verbs.Info{
 		Local:         addrOf(c.LocalAddr()),
 		Remote:        addrOf(c.RemoteAddr()),
@@ -91,10 +96,14 @@ func (q *qp) open(conn preparedConn, n negotiated, start func()) error {
 		q.layout.adaptToSIW(unalignedMSS)
 	}
 	if !q.flushesByRead() && !canCountUnacked {
-		q.info.DetectionTime = 0 // verbs.OpFlush asks for this when a flush proves nothing
+		q.info.DetectionTime = 0 // a flush proves nothing
 	}
-	q.watchdog.timeouts = conn.timeouts
-	q.startWatchdog()
+	if n.initiator {
+		q.peer.clock = conn.clock
+	}
+	q.peer.askedAt = conn.at
+	q.seesPastProxies.Store(n.answersNotices)
+	q.startWatchdog(conn.timeouts)
 	q.tx.ackClock.Start()
 	start()
 	q.isOpen.Store(true)

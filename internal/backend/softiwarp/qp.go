@@ -33,7 +33,8 @@ type qp struct {
 	rx receiver
 	tx sender
 
-	// tx.mu guards the timers.
+	// tx.mu guards this group of fields.
+	peer         peerState
 	watchdog     watchdog
 	acks         ackPoller
 	startupTimer *time.Timer // see startup.go
@@ -51,6 +52,10 @@ type qp struct {
 	receivedFPDU   atomic.Bool // at least one FPDU has arrived
 	// responseSegments counts the segments of Read Responses that have arrived.
 	responseSegments atomic.Uint64
+	// received counts the bytes that have been read since the MPA handshake.
+	received atomic.Uint64
+	// seesPastProxies means that the peer takes part in notices.
+	seesPastProxies atomic.Bool
 
 	waiter  waiter
 	awaitMu sync.Mutex // held around sock.await
@@ -100,7 +105,11 @@ func (q *qp) Info() verbs.Info {
 	if !q.isOpen.Load() {
 		return verbs.Info{}
 	}
-	return q.info
+	info := q.info
+	if !q.seesPastProxies.Load() {
+		info.DetectionTime = 0 // a proxy would answer for a dead peer
+	}
+	return info
 }
 
 // PostRecv implements verbs.QP.

@@ -136,6 +136,7 @@ func (q *qp) readOnce(bounce []byte) (int, error) {
 	if n == 0 {
 		return 0, nil
 	}
+	q.received.Add(uint64(n))
 	buffered := kept + n - placed
 	if buffered == len(bounce) && in.smallRun > longSmallRun {
 		in.longReads = true

@@ -4,6 +4,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ddp"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mpa"
+	"github.com/rdmaconn/rdmaconn/internal/wire/notice"
 	"github.com/rdmaconn/rdmaconn/internal/wire/rdmap"
 )
 
@@ -170,7 +171,11 @@ func (q *qp) endSegment() *terminateError {
 		return nil
 	}
 	switch r.fpdu.op {
-	case rdmap.OpWrite, rdmap.OpReadRequest: // these have no completion at this end
+	case rdmap.OpWrite:
+		if n, ok := notice.Parse(h.Offset); ok && r.fpdu.ulpduLen == ddp.TaggedLen {
+			q.handleNotice(n)
+		}
+	case rdmap.OpReadRequest: // it has no completion at this end
 	case rdmap.OpReadResponse:
 		r.sink.finish()
 		r.forSender.readsAnswered++

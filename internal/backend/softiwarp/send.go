@@ -8,6 +8,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/base/ring"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/wire/notice"
 	"github.com/rdmaconn/rdmaconn/internal/wire/rdmap"
 )
 
@@ -67,7 +68,9 @@ type sender struct {
 	responseTurn bool
 	// probeDue means that a probe goes out when nothing else is ready to.
 	probeDue bool
-	// hadTraffic means that there has been more to send than the handshake and probes.
+	// notices go out first, even between the segments of a message.
+	notices []notice.Notice
+	// hadTraffic means that there has been more to send than the handshake, probes and notices.
 	hadTraffic bool
 
 	sendMSN, readMSN uint32 // the sequence numbers that were used last
@@ -82,7 +85,7 @@ type sender struct {
 	// the first acked of them.
 	written, acked uint64
 	// postedEnd is the value that written has once all that is framed of the posted
-	// requests is written. Only probes and Read Responses follow it.
+	// requests is written. Only probes, notices and Read Responses follow it.
 	postedEnd uint64
 	ackClock  verbs.AckClock
 	// unsent is the part of a batch that the socket would not take.

@@ -16,8 +16,8 @@ type socket interface {
 	readNow(first, rest []byte) (int, error)
 	// writeNow writes as much of bufs as it can without waiting.
 	writeNow(bufs [][]byte) (int, error)
-	// writeAll waits until it has written all of b.
-	writeAll(b []byte) (int, error)
+	// writeSome waits until it has written at least some of b.
+	writeSome(b []byte) (int, error)
 	// enableRecords makes TCP begin a new segment after each complete write, on
 	// systems that can. It returns TCP's segment size if that is not a multiple of
 	// four, and otherwise zero.
@@ -29,6 +29,10 @@ type socket interface {
 	wake()
 	// tcpInfo returns what TCP knows of the peer.
 	tcpInfo() (tcpInfo, error)
+	// setLimit and limitBackoff change how long TCP goes without an answer, and the
+	// longest wait between its retransmissions. A system may ignore them.
+	setLimit(time.Duration)
+	limitBackoff(time.Duration)
 	// unacked returns how many written bytes the peer's TCP has yet to acknowledge.
 	unacked() (int, error)
 	// resetOnClose makes Close drop undelivered output and send TCP's RST. If it
@@ -43,10 +47,18 @@ type socket interface {
 
 // A tcpInfo is what TCP knows of the peer.
 type tcpInfo struct {
-	// silence is the time since the peer's TCP last sent data or an ack.
-	silence time.Duration
+	// silence is the time since the peer's TCP last sent data or an ack, and
+	// sinceData is the time since it last sent data.
+	silence, sinceData time.Duration
 	// inFlight means that the peer's TCP owes an ack.
-	inFlight                bool
+	inFlight bool
+	// resending means that TCP has timed out, and has had no ack for new data since.
+	resending bool
+	// backingOff means that TCP is resending, or is probing a closed window.
+	backingOff bool
+	bytesAcked uint64
+	// segmentsIn counts all that has arrived, also keepalives and duplicates.
+	segmentsIn              uint32
 	roundTrip, minRoundTrip time.Duration
 }
 

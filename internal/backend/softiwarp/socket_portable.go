@@ -89,7 +89,7 @@ func (s *portableSocket) readNow(first, rest []byte) (int, error) {
 
 func (s *portableSocket) writeNow([][]byte) (int, error) { return 0, nil }
 
-func (s *portableSocket) writeAll(b []byte) (int, error) { return s.Write(b) }
+func (s *portableSocket) writeSome(b []byte) (int, error) { return s.Write(b) }
 
 func (s *portableSocket) enableRecords() int { return s.unalignedMSS() }
 

@@ -29,8 +29,9 @@ type directSocket struct {
 	// flags are passed to every write.
 	flags int
 
-	// These fields are writeAll's state. They are here so that it does not allocate.
+	// These fields are writeSome's state. They are here so that it does not allocate.
 	pending  [1][]byte
+	n        int
 	err      error
 	tryWrite func(uintptr) bool
 }
@@ -93,28 +94,20 @@ func (s *directSocket) writeNow(bufs [][]byte) (int, error) {
 	}
 }
 
-func (s *directSocket) writeAll(b []byte) (int, error) {
+func (s *directSocket) writeSome(b []byte) (int, error) {
 	if s.tryWrite == nil {
 		s.tryWrite = s.writePending
 	}
-	s.pending[0] = b
+	s.pending[0], s.n, s.err = b, 0, nil
 	err := s.raw.Write(s.tryWrite)
-	n := len(b) - len(s.pending[0])
 	s.pending[0] = nil
-	return n, cmp.Or(err, s.err)
+	return s.n, cmp.Or(err, s.err)
 }
 
 // writePending writes s.pending. It returns false if it has to wait for the socket.
 func (s *directSocket) writePending(uintptr) (done bool) {
-	for len(s.pending[0]) > 0 {
-		var n int
-		n, s.err = s.writeNow(s.pending[:])
-		if n == 0 {
-			return s.err != nil
-		}
-		s.pending[0] = s.pending[0][n:]
-	}
-	return true
+	s.n, s.err = s.writeNow(s.pending[:])
+	return s.n > 0 || s.err != nil
 }
 
 func (s *directSocket) enableRecords() int {

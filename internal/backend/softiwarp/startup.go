@@ -27,7 +27,7 @@ func (q *qp) sendReadyToReceive(reply mpa.Handshake) {
 	t := &q.tx
 	switch {
 	case !reply.PeerToPeer || reply.RTR&mpa.WriteRTR != 0:
-		t.probeDue = true
+		t.requests.Push(workRequest{op: verbs.OpWrite, key: emptySTag})
 		// siw replies in this way, and another rdmaconn peer does not.
 		q.scheduleStartupProbe(firstProbeDelay)
 	case reply.RTR&mpa.SendRTR != 0:
@@ -36,6 +36,7 @@ func (q *qp) sendReadyToReceive(reply mpa.Handshake) {
 		t.requests.Push(workRequest{op: verbs.OpRead, isRead: true, key: emptySTag})
 		q.postSink(nil)
 	}
+	q.queueIntroduction()
 	q.transmit()
 }
 
@@ -52,10 +53,11 @@ func (q *qp) scheduleStartupProbe(delay time.Duration) {
 }
 
 // holdOutput keeps a responder from sending until the first FPDU arrives, or for
-// at most maxOutputHold.
+// at most maxOutputHold beyond the round trip that it needs.
 func (q *qp) holdOutput() {
 	q.tx.state = sendHeld
-	q.startupTimer = q.afterFunc(min(maxOutputHold, q.options.Timeout()/4), func() {
+	tcp, _ := q.sock.tcpInfo() // on an error, the round trip is zero
+	q.startupTimer = q.afterFunc(min(maxOutputHold+tcp.roundTrip, q.options.Timeout()/4), func() {
 		if q.tx.state == sendHeld {
 			q.tx.state = sendActive
 			q.transmit()

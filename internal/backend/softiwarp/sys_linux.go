@@ -7,8 +7,6 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 const (
@@ -41,8 +39,35 @@ func limitRetransmission(fd uintptr, limit time.Duration) error {
 	// Retransmitting without backoff while little is in flight finds the end of a
 	// short outage sooner. Not every system that runs Linux programs has the option.
 	_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_THIN_LINEAR_TIMEOUTS, 1)
+	return setUserTimeout(fd, limit)
+}
+
+func setUserTimeout(fd uintptr, limit time.Duration) error {
 	millis := int(min(limit.Milliseconds(), math.MaxInt32))
 	return unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, millis)
+}
+
+func (s tcpState) setLimit(limit time.Duration) {
+	_ = withFD(s.raw, func(fd uintptr) error { return setUserTimeout(fd, limit) })
+}
+
+// limitBackoff needs Linux 6.15.
+func (s tcpState) limitBackoff(limit time.Duration) {
+	const shortest, longest = time.Second, 2 * time.Minute // what Linux accepts
+	millis := int(min(max(limit, shortest), longest).Milliseconds())
+	_ = withFD(s.raw, func(fd uintptr) error {
+		return unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_RTO_MAX_MS, millis)
+	})
+}
+
+// clock returns the timestamp that TCP would send now.
+func (s tcpState) clock() (c tcpClock) {
+	_ = withFD(s.raw, func(fd uintptr) error {
+		value, err := unix.GetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_TIMESTAMP)
+		c = tcpClock{value: uint32(value), known: err == nil}
+		return err
+	})
+	return c
 }
 
 func (s tcpState) tcpInfo() (result tcpInfo, err error) {
@@ -52,9 +77,14 @@ func (s tcpState) tcpInfo() (result tcpInfo, err error) {
 			return err
 		}
 		result = tcpInfo{
-			silence:   time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
-			inFlight:  info.Unacked > 0 || info.Notsent_bytes > 0,
-			roundTrip: time.Duration(info.Rtt) * time.Microsecond,
+			silence:    time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
+			sinceData:  time.Duration(info.Last_data_recv) * time.Millisecond,
+			resending:  info.Retransmits > 0,
+			backingOff: info.Retransmits > 0 || info.Backoff > 0,
+			bytesAcked: info.Bytes_acked,
+			segmentsIn: info.Segs_in,
+			inFlight:   info.Unacked > 0 || info.Notsent_bytes > 0,
+			roundTrip:  time.Duration(info.Rtt) * time.Microsecond,
 		}
 		// The minimum starts at the largest value.
 		result.minRoundTrip = time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond
@@ -87,29 +117,18 @@ func (s tcpState) unacked() (n int, err error) {
 	return n, err
 }
 
-// saveSYNs makes a listening socket keep the headers of each SYN for classOfSYN.
-// If it fails, the peer's class stays unknown.
+// saveSYNs makes a listening socket keep the headers of each SYN for readSYN.
+// If it fails, the peer's class and clock stay unknown.
 func saveSYNs(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_SAVE_SYN, 1) }
 
-// classOfSYN returns the traffic class that has the DSCP of the peer's SYN.
-func classOfSYN(fd uintptr) qos.Class {
-	var header [512]byte
-	size := uint32(len(header))
+// readSYN returns what the peer's SYN says. Linux gives its headers only once.
+func readSYN(fd uintptr) savedSYN {
+	var headers [512]byte
+	size := uint32(len(headers))
 	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, fd, unix.IPPROTO_TCP, unix.TCP_SAVED_SYN,
-		uintptr(unsafe.Pointer(&header)), uintptr(unsafe.Pointer(&size)), 0)
-	if errno != 0 || size < 2 {
-		return qos.DefaultClass
+		uintptr(unsafe.Pointer(&headers)), uintptr(unsafe.Pointer(&size)), 0)
+	if errno != 0 {
+		return savedSYN{}
 	}
-	trafficClass := header[1]
-	if version := header[0] >> 4; version == 6 {
-		trafficClass = header[0]<<4 | header[1]>>4
-	}
-	dscp := trafficClass >> 2
-	for _, class := range [...]qos.Class{qos.LowLatency, qos.Bulk, qos.Background} {
-		if class.DSCP() == dscp {
-			return class
-		}
-	}
-	class, _ := qos.NewClass(int(dscp), 0) // any six bits are a valid DSCP
-	return class
+	return parseSYN(headers[:size])
 }

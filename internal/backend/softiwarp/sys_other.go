@@ -4,9 +4,9 @@ package softiwarp
 
 import (
 	"errors"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/provider"
-	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // Only Linux has the features in this file.
@@ -21,4 +21,7 @@ func connectWithLabel(uintptr, provider.Path) error { return errors.ErrUnsupport
 func setCongestionControl(uintptr, string) error    { return errors.ErrUnsupported }
 func deferPortChoice(uintptr)                       {}
 func saveSYNs(uintptr)                              {}
-func classOfSYN(uintptr) qos.Class                  { return qos.DefaultClass }
+func readSYN(uintptr) savedSYN                      { return savedSYN{} }
+func (tcpState) clock() tcpClock                    { return tcpClock{} }
+func (tcpState) setLimit(time.Duration)             {}
+func (tcpState) limitBackoff(time.Duration)         {}

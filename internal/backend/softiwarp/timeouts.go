@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
 
 // A timeouts value says how a connection detects a dead peer.
@@ -17,7 +18,7 @@ type timeouts struct {
 	// sends tcpProbeCount probes. Otherwise the watchdog sends empty Writes.
 	tcpProbeInterval time.Duration
 	tcpProbeCount    int
-	// retransmit is how long TCP may retransmit unacknowledged data.
+	// retransmit is how long TCP may go without an answer, if nothing else watches the peer.
 	retransmit time.Duration
 	// limit is the longest silence before the peer is declared lost.
 	limit time.Duration
@@ -28,6 +29,9 @@ const (
 	maxTCPKeepalive = 2 * time.Hour
 	maxTCPProbes    = 100
 )
+
+// defaultTCPLimit is about how long Linux retransmits if it is given no limit.
+const defaultTCPLimit = 15 * time.Minute
 
 // newTimeouts derives a connection's timeouts from o. It prefers TCP's keepalive,
 // with which an idle connection costs this process nothing.
@@ -85,6 +89,24 @@ func tcpKeepaliveTimeouts(o verbs.Options, useTCPInfo bool) (timeouts, bool) {
 // probesByWrite reports whether the watchdog has to probe an idle peer itself.
 func (t *timeouts) probesByWrite() bool { return t.keepalive > 0 && t.tcpProbeInterval == 0 }
 
-// margin is how soon after a write the watchdog first checks the peer. The
-// watchdog also declares the peer lost that much before the limit.
-func (t *timeouts) margin() time.Duration { return t.limit / 16 }
+// keepaliveOverdue reports whether TCP's keepalive should have had an answer by now.
+func (t *timeouts) keepaliveOverdue(silence time.Duration) bool {
+	return t.tcpProbeInterval > 0 && silence > t.keepalive+t.tcpProbeInterval
+}
+
+// heartbeatInterval is how often the peer is to send a heartbeat through a proxy, or
+// zero for never.
+func (t *timeouts) heartbeatInterval() time.Duration { return min(t.keepalive, t.limit/4) }
+
+// watchedLimit is TCP's own limit while the watchdog's timer runs. It is long, because
+// TCP counts from the first loss of a recovery that may be making progress, and also
+// counts the time for which a live peer keeps its window closed.
+func (t *timeouts) watchedLimit() time.Duration {
+	return max(liveness.StallLimit(t.limit), defaultTCPLimit)
+}
+
+// maxBackoff is the longest that TCP should wait between two retransmissions. By itself
+// it soon waits longer than the limit, and a peer that is not asked cannot be heard.
+func (t *timeouts) maxBackoff(roundTrip time.Duration) time.Duration {
+	return max(t.limit/8, 4*roundTrip)
+}

@@ -97,12 +97,18 @@ func (q *qp) writeInBackground() {
 }
 
 // writeAllUnlocked writes all of b. The caller holds tx.mu, which is released
-// during the write.
+// during each write. Each part is counted at once, so that a slow peer's progress shows.
 func (q *qp) writeAllUnlocked(b []byte) {
-	q.tx.mu.Unlock()
-	n, err := q.sock.writeAll(b)
-	q.tx.mu.Lock()
-	q.recordWrite(n, err)
+	for len(b) > 0 {
+		q.tx.mu.Unlock()
+		n, err := q.sock.writeSome(b)
+		q.tx.mu.Lock()
+		q.recordWrite(n, err)
+		if err != nil {
+			return
+		}
+		b = b[n:]
+	}
 }
 
 // stopOnWriteError ends the connection if a write has failed. A reset is left for

@@ -1,26 +1,40 @@
 package softiwarp
 
 import (
-	"fmt"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
 
-// A watchdog ends a connection whose peer has been silent for too long. tx.mu
-// guards it, and is held by the callers of the functions in this file.
+// A watchdog ends a connection whose peer has been silent for too long, by the rules of
+// package liveness. tx.mu guards it, and is held by the callers of the functions in this
+// file.
 type watchdog struct {
 	timeouts
+	watch liveness.Watch
 	timer *time.Timer
-	// paused means that nothing is in flight and that the watchdog does no
-	// probing, so the timer stays off until the next write.
+	// member is nil until the connection first joins a path.
+	member *pathMember
+	// paused means that nothing is in flight and that the watchdog does no probing, so
+	// the timer stays off until the next write or until the path wakes it.
 	paused bool
+	// tcpLimit is how long TCP goes without an answer before it gives up by itself.
+	tcpLimit time.Duration
+
 	// busySince is when something was last sent with nothing in flight before it.
 	busySince time.Time
-	// due is when the timer should fire.
-	due time.Time
-	// lastWritten is what sender.written was when the timer last fired.
-	lastWritten uint64
+	// inputAt is a time at or after which input was read.
+	inputAt time.Time
+	// stuckSince is about when TCP began to resend the bytes that it is resending, or zero.
+	stuckSince time.Time
+	previous   checkState
+}
+
+// A checkState is what the watchdog saw at one check.
+type checkState struct {
+	at                time.Time
+	written, received uint64
+	tcp               tcpInfo
 }
 
 // afterFunc is like time.AfterFunc, but f runs under tx.mu, and does not run if
@@ -38,93 +52,167 @@ func (q *qp) afterFunc(d time.Duration, f func()) *time.Timer {
 // stopTimers stops all of the queue pair's timers for good.
 func (q *qp) stopTimers() {
 	q.watchdog.paused = false // so that a last write does not resume it
-	for _, t := range [...]*time.Timer{q.watchdog.timer, q.startupTimer, q.acks.timer} {
+	for _, t := range [...]*time.Timer{q.watchdog.timer, q.startupTimer, q.acks.timer, q.peer.heartbeatTimer} {
 		if t != nil {
 			t.Stop()
 		}
 	}
 }
 
-func (q *qp) startWatchdog() {
-	w := &q.watchdog
-	switch {
-	case w.probesByWrite():
-		w.due = time.Now().Add(w.keepalive / 2)
-		w.timer = q.afterFunc(w.keepalive/2, q.checkPeer)
-	case w.useTCPInfo:
-		w.paused = true
+// startWatchdog schedules the first check. A connection that ends before then never
+// joins a path, which keeps short connections cheap.
+func (q *qp) startWatchdog(t timeouts) {
+	now := time.Now()
+	q.watchdog = watchdog{
+		timeouts:  t,
+		watch:     liveness.Watch{Limit: t.limit},
+		tcpLimit:  t.retransmit,
+		busySince: now,
+		inputAt:   now,
+		previous:  checkState{at: now},
 	}
+	w := &q.watchdog
+	first := w.watch.Margin()
+	if w.probesByWrite() {
+		first = min(first, w.keepalive/2)
+	}
+	w.timer = q.afterFunc(w.watch.Schedule(now, first), q.checkPeer)
 }
 
 // resumeWatchdog starts a paused watchdog after a write.
 func (q *qp) resumeWatchdog() {
 	w := &q.watchdog
-	w.paused = false
 	w.busySince = time.Now()
-	if w.timer == nil {
-		w.timer = q.afterFunc(w.margin(), q.checkPeer)
-	}
-	w.checkAfter(w.margin())
+	w.checkAfter(w.busySince, w.watch.Margin())
 }
 
 // checkAfter schedules the next call of checkPeer.
-func (w *watchdog) checkAfter(d time.Duration) {
-	w.due = time.Now().Add(d)
-	w.timer.Reset(d)
+func (w *watchdog) checkAfter(now time.Time, d time.Duration) {
+	w.paused = false
+	w.timer.Reset(w.watch.Schedule(now, d))
 }
 
 // checkPeer probes a silent peer, and ends the connection if the peer has not
 // answered in time.
 func (q *qp) checkPeer() {
 	w := &q.watchdog
-	if !w.useTCPInfo {
+	if !w.useTCPInfo && !q.expectsHeartbeats() {
 		q.probeIfIdle()
 		return
 	}
-	info, err := q.sock.tcpInfo()
-	silence, inFlight := info.silence, info.inFlight
+	s := checkState{at: time.Now(), written: q.tx.written, received: q.received.Load()}
+	if w.useTCPInfo {
+		var err error
+		s.tcp, err = q.sock.tcpInfo()
+		if err != nil {
+			q.stop(socketError(err))
+			return
+		}
+	}
+	// A system that only imitates Linux may count nothing, and then has no evidence to share.
+	if s.tcp.segmentsIn > 0 || q.expectsHeartbeats() {
+		q.joinPath()
+	}
+	probe := w.probesByWrite() && !q.expectsHeartbeats() && !s.tcp.inFlight && s.tcp.silence >= w.keepalive
+	if probe {
+		w.busySince = s.at
+	}
+	left, err := w.watch.Check(s.at, q.gatherEvidence(s))
 	if err != nil {
-		q.stop(socketError(err))
+		q.stop(err)
 		return
 	}
-	switch {
-	case !inFlight && !w.probesByWrite():
-		w.paused = true
-		return
-	case !inFlight && silence < w.keepalive:
-		w.checkAfter(w.keepalive - silence)
-		return
-	case !inFlight:
-		w.busySince = time.Now()
+	w.previous = s
+	q.scheduleCheck(s, left)
+	if probe {
 		q.sendProbe()
-	case time.Since(w.due) > w.limit/4:
-		// The timer is very late, so this process was not running for a while.
-		w.busySince = time.Now()
 	}
-	left := w.timeLeft(silence)
-	if left <= 0 {
-		q.stop(fmt.Errorf("%w: no acknowledgement for %v", verbs.ErrPeerLost, silence))
-		return
-	}
-	if w.probesByWrite() {
-		left = min(left, w.keepalive)
-	}
-	w.checkAfter(min(left, w.limit/4))
 }
 
-// timeLeft returns how much longer a peer that owes an ack may stay silent.
-func (w *watchdog) timeLeft(silence time.Duration) time.Duration {
-	limit := w.limit - w.margin()
-	left := limit - silence
-	switch {
-	case w.keepalive == 0:
-		// Without keepalives, the peer had nothing to answer before the write.
-		return max(left, limit-time.Since(w.busySince))
-	case w.probesByWrite():
-		// If this process was late with its probe, the peer still gets its full time.
-		return max(left, limit-w.keepalive-time.Since(w.busySince))
+// gatherEvidence returns what the connection knows of its peer, given its state s.
+func (q *qp) gatherEvidence(s checkState) liveness.Evidence {
+	w := &q.watchdog
+	if s.received != w.previous.received {
+		w.inputAt = w.previous.at
 	}
-	return left
+	if !s.tcp.resending || s.tcp.bytesAcked != w.previous.tcp.bytesAcked {
+		w.stuckSince = time.Time{}
+	}
+	if s.tcp.resending && w.stuckSince.IsZero() {
+		w.stuckSince = s.at.Add(-min(s.at.Sub(w.previous.at), s.at.Sub(w.busySince)))
+	}
+
+	var e liveness.Evidence
+	e.Heard = s.at.Add(-s.tcp.silence)
+	switch {
+	case q.expectsHeartbeats():
+		e.Heard = w.inputAt // TCP's acks are the proxy's
+	case w.keepalive == 0 && !s.tcp.inFlight:
+		e.Asked = s.at
+	case w.keepalive == 0:
+		e.Asked = w.busySince // the peer had nothing to answer before the write
+	case w.probesByWrite():
+		e.Asked = w.busySince.Add(-w.keepalive) // in case this process was late with its probe
+	}
+	e.Progressed = e.Heard
+	if !w.stuckSince.IsZero() && w.stuckSince.Before(e.Heard) {
+		e.Progressed = w.stuckSince
+	}
+	// The connection has outlived its limit because others heard the peer. Where TCP's
+	// backoff cannot be limited, it may not ask again until long after they have closed.
+	// The peer's own keepalives show that it is alive, but TCP only counts those.
+	starved := s.tcp.silence > w.limit && w.previous.tcp.silence > w.limit/2
+	if starved && !q.expectsHeartbeats() && s.tcp.segmentsIn != w.previous.tcp.segmentsIn {
+		e.Heard = w.previous.at
+	}
+	return e
+}
+
+// scheduleCheck sets the timer, or pauses it if TCP or another connection can do the
+// watching. left is the time that the connection has left.
+func (q *qp) scheduleCheck(s checkState, left time.Duration) {
+	w := &q.watchdog
+	period := min(left, w.limit/8)
+	if s.tcp.backingOff {
+		q.sock.limitBackoff(w.maxBackoff(s.tcp.roundTrip))
+	}
+	switch {
+	case q.expectsHeartbeats(), s.tcp.inFlight, w.keepaliveOverdue(s.tcp.silence):
+		q.setTCPLimit(w.watchedLimit())
+		w.checkAfter(s.at, period)
+		return
+	case w.probesByWrite():
+		q.setTCPLimit(w.watchedLimit())
+		untilProbe := w.keepalive - s.tcp.silence
+		if untilProbe <= 0 {
+			untilProbe = min(period, w.keepalive) // one is being sent
+		}
+		w.checkAfter(s.at, min(left, untilProbe))
+		return
+	}
+	duty := liveness.Alone
+	if w.keepalive > 0 {
+		duty = w.watch.Duty()
+	}
+	switch duty {
+	case liveness.Alone:
+		q.setTCPLimit(w.retransmit)
+	case liveness.Covered:
+		q.setTCPLimit(liveness.StallLimit(w.retransmit))
+	case liveness.Watching:
+		q.setTCPLimit(liveness.StallLimit(w.retransmit))
+		w.checkAfter(s.at, left)
+	}
+	w.paused = true // also if the timer is set, because a write needs an earlier check
+}
+
+// setTCPLimit changes how long TCP goes without an answer before it gives up.
+func (q *qp) setTCPLimit(limit time.Duration) {
+	w := &q.watchdog
+	if w.useTCPInfo && w.tcpLimit != limit {
+		w.tcpLimit = limit
+		q.sock.setLimit(limit)
+	}
 }
 
 // probeIfIdle is the check for systems where TCP cannot be asked about the peer.
@@ -132,10 +220,13 @@ func (w *watchdog) timeLeft(silence time.Duration) time.Duration {
 // while data is in flight.
 func (q *qp) probeIfIdle() {
 	w := &q.watchdog
-	if w.lastWritten == q.tx.written {
+	if !w.probesByWrite() {
+		return
+	}
+	if w.previous.written == q.tx.written {
 		q.sendProbe()
 	}
-	w.lastWritten = q.tx.written
+	w.previous.written = q.tx.written
 	w.timer.Reset(w.keepalive / 2)
 }
 

@@ -49,7 +49,7 @@ func testOutage(t *testing.T, timeout, every, phase time.Duration) {
 	}
 	if q.watchdog.tcpProbeInterval > 0 && every == 0 {
 		require.Empty(t, s.writeTimes(time.Now()), "probing is TCP's job")
-		require.Nil(t, q.watchdog.timer)
+		require.False(t, q.watchdog.timer.Stop(), "an idle connection has a timer")
 		return
 	}
 	s.cut(time.Hour)
@@ -82,8 +82,8 @@ func TestProbesWithoutTCPInfoLeaveNoLongGap(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		start := time.Now()
 		q, s := openModel(t, verbs.Options{}, negotiated{}, func(q *qp) {
-			q.watchdog = watchdog{timeouts: newTimeouts(verbs.Options{FailureTimeout: 2 * time.Second}, false)}
-			q.startWatchdog()
+			q.watchdog.timer.Stop()
+			q.startWatchdog(newTimeouts(verbs.Options{FailureTimeout: 2 * time.Second}, false))
 		})
 		_, err := runFor(q, 10*time.Second, 1300*ms)
 		require.NoError(t, err)

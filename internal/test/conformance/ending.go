@@ -132,8 +132,8 @@ func testIdleThenCut(t *testing.T, s Setup) {
 	cut := time.Now()
 	ends[0].Post(rdma(verbs.OpWrite, whole(src), dst, 0))
 	for _, e := range ends {
-		if bound := e.QP.Info().DetectionTime; bound != 0 {
-			require.LessOrEqual(t, bound, cfg.FailureTimeout)
+		if e.waitsForPeer() {
+			require.LessOrEqual(t, e.QP.Info().DetectionTime, cfg.FailureTimeout)
 			require.ErrorIs(t, e.Failure(), verbs.ErrPeerLost)
 		}
 	}

@@ -185,7 +185,10 @@ type QPAttr struct {
 	State          uint32 `c:"qp_state"`
 	_              uint32
 	MTU            uint32 `c:"path_mtu"`
-	_              [11]uint32
+	_              [2]uint32
+	RecvPSN        uint32 `c:"rq_psn"`
+	SendPSN        uint32 `c:"sq_psn"`
+	_              [7]uint32
 	AH             AHAttr `c:"ah_attr"`
 	_              [38]byte
 	InitiatorDepth uint8 `c:"max_rd_atomic"`
@@ -229,9 +232,10 @@ const (
 	StateError = 6 // IBV_QPS_ERR
 )
 
-// The bits that tell [ModifyQP] which fields of a QPAttr to use.
+// The bits that tell [ModifyQP] and [QueryQP] which fields of a QPAttr to use.
 const (
 	MaskState   = 1       // IBV_QP_STATE
+	MaskRecvPSN = 1 << 12 // IBV_QP_RQ_PSN
 	MaskSendPSN = 1 << 16 // IBV_QP_SQ_PSN
 )
 

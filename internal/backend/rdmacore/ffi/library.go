@@ -27,7 +27,8 @@ var lib struct {
 	allocPD, deallocPD, regMR, deregMR                     function
 	createCompChannel, destroyCompChannel                  function
 	createCQ, destroyCQ, getCQEvent, ackCQEvents           function
-	createQP, modifyQP, destroyQP, createAH, destroyAH     function
+	createAH, destroyAH                                    function
+	createQP, modifyQP, queryQP, destroyQP                 function
 
 	createEventChannel, destroyEventChannel, getCMEvent, ackCMEvent function
 	createID, destroyID, setOption, bindAddr, listen                function
@@ -72,6 +73,7 @@ func libraries() []library {
 			"ibv_get_cq_event":         &lib.getCQEvent,
 			"ibv_ack_cq_events":        &lib.ackCQEvents,
 			"ibv_create_qp":            &lib.createQP,
+			"ibv_query_qp":             &lib.queryQP,
 			"ibv_modify_qp":            &lib.modifyQP,
 			"ibv_destroy_qp":           &lib.destroyQP,
 			"ibv_create_ah":            &lib.createAH,

@@ -143,6 +143,12 @@ func ModifyQP(qp *QP, attr *QPAttr, mask int32) syscall.Errno {
 	return lib.modifyQP.call(AddressOf(qp), uintptr(unsafe.Pointer(attr)), uintptr(mask))
 }
 
+// QueryQP calls ibv_query_qp.
+func QueryQP(qp *QP, attr *QPAttr, mask int32) syscall.Errno {
+	var unused QPInitAttr
+	return lib.queryQP.call(AddressOf(qp), uintptr(unsafe.Pointer(attr)), uintptr(mask), uintptr(unsafe.Pointer(&unused)))
+}
+
 // DestroyQP calls ibv_destroy_qp.
 func DestroyQP(qp *QP) { _ = lib.destroyQP.call(AddressOf(qp)) }
 
