@@ -36,8 +36,12 @@ func (b *bounceBuffer) next(q *sendQueue) verbs.Segment {
 // grow is called when a writer finds the buffer full, and reports whether it is
 // now larger.
 func (b *bounceBuffer) grow(q *sendQueue) bool {
+	limit := min(b.maxSize, b.account.share())
 	size := len(b.current.Buf) * growthFactor
-	if size > b.maxSize || size > b.account.share() {
+	if size > limit {
+		size /= 2
+	}
+	if size > limit {
 		return false
 	}
 	// A registration that has failed is too costly to try again at every wait.
@@ -53,7 +57,7 @@ func (b *bounceBuffer) grow(q *sendQueue) bool {
 	b.shrink(q)
 	b.grown = region
 	b.current = region.Segment(0, size)
-	q.byteLimit = size
+	q.setBounceSize(size)
 	return true
 }
 
@@ -66,7 +70,7 @@ func (b *bounceBuffer) shrink(q *sendQueue) {
 	b.grown = nil
 	b.current = b.base
 	b.growRequests = 0
-	q.byteLimit = len(b.base.Buf)
+	q.setBounceSize(len(b.base.Buf))
 }
 
 // retire has r freed once q has reached busyUntil.

@@ -8,59 +8,102 @@ import (
 
 // A budget counts the memory that the streams of this process hold beyond their
 // base windows and base bounce buffers.
+//
+// Active streams share a part of it equally. The memory of a paused stream may be
+// full of unread data, and cannot be taken back. It counts only against the whole,
+// so that it does not slow the active ones.
 type budget struct {
 	used    atomic.Int64
-	holders atomic.Int64 // streams that hold some of it, or would like to
+	paused  atomic.Int64 // the part of used that paused streams hold
+	holders atomic.Int64 // active streams that hold some of it, or would like to
 }
 
-// Memory that a device pins has its own budget, because the system limits it.
+// Memory that a device pins has its own budget if the system limits it.
 var pinnedBudget, heapBudget budget
+
+// reservePaused counts n more bytes as paused, and reports whether they fit.
+func (b *budget) reservePaused(n int) bool {
+	if b.used.Add(int64(n)) > totalBudget {
+		b.used.Add(-int64(n))
+		return false
+	}
+	b.paused.Add(int64(n))
+	return true
+}
+
+// releasePaused undoes reservePaused.
+func (b *budget) releasePaused(n int) {
+	b.paused.Add(-int64(n))
+	b.used.Add(-int64(n))
+}
 
 // An account is one stream's use of a budget.
 type account struct {
-	budget  *budget
-	limit   int64 // for the whole budget
-	domain  verbs.Domain
-	holding bool  // the stream is counted in budget.holders
-	regions int64 // how many the stream may grow: a window, and perhaps a bounce buffer
+	budget *budget
+	// activeLimit bounds the memory of the active streams, and totalLimit that of all.
+	activeLimit, totalLimit int64
+	domain                  verbs.Domain
+	regions                 int64 // how many the stream may grow: a window, and perhaps a bounce buffer
+
+	held int64
+	// active means that the stream is counted in budget.holders. Otherwise held is
+	// counted in budget.paused.
+	active bool
 }
 
 func newAccount(qp verbs.QP) account {
-	a := account{budget: &heapBudget, limit: processBudget, domain: qp.Domain(), regions: 2}
+	a := account{
+		budget: &heapBudget, activeLimit: activeBudget, totalLimit: totalBudget,
+		domain: qp.Domain(), regions: 2,
+	}
 	if sendsDirectly(qp.Caps()) {
 		a.regions = 1
 	}
 	if limit := qp.Caps().MemoryLimit; limit > 0 {
 		a.budget = &pinnedBudget
-		a.limit = min(limit/2, processBudget) // half is left for new connections
+		a.activeLimit = min(limit/2, activeBudget) // half is left for new connections
+		a.totalLimit = a.activeLimit
 	}
 	return a
 }
 
-// share counts the stream among the budget's holders, and returns its fair share
-// as the size of one region.
+// pinned reports whether the stream's memory counts against the system's limit.
+func (a *account) pinned() bool { return a.budget == &pinnedBudget }
+
+// share makes the stream active, and returns its fair share as the size of one region.
 func (a *account) share() int {
-	if !a.holding {
-		a.holding = true
+	a.setActive(true)
+	share := a.activeLimit / a.regions / a.budget.holders.Load()
+	// Any stream may pause next. Once many have, windows get smaller as the budget
+	// fills, so that it does not run out all at once.
+	if paused := a.budget.paused.Load(); paused > activeBudget {
+		share = min(share, (a.totalLimit-paused)/crowdedShares)
+	}
+	return int(share)
+}
+
+// setActive counts the stream as active or as paused.
+func (a *account) setActive(active bool) {
+	switch {
+	case active && !a.active:
 		a.budget.holders.Add(1)
-	}
-	return int(a.limit / a.regions / a.budget.holders.Load())
-}
-
-// leave stops counting the stream among the budget's holders.
-func (a *account) leave() {
-	if a.holding {
-		a.holding = false
+		a.budget.paused.Add(-a.held)
+	case !active && a.active:
 		a.budget.holders.Add(-1)
+		a.budget.paused.Add(a.held)
 	}
+	a.active = active
 }
 
-// alloc returns n bytes of registered memory, or nil if the budget or the device
-// refuses. That is not an error, because a stream works with its base memory.
+// alloc makes the stream active, and returns n bytes of registered memory, or nil if
+// the budget or the device refuses. That is not an error, because a stream works
+// with its base memory.
 func (a *account) alloc(n int, access verbs.Access) *verbs.Region {
+	a.setActive(true)
 	used := a.budget.used.Add(int64(n))
-	if used <= a.limit {
+	if used <= a.totalLimit && used-a.budget.paused.Load() <= a.activeLimit {
 		if r, err := a.domain.Alloc(n, access); err == nil {
+			a.held += int64(n)
 			return r
 		}
 	}
@@ -69,6 +112,12 @@ func (a *account) alloc(n int, access verbs.Access) *verbs.Region {
 }
 
 func (a *account) free(r *verbs.Region) {
-	a.budget.used.Add(-int64(len(r.Buf)))
+	n := len(r.Buf)
+	a.held -= int64(n)
+	if a.active {
+		a.budget.used.Add(-int64(n))
+	} else {
+		a.budget.releasePaused(n)
+	}
 	_ = r.Close() // it fails only if the device has gone
 }

@@ -1,12 +1,10 @@
 package stream
 
 import (
-	"errors"
-	"fmt"
 	"net"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/progress"
 )
 
@@ -26,12 +24,30 @@ const (
 	endClosed                 // the end neither writes nor reads
 )
 
+// A disconnectState is the progress of this end's controlDisconnect, and of the proof
+// that follows it.
+//
+//	disconnectNone -> disconnectWanted -> disconnectPosted -> disconnectDelivered
+type disconnectState uint8
+
+const (
+	disconnectNone   disconnectState = iota
+	disconnectWanted                 // it goes into the next batch that has room
+	disconnectPosted
+	disconnectDelivered
+)
+
 // closeState is the part of a Conn that ends it in good order.
 type closeState struct {
 	local, peer endState
-	// shutdownProof is a copy of the first proof that was posted after this end
-	// stopped writing, which therefore covers all of the data.
-	shutdownProof  proof
+
+	disconnect    disconnectState
+	disconnectPos queuePos // where its proof was posted
+	// leftToBackEnd means that it is enough for the message to have left this process.
+	leftToBackEnd bool
+	// progress counts the signs that the peer is taking data.
+	progress uint64
+
 	postCloseWrite PostCloseWrite
 }
 
@@ -68,27 +84,32 @@ func (c *Conn) CloseWrite() error {
 func (c *Conn) requestShutdownProof() {
 	s := &c.closing
 	bothShutDown := s.local == endWriteShutdown && s.peerDoneWriting()
-	if bothShutDown && s.shutdownProof.state == proofNone && !c.peer.Extended() {
-		c.out.proof.state = proofWanted
+	if bothShutDown && !c.peer.Extended() && c.unproven() > 0 {
+		c.requestProof(time.Now())
 	}
 }
 
-// Close ends the stream and returns once all that was written has reached the
-// peer, or the peer has closed too. It takes at most the failure timeout.
-func (c *Conn) Close() error {
+// Close is CloseWith with no options.
+func (c *Conn) Close() error { return c.CloseWith(closing.Options{}) }
+
+// CloseWith ends the stream. It returns nil only if all that was written has reached
+// the peer, or the peer has closed too. Package closing decides how long it waits.
+func (c *Conn) CloseWith(o closing.Options) error {
 	c.driver.Lock()
-	defer c.driver.Unlock()
 	if c.closing.closed() {
+		c.driver.Unlock()
 		return net.ErrClosed
 	}
-	c.markClosed()
-	err := c.disconnectMayUnlock()
-	c.fail(net.ErrClosed)
-	delivered := err == nil || c.closing.shutdownProof.state == proofDelivered
-	if delivered || c.closing.peerClosed() || c.stats.BytesSent == 0 {
-		return nil
+	o.InterruptedRead = o.InterruptedRead || c.in.turn.Taken()
+	o.InterruptedWrite = o.InterruptedWrite || c.out.turn.Taken()
+	timeout := c.timeout
+	if c.closing.peerClosed() {
+		timeout = min(timeout, max(progress.CloseGrace, graceRoundTrips*c.roundTrip.current()))
 	}
-	return fmt.Errorf("written data may not have arrived: %w", err)
+	c.markClosed()
+	c.disconnectMayUnlock()
+	c.driver.Unlock()
+	return closing.Finish((*closer)(c), timeout, o)
 }
 
 // markClosed makes all reads and writes fail, including those that are blocked.
@@ -96,45 +117,78 @@ func (c *Conn) markClosed() {
 	c.closing.local = endClosed
 	c.in.turn.Close(&c.driver)
 	c.out.turn.Close(&c.driver)
+	c.account.setActive(false)
 	c.driver.Wake()
 }
 
-// disconnectMayUnlock tells the peer that this end has closed, and waits for proof
-// that the message arrived. Even a peer that has closed needs to be told, because
-// it may be waiting in the same way.
-func (c *Conn) disconnectMayUnlock() error {
+// disconnectMayUnlock tells the peer that this end has closed. Even a peer that has
+// closed needs to be told, because it may be waiting for proof of its data.
+func (c *Conn) disconnectMayUnlock() {
+	if c.unproven() > 0 {
+		c.driver.Poll() // a proof may have arrived
+	}
 	if c.err != nil {
-		return c.err
+		return
 	}
-	timeout := c.timeout
-	if c.closing.peerClosed() {
-		timeout = min(timeout, progress.CloseGrace)
-	}
-	var deadline progress.Deadline
-	deadline.Set(&c.driver, time.Now().Add(timeout))
-	defer deadline.Set(&c.driver, time.Time{})
-
-	c.out.controls.add(controlDisconnect)
+	s := &c.closing
 	// A back end that lingers goes on sending after it is closed. If no data can
 	// be lost, it is left to deliver the message by itself.
-	dataAtRisk := c.stats.BytesSent > 0 && !c.closing.peerClosed()
-	c.out.proof = proof{state: proofWanted, localOnly: !dataAtRisk && c.peer.Extended() && c.qp.Info().Lingers}
+	s.leftToBackEnd = c.unproven() == 0 && c.peer.Extended() && c.qp.Info().Lingers
+	s.disconnect = disconnectWanted
+	c.out.controls.add(controlDisconnect)
+	c.requestProof(time.Now())
 	c.flushControlMayUnlock()
-	for {
-		switch {
-		case c.out.proof.state == proofDelivered:
-			return nil
-		case errors.Is(c.err, verbs.ErrDisconnected) && !c.peer.Extended() && c.qp.Caps().Quirks.HidesLastAck:
-			// A plain rsockets peer answers by closing, with no message. Its TCP
-			// FIN can carry the ack, which this back end does not report.
-			return nil
-		case c.err != nil:
-			return c.err
-		case deadline.Expired():
-			return fmt.Errorf("%w: no acknowledgement within %v", verbs.ErrPeerLost, timeout)
-		}
+	if s.leftToBackEnd {
+		// The completion is nearly always there already. Taking it now frees the
+		// stream before Close returns.
+		c.awaitDisconnect(localCompletionWait)
+	}
+}
+
+// awaitDisconnect waits until the disconnection has been delivered or the stream has
+// failed, for at most limit. It may drop the lock.
+func (c *Conn) awaitDisconnect(limit time.Duration) {
+	waiting := func() bool { return c.closing.disconnect != disconnectDelivered && c.err == nil }
+	if waiting() {
+		c.driver.Poll()
+	}
+	if !waiting() || limit <= 0 {
+		return
+	}
+	var deadline progress.Deadline
+	deadline.Set(&c.driver, time.Now().Add(limit))
+	defer deadline.Set(&c.driver, time.Time{})
+	for waiting() && !deadline.Expired() {
 		c.driver.Wait()
 	}
+}
+
+// closer implements closing.Conn without adding exported methods to Conn.
+type closer Conn
+
+func (cl *closer) Wait(limit time.Duration) closing.Status {
+	c := (*Conn)(cl)
+	c.driver.Lock()
+	defer c.driver.Unlock()
+	c.awaitDisconnect(limit)
+	s := closing.Status{
+		Unproven: c.unproven(),
+		Done:     c.closing.disconnect == disconnectDelivered,
+		Err:      c.err,
+		Since:    c.out.proofs.waitingSince,
+		Progress: c.closing.progress,
+	}
+	if !s.Done && s.Err == nil {
+		s.Delivery = c.delivery()
+	}
+	return s
+}
+
+func (cl *closer) Release() {
+	c := (*Conn)(cl)
+	c.driver.Lock()
+	defer c.driver.Unlock()
+	c.fail(net.ErrClosed)
 }
 
 // Abort ends the stream at once. Another rdmaconn peer sees an error, not io.EOF.
@@ -142,9 +196,12 @@ func (c *Conn) Abort() {
 	c.driver.Lock()
 	defer c.driver.Unlock()
 	connected := c.peer.credits > 0
-	if connected && !c.peer.Extended() && !c.closing.closed() {
-		// A blocked rsockets call notices nothing but this message.
-		c.out.controls.add(controlDisconnect)
+	if connected && !c.closing.closed() {
+		if !c.peer.Extended() {
+			// A blocked rsockets call notices nothing but this message.
+			c.out.controls.add(controlDisconnect)
+		}
+		c.markHeldOverdue()
 		c.flushControlMayUnlock()
 	}
 	c.markClosed()

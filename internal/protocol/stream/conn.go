@@ -17,6 +17,8 @@ type Conn struct {
 	timeout time.Duration // the failure timeout
 	account account
 
+	roundTrip roundTrip
+
 	in      receiver
 	out     sender
 	closing closeState
@@ -54,11 +56,25 @@ func (c *Conn) Peer() Hello { return c.peer }
 // Info describes the queue pair.
 func (c *Conn) Info() verbs.Info { return c.qp.Info() }
 
+// Delivery is the queue pair's, and counts held data as pending.
+func (c *Conn) Delivery() verbs.Delivery {
+	c.driver.Lock()
+	defer c.driver.Unlock()
+	return c.delivery()
+}
+
+func (c *Conn) delivery() verbs.Delivery {
+	d := c.qp.Delivery()
+	d.Pending = d.Pending || c.out.held.buf != nil
+	return d
+}
+
 // Stats returns the counters.
 func (c *Conn) Stats() Stats {
 	c.driver.Lock()
 	defer c.driver.Unlock()
 	s := c.stats
+	s.BytesSent = c.out.written()
 	s.Window = c.in.window.current.size()
 	return s
 }
@@ -80,6 +96,11 @@ func (h *handler) Fail(err error) {
 	c := (*Conn)(h)
 	switch {
 	case errors.Is(err, verbs.ErrDisconnected) && !c.closing.peerClosed():
+		// A plain rsockets peer answers Close by closing, with no message. Its TCP FIN
+		// can carry the ack, which some back ends do not report.
+		if c.closing.disconnect == disconnectPosted && !c.peer.Extended() && c.qp.Caps().Quirks.HidesLastAck {
+			c.out.proofs.proven = c.out.written()
+		}
 		err = fmt.Errorf("%w without closing the stream: %w", verbs.ErrPeerLost, err)
 	case errors.Is(err, verbs.ErrAccess):
 		// A stream uses only keys that it was given, so the fault is the peer's. A
@@ -123,6 +144,8 @@ func (c *Conn) fail(err error) {
 	c.qp.Close()
 	c.idle.timer.stop()
 	c.spill.timer.stop()
+	c.out.held.timer.stop()
+	c.out.proofs.timer.stop()
 	c.releaseMemory()
 }
 
@@ -137,5 +160,5 @@ func (c *Conn) releaseMemory() {
 	q.done = q.posted
 	c.out.bounce.shrink(q)
 	c.out.bounce.freeRetired(q)
-	c.account.leave()
+	c.account.setActive(false)
 }

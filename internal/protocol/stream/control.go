@@ -2,8 +2,8 @@ package stream
 
 import "github.com/rdmaconn/rdmaconn/internal/verbs"
 
-// This file sends everything that is not data: buffer announcements, credits,
-// control messages and proofs of delivery.
+// This file sends everything that no write is waiting to send: buffer announcements,
+// credits, control messages, proofs of delivery, and held data that is due.
 
 // Credits are sent by themselves once the peer has used half of them, and are
 // piggybacked on a data message once it has used a quarter.
@@ -26,6 +26,10 @@ func (c *Conn) sendControlMayUnlock() {
 	}
 	// A goroutine that is posting flushes again afterwards, so the work is left to it.
 	for !c.out.posting() && c.err == nil && c.owesControl() {
+		if c.out.heldDue() && c.out.queue.freeSlots() >= messageSlots {
+			c.sendHeldMayUnlock()
+			continue
+		}
 		c.addControl(false)
 		if len(c.out.queue.batch) == 0 {
 			return // the send queue is full, and its next completion flushes again
@@ -35,20 +39,31 @@ func (c *Conn) sendControlMayUnlock() {
 }
 
 func (c *Conn) owesControl() bool {
-	return c.out.controls != 0 || c.out.proof.state == proofWanted || c.owesBuffer() || c.owesCredit(creditDueDivisor)
+	return c.out.owesOrdered() || c.out.heldDue() || c.owesBuffer() || c.owesCredit(creditDueDivisor)
 }
+
+// owesOrdered reports whether a control message or a proof waits to be sent. Both
+// follow all the data that has been written.
+func (s *sender) owesOrdered() bool { return s.controls != 0 || s.proofs.wanted }
 
 // expectsData reports whether the peer has any use for buffers and credits.
 func (c *Conn) expectsData() bool { return c.closing.peer == endOpen && c.closing.local != endClosed }
 
 // owesBuffer reports whether a chunk of the window should be announced.
 func (c *Conn) owesBuffer() bool {
-	return c.in.window.canAnnounce() && c.in.announce == announceActive && c.expectsData()
+	return c.in.window.canAnnounce() && !c.in.reclaiming && c.expectsData()
 }
 
 // owesCredit reports whether the peer has used 1/divisor of its credits.
 func (c *Conn) owesCredit(divisor uint16) bool {
 	return (c.in.queue.creditLimit()-c.in.granted)*divisor >= c.in.queue.credits() && c.expectsData()
+}
+
+// piggybackControl adds credits to a short batch of data, if the peer could use them.
+func (c *Conn) piggybackControl() {
+	if c.owesCredit(creditPiggybackDivisor) && len(c.out.queue.batch) <= maxParts+1 {
+		c.addControl(true)
+	}
 }
 
 // addControl adds to the batch as much of what the peer is owed as fits. With
@@ -62,10 +77,13 @@ func (c *Conn) addControl(piggyback bool) {
 	if creditWanted && q.freeSlots() > 0 {
 		q.addWord(c.grantCredit())
 	}
+	if c.out.held.buf != nil {
+		return
+	}
 	if c.out.controls != 0 {
 		c.addControlMessages()
 	}
-	if c.out.proof.state == proofWanted && q.freeSlots() > 0 {
+	if c.out.proofs.wanted && q.freeSlots() > 0 {
 		c.addProof()
 	}
 }
@@ -94,20 +112,10 @@ func (c *Conn) addControlMessages() {
 		if q.freeSlots() > 0 && c.out.controls.has(ctl) {
 			c.out.controls.remove(ctl)
 			q.addWord(opControl | word(ctl))
+			if ctl == controlYield {
+				c.out.targets = c.out.targets[:0]
+			}
 		}
-	}
-}
-
-func (c *Conn) addProof() {
-	q := &c.out.queue
-	// For a local proof, the completion of the batch's last request is enough.
-	if !c.out.proof.localOnly || len(q.batch) == 0 {
-		q.add(verbs.OpFlush, verbs.Segment{}, remoteBuffer{})
-	}
-	q.signal()
-	c.out.proof = proof{state: proofPosted, pos: q.posted}
-	if c.closing.doneWriting() && c.closing.shutdownProof.state == proofNone {
-		c.closing.shutdownProof = c.out.proof
 	}
 }
 

@@ -2,14 +2,24 @@ package stream
 
 import (
 	"io"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// copyBuffers is the number of buffers that copyThroughRegion uses in turn, so
-// that it can fill one while the device sends from the others.
-const copyBuffers = 4
+const (
+	// copyBuffers is the number of buffers that copyThroughRegion uses in turn, so
+	// that it can fill one while the device sends from the others.
+	copyBuffers   = 4
+	copyBufferLen = 128 << 10
+	// minRegisteredWrite is the shortest read that is worth one of those buffers.
+	minRegisteredWrite = 16 << 10
+	// A wait for one of them is long from longCopyWait. If it is long more than once,
+	// and for more than one in longCopyWaitShare, the buffers cannot fill the link.
+	longCopyWait      = time.Millisecond
+	longCopyWaitShare = 16
+)
 
 // CopyFrom sends what r gives until io.EOF. An error from r is returned as
 // readErr. Once a copy has been long enough to repay the cost of registering
@@ -23,7 +33,10 @@ func (c *Conn) CopyFrom(r io.Reader) (total int64, readErr, writeErr error) {
 			mayRegister = false
 			if region := c.allocCopyRegion(); region != nil {
 				n, readErr, writeErr := c.copyThroughRegion(region, r)
-				return total + n, readErr, writeErr
+				total += n
+				if readErr != nil || writeErr != nil {
+					return total, unlessEOF(readErr), writeErr
+				}
 			}
 		}
 		n, err := r.Read(scratch.Bytes)
@@ -52,11 +65,13 @@ func (c *Conn) allocCopyRegion() *verbs.Region {
 	if c.err != nil {
 		return nil
 	}
-	return c.account.alloc(copyBuffers*maxBounceCopy, 0)
+	defer c.scheduleIdleCheck()
+	return c.account.alloc(copyBuffers*copyBufferLen, 0)
 }
 
 // copyThroughRegion copies from r through region, and then frees region. It is
-// called without the lock, and other writes may come between its reads.
+// called without the lock, and other writes may come between its reads. It returns
+// no error, not even io.EOF, if it gives up because the peer is too far away.
 func (c *Conn) copyThroughRegion(region *verbs.Region, r io.Reader) (total int64, readErr, writeErr error) {
 	defer func() {
 		c.driver.Lock()
@@ -65,41 +80,52 @@ func (c *Conn) copyThroughRegion(region *verbs.Region, r io.Reader) (total int64
 	}()
 	// Buffer i is in use until the send queue has reached busyUntil[i].
 	var busyUntil [copyBuffers]queuePos
-	i := 0
-	for {
-		buf := region.Buf[i*maxBounceCopy:][:maxBounceCopy]
+	writes, longWaits := 0, 0
+	for longWaits <= max(1, writes/longCopyWaitShare) {
+		i := writes % copyBuffers
+		buf := region.Buf[i*copyBufferLen:][:copyBufferLen]
 		n, err := r.Read(buf)
-		if n > 0 {
-			next := (i + 1) % copyBuffers
-			n, writeErr = c.writeRegistered(region, buf[:n], &busyUntil[i], busyUntil[next])
-			total += int64(n)
-			i = next
+		switch {
+		case n >= minRegisteredWrite:
+			writes++
+			var waited time.Duration
+			n, waited, writeErr = c.writeRegistered(region, buf[:n], &busyUntil[i], busyUntil[writes%copyBuffers])
+			if waited >= longCopyWait {
+				longWaits++
+			}
+		case n > 0:
+			n, writeErr = c.Write(buf[:n])
 		}
+		total += int64(n)
 		if err != nil || writeErr != nil {
-			return total, unlessEOF(err), writeErr
+			return total, err, writeErr
 		}
 	}
+	return total, nil, nil
 }
 
 // writeRegistered sends p, which lies in region, and sets *busyUntil to the
 // position at which p may be reused. It returns when the send queue has reached
-// waitFor. It takes the lock.
-func (c *Conn) writeRegistered(region *verbs.Region, p []byte, busyUntil *queuePos, waitFor queuePos) (int, error) {
+// waitFor, and says how long that took. It takes the lock.
+func (c *Conn) writeRegistered(
+	region *verbs.Region, p []byte, busyUntil *queuePos, waitFor queuePos,
+) (n int, waited time.Duration, err error) {
 	c.driver.Lock()
 	defer c.driver.Unlock()
 	out := &c.out
 	if err := c.driver.Enter(&out.turn); err != nil {
-		return 0, err
+		return 0, 0, err
 	}
 	defer c.leaveTurn(&out.turn)
 	out.parts[0] = p
-	n, err := c.sendMayUnlock(out.parts[:1], len(p), region)
+	n, err = c.sendMayUnlock(out.parts[:1], len(p), region)
 	*busyUntil = out.queue.signaled
+	start := time.Now()
 	for err == nil && !out.queue.reached(waitFor) {
 		err = c.writeError()
 		if err == nil {
 			c.driver.Wait()
 		}
 	}
-	return n, err
+	return n, time.Since(start), err
 }

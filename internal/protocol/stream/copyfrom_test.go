@@ -17,7 +17,8 @@ import (
 func TestCopyFromSeesADeadlineThatPassedWhilePosting(t *testing.T) {
 	onModel(t, models["infiniband"], 1, func(t *testing.T, a, b *modelQP) {
 		spy := &spyQP{modelQP: a}
-		client, _ := openPair(t, spy, b, extensionVersion, Config{})
+		client, server := openPair(t, spy, b, extensionVersion, Config{})
+		transfer(t, client, server, 8<<20) // so that the peer has room for every piece
 		a.wire.cutLink()
 		posts := 0
 		spy.posting = func([]verbs.SendWR) {
@@ -29,7 +30,7 @@ func TestCopyFromSeesADeadlineThatPassedWhilePosting(t *testing.T) {
 		}
 		pieces := make([]io.Reader, copyBuffers)
 		for i := range pieces {
-			pieces[i] = bytes.NewReader([]byte{0})
+			pieces[i] = bytes.NewReader(make([]byte, minRegisteredWrite))
 		}
 		_, _, err := client.copyThroughRegion(client.allocCopyRegion(), io.MultiReader(pieces...))
 		require.Equal(t, os.ErrDeadlineExceeded, err)

@@ -56,6 +56,7 @@ func onModel(t *testing.T, caps verbs.Caps, seed uint64, test func(t *testing.T,
 			require.Zero(t, a.domain.registered()+b.domain.registered(), "registered memory")
 			for _, budget := range []*budget{&heapBudget, &pinnedBudget} {
 				require.Zero(t, budget.used.Load(), "budget")
+				require.Zero(t, budget.paused.Load(), "paused")
 				require.Zero(t, budget.holders.Load(), "holders")
 			}
 		})
@@ -88,7 +89,6 @@ func openPair(tb testing.TB, a, b verbs.QP, version uint8, cfg Config) (client, 
 		require.NoError(tb, err)
 		tb.Cleanup(c.Abort)
 	}
-	client.in.announce = announceActive
 	client.start()
 	server.start()
 	return client, server

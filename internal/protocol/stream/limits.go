@@ -25,16 +25,33 @@ const (
 	spareCredits = 8
 	// controlSlots is how many places in the send queue data may not use.
 	controlSlots = 6
-	// maxControlBatch is the most requests that control messages add to a batch.
-	maxControlBatch = 32
+	// maxBatch is the most requests in a batch.
+	maxBatch = 32
 	// maxParts is the most pieces of a vectored write in one message.
 	maxParts = 8
+	// messageSlots is the most places in the send queue that a message of one part takes.
+	messageSlots = 2
+)
+
+// Messages. A stream whose largest window is several times the default has lengths
+// as many times these, because it has no more credits.
+const (
+	// pieceLen is the length into which long writes are cut. It takes 1.3 s at 400 kb/s,
+	// and fits in one frame of iWARP.
+	pieceLen = 63 << 10
+	// joinedLen is the length of a message while credits are scarce. A third of the
+	// credits then fill the window.
+	joinedLen = DefaultMaxWindow / ((queueDepth - spareReceives) / 3)
 )
 
 // Memory.
 const (
 	// baseWindow is the receive memory that a stream always has.
 	baseWindow = 16 << 10
+	// baseStart is where the two chunks of the base window begin. They follow the
+	// table and the byte for proofs.
+	baseStart = proofByteOffset + slotLen
+	baseChunk = (baseWindow - baseStart) / 2
 	// baseBounce is the bounce buffer that a stream always has, on a back end that
 	// sends only from registered memory.
 	baseBounce = 16 << 10
@@ -45,32 +62,60 @@ const (
 	MaxWindow = 256 << 20
 	// growthFactor is the factor by which a window or a bounce buffer grows.
 	growthFactor = 4
-	// windowChunks is the number of chunks into which a grown window is cut.
-	windowChunks = 4
-	// minChunk is the size below which a window is cut into fewer chunks, but at
-	// least two, because each chunk costs a message.
-	minChunk = 128 << 10
+	// nearChunks is the most chunks in a window whose peer is not distant, and
+	// minNearChunk the size below which there are fewer.
+	nearChunks   = 4
+	minNearChunk = 128 << 10
 
-	// maxBounceCopy is the most that is copied to the bounce buffer before it is
-	// posted, so that the device starts early on a long write.
-	maxBounceCopy = 128 << 10
 	// maxLockedCopy is the longest copy that is cheaper than dropping the lock for it.
 	maxLockedCopy = 2 << 10
 
 	// guaranteedBuffer is how much a peer can always write before anything is read.
 	guaranteedBuffer = 256 << 10
 
-	// processBudget bounds the grown windows and bounce buffers of all streams together.
-	processBudget = 256 << 20
+	// activeBudget bounds the grown windows and bounce buffers of all active streams
+	// together, and totalBudget those of all streams.
+	activeBudget = 256 << 20
+	totalBudget  = 1 << 30
+	// crowdedShares is the part of the remaining budget that one window may take, once
+	// paused streams hold more than activeBudget.
+	crowdedShares = 128
+	// pausedFraction is the part of its memory that a stream must move between two
+	// checks to count as active.
+	pausedFraction = 16
 )
 
 // Time.
 const (
-	// growPeriod is the time within which all of a window must be read for it to grow.
-	growPeriod = 250 * time.Millisecond
-	// idlePeriod is the time between idle checks. Grown memory is freed after one
-	// or two of these without traffic.
-	idlePeriod = time.Second
+	// distantRoundTrip is the round trip from which a peer counts as distant.
+	distantRoundTrip = 500 * time.Microsecond
+	// maxRoundTrip bounds the round trip from which timers are set.
+	maxRoundTrip = 5 * time.Second
+	// roundTripLifetime is how long a measurement of the round trip is used.
+	roundTripLifetime = 100 * time.Millisecond
+
+	// A window grows if half of it is read within growRoundTrips, or within minGrowPeriod.
+	growRoundTrips = 3
+	minGrowPeriod  = 125 * time.Millisecond
+
+	// idlePeriod is the shortest idle period. Grown memory is freed after one or two
+	// of these without traffic.
+	idlePeriod          = time.Second
+	checksPerIdlePeriod = 10
+	// pauseRoundTrips is the fewest round trips between two idle checks.
+	pauseRoundTrips = 2
+
+	// proofDelay is how long writing must pause before a proof of delivery is asked for.
+	proofDelay = 10 * time.Millisecond
+	// graceRoundTrips is the fewest round trips for which a peer that has closed is
+	// told that this end has too.
+	graceRoundTrips = 4
+	// localCompletionWait bounds a wait for a completion that needs nothing of the peer.
+	localCompletionWait = 10 * time.Millisecond
+
+	// minHoldTime is the shortest time for which small writes may be held to join them.
+	minHoldTime = 250 * time.Microsecond
 	// spillDelay is how long a full window goes unread before it spills to the heap.
+	// It measures the reader, and so does not depend on the round trip.
 	spillDelay = 5 * time.Millisecond
 )

@@ -27,11 +27,13 @@ var errNoRoom = errors.New("no room")
 
 // SetObserver has f called after each event, unless a WaitEvent is in progress
 // and reports the event by returning. f is called without the lock. The stream is
-// not polled until f returns.
+// not polled until f returns. It also stops asking for proofs of delivery by itself,
+// because its owner has its own acknowledgements.
 func (c *Conn) SetObserver(f func()) {
 	c.driver.Lock()
 	defer c.driver.Unlock()
 	c.events.observer = f
+	c.out.proofs.automatic = false
 	c.driver.SetLazyPolling(false)
 }
 
@@ -124,15 +126,24 @@ func (c *Conn) WriteSpace() (n int) {
 	c.driver.Lock()
 	defer c.driver.Unlock()
 	out := &c.out
-	if out.outOfCredit() || out.queue.freeSlots() <= maxParts+controlSlots {
-		return 0
+	if out.credits() == 0 || out.queue.freeSlots() <= maxParts+controlSlots {
+		return out.held.space()
 	}
 	for _, target := range out.targets {
 		n += int(min(target.len, MaxWindow/2))
 	}
+	held := out.held.len()
 	// A full bounce buffer counts as one byte, because it grows only when a write
 	// finds it full.
-	return min(n, max(out.queue.freeBytes(), 1))
+	return min(n-held, max(out.queue.freeBytes()-held, 1))
+}
+
+// Joining reports whether a small write would now be held, to be joined with later
+// ones. Only an event ends that.
+func (c *Conn) Joining() bool {
+	c.driver.Lock()
+	defer c.driver.Unlock()
+	return c.out.messagesScarce()
 }
 
 // TryWrite writes as much of head and then body as there is room for now, and

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"math/bits"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -54,7 +55,9 @@ func Dial(ctx context.Context, p verbs.Provider, path provider.Path, cfg Config)
 	hello.version = extensionVersion
 	hello.Probe = cfg.Probe
 	hello.Racing = cfg.Racing
+	began := time.Now()
 	reply, err := qp.Connect(ctx, connectParams(&hello))
+	c.roundTrip.handshake = time.Since(began)
 	if err == nil {
 		c.peer, err = ParseHello(reply.PrivateData)
 	}
@@ -62,12 +65,12 @@ func Dial(ctx context.Context, p verbs.Provider, path provider.Path, cfg Config)
 		c.Abort()
 		return nil, verbs.AtStage(verbs.StageConnect, withRefusalReason(err))
 	}
-	// On iWARP the accepting end may not be allowed to send until it has received
-	// something. An announcement is that first message.
-	if !c.peer.Extended() || !qp.Info().PeerMaySendFirst {
-		c.in.announce = announceActive
-	}
 	c.start()
+	// On iWARP the accepting end may not be allowed to send until it has received
+	// something.
+	if !c.peer.Extended() || !qp.Info().PeerMaySendFirst {
+		c.sendFirstMessage()
+	}
 	return c, nil
 }
 
@@ -88,10 +91,12 @@ func Accept(ctx context.Context, req verbs.Request, peer Hello, cfg Config) (*Co
 	}
 	hello.version = peer.version
 	hello.Probe = peer.Probe
+	began := time.Now()
 	if err := req.Accept(ctx, connectParams(&hello)); err != nil {
 		c.Abort()
 		return nil, verbs.AtStage(verbs.StageAccept, err)
 	}
+	c.roundTrip.handshake = time.Since(began)
 	c.peer = peer
 	c.start()
 	return c, nil
@@ -99,6 +104,7 @@ func Accept(ctx context.Context, req verbs.Request, peer Hello, cfg Config) (*Co
 
 func newConn(qp verbs.QP, cfg *Config) *Conn {
 	c := &Conn{qp: qp, timeout: cfg.Timeout(), account: newAccount(qp)}
+	c.roundTrip.qp = qp
 	c.closing.postCloseWrite.used = cfg.NoPostCloseWrite
 	c.in.placer, _ = qp.(verbs.DirectPlacer)
 	c.driver.Init(qp, (*handler)(c))
@@ -129,7 +135,7 @@ func (c *Conn) prepare(cfg *Config) (Hello, error) {
 		Extension:   cfg.Extension,
 		credits:     c.in.granted,
 		table:       remoteBuffer{addr: table.Addr, key: table.RemoteKey, len: tableSlots},
-		firstBuffer: c.in.window.announce(),
+		firstBuffer: c.in.window.announceBase(),
 	}, nil
 }
 
@@ -141,6 +147,9 @@ func (c *Conn) allocate(caps verbs.Caps, maxWindow int) error {
 	out.queue = sendQueue{depth: sendDepth, maxInline: caps.MaxInline, immediate: caps.Immediate}
 	in.queue.depth = min(caps.RecvDepth, queueDepth)
 	out.direct = sendsDirectly(caps)
+	scale := (maxWindow + DefaultMaxWindow - 1) / DefaultMaxWindow
+	out.pieceLen = scale * pieceLen
+	out.joinedLen = scale * joinedLen
 	if caps.Offloaded {
 		out.maxLockedWrite = caps.MaxInline
 	}
@@ -150,7 +159,7 @@ func (c *Conn) allocate(caps verbs.Caps, maxWindow int) error {
 	if out.direct {
 		bounceLen = 0
 		// Everything is sent inline, so a control buffer is free again after one batch.
-		controlLen = maxControlBatch * slotLen
+		controlLen = maxBatch * slotLen
 	}
 	wordsLen := in.queue.depth * wordLen
 	if caps.Immediate {
@@ -170,7 +179,10 @@ func (c *Conn) allocate(caps verbs.Caps, maxWindow int) error {
 	in.queue.words = cut(wordsLen)
 	out.bounce.shrink(&out.queue)
 	if out.direct {
-		out.queue.byteLimit = max(maxWindow, guaranteedBuffer)
+		// The extra quarter covers bytes that have arrived, but have had no completion.
+		window := max(maxWindow, guaranteedBuffer)
+		out.queue.signalBytes = window / 4
+		out.queue.byteLimit = window + out.queue.signalBytes
 	}
 	return nil
 }
@@ -194,7 +206,7 @@ func (c *Conn) registerBase(caps verbs.Caps, maxWindow, extra int) (verbs.Segmen
 	}
 	window := *region
 	window.Buf = region.Buf[:baseWindow]
-	c.in.window.init(&c.account, &window, maxWindow)
+	c.in.window.init(&c.account, &c.roundTrip, &window, maxWindow)
 	if caps.Unregistered {
 		return verbs.Segment{Buf: make([]byte, extra)}, nil
 	}
@@ -214,13 +226,27 @@ func (c *Conn) start() {
 	} else if prover, ok := c.qp.(verbs.Prover); ok && c.qp.Caps().Quirks.EarlyCompletion {
 		prover.ProveWith(in.window.base.region.Segment(proofByteOffset, 1), c.peer.table.addr, c.peer.table.key)
 	}
+	out.proofs.byCompletion = !c.qp.Caps().Quirks.EarlyCompletion
+	out.proofs.automatic = c.canProve()
 	out.creditLimit = c.peer.credits - out.spareCredits
+	out.scarceCredits = max(c.peer.credits/3, out.spareCredits) - out.spareCredits
 	out.targets = append(make([]remoteBuffer, 0, tableSlots), c.peer.firstBuffer)
 	in.window.peerSlots = int(min(c.peer.table.len, tableSlots))
 	// The buffers in the handshake count as slot 0 of each table.
 	out.nextSlot = 1
 	in.peerSlot = 1 % c.peer.table.len
-	c.flushControlMayUnlock()
 	c.driver.SetLazyPolling(true)
 	c.driver.Start()
+}
+
+// sendFirstMessage sends a credit message, only so that the peer has received
+// something. It takes the lock.
+func (c *Conn) sendFirstMessage() {
+	c.driver.Lock()
+	defer c.driver.Unlock()
+	if c.err == nil && c.out.queue.posted.requests == 0 {
+		c.out.queue.addWord(c.grantCredit())
+		c.postMayUnlock(nil)
+		c.flushControlMayUnlock()
+	}
 }

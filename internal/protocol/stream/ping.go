@@ -2,8 +2,6 @@ package stream
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"net"
 	"time"
 
@@ -13,14 +11,10 @@ import (
 // Ping measures the round trip by timing a proof of delivery, which the peer's
 // application never sees.
 func (c *Conn) Ping(ctx context.Context) (time.Duration, error) {
-	if prover, ok := c.qp.(verbs.Prover); ok && !prover.Proves() {
-		return 0, fmt.Errorf("%w: this iWARP peer answers nothing that is safe to send it", errors.ErrUnsupported)
+	if !c.canProve() {
+		return 0, errNoProof
 	}
-	stop := context.AfterFunc(ctx, func() {
-		c.driver.Lock()
-		defer c.driver.Unlock()
-		c.driver.Wake()
-	})
+	stop := c.wakeWhenDone(ctx)
 	defer stop()
 	c.driver.Lock()
 	defer c.driver.Unlock()

@@ -66,7 +66,7 @@ func TestYieldBehindAnUnclaimedWrite(t *testing.T) {
 	_, err := client.Ping(t.Context())
 	require.NoError(t, err)
 	client.driver.Lock()
-	require.Eventually(t, is(func() bool { return server.in.announce == announceReclaiming }), time.Minute, time.Millisecond)
+	require.Eventually(t, is(func() bool { return server.in.reclaiming }), time.Minute, time.Millisecond)
 	if len(client.out.targets) > 0 {
 		client.out.queue.addData(verbs.Segment{Buf: []byte("x")}, client.out.targets[0])
 	}
@@ -74,7 +74,7 @@ func TestYieldBehindAnUnclaimedWrite(t *testing.T) {
 	err = client.qp.PostSend(client.out.queue.seal())
 	client.out.queue.reset()
 	require.NoError(t, err)
-	require.Eventually(t, is(func() bool { return server.in.announce != announceReclaiming }), time.Minute, time.Millisecond)
+	require.Eventually(t, is(func() bool { return !server.in.reclaiming }), time.Minute, time.Millisecond)
 	client.driver.Unlock()
 
 	client.Abort()

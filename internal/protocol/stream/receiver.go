@@ -21,26 +21,13 @@ type receiver struct {
 	queue    recvQueue
 	granted  uint16 // the credit limit that the peer was last sent
 	peerSlot uint32 // where in the peer's table the next announcement goes
-	announce announceState
+	// reclaiming means that the peer has been sent controlReclaim. Nothing is announced
+	// until its controlYield arrives.
+	reclaiming bool
 
 	placer    verbs.DirectPlacer // the queue pair, or nil if it has no direct placement
 	placement verbs.Placement
 }
-
-// An announceState says whether free chunks of the window are announced to the peer.
-//
-//	announceDeferred -> announceActive <-> announceReclaiming
-//
-// Announcing begins with the peer's first data message, or in Dial if the dialer
-// has to send first. The idle check pauses it by sending controlReclaim, and the
-// peer's controlYield resumes it.
-type announceState uint8
-
-const (
-	announceDeferred   announceState = iota // the peer has only the chunk from the handshake
-	announceActive                          // each chunk is announced as it comes free
-	announceReclaiming                      // the peer has been asked to give its chunks back
-)
 
 // handleMessage acts on one word from the peer. An error ends the stream.
 func (c *Conn) handleMessage(done *verbs.Completion) error {
@@ -60,6 +47,7 @@ func (c *Conn) handleMessage(done *verbs.Completion) error {
 	case opData:
 		return c.handleData(int(w.value()))
 	case opCredit:
+		c.closing.progress++
 		c.out.creditLimit = uint16(w) - c.out.spareCredits
 		if w&creditAnnounces != 0 || !c.peer.Extended() {
 			return c.takeAnnouncement()
@@ -77,9 +65,6 @@ func (c *Conn) handleMessage(done *verbs.Completion) error {
 // handleData records that the peer has written n bytes into the window.
 func (c *Conn) handleData(n int) error {
 	c.in.queue.dataMessages++
-	if c.in.announce == announceDeferred {
-		c.in.announce = announceActive
-	}
 	if n == 0 {
 		return nil
 	}
@@ -123,16 +108,17 @@ func (c *Conn) handleControl(ctl control) {
 	case controlDisconnect:
 		c.closing.peer = endClosed
 	case controlShutdown:
-		c.closing.peer = max(c.closing.peer, endWriteShutdown)
-		c.requestShutdownProof()
+		if !c.closing.peerDoneWriting() {
+			c.closing.peer = endWriteShutdown
+			c.requestShutdownProof()
+		}
 	case controlCommit:
 		c.committed = true
 	case controlReclaim:
-		c.out.targets = c.out.targets[:0]
 		c.out.controls.add(controlYield)
 	case controlYield:
-		if c.in.announce == announceReclaiming {
-			c.in.announce = announceActive
+		if c.in.reclaiming {
+			c.in.reclaiming = false
 			c.in.window.dropUnfilled()
 		}
 	}

@@ -8,6 +8,9 @@ type sender struct {
 	turn   progress.Turn // lets one write run at a time, and holds the write deadline
 	queue  sendQueue
 	bounce bounceBuffer
+	held   heldData
+	// pieceLen and joinedLen are the constants of those names, scaled to the largest window.
+	pieceLen, joinedLen int
 	// direct means that the back end takes data straight from the caller's
 	// memory, so there is no bounce buffer.
 	direct bool
@@ -22,7 +25,7 @@ type sender struct {
 	postFailed bool
 
 	controls controlSet // control messages that wait to be sent
-	proof    proof
+	proofs   proofState
 
 	// The peer's flow control.
 	targets      []remoteBuffer // the unfilled buffers that it has announced, oldest first
@@ -30,6 +33,8 @@ type sender struct {
 	messages     uint16         // data messages sent, modulo 65536
 	creditLimit  uint16         // the value of messages at which sending must stop
 	spareCredits uint16         // credits that are left unused; creditLimit excludes them
+	// scarceCredits is the number of credits from which small writes are joined.
+	scarceCredits uint16
 
 	// parts holds the pieces of the write in progress. It is here to save an
 	// allocation.
@@ -48,36 +53,11 @@ const (
 	postAwaited           // as postBusy, and another goroutine waits in awaitPost
 )
 
-func (s *sender) posting() bool     { return s.post != postIdle }
-func (s *sender) outOfCredit() bool { return s.messages == s.creditLimit }
+func (s *sender) posting() bool   { return s.post != postIdle }
+func (s *sender) credits() uint16 { return s.creditLimit - s.messages }
 
-// A proof tracks a proof of delivery.
-type proof struct {
-	state proofState
-	// localOnly means that it is enough for the last message to have left this host.
-	localOnly bool
-	pos       queuePos // where the proof was posted
-}
-
-// A proofState is the progress of a proof. A new proof may be wanted in any
-// state, and then takes the place of the old one.
-//
-//	proofNone -> proofWanted -> proofPosted -> proofDelivered
-type proofState uint8
-
-const (
-	proofNone      proofState = iota
-	proofWanted               // it goes into the next batch that has room
-	proofPosted               // it is in the send queue
-	proofDelivered            // everything up to it has reached the peer
-)
-
-// complete records that the request at pos has completed.
-func (p *proof) complete(pos queuePos) {
-	if p.state == proofPosted && pos == p.pos {
-		p.state = proofDelivered
-	}
-}
+// written returns how many bytes writes have accepted.
+func (s *sender) written() int64 { return s.queue.posted.bytes + int64(s.held.len()) }
 
 // postMayUnlock posts the batch. If there are parts in toCopy, it first copies them
 // into the memory of the first request, which is in the bounce buffer. It drops
@@ -120,7 +100,6 @@ func (c *Conn) awaitPost() {
 // handleSendDone records that all requests up to pos have completed.
 func (c *Conn) handleSendDone(pos queuePos) {
 	c.out.queue.done = pos
-	c.out.proof.complete(pos)
-	c.closing.shutdownProof.complete(pos)
+	c.completeProofs()
 	c.out.bounce.freeRetired(&c.out.queue)
 }

@@ -29,6 +29,8 @@ type sendQueue struct {
 	maxInline int
 	immediate bool // a Write can carry a word as immediate data
 	byteLimit int  // bounds the data in flight
+	// signalBytes is the most data that is posted without asking for a completion.
+	signalBytes int
 
 	posted   queuePos // the end of the last request that was added
 	signaled queuePos // the end of the last request that asks for a completion
@@ -45,6 +47,14 @@ type sendQueue struct {
 
 func (q *sendQueue) freeSlots() int { return q.depth - int(q.posted.sub(q.done).requests) }
 func (q *sendQueue) freeBytes() int { return q.byteLimit - int(q.posted.sub(q.done).bytes) }
+
+// setBounceSize limits the data in flight to a bounce buffer's size. Its memory
+// comes free at each completion, and on a slow link completions may be an adapter's
+// only sign of progress, so a large buffer has many.
+func (q *sendQueue) setBounceSize(size int) {
+	q.byteLimit = size
+	q.signalBytes = min(max(size/8, baseBounce/4), 2*pieceLen)
+}
 
 // reached reports whether all requests up to pos have completed.
 func (q *sendQueue) reached(pos queuePos) bool { return q.done.requests >= pos.requests }
@@ -109,13 +119,18 @@ func (q *sendQueue) signal() {
 	q.signaled = q.posted
 }
 
-// seal returns the batch, ready to post. It asks for a completion once in each
-// quarter of the queue. That is seldom, yet a full queue always has one coming.
-func (q *sendQueue) seal() []verbs.SendWR {
+// signalIfDue asks for a completion once in each quarter of the queue, and after
+// signalBytes. That is seldom, yet a full queue always has one coming.
+func (q *sendQueue) signalIfDue() {
 	unsignaled := q.posted.sub(q.signaled)
-	if int(unsignaled.requests) >= q.depth/4 || int(unsignaled.bytes) >= q.byteLimit/4 {
+	if int(unsignaled.requests) >= q.depth/4 || int(unsignaled.bytes) >= q.signalBytes {
 		q.signal()
 	}
+}
+
+// seal returns the batch, ready to post.
+func (q *sendQueue) seal() []verbs.SendWR {
+	q.signalIfDue()
 	return q.batch
 }
 

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -28,6 +27,8 @@ type chunk struct {
 	buf    []byte
 	filled int // how much of buf the peer has written
 	read   int // how much of that has been read
+	// joined means that the next chunk was announced with this one, as one buffer.
+	joined bool
 }
 
 // A window is a stream's receive memory. It does no I/O.
@@ -36,6 +37,7 @@ type chunk struct {
 // until they have been read, so chunks can belong to several rings at once.
 type window struct {
 	account   *account
+	roundTrip *roundTrip
 	maxSize   int // zero once the window has been released
 	peerSlots int // how many unfilled chunks the peer can remember
 
@@ -46,31 +48,41 @@ type window struct {
 
 	// spilled holds the oldest unread bytes, if they were moved to make room.
 	spilled bytes.Buffer
-	unread  int // bytes in spilled and chunks
+	// spillCharge is how much of spilled is counted in the budget. See unpin.
+	spillCharge int
+	unread      int // bytes in spilled and chunks
+	unfilled    int // bytes of chunks that the peer has yet to write
 
-	// A round is the reading of one window's worth of bytes. Its duration decides
-	// whether the window grows.
-	roundBytes int
-	roundStart time.Time
+	round round
 }
 
-// init makes the base ring from the part of region that follows the table and the
-// byte for proofs.
-func (w *window) init(a *account, region *verbs.Region, maxSize int) {
-	const start = proofByteOffset + slotLen
+// init makes the base ring in region.
+func (w *window) init(a *account, rt *roundTrip, region *verbs.Region, maxSize int) {
 	w.account = a
+	w.roundTrip = rt
 	w.maxSize = maxSize
-	w.peerSlots = 1
-	w.base = chunkRing{region: region, start: start, chunkSize: (len(region.Buf) - start) / 2, chunks: 2}
+	w.base = chunkRing{region: region, start: baseStart, chunkSize: baseChunk, chunks: 2}
 	w.current = &w.base
-	w.roundStart = time.Now()
 }
 
 func (w *window) grown() bool { return w.current != &w.base }
 
-// canAnnounce reports whether a chunk is free, and the peer has a slot for it.
+// canAnnounce reports whether a chunk is free, the peer has a slot for it, and filling
+// it would keep the unread data within its limit. Without that last check, a ring
+// and the one that it replaced could both be full.
 func (w *window) canAnnounce() bool {
-	return w.current.announced < w.current.chunks && len(w.chunks)-w.filling < w.peerSlots
+	r := w.current
+	return r.announced < r.chunks && len(w.chunks)-w.filling < w.peerSlots &&
+		w.unread+w.unfilled+r.chunkSize <= w.maxSize+guaranteedBuffer
+}
+
+// announceBase returns both chunks of the base ring as one buffer, because the
+// handshake has room for only one.
+func (w *window) announceBase() remoteBuffer {
+	buffer := w.announce()
+	buffer.len += w.announce().len
+	w.chunks[0].joined = true
+	return buffer
 }
 
 // announce takes the next free chunk, and returns it as the peer will name it.
@@ -79,22 +91,43 @@ func (w *window) announce() remoteBuffer {
 	offset := r.start + r.next*r.chunkSize
 	r.next = (r.next + 1) % r.chunks
 	r.announced++
+	w.unfilled += r.chunkSize
 	w.chunks = append(w.chunks, chunk{ring: r, offset: offset, buf: r.region.Buf[offset : offset+r.chunkSize]})
 	return remoteBuffer{addr: r.region.Addr + uint64(offset), key: r.region.RemoteKey, len: uint32(r.chunkSize)}
 }
 
 // markFilled records that the peer has written n more bytes.
 func (w *window) markFilled(n int) error {
-	if w.filling == len(w.chunks) || n > len(w.chunks[w.filling].buf)-w.chunks[w.filling].filled {
+	if n > w.bufferRoom() {
 		return fmt.Errorf("%w: the peer claims %d bytes that do not fit the buffer it was given", verbs.ErrProtocol, n)
 	}
-	c := &w.chunks[w.filling]
-	c.filled += n
 	w.unread += n
-	if c.filled == len(c.buf) {
-		w.filling++
+	w.unfilled -= n
+	if n >= baseChunk/2 && !w.grown() {
+		w.round.burst = true
+	}
+	for n > 0 {
+		c := &w.chunks[w.filling]
+		filled := min(n, len(c.buf)-c.filled)
+		c.filled += filled
+		n -= filled
+		if c.filled == len(c.buf) {
+			w.filling++
+		}
 	}
 	return nil
+}
+
+// bufferRoom returns how many bytes are left in the buffer that the peer is filling.
+func (w *window) bufferRoom() int {
+	if w.filling == len(w.chunks) {
+		return 0
+	}
+	c := &w.chunks[w.filling]
+	if c.joined {
+		return 2*len(c.buf) - c.filled
+	}
+	return len(c.buf) - c.filled
 }
 
 // peek returns the oldest unread bytes that are contiguous. There must be some.
@@ -115,12 +148,10 @@ func (w *window) consume(n int) {
 		w.spilled.Next(n)
 		if w.spilled.Len() == 0 {
 			w.spilled = bytes.Buffer{} // frees its memory
+			w.releaseSpillCharge()
 		}
 	}
-	w.roundBytes += n
-	if w.roundBytes >= w.current.size() {
-		w.resize()
-	}
+	w.countRead(n)
 }
 
 // advance moves past n bytes of the oldest chunk, and frees the chunk at its end.
@@ -155,40 +186,6 @@ func (w *window) use(r *chunkRing) {
 	}
 }
 
-// resize ends a round. It grows a window that was read quickly, and shrinks one
-// that is well over its share of the budget.
-func (w *window) resize() {
-	now := time.Now()
-	busy := now.Sub(w.roundStart) < growPeriod
-	w.roundBytes = 0
-	w.roundStart = now
-	if w.maxSize == 0 || (!busy && !w.grown()) {
-		return
-	}
-	size := len(w.current.region.Buf)
-	share := w.account.share()
-	want := size
-	switch {
-	case size > 2*share:
-		want = size / growthFactor
-	case busy && min(size*growthFactor, w.maxSize) <= share:
-		want = min(size*growthFactor, w.maxSize)
-	case busy && size*2 <= min(share, w.maxSize):
-		want = size * 2
-	}
-	if want == size {
-		return
-	}
-	if want <= baseWindow {
-		w.use(&w.base)
-		return
-	}
-	if region := w.account.alloc(want, verbs.RemoteWrite); region != nil {
-		n := max(min(w.peerSlots, windowChunks, want/minChunk), 2)
-		w.use(&chunkRing{region: region, chunkSize: want / n, chunks: n})
-	}
-}
-
 // needsSpill reports whether the window is full, although less than
 // guaranteedBuffer is unread.
 func (w *window) needsSpill() bool {
@@ -202,6 +199,30 @@ func (w *window) spillFullChunks() {
 	}
 }
 
+// needsUnpinning reports whether a full chunk keeps a grown ring registered, although
+// the window has shrunk and the system limits such memory.
+func (w *window) needsUnpinning() bool {
+	return w.account.pinned() && !w.grown() && w.filling > 0 && w.chunks[0].ring != &w.base
+}
+
+// unpin moves the data of a paused reader to the heap, if the heap's budget has room
+// for it, so that other streams can have the lockable memory.
+func (w *window) unpin() {
+	n := w.unread - w.spilled.Len()
+	if heapBudget.reservePaused(n) {
+		w.spillCharge += n
+		w.spilled.Grow(n)
+		w.spillFullChunks()
+	}
+}
+
+func (w *window) releaseSpillCharge() {
+	if w.spillCharge > 0 {
+		heapBudget.releasePaused(w.spillCharge)
+		w.spillCharge = 0
+	}
+}
+
 func (w *window) spillOldest() {
 	c := &w.chunks[0]
 	w.spilled.Write(c.buf[c.read:c.filled])
@@ -211,6 +232,7 @@ func (w *window) spillOldest() {
 // dropUnfilled takes back the announced space that the peer has not filled. The
 // caller must know that the peer will never write there.
 func (w *window) dropUnfilled() {
+	w.unfilled = 0
 	for len(w.chunks) > w.filling {
 		last := &w.chunks[len(w.chunks)-1]
 		if last.filled > last.read {
@@ -238,6 +260,7 @@ func (w *window) release(keepUnread bool) {
 		}
 		w.spillOldest()
 	}
+	w.releaseSpillCharge()
 	_ = w.base.region.Close() // the stream has already failed
 	w.base.region = nil
 }

@@ -43,28 +43,30 @@ func TestStockPeer(t *testing.T) {
 func TestBigEndianPeer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var table remoteBuffer
-		c, peer := openWithRawPeer(t, models["iwarp"], func(qp *modelQP) Hello {
+		c, peer := openWithRawPeer(t, models["software"], func(qp *modelQP) Hello {
 			h := plainHello(qp)
 			h.bigEndian = true
 			table = h.table
 			return h
 		})
-		peer.write(peer.stream.firstBuffer, []byte("abc"))
+		data := randomBytes(baseChunk + 3)
+		peer.write(peer.stream.firstBuffer, data)
 		require.NoError(t, peer.qp.PostSend([]verbs.SendWR{{
-			Op: verbs.OpSend, Flags: verbs.Inline, Segments: []verbs.Segment{{Buf: []byte{0, 0, 0, 3}}},
+			Op: verbs.OpSend, Flags: verbs.Inline,
+			Segments: []verbs.Segment{{Buf: binary.BigEndian.AppendUint32(nil, uint32(len(data)))}},
 		}}))
-		got := make([]byte, 8)
+		got := make([]byte, len(data)+1)
 		n, err := c.Read(got)
 		require.NoError(t, err)
-		require.Equal(t, "abc", string(got[:n]))
+		require.Equal(t, data, got[:n])
 
 		peer.receivedWords()
 		slot, err := peer.qp.domain.Lease(table.key, table.addr+slotLen, slotLen, verbs.RemoteWrite)
 		require.NoError(t, err)
 		defer slot.Release()
-		second := peer.stream.firstBuffer
-		second.addr += uint64(second.len)
-		require.Equal(t, second, parseRemoteBuffer(slot.Buf, binary.BigEndian))
+		firstHalf := peer.stream.firstBuffer
+		firstHalf.len /= 2
+		require.Equal(t, firstHalf, parseRemoteBuffer(slot.Buf, binary.BigEndian))
 	})
 }
 
@@ -82,7 +84,7 @@ func TestMessagesVersion1(t *testing.T) {
 			for _, wr := range wrs {
 				if wr.Op == verbs.OpSend {
 					words = append(words, hex.EncodeToString(wr.Segments[0].Buf))
-				} else if slot == nil {
+				} else if len(wr.Segments) > 0 && len(wr.Segments[0].Buf) == slotLen {
 					slot = slices.Clone(wr.Segments[0].Buf)
 				}
 			}
@@ -94,12 +96,13 @@ func TestMessagesVersion1(t *testing.T) {
 			return since
 		}
 		client, server := openPair(t, &spyQP{modelQP: a, posting: spy}, &spyQP{modelQP: b, posting: spy}, 1, Config{})
-		require.Equal(t, "b81f0000", hex.EncodeToString(slot[12:]), "a slot ends with a length of 8120")
+		client.sendFirstMessage()
 		require.NoError(t, client.Commit())
-		transfer(t, client, server, 0x102)
+		transfer(t, client, server, baseChunk)
 		time.Sleep(time.Second)
-		require.Equal(t, []string{"60000180", "100000e0", "02010000", "61000180"}, sent(),
-			"a buffer with a limit of 96, commit, data, a buffer with a limit of 97")
+		require.Equal(t, []string{"60000080", "100000e0", "b81f0000", "61000180"}, sent(),
+			"a limit of 96, commit, data, a buffer with a limit of 97")
+		require.Equal(t, "b81f0000", hex.EncodeToString(slot[12:]), "a slot ends with a length of 8120")
 
 		transfer(t, client, server, 1<<20)
 		time.Sleep(3 * idlePeriod)

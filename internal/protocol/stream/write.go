@@ -1,8 +1,6 @@
 package stream
 
 import (
-	"slices"
-
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -11,7 +9,8 @@ import (
 // a reader.
 const scratchLen = 64 << 10
 
-// Write is as for net.Conn. It returns once the data has been posted.
+// Write is as for net.Conn. It returns once the data has been posted, or
+// is held to be sent with the writes that follow.
 func (c *Conn) Write(p []byte) (n int, err error) {
 	out := &c.out
 	c.driver.Lock()
@@ -39,17 +38,22 @@ func (c *Conn) trySendInline(p []byte) bool {
 	if len(p) == 0 || out.turn.Taken() || out.posting() || out.postFailed || c.writeError() != nil {
 		return false
 	}
-	if len(out.targets) == 0 || out.outOfCredit() || uint32(len(p)) > out.targets[0].len {
+	if out.held.buf != nil || out.messagesScarce() {
 		return false
 	}
-	if q.freeSlots() <= 1+controlSlots || q.freeBytes() < len(p) {
+	if len(out.targets) == 0 || uint32(len(p)) > out.targets[0].len || q.freeBytes() < len(p) {
 		return false
 	}
 	q.addData(verbs.Segment{Buf: p}, out.targets[0])
-	c.endMessage(len(p), false)
+	c.endMessage(len(p))
+	if out.wantsCompletion() {
+		q.signal()
+	}
+	c.piggybackControl()
 	err := c.qp.PostSend(q.seal())
 	out.postFailed = err != nil
 	q.reset()
+	c.scheduleProof()
 	return true
 }
 
@@ -107,20 +111,21 @@ func (c *Conn) sendMayUnlock(parts [][]byte, size int, region *verbs.Region) (se
 		return c.closing.postCloseWrite.Result(size, err)
 	}
 	for sent < size {
-		n, err := c.awaitRoom(len(parts))
-		if err != nil {
+		if err := c.awaitRoom(len(parts)); err != nil {
 			if sent == 0 {
 				return c.closing.postCloseWrite.Result(size, err)
 			}
 			return sent, err
 		}
-		n = c.sendMessageMayUnlock(parts, min(n, size-sent), region)
-		sent += n
-		for len(parts) > 1 && n >= len(parts[0]) {
-			n -= len(parts[0])
-			parts = parts[1:]
+		var n int
+		if c.shouldHold(size - sent) {
+			n = c.hold(parts)
+			parts = skipBytes(parts, n)
+		} else {
+			n, parts = c.postDataMayUnlock(parts, size-sent, region)
 		}
-		parts[0] = parts[0][n:]
+		sent += n
+		c.scheduleProof()
 		c.flushControlMayUnlock()
 	}
 	return sent, nil
@@ -131,27 +136,32 @@ func (c *Conn) writeError() error {
 	return WriteError(&c.out.turn, c.closing.local != endOpen, c.closing.peer == endClosed, c.err)
 }
 
-// awaitRoom waits until a message with the given number of parts can be sent, and
-// returns the most bytes that it may have. It may drop the lock.
-func (c *Conn) awaitRoom(parts int) (int, error) {
+// awaitRoom waits until more bytes can join the held ones, or else until a message
+// with the given number of parts can be sent. It may drop the lock.
+func (c *Conn) awaitRoom(parts int) error {
 	out := &c.out
 	q := &out.queue
 	for {
 		if err := c.writeError(); err != nil {
-			return 0, err
+			return err
 		}
 		switch {
+		case out.held.space() > 0:
+			return nil
 		case out.posting():
 			c.awaitPost()
 			continue
 		case out.postFailed:
 			// Polling is about to fail the stream.
-		case len(out.targets) == 0 || out.outOfCredit():
+		case len(out.targets) == 0 || out.credits() == 0:
 			c.stats.WriteStalls++
 		case q.freeSlots() <= parts+controlSlots:
 			// The send queue is full until a completion comes.
+		case out.held.buf != nil:
+			c.sendControlMayUnlock()
+			continue
 		case q.freeBytes() > 0:
-			return int(min(int64(q.freeBytes()), int64(out.targets[0].len))), nil
+			return nil
 		case !out.direct:
 			grew := out.bounce.grow(q)
 			c.scheduleIdleCheck()
@@ -160,60 +170,8 @@ func (c *Conn) awaitRoom(parts int) (int, error) {
 			}
 		}
 		if out.nonblocking {
-			return 0, errNoRoom
+			return errNoRoom
 		}
 		c.driver.Wait()
-	}
-}
-
-// sendMessageMayUnlock sends at most n bytes from the front of parts as one data
-// message, and returns how many it sent.
-func (c *Conn) sendMessageMayUnlock(parts [][]byte, n int, region *verbs.Region) int {
-	out := &c.out
-	q := &out.queue
-	target := out.targets[0]
-	var toCopy [][]byte
-	switch {
-	case region != nil: // the data is already in registered memory
-		q.addData(verbs.Segment{Buf: parts[0][:n], Key: region.LocalKey}, target)
-	case out.direct || (n <= q.maxInline && len(parts) == 1): // the data goes inline
-		n = min(n, q.maxInline)
-		left := n
-		for i := 0; left > 0; i++ {
-			part := parts[i][:min(left, len(parts[i]))]
-			q.addData(verbs.Segment{Buf: part}, target)
-			target.addr += uint64(len(part))
-			left -= len(part)
-		}
-	default: // the data goes through the bounce buffer
-		seg := out.bounce.next(q)
-		n = min(n, len(seg.Buf), maxBounceCopy)
-		seg.Buf = seg.Buf[:n]
-		q.addData(seg, target)
-		toCopy = parts
-	}
-	c.endMessage(n, region != nil)
-	c.postMayUnlock(toCopy)
-	return n
-}
-
-// endMessage adds the word that ends a data message of n bytes, charges the message
-// to the peer's buffer and credits, and piggybacks credits for the peer.
-func (c *Conn) endMessage(n int, signaled bool) {
-	out := &c.out
-	out.queue.addWord(opData | word(n))
-	if signaled {
-		out.queue.signal()
-	}
-	target := &out.targets[0]
-	target.addr += uint64(n)
-	target.len -= uint32(n)
-	if target.len == 0 {
-		out.targets = slices.Delete(out.targets, 0, 1)
-	}
-	out.messages++
-	c.stats.BytesSent += int64(n)
-	if c.owesCredit(creditPiggybackDivisor) {
-		c.addControl(true)
 	}
 }

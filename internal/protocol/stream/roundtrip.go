@@ -1,0 +1,45 @@
+package stream
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// A roundTrip is the time that a message and its answer take, from which the stream
+// sets its timers and cuts its window.
+type roundTrip struct {
+	qp verbs.QP
+	// handshake is how long the handshake took. It stands in for a measurement that
+	// the back end does not have.
+	handshake time.Duration
+
+	smoothed, least time.Duration
+	updatedAt       time.Time
+}
+
+// current returns the round trip, including the time in queues.
+func (r *roundTrip) current() time.Duration {
+	r.update()
+	return r.smoothed
+}
+
+// distant reports whether the peer is so far away that waiting for it costs more
+// than extra messages and copies do.
+func (r *roundTrip) distant() bool {
+	r.update()
+	return r.least >= distantRoundTrip
+}
+
+// update asks the back end, but not often, because that may cost a system call.
+func (r *roundTrip) update() {
+	now := time.Now()
+	if now.Sub(r.updatedAt) < roundTripLifetime {
+		return
+	}
+	r.updatedAt = now
+	d := r.qp.Delivery()
+	r.smoothed = min(cmp.Or(d.RoundTrip, r.handshake), maxRoundTrip)
+	r.least = cmp.Or(d.MinRoundTrip, r.smoothed)
+}
