@@ -12,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
@@ -143,5 +144,6 @@ func runScript(t *testing.T, script []byte) {
 		n.stop()
 		require.Zero(t, n.Counters().Connections)
 	}
+	require.NoError(t, closing.Wait(t.Context()))
 	require.Zero(t, a.Port(0).Device().QueuePairs()+b.Port(0).Device().QueuePairs())
 }

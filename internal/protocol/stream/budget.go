@@ -76,7 +76,7 @@ func (a *account) share() int {
 	share := a.activeLimit / a.regions / a.budget.holders.Load()
 	// Any stream may pause next. Once many have, windows get smaller as the budget
 	// fills, so that it does not run out all at once.
-	if paused := a.budget.paused.Load(); paused > activeBudget {
+	if paused := a.budget.paused.Load(); paused > a.activeLimit {
 		share = min(share, (a.totalLimit-paused)/crowdedShares)
 	}
 	return int(share)

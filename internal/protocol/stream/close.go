@@ -89,8 +89,9 @@ func (c *Conn) requestShutdownProof() {
 	}
 }
 
-// Close is CloseWith with no options.
-func (c *Conn) Close() error { return c.CloseWith(closing.Options{}) }
+// Close is CloseWith for an owner whose own calls may be blocked, so that interrupting
+// them is no cancellation.
+func (c *Conn) Close() error { return c.CloseWith(closing.Options{Patient: true}) }
 
 // CloseWith ends the stream. It returns nil only if all that was written has reached
 // the peer, or the peer has closed too. Package closing decides how long it waits.

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"bytes"
 	"io"
 	"testing"
 	"testing/synctest"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -96,5 +98,72 @@ func TestCloseDuringCopyTo(t *testing.T) {
 		_, err = io.ReadFull(r, got)
 		require.NoError(t, err)
 		require.Equal(t, "held", string(got))
+	})
+}
+
+func TestCloseOfAnIdleStreamReturnsAtOnce(t *testing.T) {
+	for name, cut := range map[string]bool{"healthy": false, "cut off": true} {
+		t.Run(name, func(t *testing.T) {
+			onModels(t, func(t *testing.T, a, b *modelQP) {
+				a.wire.shape(40*time.Millisecond, 0)
+				client, server := openPair(t, a, b, extensionVersion, Config{})
+				go client.Read(make([]byte, 1)) //nolint:errcheck // it only has to be the poller
+				transfer(t, client, server, 100<<10)
+				time.Sleep(100 * time.Millisecond)
+				if cut {
+					a.wire.cutLink()
+				}
+				start := time.Now()
+				require.NoError(t, client.Close())
+				require.Zero(t, time.Since(start))
+				if !cut {
+					_, err := server.Read(make([]byte, 1))
+					require.Equal(t, io.EOF, err)
+				}
+				require.NoError(t, closing.Wait(t.Context()))
+			})
+		})
+	}
+}
+
+func TestCloseThatInterruptsACallGivesUpOnASilentPeer(t *testing.T) {
+	for name, call := range map[string]func(*Conn){
+		"Read": func(c *Conn) {
+			_, _ = c.Write(make([]byte, 1000))
+			_, _ = c.Read(make([]byte, 1))
+		},
+		"Write": func(c *Conn) { _, _ = c.Write(make([]byte, 1<<20)) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			onModels(t, func(t *testing.T, a, b *modelQP) {
+				client, _ := openPair(t, a, b, extensionVersion, Config{})
+				a.wire.cutLink()
+				go call(client)
+				time.Sleep(300 * time.Millisecond)
+				start := time.Now()
+				require.ErrorIs(t, client.CloseWith(closing.Options{}), closing.ErrUnproven)
+				require.Less(t, time.Since(start), 10*time.Millisecond)
+				require.NoError(t, closing.Wait(t.Context()))
+			})
+		})
+	}
+}
+
+func TestCloseWaitsForAsLongAsThePeerTakesData(t *testing.T) {
+	const timeout = 4 * time.Second
+	onModels(t, func(t *testing.T, a, b *modelQP) {
+		client, server := openPair(t, a, b, extensionVersion, Config{Options: verbs.Options{FailureTimeout: timeout}})
+		transfer(t, client, server, 2<<20)
+		time.Sleep(100 * time.Millisecond)
+		a.wire.shape(time.Millisecond, 400e3/8)
+		data := randomBytes(500_000)
+		_, err := client.Write(data)
+		require.NoError(t, err)
+		start := time.Now()
+		require.NoError(t, client.Close())
+		require.Greater(t, time.Since(start), timeout)
+		got, err := io.ReadAll(server)
+		require.NoError(t, err)
+		require.True(t, bytes.Equal(data, got))
 	})
 }

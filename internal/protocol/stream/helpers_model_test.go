@@ -47,7 +47,11 @@ type modelQP struct {
 	wire   *modelWire
 
 	sends       []verbs.SendWR
-	slots       int // of the send queue, in use
+	unacked     []verbs.SendWR // requests that have arrived, whose acks are on their way
+	acked       uint64
+	ackedAt     time.Time
+	busyUntil   time.Time // when the link will have sent all that was posted
+	slots       int       // of the send queue, in use
 	unsignaled  int
 	frees       []int // the slots that each send completion frees
 	receives    []verbs.RecvWR
@@ -62,7 +66,9 @@ type modelWire struct {
 	changed sync.Cond
 	rng     *rand.Rand
 	cut     bool
-	fault   error // the first violation of the contract
+	delay   time.Duration // each way
+	rate    float64       // in bytes per second, or zero for no limit
+	fault   error         // the first violation of the contract
 }
 
 func newModelPair(tb testing.TB, caps verbs.Caps, seed uint64) (a, b *modelQP) {
@@ -83,7 +89,14 @@ func (q *modelQP) Caps() verbs.Caps     { return q.caps }
 func (q *modelQP) Domain() verbs.Domain { return q.domain }
 func (q *modelQP) Info() verbs.Info     { return verbs.Info{InitiatorDepth: 1} }
 
-func (q *modelQP) Delivery() verbs.Delivery { return verbs.Delivery{} }
+func (q *modelQP) Delivery() verbs.Delivery {
+	q.wire.Lock()
+	defer q.wire.Unlock()
+	return verbs.Delivery{
+		RoundTrip: 2 * q.wire.delay, Acked: q.acked, SinceAck: time.Since(q.ackedAt),
+		Pending: len(q.sends)+len(q.unacked) > 0,
+	}
+}
 
 func (q *modelQP) violate(format string, args ...any) {
 	err := fmt.Errorf(format, args...)
@@ -120,9 +133,20 @@ func (q *modelQP) PostSend(wrs []verbs.SendWR) error {
 			wr.Segments[0].Buf = slices.Clone(wr.Segments[0].Buf)
 		}
 		q.sends = append(q.sends, wr)
-		time.AfterFunc(time.Duration(q.wire.rng.IntN(50))*time.Microsecond, q.carryOne)
+		jitter := time.Duration(q.wire.rng.IntN(50)) * time.Microsecond
+		time.AfterFunc(q.timeToSend(verbs.Len(wr.Segments))+q.wire.delay+jitter, q.carryOne)
 	}
 	return nil
+}
+
+// timeToSend returns how long it is until n more bytes have left.
+func (q *modelQP) timeToSend(n int) time.Duration {
+	if q.wire.rate == 0 {
+		return 0
+	}
+	wait := max(time.Until(q.busyUntil), 0) + time.Duration(float64(n)/q.wire.rate*float64(time.Second))
+	q.busyUntil = time.Now().Add(wait)
+	return wait
 }
 
 func (q *modelQP) carryOne() {
@@ -164,6 +188,26 @@ func (q *modelQP) carryOne() {
 		}
 		q.peer.completions = append(q.peer.completions, done)
 	}
+	q.wire.changed.Broadcast()
+	q.unacked = append(q.unacked, wr)
+	if q.wire.delay == 0 {
+		q.ackOne()
+		return
+	}
+	time.AfterFunc(q.wire.delay, func() {
+		q.wire.Lock()
+		defer q.wire.Unlock()
+		if q.err == nil && !q.wire.cut {
+			q.ackOne()
+		}
+	})
+}
+
+func (q *modelQP) ackOne() {
+	wr := q.unacked[0]
+	q.unacked = q.unacked[1:]
+	q.acked++
+	q.ackedAt = time.Now()
 	q.unsignaled++
 	if wr.Flags&verbs.Signaled != 0 {
 		q.completions = append(q.completions, verbs.Completion{ID: wr.ID, Op: wr.Op})
@@ -223,6 +267,14 @@ func (q *modelQP) Close() error {
 	defer q.wire.Unlock()
 	q.end(net.ErrClosed)
 	return nil
+}
+
+// shape gives the link a round trip, and a rate in bytes per second unless that is zero.
+func (w *modelWire) shape(roundTrip time.Duration, rate float64) {
+	w.Lock()
+	defer w.Unlock()
+	w.delay = roundTrip / 2
+	w.rate = rate
 }
 
 func (w *modelWire) cutLink() {

@@ -73,14 +73,15 @@ func (s *sender) messageLen(size int) int {
 	n := min(size, s.messageRoom())
 	piece := s.pieceLen
 	switch {
-	case s.creditsScarce():
+	case s.creditsScarce() || (!s.direct && s.messagesScarce()):
+		// A full send queue is no reason in software, where polling often empties it.
 		piece = s.joinedLen
 	case s.queue.posted.bytes == 0:
 		// A new connection may send little in its first round trip. This piece fits
 		// in that, and makes the peer grow its window.
 		piece = baseChunk
 	}
-	if n <= piece+piece/3 {
+	if n <= piece+min(piece, s.pieceLen)/3 {
 		return n // a short remainder is not worth a message of its own
 	}
 	return piece

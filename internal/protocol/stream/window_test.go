@@ -1,7 +1,9 @@
 package stream
 
 import (
+	"fmt"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
@@ -45,4 +47,25 @@ func TestCarriesOnWithoutMoreMemory(t *testing.T) {
 		transfer(t, client, server, 1<<20)
 		require.Less(t, server.Stats().Window, baseWindow)
 	})
+}
+
+// A window that has just grown has two rings announced, and both may fill.
+func TestUnreadDataKeepsToItsLimit(t *testing.T) {
+	for _, window := range []int{MinWindow, 1<<20 + 1, DefaultMaxWindow, 5 << 20} {
+		t.Run(fmt.Sprint(window), func(t *testing.T) {
+			onModel(t, models["software"], 1, func(t *testing.T, a, b *modelQP) {
+				client, server := openPair(t, a, b, extensionVersion, Config{MaxWindow: window})
+				go writers["Write"](client, make([]byte, 1000))
+				buf := make([]byte, 64<<10)
+				for read := 0; read < window+guaranteedBuffer; {
+					time.Sleep(time.Millisecond) // for the writer to block
+					require.LessOrEqual(t, client.Stats().BytesSent, int64(read+window+guaranteedBuffer))
+					n, err := server.Read(buf)
+					require.NoError(t, err)
+					read += n
+				}
+				require.Greater(t, server.Stats().Window, window*9/10)
+			})
+		})
+	}
 }

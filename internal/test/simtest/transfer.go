@@ -34,6 +34,7 @@ func Exchange(t *testing.T, client, server *conn.Conn, n int) {
 	g.Go(client.Close)
 	g.Go(server.Close)
 	require.NoError(t, g.Wait())
+	require.NoError(t, conn.WaitForCloses(t.Context()))
 }
 
 // expect reads r to its end, and checks that it held want.

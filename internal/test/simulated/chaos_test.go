@@ -94,7 +94,8 @@ func (s *chaosRun) upload() error {
 	}
 	start = time.Now()
 	err = c.Close()
-	assert.LessOrEqual(s.t, time.Since(start), chaosTimeout)
+	// Progress renews the timeout, and a fault may end just before it runs out.
+	assert.LessOrEqual(s.t, time.Since(start), 4*chaosTimeout)
 	return err
 }
 
