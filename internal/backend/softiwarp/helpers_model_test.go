@@ -147,6 +147,12 @@ func (s *modelSocket) setLimit(d time.Duration) {
 	s.limit = d
 }
 
+func (s *modelSocket) tcpLimit() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.limit
+}
+
 func (s *modelSocket) limitBackoff(time.Duration) {}
 
 func (s *modelSocket) unacked() (int, error) {
@@ -192,4 +198,11 @@ func openModel(t *testing.T, o verbs.Options, agreed negotiated, start func(*qp)
 		q.Close()
 	})
 	return q, s
+}
+
+// outputFrom returns a copy of all but the first n bytes that were written.
+func (s *modelSocket) outputFrom(n int) []byte {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return bytes.Clone(s.output[n:])
 }

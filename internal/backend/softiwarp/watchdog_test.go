@@ -94,3 +94,72 @@ func TestProbesWithoutTCPInfoLeaveNoLongGap(t *testing.T) {
 		}
 	})
 }
+
+// Idle connections to one peer leave the watching to one of them, and TCP must not end
+// the others by itself.
+func TestIdleConnectionsShareOneTimer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var qps []*qp
+		var sockets []*modelSocket
+		for range 100 {
+			q, s := openModel(t, verbs.Options{}, negotiated{}, nil)
+			qps, sockets = append(qps, q), append(sockets, s)
+		}
+		queries := func() (n int) {
+			for _, s := range sockets {
+				s.mu.Lock()
+				n += s.queries
+				s.mu.Unlock()
+			}
+			return n
+		}
+		time.Sleep(time.Second)
+		before := queries()
+		time.Sleep(time.Hour)
+		require.Less(t, queries()-before, 3600/4)
+		for _, s := range sockets {
+			require.Greater(t, s.tcpLimit(), 5*qos.DefaultFailureTimeout)
+			s.cut(time.Hour)
+		}
+		time.Sleep(qos.DefaultFailureTimeout)
+		for _, q := range qps {
+			require.ErrorIs(t, q.failure(), verbs.ErrPeerLost)
+		}
+	})
+}
+
+func TestLastIdleConnectionIsLeftToTCP(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		first, _ := openModel(t, verbs.Options{}, negotiated{}, nil)
+		last, s := openModel(t, verbs.Options{}, negotiated{}, nil)
+		time.Sleep(time.Minute)
+		require.NoError(t, first.Close())
+		time.Sleep(time.Minute)
+		require.Less(t, s.tcpLimit(), qos.DefaultFailureTimeout)
+		require.False(t, last.watchdog.timer.Stop())
+	})
+}
+
+// The model's TCP tries at 26 s and then at 52 s, long after the other connection has closed.
+func TestPeersKeepalivesBridgeALongBackoff(t *testing.T) {
+	for _, peerProbes := range []bool{true, false} {
+		synctest.Test(t, func(t *testing.T) {
+			other, _ := openModel(t, verbs.Options{}, negotiated{}, nil)
+			q, s := openModel(t, verbs.Options{}, negotiated{}, nil)
+			s.cut(30 * time.Second)
+			require.NoError(t, q.PostSend([]verbs.SendWR{{Op: verbs.OpWrite}}))
+			time.Sleep(30 * time.Second)
+			require.True(t, q.Delivery().Starved)
+			require.NoError(t, other.Close())
+			for range 10 {
+				if peerProbes {
+					s.mu.Lock()
+					s.strays++
+					s.mu.Unlock()
+				}
+				time.Sleep(4 * time.Second)
+			}
+			require.Equal(t, peerProbes, q.failure() == nil, q.failure())
+		})
+	}
+}
