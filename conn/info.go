@@ -41,8 +41,12 @@ type Info struct {
 	// FailureTimeout is the bound asked for.
 	FailureTimeout time.Duration
 	// DetectionTime is the longest that a dead peer can go unnoticed on this
-	// connection. Zero means that no bound is known: keepalives are off, or
-	// this end sees no acks on this connection.
+	// connection. Zero means that no bound is known: keepalives are off, this end
+	// sees no acks on this connection, or it sees only TCP's and cannot tell whether
+	// they come from a proxy.
+	//
+	// If the peer is heard on other connections over the same path, it is not dead. A
+	// connection on which nothing gets through then ends within six times as long.
 	//
 	// Software RoCE probes one connection to each peer at a time. It can therefore
 	// take longer to notice that a live peer has dropped an idle connection, if

@@ -17,7 +17,7 @@
 //   - Connection management: cmid, handshake, resolve, routes, pathrecord, dial,
 //     listen, accept, establish, settings.
 //   - Connected queue pairs: qp, limits, post, sendqueue, poll, cq, teardown, failure.
-//   - Liveness: watchdog, liveness, proof.
+//   - Liveness: watchdog, liveness, proof, delivery.
 //   - Datagrams: datagram, datagram_io, sidr, addresshandle.
 //   - Workarounds for particular drivers: quirks and quirks_*. No other file asks
 //     which driver it has.

@@ -23,18 +23,22 @@
 //     accepts. The responder may not send until it has received an FPDU, so the
 //     initiator begins with an empty ready-to-receive (RTR) message.
 //   - A probe is an empty Write, which the peer's TCP has to acknowledge.
+//   - A notice is an empty Write whose address tells another software end something.
+//     A heartbeat is the notice that shows an end to be alive through a proxy.
 //   - siw is Linux's software iWARP driver. Several of its faults need workarounds.
 //
 // # Files
 //
 //   - provider.go, config.go and qp.go define the Provider and the queue pair.
-//   - dial.go, listen.go, accept.go, handshake.go, open.go and startup.go set up
-//     a connection, and close.go ends it.
+//   - dial.go, listen.go, accept.go, handshake.go, negotiate.go, syn.go, open.go
+//     and startup.go set up a connection. close.go and linger.go end it.
 //   - send.go holds the send queue. frame.go, layout.go and batch.go turn it into
-//     FPDUs, transmit.go writes them, and flush.go confirms their delivery.
+//     FPDUs, transmit.go writes them, flush.go confirms their delivery, and
+//     delivery.go reports their progress.
 //   - poll.go implements Poll and Wait. receive.go reads the socket, fpdu.go and
 //     segment.go check the input, and buffers.go and placement.go store it.
-//   - timeouts.go and watchdog.go detect a dead peer.
+//   - timeouts.go and watchdog.go detect a dead peer. path.go shares their evidence
+//     with other connections, and notices.go finds and sees past a proxy.
 //   - socket*.go, iovec_*.go, sys_*.go and flowlabel_linux.go make the system calls.
 //
 // # Goroutines
@@ -45,10 +49,12 @@
 //   - The background writer ([qp.writeInBackground]) starts when output is left
 //     over after a turn of writing, and ends when none is.
 //   - [qp.linger] starts if a queue pair is closed with undelivered output. It ends
-//     when that is delivered, when the peer leaves, or after the failure timeout.
+//     when that is delivered, when the peer leaves, or after the failure timeout
+//     without progress.
 //   - A [portableSocket] reads ahead from its first read until it fails or closes.
-//   - Timers for the watchdog, for flushes and for the first probes run their
-//     functions under tx.mu. [qp.stop] stops them.
+//   - Timers for the watchdog, for flushes, for heartbeats and for the first probes
+//     run their functions under tx.mu. [qp.stop] stops them.
+//   - A path starts a short-lived goroutine to wake a paused watchdog.
 //   - A listener has one goroutine that accepts, and one for each connection whose
 //     Request is not yet queued. Its Close waits for them all.
 //
@@ -58,10 +64,11 @@
 //
 //  1. qp.awaitMu lets one goroutine at a time wait for input on the socket.
 //  2. qp.rx.mu guards the receiver.
-//  3. qp.tx.mu guards the sender and the timers.
+//  3. qp.tx.mu guards the sender, the timers and what the notices have said.
 //  4. qp.mu guards the posted buffers, the completions and the cause of failure.
 //
 // Methods that receive run under rx.mu, and methods that send run under tx.mu.
-// A softmem.Lease may be taken under either. The locks of a listener, a request
+// A softmem.Lease may be taken under either, and the locks of package liveness
+// under tx.mu. The locks of a listener, a request
 // and a portableSocket guard only their own fields, and no other is taken under them.
 package softiwarp
