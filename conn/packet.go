@@ -231,8 +231,10 @@ func (c *PacketConn) checkOpen() error {
 	return nil
 }
 
-// Close frees the port. In connected mode it first waits, for at most the failure
-// timeout, until the messages that were written have reached the peers.
+// Close frees the port. In connected mode it first waits until the messages that were
+// written have reached the peers. It waits as [Conn.Close] does, and can return
+// [ErrUnproven] if it interrupts another call. It does not wait for a connection whose
+// loss a [PeerEvent] has reported.
 //
 // A second Close fails, but it too returns only once the port is free.
 func (c *PacketConn) Close() error {

@@ -185,6 +185,51 @@ func TestPacketCloseReportsUndelivered(t *testing.T) {
 	})
 }
 
+func TestPacketCloseDoesNotWaitForARestartedPeer(t *testing.T) {
+	onFabric(t, simfabric.Config{}, 1, func(t *testing.T, n packetNet) {
+		a, b := n.pair(connectOrFail)
+		a.reaches(b, 1)
+		n.b.Restart()
+		a.send([]byte("never arrives"), b.LocalAddr())
+		n.listen(n.b, packetPort, connectOrFail).reaches(a, 1)
+		require.Len(t, a.eventsOf(conn.PeerChanged), 1)
+		time.Sleep(20 * time.Millisecond)
+		start := time.Now()
+		require.NoError(t, a.Close())
+		require.Zero(t, time.Since(start))
+	})
+}
+
+func TestPacketCloseThatInterruptsARead(t *testing.T) {
+	for name, write := range map[string]func(n packetNet, a, b *packetEnd) int{
+		"cut off": func(n packetNet, a, b *packetEnd) int {
+			n.b.Port(0).Link().Cut()
+			a.send(make([]byte, 1000), b.LocalAddr())
+			return 1
+		},
+		"not reading": func(_ packetNet, a, b *packetEnd) int { return a.fill(b.LocalAddr()) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			onFabric(t, simfabric.Config{}, 1, func(t *testing.T, n packetNet) {
+				a, b := n.pair(connectOrFail)
+				a.reaches(b, 1)
+				a.drain(false)
+				written := write(n, a, b)
+				time.Sleep(100 * time.Millisecond)
+				start := time.Now()
+				require.ErrorIs(t, a.Close(), conn.ErrUnproven)
+				require.Less(t, time.Since(start), 300*time.Millisecond)
+
+				n.b.Port(0).Link().Mend()
+				b.drain(false)
+				require.NoError(t, conn.WaitForCloses(t.Context()))
+				time.Sleep(time.Second)
+				require.EqualValues(t, 1+written, b.Stats().Received)
+			})
+		})
+	}
+}
+
 func TestPacketConnectedPeerVanishes(t *testing.T) {
 	onBothKinds(t, func(t *testing.T, n packetNet) {
 		a, b := n.pair(stays)

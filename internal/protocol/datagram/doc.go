@@ -14,7 +14,7 @@
 //
 // # Files
 //
-//   - table.go and config.go create and close a table.
+//   - table.go and config.go create a table, and close.go closes it and its links.
 //   - socket.go binds one local address, and addr.go names peers.
 //   - send.go and receive.go move messages, and gate.go applies deadlines to them.
 //   - peer.go describes one entry of the table, and entries.go finds, adds and

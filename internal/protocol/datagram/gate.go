@@ -99,6 +99,12 @@ func (g *gate) close() {
 	g.applyWriteDeadline(longAgo)
 }
 
+func (g *gate) isClosed() bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.closed
+}
+
 // applyReadDeadline needs g.mu.
 func (g *gate) applyReadDeadline(at time.Time) {
 	g.read.set(at)

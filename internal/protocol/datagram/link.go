@@ -157,7 +157,8 @@ func (l *link) send(b []byte, expired <-chan struct{}) (canRetry bool, err error
 	frame.Bytes = appendFrame(frame.Bytes[:0], b)
 	n, err := t.gate.writeTo(l, frame.Bytes)
 	timedOut := errors.Is(err, os.ErrDeadlineExceeded)
-	if timedOut && n > 0 {
+	// If Close has cut the frame short, the peer drops it and no other follows.
+	if timedOut && n > 0 && !t.gate.isClosed() {
 		go l.finishFrame(frame, n) // it keeps writeLock, so close waits for it
 		return false, nil
 	}
@@ -183,33 +184,6 @@ func (l *link) finishFrame(frame *bufpool.Buffer, written int) {
 	}
 	frame.Release()
 	l.unlockWrites()
-}
-
-// close waits for the frame that is being written, and then until all frames have
-// reached the peer. Later calls return the same result.
-func (l *link) close() error {
-	l.lockWrites()
-	defer l.unlockWrites()
-	if !l.closed {
-		l.closed = true
-		l.closeErr = l.conn.Close()
-	}
-	return l.closeErr
-}
-
-// closeWithin is like close, but aborts the stream after timeout, in case the peer
-// has stopped reading.
-func (l *link) closeWithin(timeout time.Duration) error {
-	abort := time.AfterFunc(timeout, l.conn.Abort)
-	err := l.close()
-	aborted := !abort.Stop()
-	if err == nil {
-		return nil
-	}
-	if aborted {
-		err = fmt.Errorf("its last message was not taken within %v", timeout)
-	}
-	return fmt.Errorf("connection to %v: %w", l.addr, err)
 }
 
 // readFrames passes each message to deliver, which must release it, until r ends. A

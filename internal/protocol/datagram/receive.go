@@ -33,6 +33,8 @@ func (m message) consume(b []byte) (size int) {
 // Read receives one message. If b is too short for it, b is filled and the error
 // is a *verbs.SizeError.
 func (t *Table) Read(b []byte) (int, *Addr, error) {
+	t.reading.Add(1)
+	defer t.reading.Add(-1)
 	for {
 		size, from, err := t.tryRead(b)
 		if err != nil {

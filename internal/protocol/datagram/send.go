@@ -26,6 +26,8 @@ type sendPath struct {
 
 // Write sends one message.
 func (t *Table) Write(b []byte, a *Addr) error {
+	t.writing.Add(1)
+	defer t.writing.Add(-1)
 	expired := t.gate.writeExpired()
 	for try := 1; ; try++ {
 		if isClosed(expired) {

@@ -3,12 +3,8 @@ package datagram
 import (
 	"container/list"
 	"context"
-	"errors"
-	"maps"
-	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -30,7 +26,9 @@ type Table struct {
 	// inbox holds the messages that goroutines other than a reader have received.
 	inbox          chan message
 	sent, received atomic.Int64
-	gate           gate
+	// reading and writing count the calls of Read and Write in progress.
+	reading, writing atomic.Int32
+	gate             gate
 
 	// mu guards the fields below, and all peers.
 	mu      sync.Mutex
@@ -88,40 +86,6 @@ func (t *Table) deadlineErr() error {
 		return err
 	}
 	return os.ErrDeadlineExceeded
-}
-
-// Close ends pending calls, and waits until the messages written to links have
-// reached their peers. It then calls unbind, which must close the sockets and wait
-// for their Serve to return. A second Close fails, but waits for unbind too.
-func (t *Table) Close(unbind func()) error {
-	t.mu.Lock()
-	if t.closed {
-		t.mu.Unlock()
-		<-t.unbound
-		return net.ErrClosed
-	}
-	t.closed = true
-	t.unbound = make(chan struct{})
-	t.cancel(net.ErrClosed)
-	for _, entries := range t.peers {
-		for _, p := range entries {
-			p.stopRecovery()
-		}
-	}
-	links := slices.Collect(maps.Keys(t.links))
-	t.mu.Unlock()
-	t.gate.close()
-
-	errs := make([]error, len(links))
-	var closing sync.WaitGroup
-	for i, l := range links {
-		closing.Go(func() { errs[i] = l.closeWithin(t.cfg.Timeout()) })
-	}
-	closing.Wait()
-	unbind()
-	close(t.unbound)
-	t.running.Wait()
-	return errors.Join(errs...)
 }
 
 // A task is a probe or a handshake that runs in the background. When it finishes,
