@@ -2,7 +2,8 @@ package conn
 
 import (
 	"runtime"
-	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 )
 
 // A connection that the program drops without Close is closed by the garbage collector,
@@ -13,10 +14,8 @@ import (
 // the result has been stopped. closeEngine must not refer to wrapper.
 func whenDropped[T any](wrapper *T, closeEngine func()) runtime.Cleanup {
 	// A cleanup runs outside any testing/synctest bubble, where it would be fatal to use
-	// the timers and channels of a connection inside one. Only in a bubble does the time
-	// lack a monotonic reading, which Round(0) strips.
-	now := time.Now()
-	if now == now.Round(0) { //nolint:staticcheck // Equal would ignore that reading
+	// the timers and channels of a connection inside one.
+	if closing.InVirtualTime() {
 		return runtime.Cleanup{}
 	}
 	return runtime.AddCleanup(wrapper, func(f func()) { go f() }, closeEngine)

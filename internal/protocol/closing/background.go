@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
 // The limits on the closes that linger in one process.
@@ -27,8 +28,24 @@ type Stats struct {
 	Abandoned int64
 }
 
-// process holds the closes of the whole process.
-var process set
+// The closes of the process. Those inside testing/synctest bubbles are kept apart,
+// because nobody can wait for what runs on another clock.
+var realCloses, virtualCloses set
+
+// InVirtualTime reports whether the caller is inside a testing/synctest bubble. Only
+// there does the time lack a monotonic reading, which Round(0) strips.
+func InVirtualTime() bool {
+	now := time.Now()
+	return now == now.Round(0) //nolint:staticcheck // Equal would ignore that reading
+}
+
+// currentSet returns the closes that run on the caller's clock.
+func currentSet() *set {
+	if InVirtualTime() {
+		return &virtualCloses
+	}
+	return &realCloses
+}
 
 // A set counts the closes in progress.
 type set struct {
@@ -40,16 +57,17 @@ type set struct {
 
 // ReadStats returns the counters.
 func ReadStats() Stats {
-	process.mu.Lock()
-	defer process.mu.Unlock()
-	return process.stats
+	s := currentSet()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.stats
 }
 
-// Wait returns once no close is in progress, or with the error of ctx. It polls,
-// because a channel must not be shared between testing/synctest bubbles.
+// Wait returns once no close is in progress, here or in a back end, or with the error of
+// ctx. It polls, because a channel must not be shared between testing/synctest bubbles.
 func Wait(ctx context.Context) error {
 	var interval time.Duration
-	for !process.empty() {
+	for !currentSet().empty() {
 		interval = backoff.Next(interval, time.Millisecond, maxCheck)
 		select {
 		case <-time.After(interval):
@@ -63,7 +81,8 @@ func Wait(ctx context.Context) error {
 func (s *set) empty() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.callers == 0 && s.stats.Lingering == 0
+	backEndsDone := s == &virtualCloses || verbs.Lingering.Len() == 0
+	return s.callers == 0 && s.stats.Lingering == 0 && backEndsDone
 }
 
 func (s *set) enter() {

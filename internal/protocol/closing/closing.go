@@ -66,8 +66,9 @@ type Options struct {
 // Finish completes a Close, and returns its result. It releases c, before it returns
 // or in the background. It gives up after timeout without progress.
 func Finish(c Conn, timeout time.Duration, o Options) error {
-	process.enter()
-	defer process.leave()
+	closes := currentSet()
+	closes.enter()
+	defer closes.leave()
 
 	s := c.Wait(0)
 	p := newPatience(time.Now(), s, timeout, o)
@@ -81,10 +82,10 @@ func Finish(c Conn, timeout time.Duration, o Options) error {
 	if o.HoldsMemory {
 		return discard(c, s, errHoldsMemory)
 	}
-	if !process.admit(s.Unproven) {
+	if !closes.admit(s.Unproven) {
 		return discard(c, s, errTooMany)
 	}
-	go linger(c, p, s)
+	go closes.linger(c, p, s)
 	if s.Unproven == 0 {
 		return nil
 	}
@@ -100,11 +101,11 @@ func discard(c Conn, s Status, cause error) error {
 	return MayBeLost(cause)
 }
 
-// linger finishes a close that process has admitted with the status s.
-func linger(c Conn, p *patience, s Status) {
-	last := p.await(c, s, func(Status) bool { return false })
+// linger finishes a close that s has admitted with the status first.
+func (s *set) linger(c Conn, p *patience, first Status) {
+	last := p.await(c, first, func(Status) bool { return false })
 	c.Release()
-	process.remove(s.Unproven, last.Unproven > 0)
+	s.remove(first.Unproven, last.Unproven > 0)
 }
 
 // MayBeLost returns the error of a Close that has discarded data because of cause.

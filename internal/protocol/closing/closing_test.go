@@ -28,6 +28,7 @@ type peer struct {
 	progress  []time.Duration // the peer's own confirmations
 	proven    time.Duration
 	done      time.Duration
+	starved   bool
 }
 
 // A fakeConn plays a peer.
@@ -61,6 +62,7 @@ func (c *fakeConn) status() Status {
 		s.Unproven = c.unproven
 	}
 	s.Delivery = verbs.Delivery{RoundTrip: c.roundTrip, Pending: now < c.drained, SinceAck: now + c.silence}
+	s.Delivery.Starved = c.starved
 	for _, at := range c.acks {
 		if at <= now {
 			s.Delivery.Acked++
@@ -102,6 +104,8 @@ func TestFinish(t *testing.T) {
 	slowLink := silent(1<<20, 5*time.Second, never, append(at(-10*ms), every(200*ms, 30*time.Second)...)...)
 	distant := silent(200, 300*ms, never)
 	distant.roundTrip = 300 * ms
+	starved := silent(200, time.Second, never).finishing(3 * timeout)
+	starved.starved = true
 	heardOnce := silent(200, 100*ms, 0)
 	heardOnce.progress = at(20 * ms)
 
@@ -119,6 +123,8 @@ func TestFinish(t *testing.T) {
 		"slow link, reading":  {slowLink.finishing(30 * time.Second), reading, nil, 30 * time.Second},
 		"slow link, then cut": {slowLink, Options{}, verbs.ErrPeerLost, 30*time.Second + timeout},
 		"slow link, writing":  {slowLink, writing, ErrUnproven, 0},
+		"starved":             {starved, Options{}, nil, 3 * timeout},
+		"starved, reading":    {starved, reading, ErrUnproven, 0},
 		"keepalives acked by a stopped peer's kernel": {
 			silent(200, 0, ms, every(time.Second, time.Minute)...), Options{}, verbs.ErrPeerLost, timeout},
 

@@ -93,7 +93,8 @@ func (p *patience) observe(now time.Time, limit time.Duration, s Status) {
 	case s.Progress != p.previous.Progress:
 		p.progressAt = now
 		p.drained = false
-	case s.Delivery.Acked != p.previous.Delivery.Acked && !p.drained:
+	case s.Delivery.Acked != p.previous.Delivery.Acked && !p.drained, s.Delivery.Starved:
+		// A starved connection is losing packets, and its back end decides when to give up.
 		p.progressAt = now
 	}
 	if !s.Delivery.Pending {
