@@ -47,6 +47,8 @@ type closeState struct {
 	leftToBackEnd bool
 	// progress counts the signs that the peer is taking data.
 	progress uint64
+	// mostCredits is the most credits that this end has had since it closed.
+	mostCredits uint16
 
 	postCloseWrite PostCloseWrite
 }
@@ -55,6 +57,15 @@ func (s *closeState) closed() bool          { return s.local == endClosed }
 func (s *closeState) doneWriting() bool     { return s.local != endOpen }
 func (s *closeState) peerClosed() bool      { return s.peer == endClosed }
 func (s *closeState) peerDoneWriting() bool { return s.peer != endOpen }
+
+// countCredits counts returned credits as progress. Only a new maximum counts, so that
+// a peer cannot keep a close going for ever.
+func (s *closeState) countCredits(credits uint16) {
+	if credits > s.mostCredits {
+		s.mostCredits = credits
+		s.progress++
+	}
+}
 
 // CloseWrite ends the stream in one direction: the peer reads what was written,
 // then io.EOF. A Write in progress is cut short.
@@ -139,6 +150,7 @@ func (c *Conn) disconnectMayUnlock() {
 	c.out.controls.add(controlDisconnect)
 	c.requestProof(time.Now())
 	c.flushControlMayUnlock()
+	s.mostCredits = c.out.credits()
 	if s.leftToBackEnd {
 		// The completion is nearly always there already. Taking it now frees the
 		// stream before Close returns.

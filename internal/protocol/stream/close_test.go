@@ -167,3 +167,18 @@ func TestCloseWaitsForAsLongAsThePeerTakesData(t *testing.T) {
 		require.True(t, bytes.Equal(data, got))
 	})
 }
+
+func TestCreditsThatConfirmNothingDoNotProlongClose(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c, peer := openWithRawPeer(t, models["infiniband"], plainHello)
+		c.qp.(*modelQP).wire.shape(0, 1) // the data never arrives, but words take no time
+		_, err := c.Write(make([]byte, 1000))
+		require.NoError(t, err)
+		for i := range 60 {
+			time.AfterFunc(time.Duration(i)*time.Second/2, func() { peer.sendWords(opCredit | word(100+i)) })
+		}
+		start := time.Now()
+		require.ErrorIs(t, c.Close(), verbs.ErrPeerLost)
+		require.Less(t, time.Since(start), c.timeout+time.Second)
+	})
+}

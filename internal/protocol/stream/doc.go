@@ -11,12 +11,16 @@
 // not see. It therefore follows each piece with a 32-bit message, a word, that
 // gives the length. A chunk is announced again once the application has read it.
 //
+// Long writes are cut into pieces, so that they can be read as they arrive. Short
+// ones are joined while credits are scarce, so that they can fill a long link.
+//
 // # Terms
 //
 //   - A credit allows one data message. Each word uses up a receive that the
 //     peer has posted, so the peer grants only as many credits as it can take.
 //   - The bounce buffer is registered memory into which written data is copied,
 //     because an adapter cannot send from ordinary memory.
+//   - Held data has been written, and waits for later writes to join it.
 //   - To spill is to copy unread data from the window to the heap, so that the
 //     peer can go on writing.
 //   - A proof of delivery is a request (verbs.OpFlush) that completes only when
@@ -28,10 +32,10 @@
 //
 // A Conn is made of parts, and the type of each state lists its transitions:
 //
-//   - receiver (Conn.in) has an announceState, for handing chunks to the peer.
-//   - sender (Conn.out) has a postState and a proofState.
-//   - closeState has an endState for each end: open, write shut down, or closed.
-//   - spillCheck has a spillState, and idleCheck only a timer.
+//   - sender (Conn.out) has a postState, and a proofState with the proofs in flight.
+//   - closeState has an endState for each end: open, write shut down, or closed. Its
+//     disconnectState follows the last message.
+//   - spillCheck has a spillState. receiver (Conn.in) and idleCheck need no such type.
 //
 // Failure can come in any of these states. Conn.fail records it in Conn.err,
 // after which nothing more is sent or received.
@@ -40,9 +44,10 @@
 //
 //   - Opening: open.go, hello.go, refusal.go and commit.go. Closing: close.go.
 //   - Receiving: read.go, receiver.go, recvqueue.go, window.go and placement.go.
-//   - Sending data: write.go, copyfrom.go, writeerror.go, sender.go, sendqueue.go
-//     and bounce.go. Sending all else: control.go and ping.go.
-//   - Memory: budget.go, and idle.go and spill.go with their timer.go.
+//   - Sending data: write.go, copyfrom.go, writeerror.go, hold.go, message.go, sender.go,
+//     sendqueue.go and bounce.go. Sending all else: control.go, proof.go and ping.go.
+//   - Memory: budget.go, growth.go, idle.go and spill.go.
+//   - Time: roundtrip.go and timer.go.
 //   - The non-blocking API for package multipath: nonblocking.go.
 //   - Formats and constants: wire.go and limits.go.
 //
@@ -60,7 +65,9 @@
 //
 // # Goroutines
 //
-// The package starts none of its own. A blocked call polls the queue pair itself,
-// and the driver polls in the background while there is no such call. Two timers,
-// in idle.go and spill.go, run short checks. Conn.fail stops all three.
+// A blocked call polls the queue pair itself, and the driver polls in the background
+// while there is no such call. If data is held and nobody is polling, one goroutine
+// polls until it has been sent. Four timers, in hold.go, proof.go, idle.go and
+// spill.go, run short checks. Conn.fail stops all of these. A close that package
+// closing finishes in the background has a goroutine there.
 package stream

@@ -47,8 +47,10 @@ func (c *Conn) handleMessage(done *verbs.Completion) error {
 	case opData:
 		return c.handleData(int(w.value()))
 	case opCredit:
-		c.closing.progress++
 		c.out.creditLimit = uint16(w) - c.out.spareCredits
+		if c.closing.closed() {
+			c.closing.countCredits(min(c.out.credits(), c.peer.credits))
+		}
 		if w&creditAnnounces != 0 || !c.peer.Extended() {
 			return c.takeAnnouncement()
 		}
