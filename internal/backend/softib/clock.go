@@ -26,6 +26,9 @@ type clock struct {
 const (
 	stallThreshold = 2 * time.Millisecond
 	stallGrace     = time.Millisecond
+	// A stall of longStall or more is also taken off the time that peers have been silent.
+	// That visits every queue pair.
+	longStall = 10 * time.Millisecond
 )
 
 // An alarm is a deadline in a clock.
@@ -79,6 +82,9 @@ func (p *port) onTimer() {
 	}
 
 	c := &p.clock
+	if late := p.now - c.firesAt; late >= longStall {
+		p.excuseSilenceLocked(late)
+	}
 	// The end of a grace period starts no new one, even if it comes late too.
 	if p.now-c.firesAt > stallThreshold && c.firesAt != c.graceUntil {
 		c.graceUntil = p.now + stallGrace
@@ -98,5 +104,20 @@ func (p *port) onTimer() {
 			return
 		}
 		a.Owner.onAlarmLocked()
+	}
+}
+
+// excuseSilenceLocked keeps the time d, in which this process has just not run, from
+// counting against any peer. Each timeout has a margin of a sixteenth for shorter stalls.
+func (p *port) excuseSilenceLocked(d time.Duration) {
+	for _, q := range p.qps {
+		if d > q.timers.rc.ProgressTimeout/16 {
+			q.rc.ExcuseSilence(p.now, d)
+		}
+	}
+	for _, g := range p.keepalives {
+		if g.probed != nil && d > g.key.progressTimeout/16 {
+			g.silentSince = min(g.silentSince+d, p.now)
+		}
 	}
 }

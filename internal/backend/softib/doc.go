@@ -17,12 +17,13 @@
 //	output.go     batching of packets to send, and delayed ACKs
 //	clock.go      the one timer of a port
 //	qp.go         connected queue pairs
+//	delivery.go   their report of the round trip and of progress
 //	dial.go       the active side of a connection
 //	listen.go     the passive side
 //	handshake.go  what both sides share
 //	mtu.go        probing of the path MTU
 //	timers.go     the conversion of a user's timeouts
-//	peer.go       the state shared by connections to one remote port
+//	peer.go       the state shared by connections to one remote port, and by one route
 //	share.go      the division of the receive buffer among peers
 //	keepalive.go  detection of dead peers on idle connections
 //	datagram.go   datagram queue pairs

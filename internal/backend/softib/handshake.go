@@ -43,6 +43,7 @@ func (q *qp) startTransportLocked(local cm.Params) {
 	c := q.conn
 	q.mtu = c.MTU
 	q.peer = p.acquirePeerLocked(peerKey{q.route.Addr, c.PeerGUID()})
+	q.path = p.acquirePathLocked(pathKey{q.route, c.PeerGUID()})
 
 	info := &q.info
 	info.Local, info.Remote = c.Local, c.Remote
@@ -53,6 +54,7 @@ func (q *qp) startTransportLocked(local cm.Params) {
 
 	q.rc.Start(p.now, rc.Params{
 		Peer:           &q.peer.Peer,
+		Path:           &q.path.Path,
 		RemoteQPN:      c.Peer.QPN,
 		PKey:           q.pkey,
 		SendPSN:        c.Peer.PSN,
@@ -78,6 +80,7 @@ func (q *qp) onCMEventLocked(err error) {
 		return
 	}
 	q.established = true
+	q.path.BoundRoundTrip(q.port.now, q.port.now-q.handshakeAt)
 	q.port.startKeepaliveLocked(q)
 	q.port.markDirtyLocked(q)
 }
@@ -91,6 +94,7 @@ type handshake struct {
 
 func (q *qp) beginHandshakeLocked(ctx context.Context) handshake {
 	q.handshakeEvent = make(chan struct{}, 1)
+	q.handshakeAt = q.port.now
 	return handshake{ctx, q, time.NewTimer(q.timers.handshake)}
 }
 

@@ -55,6 +55,7 @@ func (p *port) inputConnectedLocked(from *Route, packet *ib.Packet) {
 	q := p.qps[packet.DestQP]
 	if q == nil || q.peer == nil || !samePartition(packet.PKey, q.pkey) || !p.sameSender(from, &q.route) {
 		p.counters.Unsolicited++
+		p.cm.StrayPacket(p.timeLocked(), p.toCMRoute(*from, packet.PKey), packet.DestQP)
 		return
 	}
 	if !q.established {

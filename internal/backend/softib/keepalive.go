@@ -3,12 +3,12 @@ package softib
 import "time"
 
 // A keepaliveGroup detects a dead peer for connections that are likely to fail together:
-// those with the same route, the same peer GUID and the same timers.
+// those with the same path and the same timers.
 //
 // In each interval it probes one idle connection, in rotation, and the ACK counts for
-// all of them. If no ACK comes soon it probes them all, with their timeouts counted from
-// the first probe, and each then survives only if it gets an ACK of its own. A
-// connection that has died alone is found when its turn comes.
+// all of them. If the path gives no answer soon it probes them all, with their timeouts
+// counted from the first probe. A connection that has died alone is found when its turn
+// comes.
 type keepaliveGroup struct {
 	port  *port
 	key   keepaliveKey
@@ -18,11 +18,12 @@ type keepaliveGroup struct {
 
 	probed   *qp // the connection whose ACK is awaited, or nil
 	probedAt time.Duration
+	// silentSince is probedAt, moved later by the time that this process did not run.
+	silentSince time.Duration
 }
 
 type keepaliveKey struct {
-	route                     Route
-	guid                      uint64
+	path                      *sharedPath
 	interval, progressTimeout time.Duration
 }
 
@@ -31,7 +32,7 @@ func (p *port) startKeepaliveLocked(q *qp) {
 	if q.timers.keepalive <= 0 {
 		return
 	}
-	key := keepaliveKey{q.route, q.peer.key.guid, q.timers.keepalive, q.timers.rc.ProgressTimeout}
+	key := keepaliveKey{q.path, q.timers.keepalive, q.timers.rc.ProgressTimeout}
 	g := p.keepalives[key]
 	if g == nil {
 		g = &keepaliveGroup{port: p, key: key}
@@ -100,24 +101,23 @@ func (g *keepaliveGroup) onAlarmLocked() {
 		return
 	}
 	g.probedAt = p.now
+	g.silentSince = p.now
 	p.clock.schedule(&g.alarm, p.now+min(interval, g.key.progressTimeout)/2)
 }
 
-// checkProbeLocked does nothing more if the probe has been answered. Otherwise it makes
-// every connection that has had no answer since then prove that it is alive.
+// checkProbeLocked does nothing more if the path has answered since the probe. Otherwise
+// it makes every connection prove that it is alive.
 func (g *keepaliveGroup) checkProbeLocked() {
-	answered := g.probed.rc.LastAnswer() >= g.probedAt
+	answered := g.key.path.LastAnswer() >= g.probedAt
 	g.probed = nil
 	if answered {
 		return
 	}
 	for _, q := range g.qps {
-		switch {
-		case q.rc.LastAnswer() >= g.probedAt:
-		case q.rc.Busy():
-			q.rc.BackdateTimeout(g.probedAt)
-		default:
-			g.probeLocked(q, g.probedAt)
+		if q.rc.Busy() {
+			q.rc.BackdateTimeout(g.silentSince)
+		} else {
+			g.probeLocked(q, g.silentSince)
 		}
 	}
 }

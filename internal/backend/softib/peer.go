@@ -54,3 +54,34 @@ func (p *port) releasePeerLocked(r *peer) {
 		delete(p.peers, r.key)
 	}
 }
+
+// A pathKey names one route to a remote port.
+type pathKey struct {
+	route Route
+	guid  uint64
+}
+
+// A sharedPath is the state shared by the connections that have one pathKey.
+type sharedPath struct {
+	rc.Path
+	key  pathKey
+	refs int
+}
+
+// acquirePathLocked returns the path for key, which the caller must release.
+func (p *port) acquirePathLocked(key pathKey) *sharedPath {
+	path := p.paths[key]
+	if path == nil {
+		path = &sharedPath{key: key}
+		p.paths[key] = path
+	}
+	path.refs++
+	return path
+}
+
+func (p *port) releasePathLocked(path *sharedPath) {
+	path.refs--
+	if path.refs == 0 {
+		delete(p.paths, path.key)
+	}
+}

@@ -36,6 +36,7 @@ type port struct {
 	qps        map[uint32]*qp
 	datagrams  map[uint32]*datagramQP
 	peers      map[peerKey]*peer
+	paths      map[pathKey]*sharedPath
 	keepalives map[keepaliveKey]*keepaliveGroup
 	dirty      []*qp // the queue pairs that unlock must process
 	delayed    []*qp // the queue pairs that are delaying an ACK or a partial batch
@@ -63,6 +64,7 @@ func newPort(link Port, addr netip.Addr, cfg Config) *port {
 		qps:        make(map[uint32]*qp),
 		datagrams:  make(map[uint32]*datagramQP),
 		peers:      make(map[peerKey]*peer),
+		paths:      make(map[pathKey]*sharedPath),
 		keepalives: make(map[keepaliveKey]*keepaliveGroup),
 	}
 	p.cm = cm.New(cm.Config{

@@ -41,7 +41,8 @@ type qp struct {
 	pkey           uint16
 	mtu            int
 	conn           *cm.Conn
-	peer           *peer // set from the handshake until the queue pair fails
+	peer           *peer       // set from the handshake until the queue pair fails
+	path           *sharedPath // set while peer is
 	keepalive      *keepaliveGroup
 	keepaliveIndex int // the index in keepalive.qps
 	alarm          alarm
@@ -50,6 +51,7 @@ type qp struct {
 	// handshakeEvent is signalled when the queue pair changes during a handshake. It is
 	// nil at other times.
 	handshakeEvent chan struct{}
+	handshakeAt    time.Duration // when the handshake began
 	// pendingErr is an error with which processLocked is to fail the queue pair.
 	pendingErr error
 
@@ -177,7 +179,9 @@ func (q *qp) disconnectLocked() {
 	}
 	if q.peer != nil {
 		p.releasePeerLocked(q.peer)
+		p.releasePathLocked(q.path)
 		q.peer = nil
+		q.path = nil
 	}
 	p.stopKeepaliveLocked(q)
 	p.clock.cancel(&q.alarm)

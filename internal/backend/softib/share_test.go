@@ -61,3 +61,30 @@ func TestSendersShareTheBuffer(t *testing.T) {
 		})
 	}
 }
+
+// A long path holds many times the receive buffer, but no burst overruns that.
+func TestDistantSenderIsPaced(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const size, count = 1 << 20, 24
+		n := newNetwork(t)
+		n.delay = 20 * time.Millisecond
+		s, _, _ := n.setup()
+		sender, receiver := conformance.Connect(t, s)
+		target := receiver.Register(make([]byte, size), verbs.RemoteWrite)
+		sender.Post(slices.Repeat([]verbs.SendWR{{
+			Op: verbs.OpWrite, Flags: verbs.Divisible, RemoteAddr: target.Addr, RemoteKey: target.RemoteKey,
+			Segments: []verbs.Segment{{Buf: make([]byte, size)}},
+		}}, count)...)
+
+		start := time.Now()
+		for sender.QP.Delivery().Pending {
+			time.Sleep(time.Millisecond / 2)
+			bytes := 0
+			for _, r := range n.sent() {
+				bytes += len(r.Payload)
+			}
+			require.LessOrEqual(t, bytes, capacity)
+		}
+		require.Less(t, time.Since(start), 12*2*n.delay, "one buffer in each round trip would take 96")
+	})
+}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/rc"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
@@ -55,14 +56,16 @@ func newTimers(o verbs.Options) (timers, error) {
 		}
 	}
 	if timeoutIsSet && derived.Keepalive > timeout/2 {
-		noteShortened("Timers.Keepalive", derived.Keepalive, timeout/2)
+		noteShortened("Timers.Keepalive", explicit.Keepalive, timeout/2)
 		derived.Keepalive = timeout / 2
 	}
 
 	// The margin of 1/16 allows for ACKs in flight, and for timers that fire late.
 	maxSilence := explicit.Patience(timeout)
 	t.rc.ProgressTimeout = maxSilence - maxSilence/16
-	if t.rc.FixedTimeout {
+	if !t.rc.FixedTimeout {
+		t.rc.StallTimeout = liveness.StallLimit(timeout)
+	} else {
 		asked := derived.QP.GiveUp()
 		if timeoutIsSet && asked > maxSilence {
 			noteShortened("Timers.QP.AckTimeout × (Timers.QP.Retries + 1)", asked, maxSilence)

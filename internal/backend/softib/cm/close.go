@@ -28,9 +28,15 @@ func (c *Conn) Close(now time.Time) {
 
 // disconnect ends an established connection by sending a DREQ.
 func (c *Conn) disconnect(now time.Time, cause error) {
+	c.releaseAddrs()
+	c.sendDREQ(now)
+	c.fail(cause)
+}
+
+// sendDREQ sends a DREQ, and retransmits it until it is answered.
+func (c *Conn) sendDREQ(now time.Time) {
 	m := c.m
 	c.state = dreqSent
-	c.releaseAddrs()
 	c.moveTo(&m.closing)
 	if m.closing.Len() > maxEnded {
 		oldest(&m.closing).enterTimeWait(now, nil)
@@ -38,7 +44,17 @@ func (c *Conn) disconnect(now time.Time, cause error) {
 	dreq := &mad.DREQ{IDs: c.ids, RemoteQPN: c.Peer.QPN}
 	copy(dreq.Data[:], c.DisconnectData)
 	m.startExchange(now, &c.pending, c.Route, mad.Encode(m.cfg.Rand(), dreq), c.timers)
-	c.fail(cause)
+}
+
+// StrayPacket reports a packet for a queue pair that is not connected. If that was closed
+// lately and no DREP came, the peer has missed the news and is told again, as TCP's reset
+// would tell it.
+func (m *Manager) StrayPacket(now time.Time, from Route, qpn uint32) {
+	c := m.unconfirmed[qpn]
+	if c != nil && m.sameSource(from, c.Route) {
+		delete(m.unconfirmed, qpn)
+		c.sendDREQ(now)
+	}
 }
 
 // abandon gives up on a handshake. The REJ carries this port's GUID, because this side
@@ -89,6 +105,7 @@ func (c *Conn) releaseAddrs() {
 func (c *Conn) forget() {
 	c.leaveList()
 	delete(c.m.conns, c.ids.LocalID)
+	deleteIfEqual(c.m.unconfirmed, c.qpn, c)
 	deleteIfEqual(c.m.requests, requestKey{c.peerGUID, c.ids.RemoteID}, c)
 }
 

@@ -142,6 +142,7 @@ func (c *Conn) onTimer(now time.Time) {
 		return
 	}
 	if c.state == dreqSent {
+		c.m.unconfirmed[c.qpn] = c
 		c.enterTimeWait(now, nil)
 	} else {
 		c.abandon(now, err)

@@ -77,13 +77,14 @@ type Manager struct {
 	cfg   Config
 	stats Stats
 
-	conns     map[uint32]*Conn     // every connection, by its local ID
-	requests  map[requestKey]*Conn // passive connections, to recognise a duplicate REQ
-	byPeerQP  map[qpKey]*Conn      // live connections, to detect stale ones
-	byAddrs   map[addrPair]*Conn   // live active connections, to keep source ports unique
-	lookups   map[uint32]*Lookup   // by request ID
-	listeners map[netip.AddrPort]*Listener
-	services  map[netip.AddrPort]*Service
+	conns       map[uint32]*Conn     // every connection, by its local ID
+	requests    map[requestKey]*Conn // passive connections, to recognise a duplicate REQ
+	byPeerQP    map[qpKey]*Conn      // live connections, to detect stale ones
+	byAddrs     map[addrPair]*Conn   // live active connections, to keep source ports unique
+	unconfirmed map[uint32]*Conn     // those in time-wait whose DREQ got no DREP, by local queue pair
+	lookups     map[uint32]*Lookup   // by request ID
+	listeners   map[netip.AddrPort]*Listener
+	services    map[netip.AddrPort]*Service
 
 	timers timerQueue
 	// These are lists of *Conn, oldest first.
@@ -118,14 +119,15 @@ func New(cfg Config) *Manager {
 		cfg.GUID = cfg.Rand()
 	}
 	return &Manager{
-		cfg:       cfg,
-		conns:     map[uint32]*Conn{},
-		requests:  map[requestKey]*Conn{},
-		byPeerQP:  map[qpKey]*Conn{},
-		byAddrs:   map[addrPair]*Conn{},
-		lookups:   map[uint32]*Lookup{},
-		listeners: map[netip.AddrPort]*Listener{},
-		services:  map[netip.AddrPort]*Service{},
+		cfg:         cfg,
+		conns:       map[uint32]*Conn{},
+		requests:    map[requestKey]*Conn{},
+		byPeerQP:    map[qpKey]*Conn{},
+		byAddrs:     map[addrPair]*Conn{},
+		unconfirmed: map[uint32]*Conn{},
+		lookups:     map[uint32]*Lookup{},
+		listeners:   map[netip.AddrPort]*Listener{},
+		services:    map[netip.AddrPort]*Service{},
 	}
 }
 

@@ -19,6 +19,9 @@ const (
 	MaxAckWithhold = 20 * time.Millisecond
 	// maxDelayedAckBytes is how much may arrive before a requested ACK is sent at once.
 	maxDelayedAckBytes = 16 << 10
+	// The packets behind a lost one may take long to cross a slow link. Another rdmaconn
+	// peer gets a duplicate ACK for them in each gapAckInterval, to show that they arrive.
+	gapAckInterval = 20 * time.Millisecond
 )
 
 // An ackUrgency says how soon an ACK or NAK is due.
@@ -35,8 +38,9 @@ type ackState struct {
 	due          ackUrgency
 	unackedBytes int // received since the last ACK
 
-	nak     ib.Syndrome // why the expected packet was refused, or 0
-	nakSent bool
+	nak           ib.Syndrome // why the expected packet was refused, or 0
+	nakSent       bool
+	gapAnsweredAt time.Duration // when a packet after a gap was last answered
 
 	peerHasMore bool // the last request was in sequence, and said that more data is waiting
 	withheld    bool

@@ -1,8 +1,10 @@
 package rc
 
+import "time"
+
 const (
-	// maxWindowBytes is the most that one queue pair has in flight.
-	maxWindowBytes = 32 << 20
+	// maxWindowBytes is the most that one path has in flight.
+	maxWindowBytes = 256 << 20
 	// minWindowPackets is large enough that later packets follow a lost one, so that
 	// the loss draws a NAK and needs no timeout.
 	minWindowPackets = 4
@@ -10,53 +12,92 @@ const (
 	maxInitialPackets = 32
 )
 
-// A congestionWindow limits the packets in flight, as TCP's does. It doubles in each
-// round trip during slow start, then grows by one packet in each, and falls to seven
-// tenths after a loss.
+func initialWindow(mtu int) int { return min(Quantum, maxInitialPackets*mtu) }
+
+// A congestionWindow limits the bytes in flight on a path, as TCP's does. It doubles in
+// each round trip during slow start, then grows more slowly, and shrinks after a loss.
 type congestionWindow struct {
 	size      int
-	threshold int // slow start ends at this size
-	maxSize   int
-	acked     int // packets acknowledged since the last increase, after slow start
-	// limited means that the window has held data back. Otherwise it has not been
-	// tested at its present size, and does not grow.
-	limited bool
+	threshold int   // slow start ends at this size
+	remainder int64 // the growth that is still below one byte, times size
+
+	// An epoch lasts from one reduction to the next. Only the packets sent in the present
+	// one say anything about the present size.
+	epoch     uint32
+	reducedAt time.Duration
+	peak      int   // the most that has been in flight in this epoch
+	delivered int64 // the bytes that were sent and acknowledged in this epoch
+
+	// These count the recent packets, and the retransmissions among them. Both are halved
+	// with each epoch.
+	sent, resent int64
 }
 
-func (w *congestionWindow) init(mtu int) {
-	*w = congestionWindow{
-		size:      min(Quantum/mtu, maxInitialPackets),
-		threshold: maxWindowBytes / mtu,
-		maxSize:   maxWindowBytes / mtu,
-	}
-}
+// lossIsHeavy reports whether a quarter of the recent packets were retransmissions.
+func (w *congestionWindow) lossIsHeavy() bool { return 4*w.resent > w.sent }
 
 func (w *congestionWindow) inSlowStart() bool { return w.size < w.threshold }
 
-func (w *congestionWindow) onAck(packets int) {
-	if !w.limited {
-		return
-	}
-	if w.inSlowStart() {
-		w.size = min(w.size+packets, w.threshold)
-		return
-	}
-	w.acked += packets
-	if w.acked >= w.size {
-		w.size = min(w.size+1, w.maxSize)
-		w.acked = 0
+// onAck grows the window for acked bytes. After slow start, it grows by growth when a
+// whole window has been acknowledged.
+func (w *congestionWindow) onAck(acked, growth int) {
+	w.delivered += int64(acked)
+	// Nothing is known of sizes far beyond those that have been used.
+	limit := min(2*w.peak, maxWindowBytes)
+	switch {
+	case w.size >= limit:
+	case w.inSlowStart():
+		w.size = min(w.size+acked, w.threshold, limit)
+	default:
+		w.remainder += int64(acked) * int64(growth)
+		increase := w.remainder / int64(w.size)
+		w.remainder %= int64(w.size)
+		w.size = min(w.size+int(increase), limit)
 	}
 }
 
-func (w *congestionWindow) onLoss() {
-	w.size = max(w.size*7/10, minWindowPackets)
-	w.threshold = w.size
-	w.acked = 0
+// onLoss shrinks the window to seven tenths of what was in use. It halves a window that is
+// likely to be far too large: in slow start, or if little has arrived since the last loss.
+func (w *congestionWindow) onLoss(now time.Duration, mtu int) {
+	used := min(w.size, max(w.peak, initialWindow(mtu)))
+	size := used / 10 * 7
+	if w.inSlowStart() || w.delivered < int64(used/4) {
+		size = used / 2
+	}
+	size = max(size, minWindowPackets*mtu)
+	*w = congestionWindow{
+		size:      size,
+		threshold: size,
+		epoch:     w.epoch + 1,
+		reducedAt: now,
+		sent:      w.sent / 2,
+		resent:    w.resent / 2,
+	}
 }
 
-// onTimeout goes back to slow start, because after a timeout nothing is known of
-// the path.
-func (w *congestionWindow) onTimeout() {
-	w.onLoss()
-	w.size = minWindowPackets
+// An epochMark says which of a queue pair's packets belong to which epoch of its path.
+type epochMark struct {
+	epoch uint32
+	first uint64 // the first packet that was sent in it
+}
+
+// sentInThisEpoch reports whether the packet seq was sent since the congestion window
+// last shrank.
+func (q *QP) sentInThisEpoch(seq uint64) bool {
+	return q.sentIn.epoch == q.params.Path.cwnd.epoch && seq >= q.sentIn.first
+}
+
+// shrinkWindow reacts to the loss of the oldest unacknowledged packet, unless the window
+// has already shrunk since that was sent. If the whole path was silent it goes back to
+// slow start, because nothing is known of the path any more.
+func (q *QP) shrinkWindow(now time.Duration, pathWasSilent bool) {
+	if !q.sentInThisEpoch(q.acked) {
+		return
+	}
+	path := q.params.Path
+	path.cwnd.onLoss(now, q.params.MTU)
+	if pathWasSilent {
+		path.cwnd.size = minWindowPackets * q.params.MTU
+	}
+	path.pacer.restart(now, q.params.MTU)
 }

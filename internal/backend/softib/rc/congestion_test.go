@@ -17,9 +17,9 @@ func TestCongestionWindow(t *testing.T) {
 	require.Equal(t, []int{32, 64, 128}, []int{l.packetsPerRTT(), l.packetsPerRTT(), l.packetsPerRTT()}, "slow start")
 
 	l.loseOnce(l.a, l.a.sent[len(l.a.sent)-1].PSN+1)
-	require.Equal(t, []int{256, 512, 358}, []int{l.packetsPerRTT(), l.packetsPerRTT(), l.packetsPerRTT()}, "a loss")
+	require.Equal(t, []int{256, 512, 256}, []int{l.packetsPerRTT(), l.packetsPerRTT(), l.packetsPerRTT()}, "a loss in slow start")
 	for range 4 {
-		require.InDelta(t, 360, l.packetsPerRTT(), 3, "then slow growth")
+		require.InDelta(t, 258, l.packetsPerRTT(), 3, "then slow growth")
 	}
 
 	afterTimeout := func(of *end) []int {
@@ -31,8 +31,9 @@ func TestCongestionWindow(t *testing.T) {
 		}
 		return []int{l.packetsPerRTT(), l.packetsPerRTT(), l.packetsPerRTT()}
 	}
-	require.InDeltaSlice(t, []int{1, 364, 364}, afterTimeout(l.b), 2, "a timeout that lost no data")
-	require.Equal(t, []int{1, 5, 10}, afterTimeout(l.a), "a timeout that did")
+	require.InDeltaSlice(t, []int{1, 259, 259}, afterTimeout(l.b), 2, "a timeout that lost no data")
+	require.Equal(t, []int{1, 1, 4}, afterTimeout(l.a), "a timeout that did")
+	require.Equal(t, []int{8, 16}, []int{l.packetsPerRTT(), l.packetsPerRTT()}, "slow start again")
 	l.finish()
 	requireSame(t, data, remote.Buf)
 }

@@ -12,11 +12,21 @@ func (q *QP) Delivery(now time.Duration) verbs.Delivery {
 		return verbs.Delivery{}
 	}
 	return verbs.Delivery{
-		RoundTrip:    q.rtt.mean,
-		MinRoundTrip: q.rtt.least,
+		RoundTrip:    q.params.Path.rtt.mean,
+		MinRoundTrip: q.params.Path.rtt.min,
 		Acked:        q.acked,
 		SinceAck:     now - q.lastAck,
 		Pending:      q.Busy(),
+		Starved:      q.starved(now),
 		SinceArrival: max(now-q.lastArrival, 1),
 	}
+}
+
+// starved reports whether the network holds posted work back. A peer that has no receive
+// posted does not count, since no timer ends that wait.
+func (q *QP) starved(now time.Duration) bool {
+	if !q.Busy() || q.state == stateRNRWait || q.state == stateRNRRetry {
+		return false
+	}
+	return q.state == stateTimedOut || q.share.waiting || now-q.waitingSince > q.retransmitTimeout()
 }

@@ -19,8 +19,9 @@
 // # Differences from an adapter
 //
 // Adapters expect a network that loses nothing, and this package does not. It times
-// retransmissions from a round-trip estimate, keeps a congestion window, and splits a
-// long Read into several requests. To the peer these are all legal choices.
+// retransmissions from a round-trip estimate, keeps a congestion window, paces its
+// packets, and splits a long Read into several requests. To the peer these are all legal
+// choices. The queue pairs that take one route share the first three. See [Path].
 //
 // Between two ends that both run this package, ACKs also carry a receive window,
 // and a NAK may be repeated. See [Peer].
@@ -32,8 +33,13 @@
 //	transmit.go    the sending of requests, within the windows
 //	batch.go       the shaping of Writes for segmentation offload
 //	recovery.go    the handling of ACKs, NAKs and Read responses
-//	timeout.go     the round-trip estimate and the retransmission timeout
+//	rtt.go         the round-trip estimate
+//	timeout.go     the retransmission timeout
+//	liveness.go    when a queue pair gives up on its peer
+//	delivery.go    the report of the round trip and of progress
 //	congestion.go  the congestion window
+//	pacer.go       the spreading of a window over the round trip
+//	path.go        what queue pairs on one route share
 //	probe.go       keepalives and MTU probes
 //	peer.go        the window that queue pairs to one port share
 //	responder.go   the receive queue, and the peer's Sends and Writes

@@ -44,6 +44,7 @@ type end struct {
 	link                *link
 	other               *end
 	peer                rc.Peer
+	path                rc.Path
 	domain              softmem.Domain
 	stats               rc.Stats
 	expireAt, releaseAt time.Duration
@@ -69,7 +70,7 @@ func newLink(t testing.TB, o options) *link {
 	for _, e := range []*end{l.a, l.b} {
 		e.link = l
 		e.expireAt = rc.Never
-		o.Peer = &e.peer
+		o.Peer, o.Path = &e.peer, &e.path
 		e.peer.Init(o.isOurStack)
 		e.Init(e, &e.domain, &e.stats)
 		e.Start(0, o.Params)

@@ -13,7 +13,7 @@ const (
 	// It is also the first receive window, and the most that is sent without asking
 	// for an ACK.
 	Quantum = 64 << 10
-	// defaultPeerWindow is the bytes in flight to a peer that advertises no window.
+	// defaultPeerWindow is the receive buffer assumed of a peer that advertises no window.
 	defaultPeerWindow = 1 << 20
 	// creditUnit is the bytes in one credit between rdmaconn peers.
 	creditUnit = 1 << 10
@@ -30,13 +30,13 @@ type Peer struct {
 	isOurStack bool // the peer runs this package
 
 	// These limit what is sent to the peer.
-	window    int             // the bytes that may be in flight
-	inFlight  int             // counts each packet as a full MTU
-	scheduled bool            // the peer's last credit was 0
-	waiters   ring.Queue[*QP] // the queue pairs that wait for room in the window
+	window    int               // the bytes of its receive buffer that are ours to fill
+	inFlight  int               // counts each packet as a full MTU
+	scheduled bool              // the peer's last credit was 0
+	waiters   ring.Queue[*Path] // the paths that wait for room in the window
 
 	// These limit what the peer sends.
-	granted     int         // the bytes that it may have in flight
+	granted     int         // the bytes of the local receive buffer that are its to fill
 	ackSyndrome ib.Syndrome // advertises granted in each ACK
 
 	// These are scratch space for the packet that is being sent.
@@ -75,32 +75,27 @@ func (p *Peer) updateWindow(s ib.Syndrome) {
 	}
 }
 
-func (p *Peer) addWaiter(q *QP) {
-	if !q.share.waiting {
-		q.share.waiting = true
-		*p.waiters.Extend() = q
+// addWaiter puts path at the end of the queue, if it has queue pairs that wait.
+func (p *Peer) addWaiter(path *Path) {
+	if !path.waiting && path.waiters.Len() > 0 {
+		path.waiting = true
+		*p.waiters.Extend() = path
 	}
 }
 
-// serveWaiters lets each waiting queue pair send in turn, until one finds no room.
+// serveWaiters lets the waiting paths send in turn, until the window is full. A path
+// that meets a limit of its own leaves the queue, until its next ACK or its pacer's timer.
 func (p *Peer) serveWaiters(now time.Duration) {
 	for p.waiters.Len() > 0 {
-		q := *p.waiters.At(0)
-		sent := q.transmit(now, firstWaiter)
-		if !sent && q.share.windowFull {
+		path := *p.waiters.At(0)
+		limit := path.serveFirstWaiter(now)
+		if limit == peerLimit {
 			return
 		}
 		p.waiters.Pop()
-		q.share.waiting = false
-		if sent && q.next < q.postedEnd {
-			p.addWaiter(q)
+		path.waiting = false
+		if limit == noLimit {
+			p.addWaiter(path)
 		}
 	}
-}
-
-// A windowShare is one queue pair's state in the sharing of its Peer's window.
-type windowShare struct {
-	waiting      bool // the queue pair is in Peer.waiters
-	windowFull   bool // the last transmit found no room in the window
-	signaledMore bool // the last burst told the peer that more data is waiting
 }

@@ -18,13 +18,6 @@ func (q *QP) Probe(now, since time.Duration) {
 	q.BackdateTimeout(since)
 }
 
-// BackdateTimeout makes the ProgressTimeout of a busy queue pair count from since,
-// unless it already counts from an earlier time.
-func (q *QP) BackdateTimeout(since time.Duration) {
-	q.waitingSince = min(q.waitingSince, since)
-	q.host.Schedule(q.Deadline())
-}
-
 // An mtuProbe is the state of ProbeMTU. Its packets draw duplicate ACKs, but so do
 // retransmissions, whose ACKs must not be mistaken for the probe's.
 type mtuProbe struct {

@@ -35,6 +35,7 @@ type Host interface {
 // Params are the settings that the handshake agrees on.
 type Params struct {
 	Peer      *Peer
+	Path      *Path
 	RemoteQPN uint32
 	PKey      uint16
 	// SendPSN and RecvPSN number the first packet in each direction.
@@ -59,6 +60,9 @@ type Timers struct {
 	// ProgressTimeout is how long posted work may go unacknowledged before the
 	// queue pair fails.
 	ProgressTimeout time.Duration
+	// StallTimeout, if it is longer, applies instead while the peer is heard from on
+	// the path.
+	StallTimeout time.Duration
 	// RNRCode encodes the delay that this end asks for in an RNR NAK.
 	RNRCode uint8
 	// RNRRetries is how often this end retransmits after RNR NAKs. 7 means no limit.
@@ -102,6 +106,7 @@ func (q *QP) Init(host Host, domain *softmem.Domain, stats *Stats) {
 	*q = QP{host: host, domain: domain, stats: stats}
 	q.retransmitAt = Never
 	q.nextBurstAt = Never
+	q.share.pacedUntil = Never
 }
 
 // Start opens the connection.
@@ -113,8 +118,12 @@ func (q *QP) Start(now time.Duration, p Params) {
 	q.lastAnswer = now
 	q.lastAck = now
 	q.lastArrival = now
-	q.cwnd.init(p.MTU)
-	q.readBurst = q.cwnd.size
+	q.readBurst = initialWindow(p.MTU) / p.MTU
+	if p.Path.cwnd.size == 0 {
+		p.Path.cwnd = congestionWindow{size: initialWindow(p.MTU), threshold: maxWindowBytes}
+		p.Path.pacer = pacer{tokens: Quantum, filledAt: now}
+	}
+	q.sentIn = epochMark{p.Path.cwnd.epoch, first}
 }
 
 // Started reports whether Start has been called.
@@ -162,9 +171,11 @@ func (q *QP) Flush(now time.Duration) {
 	if !q.Started() {
 		return
 	}
-	sent := q.transmit(now, behindWaiters)
+	start := q.next
+	q.transmit(now, behindWaiters)
+	q.params.Peer.addWaiter(q.params.Path)
 	q.params.Peer.serveWaiters(now)
-	if sent || q.ack.due == ackNow {
+	if q.next > start || q.ack.due == ackNow {
 		q.SendAck()
 	}
 }
@@ -174,7 +185,7 @@ func (q *QP) Deadline() time.Duration {
 	if !q.Busy() {
 		return q.nextBurstAt
 	}
-	return min(q.nextBurstAt, q.retransmitAt, q.waitingSince+q.params.ProgressTimeout)
+	return min(q.nextBurstAt, q.retransmitAt, q.share.pacedUntil, q.giveUpAt())
 }
 
 // Expire handles the timers that are due.
@@ -182,8 +193,9 @@ func (q *QP) Expire(now time.Duration) {
 	if now >= q.nextBurstAt {
 		q.answerReads(now)
 	}
+	q.share.pacedUntil = Never // Flush sets it again if the queue pair must still wait.
 	if q.Busy() {
-		if now >= q.waitingSince+q.params.ProgressTimeout {
+		if now >= q.giveUpAt() {
 			q.Fail(q.peerLostError(now))
 		} else if now >= q.retransmitAt {
 			q.handleTimeout(now)
@@ -216,7 +228,7 @@ func (q *QP) Err() error { return q.err }
 
 // Fail ends the queue pair, unless it has already failed, and drops its references
 // to posted memory. Call Flush next, so that other queue pairs get its share of the
-// peer's window.
+// windows.
 func (q *QP) Fail(err error) {
 	if q.err != nil {
 		return

@@ -15,21 +15,30 @@ import (
 const rnrRetriesUnlimited = 7
 
 // A lossRecovery remembers the latest loss, so that further reports of the same loss
-// neither retransmit nor shrink the congestion window again.
+// do not retransmit again.
 type lossRecovery struct {
-	end          uint64        // losses before it have already shrunk the window
 	rewoundTo    uint64        // where the last rewind went back to
 	rewoundAt    time.Duration // when the last rewind happened
 	lastAfterGap uint64        // the last response that came after a gap
+
+	pathWasSilent bool // no queue pair of the path was answered during the last timeout
+	// The packets before checkedEnd have timed out, but may only be waiting in a queue.
+	checkedEnd uint64
+	// keepBackoff means that the timeout seems too short for the path, so its backoff
+	// lasts until a round trip has been measured or a loss is reported.
+	keepBackoff bool
 }
 
 // handleResponse handles an ACK, a NAK, or data that a Read asked for.
 func (q *QP) handleResponse(now time.Duration, p *ib.Packet) {
 	seq := expandPSN(p.PSN, q.acked)
 	isAck := p.Opcode == ib.Acknowledge && p.Syndrome.Kind() == ib.ACK
+	if seq <= q.sentEnd {
+		q.params.Path.onAnswer(now)
+	}
 	switch {
 	case seq < q.acked:
-		q.handleDuplicateResponse(seq, isAck)
+		q.handleDuplicateResponse(now, seq, isAck)
 	case seq >= q.sentEnd:
 		// A sequence NAK names the packet after the last one that arrived.
 		if seq == q.sentEnd && p.Opcode == ib.Acknowledge && p.Syndrome == ib.NAKSequence {
@@ -55,7 +64,7 @@ func (q *QP) handleResponse(now time.Duration, p *ib.Packet) {
 }
 
 // handleDuplicateResponse handles a response to a packet that was already acknowledged.
-func (q *QP) handleDuplicateResponse(seq uint64, isAck bool) {
+func (q *QP) handleDuplicateResponse(now time.Duration, seq uint64, isAck bool) {
 	repeatsLastAck := isAck && seq+1 == q.acked
 	if repeatsLastAck && q.mtuProbe.size > 0 && q.mtuProbe.staleAcks == 0 {
 		q.largestPayload = max(q.largestPayload, q.mtuProbe.size)
@@ -64,13 +73,26 @@ func (q *QP) handleDuplicateResponse(seq uint64, isAck bool) {
 	q.stats.Duplicates++
 	if repeatsLastAck {
 		q.mtuProbe.staleAcks = max(q.mtuProbe.staleAcks-1, 0)
+		q.onDuplicateAck(now)
 	}
 	// If both copies of a retransmitted packet have been answered, the first ACK was
 	// for the first copy. Without this sample, a round trip that has grown longer than
 	// the timeout would never be measured.
 	if isAck && q.sampler.ambiguousEnd != 0 && seq+1 == q.sampler.ambiguousEnd {
-		q.rtt.addSample(q.sampler.ambiguousRTT)
+		q.params.Path.rtt.addSample(q.sampler.ambiguousRTT)
 		q.sampler.ambiguousEnd = 0
+	}
+}
+
+// onDuplicateAck restarts the retransmission timer. Packets that were sent needlessly are
+// still arriving, and those that count are behind them.
+func (q *QP) onDuplicateAck(now time.Duration) {
+	if q.params.FixedTimeout || q.next == q.acked {
+		return
+	}
+	q.recovery.keepBackoff = q.backoff > 0
+	if q.state == stateSending {
+		q.setRetransmitTimer(max(q.retransmitAt, q.retransmitDeadline(now)))
 	}
 }
 
@@ -104,18 +126,18 @@ func (q *QP) advanceAcked(now time.Duration, seq uint64) {
 	if seq > q.next {
 		q.seek(seq)
 	}
+	path := q.params.Path
 	if q.sampler.end != 0 && seq >= q.sampler.end {
-		q.rtt.addSample(now - q.sampler.startedAt)
-		q.sampler.end = 0
+		q.finishSample(now)
 		q.backoff = 0
-	} else if q.rtt.mean != 0 {
+		q.recovery.keepBackoff = false
+	} else if path.rtt.mean != 0 && !q.recovery.keepBackoff {
 		q.backoff = min(q.backoff, 1)
 	}
-	packets := int(seq - q.acked)
-	if seq > q.recovery.end || q.cwnd.inSlowStart() {
-		q.cwnd.onAck(packets)
+	if q.sentInThisEpoch(seq - 1) {
+		mtu := q.params.MTU
+		path.cwnd.onAck(int(seq-q.acked)*mtu, path.growthPerRoundTrip(now, mtu))
 	}
-	q.params.Peer.inFlight -= packets * q.params.MTU
 	q.largestPayload = max(q.largestPayload, q.sends.At(0).maxPayload(q.params.MTU))
 	q.mtuProbe.onProgress()
 
@@ -123,8 +145,10 @@ func (q *QP) advanceAcked(now time.Duration, seq uint64) {
 	q.lastAck = now
 	q.lastAnswer = now
 	q.waitingSince = now
+	q.sampler.timerStartedAt = now
 	q.state = stateSending
 	q.rnrRetries = 0
+	q.updateInFlight()
 
 	for q.readEnds.Len() > 0 && *q.readEnds.At(0) <= seq {
 		q.readEnds.Discard()
@@ -149,20 +173,41 @@ func (q *QP) advanceAcked(now time.Duration, seq uint64) {
 // data was lost. Everything before seq has just been acknowledged.
 func (q *QP) recoverFromTimeout(now time.Duration, seq uint64) {
 	q.sampler.ambiguousEnd = seq
-	q.sampler.ambiguousRTT = now - q.waitingSince
+	q.sampler.ambiguousRTT = now - q.sampler.timerStartedAt
 	switch {
 	case seq > q.next:
 		// More arrived than was retransmitted, so the peer was only slow.
 		q.seek(q.sentEnd)
 	case seq < q.sentEnd:
-		q.cwnd.onTimeout()
-		q.recovery.end = q.sentEnd
+		q.shrinkWindow(now, q.recovery.pathWasSilent)
+		if q.sentEnd-seq > maxInitialPackets && seq > q.recovery.checkedEnd {
+			q.checkForLoss()
+		}
 	}
+}
+
+// checkForLoss sends only the newest packet again, which draws a NAK if the others were
+// lost. They may instead be queued at a link that has become slow, and sending them all
+// again would then double the time that they take.
+func (q *QP) checkForLoss() {
+	next := q.next
+	q.seek(q.sentEnd - 1)
+	s := q.sends.At(q.cursor)
+	if s.op == verbs.OpRead {
+		q.seek(next)
+		return
+	}
+	q.emitData(s, q.sentEnd)
+	q.stats.Retransmitted++
+	q.seek(q.sentEnd)
+	q.recovery.checkedEnd = q.sentEnd
+	q.recovery.keepBackoff = true
+	// The next ACK may take as long as all the timeouts before this one together.
+	q.backoff = min(q.backoff+1, maxBackoff)
 }
 
 // seek makes seq the next packet to send.
 func (q *QP) seek(seq uint64) {
-	q.params.Peer.inFlight += int(int64(seq-q.next)) * q.params.MTU
 	if seq < q.next {
 		q.cursor = 0
 		q.sampler.end = 0 // An ACK could now answer either copy (Karn's algorithm).
@@ -171,6 +216,7 @@ func (q *QP) seek(seq uint64) {
 		q.cursor++
 	}
 	q.next = seq
+	q.updateInFlight()
 }
 
 // handleReadData copies the Read response that is next in sequence to its place.
@@ -210,13 +256,12 @@ func (q *QP) rewind(now time.Duration) {
 		return
 	}
 	samePacket := q.recovery.rewoundTo == q.acked
-	if samePacket && now-q.recovery.rewoundAt <= q.rtt.mean/2 {
+	if samePacket && now-q.recovery.rewoundAt <= q.params.Path.rtt.recent()/2 {
 		return // The peer reported this before the retransmission could reach it.
 	}
-	if samePacket || q.acked >= q.recovery.end {
-		q.cwnd.onLoss()
-		q.recovery.end = q.sentEnd
-	}
+	q.shrinkWindow(now, false)
+	q.recovery.checkedEnd = 0
+	q.recovery.keepBackoff = false
 	q.recovery.rewoundTo = q.acked
 	q.recovery.rewoundAt = now
 	q.state = stateSending
@@ -259,8 +304,8 @@ func (q *QP) handleRNR(now, delay time.Duration) {
 		}
 		q.waitingSince += delay
 	}
-	q.seek(q.acked)
 	q.state = stateRNRWait
+	q.seek(q.acked)
 	q.backoff = 0
 	q.setRetransmitTimer(now + delay)
 }

@@ -28,6 +28,7 @@ func TestReceiverNotReady(t *testing.T) {
 		l.a.post(send(data))
 		wait := 2 * defaults().ProgressTimeout
 		l.run(wait)
+		require.False(t, l.a.Delivery(l.now).Starved)
 		require.InEpsilon(t, int(wait/(qos.RNRDelay(defaults().RNRCode)+2*oneWay)), l.b.count(notReady), 0.01)
 		require.Less(t, len(l.a.sent), l.b.count(notReady)+len(data)/mtu+1, "one packet asks each time")
 		got := l.b.receive(len(data))

@@ -32,10 +32,11 @@ type requester struct {
 	lastAnswer   time.Duration // when the peer last showed that it receives our packets
 	lastAck      time.Duration // when acked last grew
 	waitingSince time.Duration // when ProgressTimeout began to run
-	retransmitAt time.Duration
+	// excusedAnswer is the path's last answer, moved later by the time that the owner did not run.
+	excusedAnswer time.Duration
+	retransmitAt  time.Duration
 
-	cwnd     congestionWindow
-	rtt      rttEstimator
+	sentIn   epochMark
 	sampler  rttSampler
 	recovery lossRecovery
 	share    windowShare

@@ -16,6 +16,7 @@ type responder struct {
 
 	expected     uint64 // the sequence number of the next request packet
 	lastAfterGap uint64 // the last request packet that came after a gap
+	lastRequest  uint64 // the last request packet, wherever it was in the sequence
 	msn          uint32 // the message sequence number, which counts finished requests
 
 	lastArrival time.Duration // when a request packet last arrived in sequence
@@ -84,6 +85,11 @@ func (q *QP) handleRequest(now time.Duration, p *ib.Packet) {
 	q.ack.peerHasMore = false
 	q.ack.withheld = false
 	seq := expandPSN(p.PSN, q.expected)
+	// A peer that gets no answers repeats its oldest packet. Other stacks repeat them all.
+	if len(p.Payload) > 0 && seq != q.lastRequest && (seq >= q.expected || q.params.Peer.isOurStack) {
+		q.params.Path.lastData = now
+	}
+	q.lastRequest = seq
 	switch {
 	case seq == q.expected:
 		q.ack.nak = 0
@@ -95,6 +101,10 @@ func (q *QP) handleRequest(now time.Duration, p *ib.Packet) {
 		// backwards, which means that its retransmission has the gap too.
 		if q.ack.nak == 0 || (q.mayRepeatNAK() && seq <= q.lastAfterGap) {
 			q.queueNAK(ib.NAKSequence)
+			q.ack.gapAnsweredAt = now
+		} else if q.mayRepeatNAK() && now-q.ack.gapAnsweredAt >= gapAckInterval {
+			q.ack.due = ackNow
+			q.ack.gapAnsweredAt = now
 		}
 		q.lastAfterGap = seq
 	case p.Opcode == ib.ReadRequest:

@@ -7,24 +7,24 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
-// A sendPriority says what claim a queue pair has on the window of its Peer.
+// A sendPriority says what claim a queue pair has on the windows that it shares.
 type sendPriority uint8
 
 const (
 	behindWaiters sendPriority = iota // queue pairs that already wait go first
-	firstWaiter                       // it is at the head of Peer.waiters
+	firstWaiter                       // it is at the head of Path.waiters
 	afterTimeout                      // it may send one packet whatever the windows say
 )
 
 // transmit sends one burst of request packets, and reports whether it sent any.
 func (q *QP) transmit(now time.Duration, priority sendPriority) bool {
-	q.share.windowFull = false
+	q.share.limit = noLimit
 	q.batching.holding = false
 	if q.next == q.postedEnd || q.state == stateRNRWait {
 		return false
 	}
 	peer := q.params.Peer
-	room := q.trimToBatches(now, q.sendRoom(priority))
+	room := q.trimToBatches(now, q.sendRoom(now, priority))
 	if room > 0 {
 		leavesData := !q.batching.holding && uint64(room) < q.postedEnd-q.next
 		q.share.signaledMore = peer.scheduled && q.state == stateSending && !q.params.FixedTimeout && leavesData
@@ -47,63 +47,117 @@ func (q *QP) transmit(now time.Duration, priority sendPriority) bool {
 
 	sent := q.next > start
 	if sent {
-		peer.inFlight += int(q.next-start) * q.params.MTU
-		q.stats.Retransmitted += int64(min(q.next, q.sentEnd) - start)
-		if q.sampler.end == 0 && q.next > q.sentEnd {
-			q.sampler.end = q.next
-			q.sampler.startedAt = now
-		}
-		q.sentEnd = max(q.sentEnd, q.next)
+		q.recordBurst(now, start)
 	}
 	switch {
 	case sent && start == q.acked:
 		q.setRetransmitTimer(q.retransmitDeadline(now))
 	case q.retransmitAt == Never:
-		// The queue pair waits for its turn, but not so long that it misses a dead peer.
-		q.setRetransmitTimer(now + min(q.params.AckTimeout, q.params.ProgressTimeout/4))
+		q.setRetransmitTimer(now + q.turnTimeout())
 	}
 	return sent
 }
 
-// sendRoom returns how many packets the congestion window and the peer's window allow
-// now, and makes q a waiter if the peer's window is what limits it. It returns 0
-// rather than a small number, because packets are far cheaper in batches.
-func (q *QP) sendRoom(priority sendPriority) int {
-	inFlight := int(q.next - q.acked)
+// recordBurst accounts for the packets from start onwards, which have just been sent.
+func (q *QP) recordBurst(now time.Duration, start uint64) {
+	path := q.params.Path
+	resent := int64(min(q.next, q.sentEnd) - start)
+	q.stats.Retransmitted += resent
+	path.cwnd.resent += resent
+	path.cwnd.sent += int64(q.next - start)
+	if q.sampler.end == 0 && q.next > q.sentEnd {
+		q.sampler.end = q.next
+		q.sampler.startedAt = now
+		q.sampler.pathIdle = path.inFlight == 0
+	}
+	q.sentEnd = max(q.sentEnd, q.next)
+	if q.state != stateSending {
+		return
+	}
+	if start == q.acked {
+		q.sampler.timerStartedAt = now
+	}
+	if q.sentIn.epoch != path.cwnd.epoch || start < q.sentIn.first {
+		q.sentIn = epochMark{path.cwnd.epoch, start}
+	}
+	q.updateInFlight()
+	path.cwnd.peak = max(path.cwnd.peak, path.inFlight)
+	if path.isPaced() {
+		path.pacer.tokens -= float64(int(q.next-start) * q.params.MTU)
+	}
+}
+
+// sendRoom returns how many packets the windows and the pacer allow now, and makes q a
+// waiter if that is not all that it has to send. It returns 0 rather than a small number,
+// because packets are far cheaper in batches.
+func (q *QP) sendRoom(now time.Duration, priority sendPriority) int {
 	if priority == afterTimeout || q.state != stateSending {
-		return 1 - min(inFlight, 1) // Only one packet may be in flight.
+		return 1 - int(min(q.next-q.acked, 1)) // Only one packet may be in flight.
 	}
+	path := q.params.Path
+	room := 0
+	if priority == firstWaiter || path.waiters.Len()+q.params.Peer.waiters.Len() == 0 {
+		room, q.share.limit = q.sharedRoom(now)
+	}
+	if uint64(room) < q.postedEnd-q.next {
+		path.addWaiter(q)
+	}
+	return room
+}
+
+// sharedRoom returns how many packets the queue pair may send in its turn, or else why
+// it may send none.
+func (q *QP) sharedRoom(now time.Duration) (int, sendLimit) {
 	peer := q.params.Peer
+	path := q.params.Path
 	mtu := q.params.MTU
-	unsent := int(min(q.postedEnd-q.next, maxWindowBytes))
+	buffer := peer.window
+	isRead := q.sends.At(q.cursor).op == verbs.OpRead
+	if isRead {
+		buffer = peer.granted // The data of a Read fills the local buffer, not the peer's.
+	}
+	buffer = max(buffer, mtu)
 	batch := q.preferredBurst()
-
-	cwndRoom := q.cwnd.size - inFlight
-	if cwndRoom < min(batch, q.cwnd.size/2) {
-		q.cwnd.limited = true
-		return 0
+	paced := path.isPaced()
+	if paced {
+		burst := path.fillPacer(now, buffer, mtu)
+		if !isRead {
+			batch = min(batch, burst)
+		}
 	}
 
-	window := peer.window
-	if q.sends.At(q.cursor).op == verbs.OpRead {
-		window = peer.granted // The data of a Read fills the local buffer, not the peer's.
+	cwnd := path.congestionLimit(mtu)
+	room := (cwnd - path.inFlight) / mtu
+	if room < min(batch, cwnd/mtu/2) {
+		return 0, pathLimit
 	}
-	window = max(window, mtu)
+	window := path.bufferLimit(buffer)
 	peerRoom := (window - peer.inFlight) / mtu
-	othersFirst := priority == behindWaiters && peer.waiters.Len() > 0
-	if othersFirst || peerRoom < max(min(batch, cwndRoom, window/mtu/2), 1) {
-		q.share.windowFull = true
-		peer.addWaiter(q)
-		return 0
+	if peerRoom < max(min(batch, room, window/mtu/2), 1) {
+		return 0, peerLimit
 	}
-	if peer.waiters.Len() > 1 {
-		peerRoom = min(peerRoom, max(Quantum/mtu, batch))
+	room = min(room, peerRoom)
+	if path.waiters.Len() > 1 || peer.waiters.Len() > 1 {
+		room = min(room, max(Quantum/mtu, batch))
 	}
-	q.cwnd.limited = cwndRoom <= min(unsent, peerRoom)
-	if peerRoom < min(unsent, cwndRoom) {
-		peer.addWaiter(q)
+	if !paced {
+		return room, noLimit
 	}
-	return min(cwndRoom, peerRoom)
+
+	needed := min(batch, room)
+	allowed := int(path.pacer.tokens) / mtu
+	if isRead {
+		// Only so many Reads may be in flight, so short ones would not fill the path. The
+		// pacer makes up for a long one afterwards.
+		needed = 1
+		allowed = max(allowed, min(maxUnpacedRead, buffer/2)/mtu)
+	}
+	if wait := path.pacer.wait(needed * mtu); wait > 0 {
+		q.share.pacedUntil = now + wait
+		q.host.Schedule(q.share.pacedUntil)
+		return 0, pathLimit
+	}
+	return min(room, allowed), noLimit
 }
 
 // opcodes gives, for each kind of request, the opcodes of the first, a middle, the
