@@ -3,6 +3,7 @@ package qos
 import (
 	"errors"
 	"fmt"
+	"math"
 	"time"
 )
 
@@ -18,7 +19,8 @@ type Timers struct {
 	// QP, for the queue pair, governs data on an open connection.
 	QP QPTimers
 	// Keepalive is how long a peer may be silent before it is probed. A negative value
-	// turns probes off, so an idle connection may never notice a dead peer.
+	// turns probes off, so an idle connection may never notice a dead peer. A value
+	// over 24 hours counts as 24 hours, and one under a millisecond as a millisecond.
 	Keepalive time.Duration
 }
 
@@ -57,6 +59,13 @@ const (
 	maxCMRetries = 15
 	maxQPRetries = 7
 	rnrCodes     = 32
+)
+
+// The range of Timers.Keepalive. Shorter intervals would keep a processor busy, and far
+// longer ones would overflow when they are added to a time.
+const (
+	minKeepalive = time.Millisecond
+	maxKeepalive = 24 * time.Hour
 )
 
 // Timeout returns 4.096 µs × 2^t, the duration that InfiniBand writes as the
@@ -107,14 +116,22 @@ func RNRCode(d time.Duration) uint8 {
 
 // GiveUp returns how long a queue pair waits for an acknowledgement before it fails,
 // counting the first try and every retry.
-func (t QPTimers) GiveUp() time.Duration {
-	return t.AckTimeout * time.Duration(max(t.Retries, 0)+1)
-}
+func (t QPTimers) GiveUp() time.Duration { return allTries(t.AckTimeout, t.Retries) }
 
 // GiveUp returns how long a handshake message is retried before the attempt fails.
-func (t CMTimers) GiveUp() time.Duration {
-	return t.ResponseTimeout * time.Duration(max(t.Retries, 0)+1)
+func (t CMTimers) GiveUp() time.Duration { return allTries(t.ResponseTimeout, t.Retries) }
+
+// allTries returns the time of a try and its retries, or the largest Duration if that
+// is too long to represent.
+func allTries(each time.Duration, retries int) time.Duration {
+	if each > math.MaxInt64/tries(retries) {
+		return math.MaxInt64
+	}
+	return each * tries(retries)
 }
+
+// tries counts a first try and its retries.
+func tries(retries int) time.Duration { return time.Duration(min(max(retries, 0), math.MaxInt32)) + 1 }
 
 // Validate returns an error for each timer that is out of range.
 func (t Timers) Validate() error {
@@ -141,9 +158,10 @@ func (t Timers) Validate() error {
 
 // Derive returns t with its zero fields filled in. It chooses them so that a dead peer is
 // noticed within failureTimeout, and an outage of a quarter of that is survived. It also
-// rounds the durations to values that the wire can carry.
+// rounds the durations to values that the wire can carry, and brings Keepalive within
+// its range.
 func (t Timers) Derive(failureTimeout time.Duration) Timers {
-	setDefault(&t.Keepalive, failureTimeout/4)
+	t.Keepalive = t.keepalive(failureTimeout)
 	setDefault(&t.CM.ResolveTimeout, min(failureTimeout/5, 2*time.Second))
 	setDefault(&t.CM.Retries, maxCMRetries)
 	setDefault(&t.CM.ResponseTimeout, timeoutWithin(failureTimeout, t.CM.Retries))
@@ -164,14 +182,23 @@ func (t Timers) Derive(failureTimeout time.Duration) Timers {
 // dead. That is failureTimeout less the keepalive interval, but at least half of
 // failureTimeout.
 func (t Timers) Patience(failureTimeout time.Duration) time.Duration {
-	setDefault(&t.Keepalive, failureTimeout/4)
-	return max(failureTimeout-max(t.Keepalive, 0), failureTimeout/2)
+	return max(failureTimeout-max(t.keepalive(failureTimeout), 0), failureTimeout/2)
+}
+
+// keepalive returns the interval that is in force, which is negative if probes are off.
+func (t Timers) keepalive(failureTimeout time.Duration) time.Duration {
+	if t.Keepalive < 0 {
+		return t.Keepalive
+	}
+	derived := failureTimeout / 4
+	setDefault(&t.Keepalive, derived)
+	return min(max(t.Keepalive, min(minKeepalive, derived)), maxKeepalive)
 }
 
 // timeoutWithin returns the longest timeout that fits a try and its retries
 // into total.
 func timeoutWithin(total time.Duration, retries int) time.Duration {
-	each := total / time.Duration(max(retries, 0)+1)
+	each := total / tries(retries)
 	t := Exponent(each)
 	if t > 1 && Timeout(t) > each {
 		t--

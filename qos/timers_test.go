@@ -1,6 +1,7 @@
 package qos_test
 
 import (
+	"math"
 	"testing"
 	"time"
 
@@ -65,4 +66,23 @@ func TestTimersValidate(t *testing.T) {
 	for _, name := range []string{"CM.ResolveTimeout", "CM.ResponseTimeout", "CM.Retries", "QP.AckTimeout", "QP.Retries", "QP.RNRDelay", "QP.RNRRetries"} {
 		assert.ErrorContains(t, err, name)
 	}
+}
+
+func TestKeepaliveIsBroughtWithinItsRange(t *testing.T) {
+	for asked, want := range map[time.Duration]time.Duration{
+		1: time.Millisecond, time.Minute: time.Minute, math.MaxInt64: 24 * time.Hour, math.MinInt64: math.MinInt64,
+	} {
+		timers := qos.Timers{Keepalive: asked}
+		assert.NoError(t, timers.Validate())
+		assert.Equal(t, want, timers.Derive(qos.DefaultFailureTimeout).Keepalive)
+	}
+}
+
+func TestTimerArithmeticDoesNotOverflow(t *testing.T) {
+	const longest = time.Duration(math.MaxInt64)
+	assert.Equal(t, longest, qos.QPTimers{AckTimeout: longest, Retries: 1}.GiveUp())
+	assert.Equal(t, longest, qos.CMTimers{ResponseTimeout: time.Hour, Retries: math.MaxInt}.GiveUp())
+	d := qos.Timers{CM: qos.CMTimers{Retries: math.MaxInt}, QP: qos.QPTimers{Retries: math.MinInt}}.Derive(longest)
+	assert.Positive(t, d.CM.GiveUp())
+	assert.Positive(t, d.Keepalive+d.QP.GiveUp())
 }

@@ -34,7 +34,7 @@ func (f *Fabric) send(p *packet, now time.Duration) {
 	if v.Duplicate {
 		f.launch(p, now)
 	}
-	f.launch(p, now+max(v.Delay, 0))
+	f.launch(p, now+min(max(v.Delay, 0), maxDelay))
 }
 
 // runFilterUnlocked releases the caller's lock while the user's filter runs.

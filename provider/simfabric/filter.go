@@ -75,7 +75,8 @@ type Packet struct {
 type Verdict struct {
 	// Drop discards the packet.
 	Drop bool
-	// Delay holds the packet back, without holding back the packets behind it.
+	// Delay holds the packet back, without holding back the packets behind it. It
+	// counts as at most 24 hours.
 	Delay time.Duration
 	// Duplicate also sends a copy, which is not held back.
 	Duplicate bool

@@ -17,7 +17,7 @@ type Faults struct {
 	// held for up to Delay plus 100 µs.
 	Reorder float64
 	// Delay is the time to cross the link. Jitter is the most that is added to it
-	// at random. Jitter does not reorder packets.
+	// at random. Jitter does not reorder packets. Each counts as at most 24 hours.
 	Delay, Jitter time.Duration
 	// Rate, unless zero, limits the link to less than the rate that it reports.
 	Rate qos.Rate
@@ -25,6 +25,9 @@ type Faults struct {
 	// The default is 10 ms, or the time for 64 KiB if that is longer.
 	Queue time.Duration
 }
+
+// maxDelay bounds each delay of a packet, so that their sum cannot overflow.
+const maxDelay = 24 * time.Hour
 
 func (x Faults) check() {
 	for _, chance := range []float64{x.Loss, x.Corrupt, x.Duplicate, x.Reorder} {

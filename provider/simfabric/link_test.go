@@ -1,6 +1,7 @@
 package simfabric_test
 
 import (
+	"math"
 	"slices"
 	"testing"
 	"testing/synctest"
@@ -196,4 +197,11 @@ func TestImpossibleNetworksPanic(t *testing.T) {
 	require.Len(t, r.Links(), 2)
 	simtest.Transfer(t, r.Setup(), 10)
 	simtest.Transfer(t, other.Setup(), 10)
+}
+
+func TestTheLongestDelayDoesNotOverflow(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		_, order, _ := impaired(t, simfabric.Config{}, simfabric.Faults{Delay: math.MaxInt64, Jitter: math.MaxInt64, Reorder: 1}, 10)
+		require.Empty(t, order)
+	})
 }

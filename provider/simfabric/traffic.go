@@ -210,10 +210,11 @@ func (d *Direction) transmit(p *packet) bool {
 	corrupt := d.chance(x.Corrupt)
 	duplicated := d.chance(x.Duplicate)
 	reordered := d.chance(x.Reorder)
-	delay := x.Delay + d.randomDuration(x.Jitter)
+	fixedDelay := min(x.Delay, maxDelay)
+	delay := fixedDelay + d.randomDuration(min(x.Jitter, maxDelay))
 	var reorderDelay time.Duration
 	if reordered {
-		reorderDelay = d.randomDuration(x.Delay + reorderTime)
+		reorderDelay = d.randomDuration(fixedDelay + reorderTime)
 	}
 
 	rate := min(d.link.rate, cmp.Or(x.Rate, d.link.rate))
