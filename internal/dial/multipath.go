@@ -10,6 +10,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/gate"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
@@ -57,7 +58,7 @@ func (d *dialer) dialMultipath(ctx context.Context) (Conn, error) {
 		MaxWindow: d.MaxWindow,
 		Notify:    d.Tracer.PathEvents(),
 	})
-	if err := d.startMultipath(ctx, m, d.deadline); err != nil {
+	if err := d.startMultipath(ctx, m); err != nil {
 		m.Abort()
 		return Conn{}, err
 	}
@@ -65,16 +66,17 @@ func (d *dialer) dialMultipath(ctx context.Context) (Conn, error) {
 }
 
 // startMultipath waits for m's other paths to join, and then lets the peer accept
-// m. If the plan must survive a failure, every path has to join before deadline.
-func (d *dialer) startMultipath(ctx context.Context, m *multipath.Conn, deadline time.Time) error {
+// m. If the plan must survive a failure, every path has to join.
+func (d *dialer) startMultipath(ctx context.Context, m *multipath.Conn) error {
 	needAll := d.plan.Survive != ""
-	if !needAll {
+	var missing int
+	var err error
+	if needAll {
+		missing, err = d.awaitAllPaths(ctx, m)
+	} else {
 		// Slower paths join after the dial has returned.
-		deadline = time.Now().Add(d.fallbackDelay())
+		missing, err = m.AwaitPaths(ctx, time.Now().Add(d.fallbackDelay()), false)
 	}
-	joinCtx, cancel := context.WithDeadline(ctx, deadline)
-	defer cancel()
-	missing, err := m.AwaitPaths(joinCtx, needAll)
 	if ctx.Err() != nil {
 		return &ContextError{Err: ctx.Err()}
 	}
@@ -84,6 +86,23 @@ func (d *dialer) startMultipath(ctx context.Context, m *multipath.Conn, deadline
 			d.plan.Survive, d.plan.Paths[missing], err)
 	}
 	return verbs.AtStage(verbs.StageConnect, m.Start())
+}
+
+// awaitAllPaths is m.AwaitPaths for every path, until the dial's deadline. A join may
+// be waiting for its turn, so each answer to another one starts the time afresh.
+func (d *dialer) awaitAllPaths(ctx context.Context, m *multipath.Conn) (missing int, err error) {
+	deadline := d.deadline
+	for {
+		missing, err = m.AwaitPaths(ctx, deadline, true)
+		if missing < 0 || err != nil || ctx.Err() != nil {
+			return missing, err
+		}
+		renewed := gate.LastAnswer(d.plan.Paths[missing], gate.Join).Add(d.Options.Timeout())
+		if !renewed.After(deadline) {
+			return missing, nil
+		}
+		deadline = renewed
+	}
 }
 
 // useSinglePath continues with s alone, because its peer has no multipath. That is

@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -16,6 +18,8 @@ import (
 type Table struct {
 	mu    sync.Mutex
 	conns map[connID]*Conn
+	// unconfirmed has a timer for each call of Accept that waits, oldest first.
+	unconfirmed []*time.Timer
 }
 
 // An AcceptFunc answers a request with the given extension. If the context has
@@ -29,13 +33,18 @@ func Offers(e stream.Extension) bool {
 }
 
 // Accept accepts an offer that came from remote to local, and for which Offers is
-// true. It waits, for at most cfg.Timeout, until the dialer has joined its paths
-// and confirmed the connection.
+// true. It waits until the dialer has joined its paths and confirmed the connection.
+//
+// The wait fails after cfg.Timeout. A dialer's joins take turns, so that time begins
+// afresh whenever a connection that was offered earlier is confirmed.
 func (t *Table) Accept(
 	ctx context.Context, offer stream.Extension, local, remote netip.AddrPort, accept AcceptFunc, cfg Config,
 ) (*Conn, error) {
 	terms, _ := parseTerms(offer) // Offers has checked it
 	c, answer := t.add(terms, offer.Token, cfg)
+	waitCtx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	timer := t.beginWait(cfg.Timeout, giveUp)
 	c.mu.Lock()
 	c.firstInfo.Local = local
 	c.firstInfo.Remote = remote
@@ -43,13 +52,50 @@ func (t *Table) Accept(
 	// This runs apart from the wait. If the first path is cut after the dialer has
 	// the answer, the connection goes on without it.
 	c.workers.Go(func() { first.finishFirst(accept, answer) })
-	err := c.awaitStartMayUnlock(ctx)
+	err := c.awaitStartMayUnlock(waitCtx)
 	c.mu.Unlock()
+	t.endWait(timer, err == nil, cfg.Timeout)
 	if err != nil {
 		c.Abort()
 		return nil, err
 	}
+	first.await(ctx, c.capToTimeoutFraction(firstPathGrace, 8))
 	return c, nil
+}
+
+// beginWait returns a timer that calls giveUp after timeout. It takes t.mu.
+func (t *Table) beginWait(timeout time.Duration, giveUp func()) *time.Timer {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	timer := time.AfterFunc(timeout, giveUp)
+	t.unconfirmed = append(t.unconfirmed, timer)
+	return timer
+}
+
+// endWait stops a timer from beginWait. If its connection was confirmed, the later
+// timers are set to timeout again. It takes t.mu.
+func (t *Table) endWait(timer *time.Timer, confirmed bool, timeout time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	timer.Stop()
+	i := slices.Index(t.unconfirmed, timer)
+	t.unconfirmed = slices.Delete(t.unconfirmed, i, i+1)
+	if confirmed {
+		for _, later := range t.unconfirmed[i:] {
+			later.Reset(timeout)
+		}
+	}
+}
+
+// await waits for the join to finish, for at most limit. The first path's handshake
+// was over at the dialer before any other began, so unless that path has been cut
+// it is about to finish here too. It is called without Conn.mu.
+func (j *Join) await(ctx context.Context, limit time.Duration) {
+	select {
+	case <-j.done:
+	case <-ctx.Done():
+	case <-time.After(limit):
+	}
 }
 
 // finishFirst is Finish for the first subflow, which needs no proof because its
@@ -103,8 +149,6 @@ func (t *Table) add(terms terms, offer token, cfg Config) (c *Conn, answer token
 
 // awaitStartMayUnlock waits for the dialer's first frame.
 func (c *Conn) awaitStartMayUnlock(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, c.config.Timeout)
-	defer cancel()
 	stop := c.wakeWhenDone(ctx)
 	defer stop()
 	for !c.started {

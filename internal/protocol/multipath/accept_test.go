@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
 func TestListenerMayCloseOnceItHasAccepted(t *testing.T) {
@@ -26,4 +27,26 @@ func TestListenerMayCloseOnceItHasAccepted(t *testing.T) {
 		require.NoError(t, err)
 		requireRead(t, server, "by the standby")
 	})
+}
+
+func TestAcceptWaitsBrieflyForTheFirstPath(t *testing.T) {
+	for delay, want := range map[time.Duration]conn.PathState{
+		50 * time.Millisecond: conn.PathActive,
+		5 * time.Second:       conn.PathDown,
+	} {
+		simulate(t, standby, func(t *testing.T, r *rig) {
+			// The dialer confirms the connection on the second path before the listener
+			// has had the end of the first one's handshake.
+			r.Filter(func(p simfabric.Packet) (v simfabric.Verdict) {
+				if p.From == r.a.Port(0) && p.Type != simfabric.REQ {
+					v.Delay = delay
+				}
+				return v
+			})
+			start := time.Now()
+			_, server := r.Pair(t)
+			require.Equal(t, want, states(server)[0])
+			require.Less(t, time.Since(start), 300*time.Millisecond)
+		})
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/progress"
@@ -100,24 +101,27 @@ func (c *Conn) CloseWrite() error {
 	return err
 }
 
-// Close ends the stream and returns once all that was written has reached the
-// peer, or the peer has closed too. It takes at most the failure timeout.
-func (c *Conn) Close() error {
+// Close is CloseWith for an ordinary Close.
+func (c *Conn) Close() error { return c.CloseWith(closing.Options{}) }
+
+// CloseWith ends the stream. Package closing decides how long it waits for the peer.
+// What goes on in the background still moves from path to path.
+func (c *Conn) CloseWith(o closing.Options) error {
 	c.mu.Lock()
 	if c.closing.closed() {
 		c.mu.Unlock()
 		return net.ErrClosed
 	}
-	c.markClosed()
-	err := c.sendCloseMayUnlock()
-	nothingLost := err == nil || c.closing.peerClosed() || c.out.end == 0
-	c.fail(net.ErrClosed)
-	c.mu.Unlock()
-	c.workers.Wait()
-	if nothingLost {
-		return nil
+	o.InterruptedRead = o.InterruptedRead || c.in.turn.Taken()
+	o.InterruptedWrite = o.InterruptedWrite || c.out.turn.Taken()
+	timeout := c.config.Timeout
+	if c.closing.peerClosed() {
+		timeout = min(timeout, max(progress.CloseGrace, graceRoundTrips*c.roundTrip()))
 	}
-	return fmt.Errorf("written data may not have arrived: %w", err)
+	c.markClosed()
+	c.sendCloseMayUnlock()
+	c.mu.Unlock()
+	return closing.Finish(&closer{conn: c}, timeout, o)
 }
 
 // markClosed makes all reads and writes fail, including those that are blocked, and
@@ -133,32 +137,17 @@ func (c *Conn) markClosed() {
 	c.wake()
 }
 
-// sendCloseMayUnlock tells the peer that this end has closed, and waits for its
-// flagDone. Even a peer that has closed needs to be told, because it may be waiting
-// in the same way.
-func (c *Conn) sendCloseMayUnlock() error {
-	timeout := c.config.Timeout
-	if c.closing.peerClosed() {
-		timeout = min(timeout, progress.CloseGrace)
-	}
-	var deadline progress.Deadline
-	deadline.Set((*waker)(c), time.Now().Add(timeout))
-	defer deadline.Set((*waker)(c), time.Time{})
-
+// sendCloseMayUnlock tells the peer that this end has closed. Even a peer that has
+// closed needs to be told, because it may be waiting for flagDone.
+func (c *Conn) sendCloseMayUnlock() {
 	c.ackPeerCloseIfReady()
 	c.probeAll()
-	c.flushMayUnlock()
-	for {
-		switch {
-		case c.closing.local == localCloseAcked:
-			return nil
-		case c.err != nil:
-			return c.err
-		case deadline.Expired():
-			return fmt.Errorf("%w: no acknowledgement within %v", verbs.ErrPeerLost, timeout)
-		}
-		c.awaitAckMayUnlock(c.active)
+	// The frames are not left to another goroutine, because the process may exit as
+	// soon as Close returns.
+	for c.out.state != senderIdle {
+		c.awaitSenderMayUnlock()
 	}
+	c.flushMayUnlock()
 }
 
 // Abort ends the connection at once. The peer sees an error, not io.EOF.

@@ -65,7 +65,7 @@ func newConn(t terms, s secret, cfg Config) *Conn {
 		stripe:    t.stripe,
 		maxWindow: int64(max(cmp.Or(cfg.MaxWindow, stream.DefaultMaxWindow), initialWindow)),
 		slots:     make([]slot, t.paths),
-		in:        receiver{window: initialWindow, limit: initialWindow, end: noEnd, roundStart: time.Now()},
+		in:        receiver{window: initialWindow, limit: initialWindow, end: noEnd},
 		out:       sender{window: initialWindow, limit: initialWindow},
 	}
 	if cfg.Notify != nil {

@@ -1,18 +1,21 @@
 package multipath_test
 
 import (
+	"context"
 	"math/rand/v2"
 	"net"
 	"runtime"
 	"slices"
 	"testing"
 	"time"
+	"weak"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/net/nettest"
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 	"github.com/rdmaconn/rdmaconn/provider/roce"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
@@ -66,4 +69,35 @@ func TestNettestWhilePathsAreCut(t *testing.T) {
 			require.NotZero(t, resent[1], "the second path never took over from the first")
 		})
 	}
+}
+
+func TestDialContextIsNotKept(t *testing.T) {
+	type key struct{}
+	providers := []provider.Provider{iwarp.Software(iwarp.Config{}), iwarp.Software(iwarp.Config{})}
+	for _, s := range []conntest.Setup{newRig(t, simfabric.Config{}, 2, standby).Setup, onLoopback(conn.PathPlan{}, providers...)} {
+		l := s.Listener(t)
+		value := new([1 << 20]byte)
+		kept := weak.Make(value)
+		c, err := s.Dialer.DialContext(context.WithValue(t.Context(), key{}, value), s.Network, l.Addr().String())
+		require.NoError(t, err)
+		require.Len(t, c.(*conn.Conn).Info().Paths, 2)
+		require.Eventually(t, func() bool {
+			runtime.GC()
+			return kept.Value() == nil
+		}, 30*time.Second, time.Millisecond)
+		require.NoError(t, c.Close())
+	}
+}
+
+func TestDroppedConnIsClosed(t *testing.T) {
+	r := newRig(t, simfabric.Config{}, 2, standby)
+	l := r.Listener(t)
+	_, err := r.Dialer.Dial("rdma", l.Addr().String())
+	require.NoError(t, err)
+	server := conntest.Accept(t, l)
+	require.Eventually(t, func() bool {
+		runtime.GC()
+		return r.queuePairs() == 0
+	}, 30*time.Second, time.Millisecond)
+	conntest.RequireStream(t, server, []byte{})
 }

@@ -2,6 +2,7 @@ package multipath
 
 import (
 	"context"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -54,10 +55,12 @@ func (p *Plan) Open(s *stream.Conn, offer stream.Extension, cfg Config) *Conn {
 	return c
 }
 
-// AwaitPaths waits until each path has joined or has failed to, or until ctx ends.
-// If all is set, the first failure ends the wait. It returns the index of a path
-// that is missing, or -1, with that path's error if it has one yet.
-func (c *Conn) AwaitPaths(ctx context.Context, all bool) (missing int, err error) {
+// AwaitPaths waits until each path has joined or has failed to, or until ctx ends or
+// deadline passes. If all is set, the first failure ends the wait. It returns the index
+// of a path that is missing, or -1, with that path's error if it has one yet.
+func (c *Conn) AwaitPaths(ctx context.Context, deadline time.Time, all bool) (missing int, err error) {
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
 	stop := c.wakeWhenDone(ctx)
 	defer stop()
 	c.mu.Lock()

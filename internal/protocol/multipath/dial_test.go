@@ -76,8 +76,6 @@ func TestPathsPerConnectionAreLimited(t *testing.T) {
 
 		r.Dialer.Paths = planOver(striped, r.routes(8)...)
 		client, server := r.Dial(t, l), conntest.Accept(t, l)
-		// The first frame can come on a later path before the listener has attached the first.
-		synctest.Wait()
 		requireStates(t, server, slices.Repeat([]conn.PathState{conn.PathActive}, 8)...)
 		for i := range 7 {
 			r.rail(i).Cut()

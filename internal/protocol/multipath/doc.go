@@ -13,15 +13,17 @@
 //   - A probe is a frame that asks for an ack at once.
 //   - A subflow is suspect when an ack is overdue on it. Its unacknowledged data is
 //     then retransmitted on another subflow.
+//   - A subflow's transport is the queue pair beneath its stream. It sees single
+//     packets, so it can tell a slow path from a dead one.
 //
 // # Files
 //
 //   - Opening: dial.go and accept.go. Adding subflows: redial.go, join.go and
-//     secret.go. Closing: close.go.
+//     secret.go. Closing: close.go, and delivery.go for what has reached the peer.
 //   - Receiving: read.go, receive.go and placement.go.
 //   - Sending: write.go, send.go and ping.go. schedule.go chooses the subflow.
-//   - Watching subflows: subflow.go, health.go, tick.go, meter.go and watch.go.
-//     status.go reports on them.
+//   - Watching subflows: subflow.go, health.go, silence.go, tick.go, meter.go and
+//     watch.go. status.go reports on them.
 //   - Blocking: wait.go. Data structures: buffer.go and spans.go.
 //   - Formats and constants: frame.go and limits.go.
 //
@@ -42,8 +44,9 @@
 // polling. No call blocks in a stream's Read or Write once that stream is a
 // subflow, because its path may be dead.
 //
-// Each connection has one timer, which runs Conn.tick. Close and Abort wait for
-// Conn.workers: these accept the first subflow, redial a slot, abort a lost subflow,
-// and free the subflows at the end. Other short-lived goroutines call
-// Config.Notify, and pass on each change in the network.
+// Each connection has one timer, which runs Conn.tick. Abort and the end of a close
+// wait for Conn.workers: these accept the first subflow, redial a slot, abort a lost
+// subflow, and free the subflows at the end. Package closing has a goroutine for a
+// close that goes on in the background. One goroutine calls Config.Notify while
+// events are queued, and one for each provider passes on changes in the network.
 package multipath

@@ -39,37 +39,24 @@ type suspicion struct {
 	since      time.Time
 	probePos   int64         // an ack of this position ends the suspicion
 	ackTimeout time.Duration // the subflow's ack timeout at the time
-}
-
-// ackTimeout returns how long sf may be silent while it owes an ack.
-func (c *Conn) ackTimeout(sf *subflow, now time.Time) time.Duration {
-	d := max(minAckTimeout, ackSlack+max(2*sf.meter.rtt, sf.meter.longestSilence(now)*3/2))
-	switch {
-	case sf.meter.rtt == 0:
-		d = initialAckTimeout
-	case !c.carriesData(sf) && len(sf.unacked) == 0:
-		d *= standbyFactor
-	}
-	return c.capToTimeoutFraction(d, 4)
-}
-
-// recordArrival restarts the ack timeout because bytes have arrived on sf. The ack
-// may be queued behind them. If only the outward direction is cut, it is the peer
-// that notices.
-func (sf *subflow) recordArrival(now time.Time) {
-	if sf.awaitingAck() && !sf.suspect() {
-		sf.meter.recordSilence(now.Sub(sf.silentSince), now)
-	}
-	sf.silentSince = now
+	// usualSilence is the meter's longest silence at the time, and longestSilence the
+	// longest that has ended since.
+	usualSilence, longestSilence time.Duration
 }
 
 // handleAck records that n more bytes of sf have reached the peer.
 func (c *Conn) handleAck(sf *subflow, n int64, now time.Time) {
-	if !sf.suspect() {
+	// An outage says nothing of the rate, but a first run that is overdue does.
+	if !sf.suspect() || sf.meter.busyBytes < minRun {
 		sf.meter.recordDelivery(n, sf.inFlight(), now)
 	}
+	if sf.hasDataInFlight() {
+		c.out.recordProgress(now)
+	}
 	sf.acked += n
+	sf.transport.drained = false
 	sf.meter.updateRTT(sf.acked, max(sf.meter.rtt, minAckTimeout)*falseAlarmFactor, now)
+	sf.slot.roundTrip = min(sf.meter.rtt, maxRoundTrip)
 	sf.unacked.drop(c.out.acked)
 	c.markWorking(sf, now)
 	if sf.suspect() && sf.acked >= sf.suspicion.probePos {
@@ -85,7 +72,7 @@ func (c *Conn) markWorking(sf *subflow, now time.Time) {
 // markRecovering ends the suspicion of sf, and starts its hold-down.
 func (c *Conn) markRecovering(sf *subflow, now time.Time) {
 	s := sf.slot
-	holdDown := falseAlarmHoldDown
+	holdDown := max(falseAlarmHoldDown, holdDownRoundTrips*s.roundTrip)
 	if now.Sub(sf.suspicion.since) < falseAlarmFactor*sf.suspicion.ackTimeout {
 		sf.meter.recordSilence(sf.suspicion.ackTimeout, now) // which lengthens the next timeout
 	} else {
@@ -103,17 +90,23 @@ func (c *Conn) markRecovering(sf *subflow, now time.Time) {
 }
 
 func (s *slot) recordFault(now time.Time) {
-	if now.Sub(s.lastFault) > faultMemory {
-		s.faults = 0
-	}
-	s.faults++
+	s.faults = s.recentFaults(now) + 1
 	s.lastFault = now
+}
+
+// recentFaults returns the number of faults in a row, or zero if the last is long past.
+func (s *slot) recentFaults(now time.Time) int {
+	if now.Sub(s.lastFault) > faultMemory {
+		return 0
+	}
+	return s.faults
 }
 
 // holdDown returns how long the slot's subflow has to work before it is preferred again.
 func (s *slot) holdDown() time.Duration {
 	doublings := min(max(s.faults-1, 0), 8)
-	return min(firstHoldDown<<doublings, maxHoldDown)
+	first := max(firstHoldDown, holdDownRoundTrips*s.roundTrip)
+	return min(first<<doublings, maxHoldDown)
 }
 
 // suspectAndTellPeer stops using sf, and has the peer do the same.
@@ -140,7 +133,9 @@ func (c *Conn) markSuspect(sf *subflow, why error) {
 		return
 	}
 	now := time.Now()
-	sf.suspicion = suspicion{since: now, ackTimeout: c.ackTimeout(sf, now)}
+	sf.suspicion = suspicion{
+		since: now, ackTimeout: c.ackTimeout(sf, 0, now), usualSilence: sf.meter.longestSilence(now),
+	}
 	sf.health = healthSuspect
 	sf.suspicion.probePos = c.probe(sf)
 	sf.slot.err = why

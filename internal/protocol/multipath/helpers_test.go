@@ -111,6 +111,45 @@ func simulate(t *testing.T, plan conn.PathPlan, test func(*testing.T, *rig)) {
 // rail returns the dialer's link on a rail. Rails are numbered from 0.
 func (r *rig) rail(i int) *simfabric.Link { return r.a.Port(i).Link() }
 
+// impair gives the dialer's link on every rail these faults.
+func (r *rig) impair(f simfabric.Faults) {
+	for _, p := range r.a.Ports() {
+		p.Link().Impair(f)
+	}
+}
+
+// cutAll cuts every rail.
+func (r *rig) cutAll() {
+	for _, p := range r.a.Ports() {
+		p.Link().Cut()
+	}
+}
+
+// total adds up the counters of all the paths of conns.
+func total(conns ...*conn.Conn) (sum conn.PathInfo) {
+	for _, c := range conns {
+		for _, p := range c.Info().Paths {
+			sum.Suspicions += p.Suspicions
+			sum.Rejoins += p.Rejoins
+			sum.BytesResent += p.BytesResent
+		}
+	}
+	return sum
+}
+
+// timed returns how long f takes, with its result.
+func timed(f func() error) (time.Duration, error) {
+	start := time.Now()
+	err := f()
+	return time.Since(start), err
+}
+
+func write(t *testing.T, c *conn.Conn, data []byte) {
+	t.Helper()
+	_, err := c.Write(data)
+	require.NoError(t, err)
+}
+
 func (r *rig) queuePairs() (n int) {
 	for _, p := range slices.Concat(r.a.Ports(), r.b.Ports()) {
 		n += p.Device().QueuePairs()

@@ -61,7 +61,7 @@ func (m *meter) recordDelivery(n, inFlight int64, now time.Time) {
 	if inFlight >= minBusy {
 		m.busyBytes += float64(n)
 		m.busyTime += max(now.Sub(m.busySince), 0)
-		if m.busyTime > rateWindow {
+		if m.busyTime > max(rateWindow, rateRoundTrips*m.rtt) {
 			m.busyBytes /= 2
 			m.busyTime /= 2
 		}
@@ -69,9 +69,21 @@ func (m *meter) recordDelivery(n, inFlight int64, now time.Time) {
 	m.busySince = now
 }
 
-func (m *meter) resetRate() {
-	m.busyBytes = 0
-	m.busyTime = 0
+// expireRate forgets the rate of a subflow that has long been given no data. Measuring
+// it again holds up the reader, so the slower the subflow, the less often that is done.
+func (m *meter) expireRate(now time.Time) {
+	expiry := max(rateExpiry, 2*rateRoundTrips*m.rtt, min(slowFactor*m.sendTime(2*minRun), maxWait))
+	if now.Sub(m.lastData) > expiry {
+		m.busyBytes = 0
+		m.busyTime = 0
+	}
+}
+
+// tooSlowBeside reports whether the subflow would hold up the reader for long, and add
+// next to nothing to the rate of fastest. A distant subflow whose windows are still
+// growing also has a low rate, but it delivers a run in each round trip.
+func (m *meter) tooSlowBeside(fastest *meter) bool {
+	return m.rate()*slowFactor < fastest.rate() && m.sendTime(minRun) > 2*m.rtt+minAckTimeout
 }
 
 // rate returns bytes per second, or zero if that is not known.
@@ -85,28 +97,42 @@ func (m *meter) frameLimit(floor int64) int64 {
 
 // inFlightLimit returns how many bytes keep the subflow busy without filling the
 // network's queues. A rate measured over few bytes may be that of a burst, so the
-// limit is at most twice the bytes measured.
+// limit is at most twice the bytes measured. Silence adds little, because a long one
+// may come from a loss, which more data in flight would only repeat.
 func (m *meter) inFlightLimit(now time.Time) int64 {
-	limit := m.rate() * (2*m.rtt + queueTime + m.longestSilence(now)).Seconds()
+	limit := m.rate() * (2*m.rtt + queueTime + min(m.longestSilence(now), queueTime)).Seconds()
 	return max(2*minRun, int64(min(limit, 2*m.busyBytes)))
 }
 
-// deliveryTime estimates the time until n bytes have been acknowledged.
-func (m *meter) deliveryTime(n int64) time.Duration {
+// sendTime estimates how long n bytes occupy the path. It is zero if the rate is not known.
+func (m *meter) sendTime(n int64) time.Duration {
 	if m.busyBytes == 0 {
-		return m.rtt
+		return 0
 	}
-	return m.rtt + time.Duration(float64(n)/m.rate()*float64(time.Second))
+	return time.Duration(min(float64(n)/m.rate(), time.Hour.Seconds()) * float64(time.Second))
 }
 
-// longestSilence returns the longest wait for an ack, halved for each
-// silenceHalfLife that has passed since.
+// deliveryTime estimates the time until n bytes have been acknowledged.
+func (m *meter) deliveryTime(n int64) time.Duration { return m.rtt + m.sendTime(n) }
+
+// longestSilence returns the longest recent wait for an ack. It halves after each
+// silenceHalfLife, or after a few times its own length if that is longer.
 func (m *meter) longestSilence(now time.Time) time.Duration {
-	return m.peakSilence >> min(max(now.Sub(m.peakSilenceAt), 0)/silenceHalfLife, 63)
+	silence := m.peakSilence
+	for age := now.Sub(m.peakSilenceAt); silence > 0; silence /= 2 {
+		age -= max(silenceHalfLife, silenceHalfLives*silence)
+		if age < 0 {
+			break
+		}
+	}
+	return silence
 }
 
+// recordSilence records a wait for an ack. One that is nearly the longest keeps that
+// from being halved, so that a steady pace never looks like a fault.
 func (m *meter) recordSilence(d time.Duration, now time.Time) {
-	if d > m.longestSilence(now) {
-		m.peakSilence, m.peakSilenceAt = d, now
+	if longest := m.longestSilence(now); d > longest/2 {
+		m.peakSilence = min(max(d, longest), maxWait)
+		m.peakSilenceAt = now
 	}
 }

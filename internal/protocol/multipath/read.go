@@ -31,10 +31,10 @@ type receiver struct {
 	limit  int64 // the offset up to which the peer has been allowed to send
 	// These are received and read as last sent on a subflow that seemed to work.
 	sentReceived, sentRead int64
-	// A round is the reading of one window's worth of bytes. Its duration decides
+	// A round is the reading of half a window's worth of bytes. Its duration decides
 	// whether the window grows.
 	roundOffset int64
-	roundStart  time.Time
+	roundStart  time.Time // zero until something has been read
 
 	dst       []byte // what the Read in progress has yet to fill
 	placement placement
@@ -135,17 +135,37 @@ func (c *Conn) fillMayUnlock(size int) error {
 // otherwise with the next tick.
 func (c *Conn) updateWindow() {
 	in := &c.in
-	if in.window < c.maxWindow && in.read-in.roundOffset >= in.window {
-		now := time.Now()
-		if now.Sub(in.roundStart) < growPeriod {
-			in.window = min(in.window*growthFactor, c.maxWindow)
-		}
-		in.roundOffset = in.read
-		in.roundStart = now
+	if in.roundStart.IsZero() && in.read > 0 {
+		in.roundStart = time.Now()
+	}
+	if in.window < c.maxWindow && in.read-in.roundOffset >= in.window/2 {
+		c.endRound()
 	}
 	if c.active != nil && in.read+in.window-in.limit >= in.window/4 {
 		c.active.ackNow()
 	} else if in.hasUpdate() {
 		c.tickSoon()
 	}
+}
+
+// endRound grows the window by the rule that a stream follows, so that neither
+// this window nor a subflow's holds the other back.
+func (c *Conn) endRound() {
+	in := &c.in
+	now := time.Now()
+	took := now.Sub(in.roundStart)
+	if took < minGrowPeriod || took < growRoundTrips*c.currentRoundTrip(now) {
+		in.window = min(in.window*growthFactor, c.maxWindow)
+	}
+	in.roundOffset = in.read
+	in.roundStart = now
+}
+
+// currentRoundTrip is roundTrip with the time that is spent in queues now.
+func (c *Conn) currentRoundTrip(now time.Time) time.Duration {
+	rtt := c.roundTrip()
+	if c.source != nil {
+		rtt = max(rtt, c.source.askTransport(now))
+	}
+	return rtt
 }

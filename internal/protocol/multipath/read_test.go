@@ -2,6 +2,7 @@ package multipath_test
 
 import (
 	"io"
+	"sync"
 	"testing"
 	"time"
 
@@ -18,11 +19,13 @@ func TestPausedReaderIsNoFailure(t *testing.T) {
 			simulate(t, plan, func(t *testing.T, r *rig) {
 				client, server := r.Pair(t)
 				data := conntest.Bytes(1, 1<<20)
-				go func() {
+				var writer sync.WaitGroup
+				defer writer.Wait()
+				writer.Go(func() {
 					_, err := client.Write(data)
 					assert.NoError(t, err)
 					assert.NoError(t, client.Close())
-				}()
+				})
 				time.Sleep(time.Minute)
 				require.Empty(t, r.dialerLog.changes())
 				require.EqualValues(t, 256<<10, server.Stats().BytesReceived)
@@ -49,5 +52,41 @@ func TestIdleConnectionGivesBackItsWindows(t *testing.T) {
 		time.Sleep(5 * time.Second)
 		require.LessOrEqual(t, verbs.RegisteredBytes.Load(), before)
 		require.Empty(t, r.dialerLog.changes())
+	})
+}
+
+// The window has grown to its limit first. Its data is ordinary memory, so the
+// streams' share of the budget for windows is free for other connections.
+func TestPausedReaderHoldsOnlyItsWindow(t *testing.T) {
+	const window = 1 << 20
+	for name, plan := range modes {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, plan, func(t *testing.T, r *rig) {
+				r.Dialer.MaxWindow, r.Listen.MaxWindow = window, window
+				client, server := r.Pair(t)
+				before := verbs.RegisteredBytes.Load()
+				go func() { _, _ = client.Write(make([]byte, 4*window)) }() // Abort ends it
+				defer client.Abort()
+				_, err := io.CopyN(io.Discard, server, 2*window)
+				require.NoError(t, err)
+				time.Sleep(5 * time.Second)
+				require.EqualValues(t, 3*window, server.Stats().BytesReceived)
+				require.EqualValues(t, 3*window, client.Stats().BytesSent)
+				require.LessOrEqual(t, verbs.RegisteredBytes.Load(), before)
+			})
+		})
+	}
+}
+
+func TestSlowReaderKeepsASmallWindow(t *testing.T) {
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		client, server := r.Pair(t)
+		flood(t, client, server)
+		for range 40 {
+			_, err := io.CopyN(io.Discard, server, 16<<10)
+			require.NoError(t, err)
+			time.Sleep(100 * time.Millisecond)
+		}
+		require.Equal(t, 256<<10, server.Stats().Window)
 	})
 }

@@ -48,6 +48,7 @@ func (c *Conn) receive(sf *subflow) {
 		sf.arrived = arrived
 		if sf.frameLeft > 0 {
 			sf.ackDelayed = true // a long frame is acknowledged piece by piece
+			c.lastWorked = now
 		}
 	}
 	err := c.parseFrames(sf, streamErr != nil, now)
@@ -184,8 +185,8 @@ func (c *Conn) checkHeader(sf *subflow, h *header) error {
 	switch {
 	case h.offset > limit || uint64(h.length) > limit-h.offset:
 		return protocolError("sent %d bytes at offset %d, past the limit of %d", h.length, h.offset, limit)
-	case h.received > uint64(c.out.end):
-		return protocolError("acknowledged %d bytes of %d", h.received, c.out.end)
+	case h.received > uint64(c.out.sent):
+		return protocolError("acknowledged %d bytes of %d", h.received, c.out.sent)
 	case h.newlySeen(sf.acked) > sf.inFlight():
 		return protocolError("acknowledged more than was sent on a path")
 	case h.flags&flagEnd == 0 && h.flags&flagClosed != 0:
@@ -224,7 +225,10 @@ func (c *Conn) handleHeader(sf *subflow, h header, now time.Time) error {
 	}
 	// Headers on different subflows can overtake each other, so these only rise.
 	out := &c.out
-	out.acked = max(out.acked, int64(h.received))
+	if int64(h.received) > out.acked {
+		out.acked = int64(h.received)
+		out.recordProgress(now)
+	}
 	out.limit = max(out.limit, int64(h.received)+int64(h.window))
 	out.window = max(out.window, min(int64(h.window), c.maxWindow))
 

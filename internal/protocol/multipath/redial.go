@@ -27,19 +27,21 @@ type redialState struct {
 	backoff     time.Duration // the wait before the next dial
 	skipBackoff chan struct{} // ends that wait early
 	refused     bool          // the listener's last answer was that it has no such connection
+	cancelDial  func()        // ends the dial in progress, or is nil
 }
 
-// needsRedial reports whether s has no subflow, or one that has long been suspect.
+// needsRedial reports whether s has no subflow, or one that is suspect and has long been silent.
 func (c *Conn) needsRedial(s *slot) bool {
 	if c.err != nil {
 		return false
 	}
 	sf := s.subflow
-	return sf == nil || (sf.suspect() && time.Since(sf.suspicion.since) >= c.redialDelay())
+	now := time.Now()
+	return sf == nil || (sf.suspect() && !now.Before(c.redialDeadline(sf, now)))
 }
 
 // redialIfNeeded starts to dial s, if it needs that and this end is the dialer. If
-// s is already being dialed, urgent ends the backoff.
+// s is already being dialed, urgent ends the backoff. A needless dial is stopped.
 func (c *Conn) redialIfNeeded(s *slot, urgent bool) {
 	if c.redialer == nil {
 		return
@@ -49,6 +51,9 @@ func (c *Conn) redialIfNeeded(s *slot, urgent bool) {
 	case !r.running && c.needsRedial(s):
 		r.running = true
 		c.workers.Go(func() { c.runRedial(s) })
+	case r.cancelDial != nil && !c.needsRedial(s):
+		// The dial may have waited long for its turn, and would replace a subflow that works.
+		r.cancelDial()
 	case r.running && urgent:
 		select {
 		case r.skipBackoff <- struct{}{}:
@@ -68,13 +73,14 @@ func (c *Conn) runRedial(s *slot) {
 		if !c.needsRedial(s) {
 			return
 		}
-		timeout := c.config.Timeout / 4
-		if !c.started {
-			timeout *= 2
-		}
+		timeout := c.joinTimeout()
+		ctx, cancel := context.WithCancel(c.ctx)
+		r.cancelDial = cancel
 		c.mu.Unlock()
-		st, err := c.dialJoin(s, timeout)
+		st, err := c.dialJoin(ctx, s, timeout)
+		cancel()
 		c.mu.Lock()
+		r.cancelDial = nil
 		r.refused = stream.Refused(err) == stream.ErrJoin
 		switch {
 		case err != nil:
@@ -85,6 +91,14 @@ func (c *Conn) runRedial(s *slot) {
 			c.attachMayUnlock(s, st, proofLen, nil)
 		}
 	}
+}
+
+// joinTimeout returns how long a dial may take, and separately the proofs after it.
+func (c *Conn) joinTimeout() time.Duration {
+	if !c.started {
+		return c.config.Timeout / 8 * 7 // a failure may fail the whole dial
+	}
+	return c.limitWait(maxWait, 4, joinRoundTrips*c.roundTrip())
 }
 
 // backOffMayUnlock waits before a dial. The wait keeps growing until a subflow has
@@ -135,10 +149,11 @@ func (c *Conn) refusedOnAllPaths() bool {
 }
 
 // dialJoin returns a new stream for s, on which both ends have proved that they
-// know the secret. It is called without c.mu.
-func (c *Conn) dialJoin(s *slot, timeout time.Duration) (nonblockingStream, error) {
+// know the secret. ctx does not end the proofs, because the listener drops the old
+// subflow when it gets this end's. It is called without c.mu.
+func (c *Conn) dialJoin(ctx context.Context, s *slot, timeout time.Duration) (nonblockingStream, error) {
 	var request token
-	st, err := c.redialer.Dial(c.ctx, s.index, timeout, func() stream.Extension {
+	st, err := c.redialer.Dial(ctx, s.index, timeout, func() stream.Extension {
 		s.joinNumber++ // this needs no lock, because at this end only the redial uses it
 		request = c.secret.joinToken(s.index, s.joinNumber)
 		return stream.Extension{Kind: kindJoin, Token: request}

@@ -83,3 +83,35 @@ func TestRestartedPeerIsNoticedEarly(t *testing.T) {
 		require.Less(t, time.Since(start), 2*time.Second)
 	})
 }
+
+func TestNeedlessDialIsStopped(t *testing.T) {
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		client, server := r.echoPair(t)
+		r.Filter(func(p simfabric.Packet) (v simfabric.Verdict) {
+			if p.Type == simfabric.REQ {
+				v.Delay = 2 * time.Second
+			}
+			return v
+		})
+		r.rail(0).Cut()
+		exchangeFor(t, client, 1100*time.Millisecond)
+		r.rail(0).Mend()
+		exchangeFor(t, client, 10*time.Second)
+		require.Greater(t, int(r.Stats().ConnectRequests), 2, "no dial began")
+		requireStates(t, client, conn.PathActive, conn.PathStandby)
+		require.Zero(t, total(client, server).Rejoins)
+	})
+}
+
+func TestLongestFailureTimeoutStillBringsAPathBack(t *testing.T) {
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		r.Dialer.FailureTimeout, r.Listen.FailureTimeout = 24*time.Hour, 24*time.Hour
+		client, _ := r.echoPair(t)
+		r.rail(0).Cut()
+		require.Less(t, exchange(t, client), stallTarget)
+		time.Sleep(5 * time.Minute)
+		r.rail(0).Mend()
+		time.Sleep(30 * time.Second)
+		requireStates(t, client, conn.PathActive, conn.PathStandby)
+	})
+}

@@ -59,8 +59,11 @@ func (c *Conn) chooseStriped(size int64, now time.Time) *subflow {
 		if !c.carriesData(sf) || len(sf.unsent) > 0 || sf.inFlight() >= sf.meter.inFlightLimit(now) {
 			continue
 		}
-		if sf.inFlight() < minBusy && now.Sub(sf.meter.lastData) > rateExpiry {
-			sf.meter.resetRate()
+		if sf.inFlight() < minBusy {
+			sf.meter.expireRate(now)
+		}
+		if sf.meter.tooSlowBeside(&fastest.meter) {
+			continue
 		}
 		t := sf.meter.deliveryTime(sf.inFlight() + min(size, sf.meter.frameLimit(minRun)))
 		if t < bestTime && (sf == fastest || t <= maxTime) && sf.stream.WriteSpace() > 0 {

@@ -10,12 +10,21 @@ import (
 type sender struct {
 	turn progress.Turn // lets one write run at a time, and holds the write deadline
 
-	acked      int64 // all data before this offset has reached the peer
-	end        int64 // all data before this offset has been written
-	limit      int64 // the offset up to which the peer takes data
-	window     int64 // the largest window that the peer has announced
-	retransmit spans // data that waits to be sent again
-	stalls     int64 // how many times a write has waited for room
+	acked  int64 // all data before this offset has reached the peer
+	sent   int64 // all data before this offset has been given to a subflow
+	end    int64 // all data before this offset has been written
+	limit  int64 // the offset up to which the peer takes data
+	window int64 // the largest window that the peer has announced
+	queued spans // data that waits to be sent again, and the joined writes from sent on
+	stalls int64 // how many times a write has waited for room
+
+	// joining means that small writes have been queued since the last flush.
+	joining bool
+
+	// unprovenSince is when the peer last acknowledged data, or when the oldest
+	// unacknowledged data was written if that was later.
+	unprovenSince time.Time
+	progress      uint64 // counts the acks of data, including data that was a duplicate
 
 	// A run is the data that goes on one subflow before striping turns to another.
 	runSubflow *subflow
@@ -40,6 +49,22 @@ const (
 	senderBusy                    // a goroutine is sending
 	senderFlushWanted             // as senderBusy, and it must flush before it stops
 )
+
+// accept adds n bytes to the data that has been written, and returns their offset.
+func (out *sender) accept(n int64, now time.Time) (offset int64) {
+	if out.acked == out.end {
+		out.unprovenSince = now
+	}
+	offset = out.end
+	out.end += n
+	return offset
+}
+
+// recordProgress records that the peer has taken in more data.
+func (out *sender) recordProgress(now time.Time) {
+	out.progress++
+	out.unprovenSince = now
+}
 
 func (out *sender) startRun(sf *subflow) {
 	out.runSubflow = sf
@@ -69,13 +94,14 @@ func (c *Conn) finishSendingMayUnlock() {
 	out := &c.out
 	for out.state == senderFlushWanted && c.err == nil {
 		out.state = senderBusy
+		out.joining = false
 		out.buffer.drop(out.acked, out.acked < out.end)
 		for sf := range c.subflows {
 			if len(sf.unsent) > 0 {
 				c.sendUnsentMayUnlock(sf)
 			}
 		}
-		c.retransmitMayUnlock()
+		c.sendQueuedMayUnlock()
 		for sf := range c.subflows {
 			if sf.due != dueNothing && len(sf.unsent) == 0 && c.err == nil {
 				c.sendFrameMayUnlock(sf, out.end, nil, false, time.Now())
@@ -109,27 +135,27 @@ func (c *Conn) wakeWriter() {
 	}
 }
 
-// retransmitMayUnlock sends as much as fits of the data that waits to be sent again.
-func (c *Conn) retransmitMayUnlock() {
+// sendQueuedMayUnlock sends as much as fits of the data that waits in the buffer.
+func (c *Conn) sendQueuedMayUnlock() {
 	out := &c.out
-	if len(out.retransmit) == 0 {
+	if len(out.queued) == 0 {
 		return
 	}
 	for c.err == nil {
-		out.retransmit.drop(out.acked)
-		if len(out.retransmit) == 0 {
+		out.queued.drop(out.acked)
+		if len(out.queued) == 0 {
 			c.wakeWriter()
 			return
 		}
 		now := time.Now()
-		next := out.retransmit[0]
+		next := out.queued[0]
 		data := out.buffer.at(next.start)
 		sf, n := c.schedule(min(int64(len(data)), next.end-next.start), now)
 		if sf == nil {
 			return
 		}
-		out.retransmit.drop(next.start + n)
-		sf.slot.BytesResent += n
+		out.queued.drop(next.start + n)
+		sf.slot.BytesResent += min(n, max(out.sent-next.start, 0))
 		c.sendFrameMayUnlock(sf, next.start, data[:n], false, now)
 	}
 }
@@ -138,7 +164,7 @@ func (c *Conn) retransmitMayUnlock() {
 func (c *Conn) queueRetransmit(sf *subflow) {
 	sf.unacked.drop(c.out.acked)
 	for _, s := range sf.unacked {
-		c.out.retransmit.add(s)
+		c.out.queued.add(s)
 	}
 	sf.unacked = nil
 }
@@ -197,6 +223,8 @@ func (c *Conn) nextHeader(sf *subflow, offset, n int64, now time.Time) header {
 	} else {
 		sf.unacked.drop(out.acked)
 		sf.unacked.add(span{offset, offset + n})
+		out.sent = max(out.sent, offset+n)
+		sf.dataEnd = end
 		sf.slot.BytesSent += n
 		if out.runSubflow != sf {
 			out.startRun(sf)

@@ -14,6 +14,7 @@ type nonblockingStream interface {
 	io.Reader
 	Received() (int64, error)
 	WriteSpace() int
+	Joining() bool
 	TryWrite(head, body []byte) int
 	SetObserver(func())
 	PlacesDirectly() bool
@@ -21,6 +22,7 @@ type nonblockingStream interface {
 	InterruptWait()
 	Abort()
 	Info() verbs.Info
+	Delivery() verbs.Delivery
 }
 
 // A slot is one path of a connection, which successive subflows fill. Slots with
@@ -31,7 +33,11 @@ type slot struct {
 	info     verbs.Info // of the latest subflow
 	reported State      // the state that was last reported
 	err      error      // the last thing that went wrong
+	// providerEnded means that the provider in info will never work again.
+	providerEnded bool
 	Counters
+	// roundTrip outlasts the subflow that measured it. It is at most maxRoundTrip.
+	roundTrip time.Duration
 
 	faults        int // in a row, each within faultMemory of the one before
 	lastFault     time.Time
@@ -65,6 +71,7 @@ type subflow struct {
 	written    int64  // the position after the last frame
 	acked      int64  // the position up to which the peer has acknowledged
 	ackWanted  int64  // the position up to which the peer has been asked to acknowledge
+	dataEnd    int64  // the position after the last frame with data
 	lastUrgent int64  // the position after the last frame with flagUrgent
 	unsent     []byte // the rest of a frame that did not fit in the stream
 	unacked    spans  // the data to retransmit if this subflow fails
@@ -73,6 +80,7 @@ type subflow struct {
 	doubts     uint8 // for the next header
 
 	meter       meter
+	transport   transportState
 	silentSince time.Time // when the current wait for an ack began
 	lastWorked  time.Time
 	health      health
@@ -95,6 +103,8 @@ func (sf *subflow) recovering() bool  { return sf.health == healthRecovering }
 func (sf *subflow) awaitingAck() bool { return sf.acked < sf.ackWanted }
 func (sf *subflow) inFlight() int64   { return sf.written - sf.acked }
 
+func (sf *subflow) hasDataInFlight() bool { return sf.acked < sf.dataEnd }
+
 // ackNow has the next flush send a frame on sf.
 func (sf *subflow) ackNow() {
 	if sf.due == dueNothing {
@@ -109,6 +119,14 @@ func (c *Conn) subflows(yield func(*subflow) bool) {
 			return
 		}
 	}
+}
+
+// roundTrip returns the longest round trip of any path, as it was last measured.
+func (c *Conn) roundTrip() (longest time.Duration) {
+	for i := range c.slots {
+		longest = max(longest, c.slots[i].roundTrip)
+	}
+	return longest
 }
 
 func (c *Conn) hasSubflow() bool {
@@ -137,6 +155,7 @@ func (c *Conn) attachMayUnlock(s *slot, st nonblockingStream, joinLen int64, uns
 	s.subflow = sf
 	s.info = st.Info()
 	s.err = nil
+	s.providerEnded = false
 	if first := &c.firstInfo; first.Path.Provider == nil {
 		// A listener knows only the addresses until it has a subflow.
 		local, remote := first.Local, first.Remote

@@ -7,8 +7,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// A ticker is the connection's one timer. It fires every tickPeriod while an ack is
-// owed in either direction, and otherwise only when a probe or a timeout is due.
+// A ticker is the connection's one timer. It fires every tickPeriod while this end
+// owes an ack or the peer's is nearly overdue, and otherwise only when something is due.
 type ticker struct {
 	timer *time.Timer
 	at    time.Time // when it is set to fire
@@ -23,7 +23,6 @@ func (c *Conn) capToTimeoutFraction(d, n time.Duration) time.Duration {
 }
 
 func (c *Conn) probeInterval() time.Duration { return c.capToTimeoutFraction(probePeriod, 8) }
-func (c *Conn) redialDelay() time.Duration   { return c.capToTimeoutFraction(redialAfter, 8) }
 
 // tickSoon makes sure that there is a tick within tickPeriod.
 func (c *Conn) tickSoon() {
@@ -59,10 +58,14 @@ func (c *Conn) tick() {
 	t.soon = false
 	// A late tick means that this process was held up. Acks may then be waiting
 	// that it has not seen yet, so silence is no evidence against a subflow.
-	if now.Sub(t.at) > 2*tickPeriod && t.lateTicks < maxLateTicks {
+	late := now.Sub(t.at)
+	if late > 2*tickPeriod && t.lateTicks < maxLateTicks {
 		t.lateTicks++
 	} else {
 		t.lateTicks = 0
+	}
+	if late > maxLateness && c.lastWorked.Before(t.at) {
+		c.lastWorked = c.lastWorked.Add(late)
 	}
 
 	for sf := range c.subflows {
@@ -71,7 +74,7 @@ func (c *Conn) tick() {
 		}
 	}
 	c.receiveDeferred()
-	if c.err == nil && now.Sub(c.lastWorked) >= c.config.Timeout {
+	if c.err == nil && c.timedOut(now) {
 		c.fail(c.noPathError())
 	}
 	if c.err != nil {
@@ -105,25 +108,23 @@ func (c *Conn) tickSubflow(sf *subflow, now time.Time) (next time.Time) {
 		sf.health = healthGood
 		s.redial.backoff = 0
 	}
-	if sf.awaitingAck() && !sf.suspect() && c.ticker.lateTicks == 0 {
-		if timeout := c.ackTimeout(sf, now); now.Sub(sf.silentSince) >= timeout {
-			c.suspectAndTellPeer(sf, fmt.Errorf("no answer for %v", timeout.Round(time.Millisecond)))
-		}
-	}
-	if sf.deferred || (sf.awaitingAck() && !sf.suspect()) {
+	if sf.deferred {
 		c.tickSoon()
 	}
-	if sf.suspect() {
-		return sf.suspicion.since.Add(c.redialDelay())
-	}
-	nextProbe := sf.lastWorked.Add(c.probeInterval())
-	if !sf.awaitingAck() && !now.Before(nextProbe) {
+	next = sf.lastWorked.Add(c.probeInterval())
+	if !sf.suspect() && !sf.awaitingAck() && !now.Before(next) {
 		c.probe(sf)
 	}
-	if sf.recovering() && s.holdDownUntil.Before(nextProbe) {
+	if !sf.suspect() && sf.awaitingAck() {
+		next = c.checkAck(sf, now)
+	}
+	if sf.suspect() {
+		return c.redialDeadline(sf, now)
+	}
+	if sf.recovering() && s.holdDownUntil.Before(next) {
 		return s.holdDownUntil
 	}
-	return nextProbe
+	return next
 }
 
 // noPathError returns the error for the failure timeout, which says what went wrong

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/eventqueue"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
@@ -21,6 +22,9 @@ var watches struct {
 type watch struct {
 	conns map[*Conn]struct{} // guarded by watches.mu
 	stop  func()             // nil until the subscription has been made, and if that failed
+	// changes are passed on by one goroutine, so that the provider does not wait for
+	// the connections' locks.
+	changes *eventqueue.Queue[verbs.Change]
 }
 
 // watchProvider passes the network changes of a provider to c, until c ends. Without
@@ -38,6 +42,7 @@ func (c *Conn) watchProvider(public provider.Provider) {
 			watches.byProvider = make(map[verbs.Provider]*watch)
 		}
 		w = &watch{conns: make(map[*Conn]struct{})}
+		w.changes = eventqueue.New(func(change verbs.Change) { w.broadcast(p, change) }, maxChanges, eventqueue.DropOldest)
 		watches.byProvider[p] = w
 	}
 	_, listed := w.conns[c]
@@ -47,7 +52,7 @@ func (c *Conn) watchProvider(public provider.Provider) {
 	if !subscribed {
 		// This needs no lock. Only the last connection to be removed reads w.stop,
 		// and c cannot be removed yet.
-		w.stop, _ = p.Watch(w.broadcast)
+		w.stop, _ = p.Watch(w.queue)
 	}
 	if !listed {
 		context.AfterFunc(c.ctx, func() { w.remove(p, c) })
@@ -68,20 +73,45 @@ func (w *watch) remove(p verbs.Provider, c *Conn) {
 	}
 }
 
-// broadcast passes change to every connection. It does that in a new goroutine, so
-// that the provider does not wait for their locks.
-func (w *watch) broadcast(change verbs.Change) {
-	if change.Kind == verbs.NeighbourChanged && !change.Down {
-		return
+// queue keeps change for broadcast, if it could matter to a connection.
+func (w *watch) queue(change verbs.Change) {
+	if change.Kind != verbs.NeighbourChanged || change.Down {
+		w.changes.Push(change)
 	}
-	go func() {
-		watches.mu.Lock()
-		conns := slices.Collect(maps.Keys(w.conns))
-		watches.mu.Unlock()
-		for _, c := range conns {
+}
+
+// broadcast passes a change of p to every connection. It takes watches.mu.
+func (w *watch) broadcast(p verbs.Provider, change verbs.Change) {
+	watches.mu.Lock()
+	conns := slices.Collect(maps.Keys(w.conns))
+	watches.mu.Unlock()
+	for _, c := range conns {
+		if change.Final {
+			c.providerEnded(p)
+		} else {
 			c.networkChanged(change)
 		}
-	}()
+	}
+}
+
+// providerEnded fails the connection if no provider is left on which a path could
+// come back. It takes c.mu.
+func (c *Conn) providerEnded(p provider.Provider) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	anyLeft := false
+	for i := range c.slots {
+		s := &c.slots[i]
+		if s.info.Path.Provider == p {
+			s.providerEnded = true
+		}
+		if s.info.Path.Provider != nil && !s.providerEnded {
+			anyLeft = true
+		}
+	}
+	if !anyLeft {
+		c.fail(verbs.ErrDeviceRemoved)
+	}
 }
 
 // networkChanged suspects a subflow whose link is down, and probes or redials one

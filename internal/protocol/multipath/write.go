@@ -7,7 +7,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 )
 
-// Write is as for net.Conn. It returns once the data has been given to a subflow.
+// Write is as for net.Conn. It returns once the data has been given to a subflow,
+// or has been joined to other small writes that have to wait.
 func (c *Conn) Write(b []byte) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -67,9 +68,17 @@ func (c *Conn) writeMayUnlock(b []byte) (sent int, err error) {
 		// so Close never depends on whether its application reads.
 		room := min(out.limit, out.acked+c.maxWindow) - out.end
 		now := time.Now()
+		if rest := b[sent:]; c.shouldJoin(int64(len(rest)), room) {
+			c.joinMayUnlock(rest, now)
+			return len(b), nil
+		}
+		if out.joining {
+			c.flushMayUnlock()
+			continue
+		}
 		var sf *subflow
 		var n int64
-		if room > 0 && len(out.retransmit) == 0 {
+		if room > 0 && len(out.queued) == 0 {
 			sf, n = c.schedule(min(int64(len(b)-sent), room), now)
 		}
 		if room <= 0 && c.stripe {
@@ -85,13 +94,37 @@ func (c *Conn) writeMayUnlock(b []byte) (sent int, err error) {
 			continue
 		}
 		out.state = senderBusy
-		offset := out.end
-		out.end += n
+		offset := out.accept(n, now)
 		c.sendFrameMayUnlock(sf, offset, b[sent:][:n], true, now)
 		c.finishSendingMayUnlock()
 		sent += int(n)
 		if sent == len(b) {
 			return sent, nil
 		}
+	}
+}
+
+// shouldJoin reports whether a write of size bytes should share a frame with others.
+// That is so while the active subflow would hold it back anyway, to share a message.
+func (c *Conn) shouldJoin(size, room int64) bool {
+	out := &c.out
+	if size > min(smallFrame, room) {
+		return false
+	}
+	return out.joining || (len(out.queued) == 0 && c.active != nil && c.active.stream.Joining())
+}
+
+// joinMayUnlock queues a small write. It goes with the next flush, which any event or
+// tick brings about. No goroutine may be sending.
+func (c *Conn) joinMayUnlock(b []byte, now time.Time) {
+	out := &c.out
+	offset := out.accept(int64(len(b)), now)
+	out.buffer.write(offset, b)
+	out.queued.add(span{offset, out.end})
+	out.joining = true
+	if out.end-out.sent >= joinedFrame {
+		c.flushMayUnlock()
+	} else {
+		c.tickSoon()
 	}
 }

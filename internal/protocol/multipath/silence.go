@@ -1,0 +1,151 @@
+package multipath
+
+import (
+	"fmt"
+	"time"
+)
+
+// This file decides how long a subflow may be silent.
+//
+// Frames are the first evidence that a path works. On a slow link one of them can
+// take seconds, and an ack waits behind all the data that is queued. So before a
+// timeout takes effect, the subflow's transport is asked whether packets are still
+// getting through. That may cost a system call, and is not done otherwise.
+
+// limitWait returns the wait d, cut to 1/n of the failure timeout. But the wait must
+// outlast need if half of the failure timeout allows that, or a short failure timeout
+// would make every distant path look dead.
+func (c *Conn) limitWait(d, n, need time.Duration) time.Duration {
+	return min(max(c.capToTimeoutFraction(d, n), c.capToTimeoutFraction(need, 2)), maxWait)
+}
+
+// ackTimeout returns how long sf may be silent while it owes an ack. transportRTT is
+// the round trip that its transport reports, or zero if that is not known.
+func (c *Conn) ackTimeout(sf *subflow, transportRTT time.Duration, now time.Time) time.Duration {
+	rtt := max(sf.meter.rtt, transportRTT)
+	d := max(minAckTimeout, ackSlack+max(2*rtt, sf.meter.longestSilence(now)*3/2))
+	switch {
+	case sf.meter.rtt == 0:
+		d = max(d, initialAckTimeout)
+	case !c.carriesData(sf) && len(sf.unacked) == 0:
+		d *= standbyFactor
+	}
+	return c.limitWait(d, 4, 2*rtt)
+}
+
+// checkAck suspects sf if its ack is overdue, and otherwise returns when to check again.
+func (c *Conn) checkAck(sf *subflow, now time.Time) (next time.Time) {
+	timeout := c.ackTimeout(sf, 0, now)
+	// The transport is asked early, because an adapter dates an ack by when it was asked.
+	if askAt := sf.lastHeard().Add(timeout / 4); now.Before(askAt) {
+		return askAt
+	}
+	rtt := sf.askTransport(now)
+	timeout = c.ackTimeout(sf, rtt, now)
+	if rtt == 0 && sf.meter.rtt == 0 {
+		timeout = c.capToTimeoutFraction(unknownAckTimeout, 4)
+	}
+	deadline := sf.lastHeard().Add(timeout)
+	if !now.Before(deadline) && c.ticker.lateTicks == 0 {
+		c.suspectAndTellPeer(sf, fmt.Errorf("no answer for %v", timeout.Round(time.Millisecond)))
+		return now
+	}
+	// Ticks come often before the deadline, to show whether this process is running.
+	next = deadline.Add(-minAckTimeout)
+	if !now.Before(next) {
+		c.tickSoon()
+	}
+	return next
+}
+
+// redialDeadline returns when the path of sf, which is suspect, is to be dialed again.
+// A subflow that is still working through its queue is left to finish, because a new
+// one would have to begin the same work again.
+func (c *Conn) redialDeadline(sf *subflow, now time.Time) time.Time {
+	sf.askTransport(now)
+	return later(sf.suspicion.since, sf.lastHeard()).Add(c.redialDelay(sf, now))
+}
+
+// redialDelay returns how long a suspect subflow may be silent before it is replaced.
+func (c *Conn) redialDelay(sf *subflow, now time.Time) time.Duration {
+	if sf.transport.workedAt.After(sf.suspicion.since) {
+		return c.capToTimeoutFraction(maxWait, 2) // the path is slow or congested, and not cut
+	}
+	s := sf.slot
+	// On a congested path, each new subflow is starved in its turn, so the delay doubles.
+	backedOff := c.capToTimeoutFraction(redialAfter, 8) << min(s.recentFaults(now), 4)
+	need := max(backedOff, redialRoundTrips*s.roundTrip+2*sf.suspicion.usualSilence)
+	return c.capToTimeoutFraction(min(need, maxWait), 2)
+}
+
+// timedOut reports whether no path has worked for the failure timeout.
+func (c *Conn) timedOut(now time.Time) bool {
+	if now.Sub(c.lastWorked) < c.config.Timeout {
+		return false
+	}
+	for sf := range c.subflows {
+		sf.askTransport(now)
+		// Older evidence may come from the kernel of a peer that had already stopped.
+		if at := sf.transport.workedAt; now.Sub(at) < c.config.Timeout/2 {
+			c.lastWorked = later(c.lastWorked, at)
+		}
+	}
+	return now.Sub(c.lastWorked) >= c.config.Timeout
+}
+
+// transportState is what a subflow has learned from its queue pair.
+type transportState struct {
+	heardAt  time.Time // when a packet last showed that the path is not silent
+	workedAt time.Time // when one last showed that it works in both directions
+	// drained means that the transport has had nothing to deliver since the peer's
+	// last ack. Its own acks then prove nothing: they are for keepalives, and may come
+	// from a proxy, or from the kernel of a stopped process.
+	drained bool
+	acked   uint64 // Delivery.Acked, as Close last saw it
+}
+
+// askTransport updates sf.transport, and returns the transport's round trip.
+func (sf *subflow) askTransport(now time.Time) time.Duration {
+	d := sf.stream.Delivery()
+	t := &sf.transport
+	if !t.drained {
+		t.workedAt = later(t.workedAt, now.Add(-d.SinceAck))
+	}
+	t.drained = t.drained || !d.Pending
+	if d.SinceArrival > 0 {
+		arrival := now.Add(-d.SinceArrival)
+		t.heardAt = later(t.heardAt, arrival)
+		if !d.Pending {
+			t.workedAt = later(t.workedAt, arrival)
+		}
+	}
+	t.heardAt = later(t.heardAt, t.workedAt)
+	return min(d.RoundTrip, maxRoundTrip)
+}
+
+// lastHeard returns when the current silence of sf began.
+func (sf *subflow) lastHeard() time.Time { return later(sf.silentSince, sf.transport.heardAt) }
+
+// recordArrival restarts the ack timeout because bytes have arrived on sf. The ack
+// may be queued behind them. If only the outward direction is cut, it is the peer
+// that notices.
+func (sf *subflow) recordArrival(now time.Time) {
+	silence := now.Sub(sf.silentSince)
+	sf.silentSince = now
+	switch {
+	case sf.suspect():
+		// One long silence may be an outage, but a second shows the pace of the path.
+		longest := sf.suspicion.longestSilence
+		sf.meter.recordSilence(min(silence, longest), now)
+		sf.suspicion.longestSilence = max(silence, longest)
+	case sf.awaitingAck():
+		sf.meter.recordSilence(silence, now)
+	}
+}
+
+func later(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
+}
