@@ -74,6 +74,9 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 // Providers and addresses are tried in order, and the attempts may overlap: see
 // FallbackDelay. One that gets no answer while a later one connects goes last for
 // the next minute. An rdmaconn listener accepts only the attempt that won.
+//
+// Many dials to one listener take turns. For as long as it answers the others, that wait
+// does not count against FailureTimeout.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
 	if err := d.validate(); err != nil {
 		return nil, d.failed(network, dial.Outcome{}, err)

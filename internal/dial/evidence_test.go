@@ -151,6 +151,17 @@ func TestAShortDeadlineStillReachesAFilteredHost(t *testing.T) {
 	}
 }
 
+func TestAnEndpointReachesAFilteredHostBeforeItsDeadline(t *testing.T) {
+	withHost(t, "roce", ms, func(t *testing.T, h *host) {
+		h.adapter.filtered.Store(true)
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+		defer cancel()
+		r := h.dial(ctx, inTurn)
+		requireWinner(t, h.softIWARP, r)
+		assert.InDelta(t, time.Second, r.took, float64(10*ms))
+	})
+}
+
 func TestAnOutrunAdapterThatConnectsIsUsedAgain(t *testing.T) {
 	for name, outrun := range map[string]func(*host){
 		"by FallbackDelay": func(h *host) {

@@ -125,7 +125,8 @@ func losing(percent int) func() bool {
 	return func() bool {
 		mu.Lock()
 		defer mu.Unlock()
-		return random.IntN(100) < percent || random.IntN(100) < percent
+		there, back := random.IntN(100), random.IntN(100)
+		return there < percent || back < percent
 	}
 }
 

@@ -83,6 +83,10 @@ func (a *attempt) shareEnd(otherAddress bool) time.Time {
 		return never
 	}
 	half := a.timeout.halfway(later(s.admitted, s.sent))
+	if deadline, ok := a.ctx.Deadline(); ok && s.isFailing() {
+		// The caller may not wait that long, and the host checks have failed.
+		return earlier(half, s.sent.Add(deadline.Sub(s.sent)/2))
+	}
 	cannotTell := onlyFallbacksLeft && !s.sent.IsZero() && !a.provider.Traits().HostRefuses
 	if s.contact != noContact || cannotTell {
 		return later(half, a.timeout.lastChance())

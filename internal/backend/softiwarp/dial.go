@@ -72,15 +72,15 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 		return verbs.Params{}, dialError(err)
 	}
 	connected := time.Now()
-	if q.options.PortOpen != nil {
-		q.options.PortOpen()
-	}
 	q.handshakeStep = "the MPA Request"
 	req := q.provider.config.newRequest(p)
 	// The socket is empty, so the write does not block.
 	if _, err := c.Write(req.Append(nil)); err != nil {
 		c.Close()
 		return verbs.Params{}, replyError(err)
+	}
+	if q.options.PortOpen != nil {
+		q.options.PortOpen()
 	}
 	conn, err := q.prepareConn(c)
 	if err != nil {
