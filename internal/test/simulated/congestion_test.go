@@ -1,21 +1,25 @@
 package simulated
 
 import (
+	"bytes"
 	"fmt"
+	"io"
 	"slices"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// These tests drive queue pairs directly, so that no stream's window hides what the
+// Most of these tests drive queue pairs directly, so that no stream's window hides what the
 // transport does.
 
 // A flow is a connection that carries RDMA Writes or Reads of one size.
@@ -191,5 +195,35 @@ func TestASlowLinkIsNotFilledWithRetransmissions(t *testing.T) {
 			used := 8 * size * count / f.carry(count, 4).Seconds() / float64(rate)
 			require.Greater(t, used, 0.8)
 		})
+	}
+}
+
+func TestWriteAndCloseDeliverAllWhenTheLinkSlowsDown(t *testing.T) {
+	for _, queue := range []time.Duration{50 * time.Millisecond, time.Minute} {
+		for _, loss := range []float64{0, 0.05} {
+			simtest.Run(t, fmt.Sprint("queue ", queue, ",loss ", loss), func(t *testing.T) {
+				const delay = time.Millisecond
+				r := simtest.Pair(t, simfabric.Config{MTU: 1024}, 1)
+				r.Uplink().Impair(simfabric.Faults{Delay: delay})
+				client, server := r.Setup().Pair(t)
+				data := conntest.Bytes(1, 5<<20)
+				var reader errgroup.Group
+				var got []byte
+				reader.Go(func() (err error) {
+					got, err = io.ReadAll(server)
+					return err
+				})
+				_, err := client.Write(data[:4<<20])
+				require.NoError(t, err)
+				time.Sleep(10 * delay)
+
+				r.Uplink().Impair(simfabric.Faults{Delay: delay, Rate: 400 * qos.Kbps, Queue: queue, Loss: loss})
+				_, err = client.Write(data[4<<20:])
+				require.NoError(t, err)
+				require.NoError(t, client.Close())
+				require.NoError(t, reader.Wait())
+				require.True(t, bytes.Equal(data, got))
+			})
+		}
 	}
 }
