@@ -6,10 +6,10 @@
 // stopped listener, a dead path or an application that holds its requests delays
 // nobody else. A queue exists only while somebody holds or awaits one of its turns.
 //
-// A queue's limit follows the rate at which its listener answers: it allows as many
-// handshakes as would be answered within a quarter of the failure timeout. A distant
-// listener therefore gets many at once, and an overloaded one gets few. Until they
-// have had an answer, the queues of one host share a fixed number of turns.
+// A queue's limit follows its listener's answers, as limit.go describes. A distant
+// listener gets many handshakes at once, and an overloaded one, or one behind a congested
+// link, gets few. Until they have had an answer, the queues of one host share a fixed
+// number of turns.
 //
 // One mutex guards all state, and no other lock is taken under it. The package
 // starts no goroutine. A queue of endpoints has a timer while it has waiters.
@@ -35,10 +35,6 @@ const (
 	// minTurns keeps one lost handshake from stopping a queue that has a lower limit.
 	// It too applies only while the host has fewer than initialTurns.
 	minTurns = 4
-	// maxLimit keeps one process from overflowing a listener's default backlog.
-	maxLimit = verbs.DefaultBacklog
-	// maxGrowth is the most that the limit is multiplied by in one round of answers.
-	maxGrowth = 8
 )
 
 // A Kind says what a handshake is for.
@@ -99,12 +95,11 @@ type queue struct {
 	// counted is the number of turns that are held and count against limit. Those of
 	// an earlier epoch do not: see stalledLocked.
 	counted, epoch int
-	limit          int // zero until the first answer
+	limit          limit
 
 	answers    int
 	lastAnswer time.Time
-	fastest    time.Duration // the shortest handshake so far
-	stallTimer *time.Timer   // nil unless endpoints are waiting
+	stallTimer *time.Timer // nil unless endpoints are waiting
 }
 
 // A Turn is the right to run one handshake.
@@ -196,7 +191,7 @@ func enqueue(key queueKey, timeout time.Duration, atFront bool) (*Turn, *list.El
 	defer mu.Unlock()
 	q := queues[key]
 	if q == nil {
-		q = &queue{key: key}
+		q = &queue{key: key, limit: limit{window: initialTurns}}
 		queues[key] = q
 	}
 	q.users++
@@ -216,10 +211,10 @@ func enqueue(key queueKey, timeout time.Duration, atFront bool) (*Turn, *list.El
 }
 
 func (q *queue) hasRoomLocked() bool {
-	if q.counted < max(q.limit, 1) {
+	if q.counted < max(q.limit.turns(), 1) {
 		return true
 	}
-	mayShare := q.limit == 0 || q.counted < minTurns
+	mayShare := q.answers == 0 || q.counted < minTurns
 	return mayShare && inProgress[q.key.host] < initialTurns
 }
 
@@ -263,7 +258,7 @@ func (t *Turn) Leave(result error) {
 	mu.Lock()
 	defer mu.Unlock()
 	if result == nil || refused {
-		t.recordAnswerLocked()
+		t.recordAnswerLocked(refused)
 	}
 	t.endLocked()
 	t.queue.releaseLocked()
@@ -289,21 +284,17 @@ func (q *queue) releaseLocked() {
 	q.admitLocked()
 }
 
-// recordAnswerLocked sets the limit from the rate of answers during t. Unlike the
-// time that t took, that rate changes little if t alone was lost or held up.
-func (t *Turn) recordAnswerLocked() {
+func (t *Turn) recordAnswerLocked(refused bool) {
 	q := t.queue
 	q.lastAnswer = time.Now()
 	q.answers++
-	took := max(q.lastAnswer.Sub(t.began), time.Microsecond)
-	if q.fastest == 0 || took < q.fastest {
-		q.fastest = took
-	}
-	// A very distant listener is allowed longer, or its limit could never grow.
-	target := min(max(t.timeout/4, 2*q.fastest), t.timeout/2)
-	growth := min(float64(target)/float64(took), maxGrowth)
-	answered := q.answers - t.answersBefore
-	q.limit = min(max(int(growth*float64(answered)), 1), maxLimit)
+	q.limit.update(sample{
+		took:       max(q.lastAnswer.Sub(t.began), time.Microsecond),
+		answers:    q.answers - t.answersBefore,
+		timeout:    t.timeout,
+		refused:    refused,
+		othersWait: q.waiters.Len() > 0,
+	})
 }
 
 // watchForStallLocked keeps a timer running for as long as endpoints are waiting.
@@ -337,7 +328,7 @@ func (q *queue) stopStallTimerLocked() {
 // failure timeout. The listener's application may be holding the requests that it
 // has, even until it has seen others. Those stop counting against the limit.
 func (q *queue) stalledLocked() {
-	q.limit = min(max(4*q.counted, 1), maxLimit)
+	q.limit.restart(4 * q.counted)
 	q.counted = 0
 	q.epoch++
 	q.admitLocked()

@@ -131,6 +131,50 @@ func TestADistantPeerIsNotThrottled(t *testing.T) {
 	}
 }
 
+// Handshakes that lose a message wait a second and try again. Those that arrive while the
+// link's queue is full are lost, and so is a fixed share of the others.
+func TestLossesAreFewAndThrottleLittle(t *testing.T) {
+	const dials, roundTrip, cost = 1000, 40 * time.Millisecond, 2 * time.Millisecond
+	for _, c := range []struct {
+		queue     time.Duration
+		loseEvery int
+	}{{50 * time.Millisecond, dials}, {time.Second, 4}} {
+		inVirtualTime(t, func(t *testing.T) {
+			var s storm
+			var sent, overflowed int
+			var idleAt time.Time
+			send := func() (delay time.Duration, lost bool) {
+				s.mu.Lock()
+				defer s.mu.Unlock()
+				wait := max(time.Until(idleAt), 0)
+				if wait > c.queue {
+					overflowed++
+					return time.Second, true
+				}
+				idleAt = time.Now().Add(wait + cost)
+				sent++
+				if sent%c.loseEvery == 0 {
+					return time.Second, true
+				}
+				return wait + roundTrip, false
+			}
+			s.start(dials, toPort(1), Stream, func(ctx context.Context) error {
+				for {
+					delay, lost := send()
+					if err := after(delay)(ctx); err != nil || !lost {
+						return err
+					}
+				}
+			})
+			took := s.wait()
+			t.Logf("%v, with %d lost to a full queue", took, overflowed)
+			assert.Less(t, took, 15*time.Second, "a fixed limit of initialTurns would need 23 s for the second link")
+			assert.Less(t, overflowed, dials/3)
+			assert.Zero(t, s.failed.Load())
+		})
+	}
+}
+
 func TestWaitersForADeadPeerFailTogether(t *testing.T) {
 	for _, kind := range []Kind{Stream, Endpoint} {
 		inVirtualTime(t, func(t *testing.T) {
