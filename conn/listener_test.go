@@ -2,6 +2,7 @@ package conn_test
 
 import (
 	"net"
+	"net/http"
 	"os"
 	"syscall"
 	"testing"
@@ -22,7 +23,8 @@ func TestBacklog(t *testing.T) {
 		h.Dial(t, l)
 		_, err := h.Dialer.Dial("rdma", l.Addr().String())
 		requireFatal(t, err, "dial", syscall.ECONNREFUSED)
-		require.ErrorContains(t, err, "backlog is full")
+		require.ErrorIs(t, err, conn.ErrBusy)
+		require.ErrorContains(t, err, "busy: its backlog is full")
 		require.Equal(t, 2, h.b.Port(0).Device().QueuePairs())
 
 		// A dialer keeps trying, and gets the first place that comes free.
@@ -45,6 +47,21 @@ func TestOtherProtocolsDoNotFailAccept(t *testing.T) {
 	}
 	client := s.Dial(t, l)
 	require.Equal(t, client.LocalAddr().String(), conntest.Accept(t, l).RemoteAddr().String())
+}
+
+func TestAnHTTPClientIsReportedAndCounted(t *testing.T) {
+	failed := make(chan conn.Attempt, 1)
+	s := softwareIWARP()
+	s.Listen.Trace = &conn.Trace{AttemptFailed: func(a conn.Attempt) { failed <- a }}
+	l, change := s.Listener(t), statsSince()
+	client := http.Client{Transport: &http.Transport{}}
+	_, err := client.Get("http://" + l.Addr().String() + "/metrics?format=text") //nolint:bodyclose // there is none
+	require.Error(t, err)
+	a := <-failed
+	require.ErrorIs(t, a.Err, conn.ErrProtocol)
+	require.ErrorContains(t, a.Err, `"GET /metrics?format=text HTTP/1.1"`)
+	require.True(t, a.Addr.Addr().IsLoopback())
+	require.EqualValues(t, 1, change().FailedAccepts)
 }
 
 func TestListenerClose(t *testing.T) {

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -169,6 +170,24 @@ func TestAnOverloadedListenerServesSomeAndTellsTheRestBusy(t *testing.T) {
 		assert.Less(t, time.Since(start), 2*time.Second, "the probe waited behind the streams")
 		dials.Wait()
 		assert.InDelta(t, 50, connected.Load(), 10, "those that it can serve in half of the failure timeout")
+	})
+}
+
+func TestAStormOfDialsAllConnectToASlowListener(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, 1)
+		r.slowProcessor(100 * time.Millisecond)
+		r.streams(t)
+		var dials sync.WaitGroup
+		for range 512 {
+			dials.Go(func() {
+				c, _, err := dial.Stream(t.Context(), r.dialConfig())
+				if assert.NoError(t, err) {
+					c.Single.Abort()
+				}
+			})
+		}
+		dials.Wait()
 	})
 }
 
