@@ -33,7 +33,8 @@ type Trace struct {
 	// StageStart is called when a stage begins, and StageDone when it ends.
 	StageStart func(Step)
 	StageDone  func(step Step, took time.Duration, err error)
-	// Retry is called when an attempt has failed and will be made again.
+	// Retry is called when an attempt has failed and will be made again, and
+	// when a listener has to wait for a free file descriptor.
 	Retry func(failed Attempt, delay time.Duration)
 	// AttemptFailed is called when a dialer gives up one way of connecting, and
 	// when a request to a listener does not become a connection.

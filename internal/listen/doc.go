@@ -8,14 +8,17 @@
 //
 // [Requests] passes connection requests to its caller, and answers probes from
 // package pathsel itself. [Streams] builds on it: it completes each handshake and
-// queues the connection for Accept. [Datagrams] binds the sockets of a datagram
-// table. Results are reported in package dial's Attempt, AttemptsError and Conn.
+// queues the connection for Accept. [Endpoints] queues the requests themselves.
+// [Datagrams] binds the sockets of a datagram table. Results are reported in package
+// dial's Attempt, AttemptsError and Conn.
 //
 // # Files
 //
 //   - listen.go has the settings, and the entry points for requests and datagrams.
 //   - targets.go decides what should be bound, and binder.go keeps it bound.
-//   - streams.go completes the handshakes of streams, and queue.go holds them for Accept.
+//   - streams.go completes the handshakes of streams, and endpoints.go passes requests on.
+//   - queue.go holds either for the application, and bounds the backlog.
+//   - request.go makes a request wait while the listener is overloaded or has no descriptor.
 //   - advertise.go lists the listener's addresses for probes.
 //
 // # Locks
@@ -36,4 +39,6 @@
 //   - A socket's goroutine starts one for each probe, and ends them before it ends.
 //   - A StreamListener starts one for each handshake. Its Close cancels them and
 //     waits for them.
+//   - An EndpointListener starts one for each request that waits for a place in the
+//     backlog, and ends them likewise.
 package listen
