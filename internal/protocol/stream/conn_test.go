@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"io"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"testing/iotest"
 	"time"
@@ -11,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -27,7 +29,12 @@ func TestRandomTraffic(t *testing.T) {
 			piece := data[:min(len(data), 1+rng.IntN(1<<rng.IntN(20)))]
 			data = data[len(piece):]
 			var err error
-			switch cut := rng.IntN(len(piece)); rng.IntN(3) {
+			switch cut := rng.IntN(len(piece)); rng.IntN(4) {
+			case 3:
+				for short := range slices.Chunk(piece, 1+len(piece)/200) {
+					_, err = c.Write(short)
+					assert.NoError(t, err)
+				}
 			case 0:
 				_, err = c.Write(piece)
 			case 1:
@@ -60,6 +67,7 @@ func TestRandomTraffic(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			for seed := range uint64(8) {
 				onModel(t, caps, seed, func(t *testing.T, a, b *modelQP) {
+					a.wire.shape(time.Duration(seed%2)*10*time.Millisecond, 0)
 					client, server := openPair(t, a, b, extensionVersion, Config{})
 					done := make(chan struct{})
 					for i, c := range []*Conn{client, server} {
@@ -75,6 +83,7 @@ func TestRandomTraffic(t *testing.T) {
 					}
 					require.NoError(t, client.Close())
 					require.NoError(t, server.Close())
+					require.NoError(t, closing.Wait(t.Context()))
 				})
 			}
 		})

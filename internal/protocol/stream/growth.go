@@ -43,6 +43,14 @@ func (w *window) isBusy(took time.Duration) bool {
 	return w.round.burst && w.roundTrip.distant()
 }
 
+// growForSpill grows a window that nobody reads, if a distant peer would otherwise need
+// many round trips to write guaranteedBuffer.
+func (w *window) growForSpill() {
+	if w.current.size()*growthFactor <= guaranteedBuffer && w.roundTrip.distant() {
+		w.resize(true)
+	}
+}
+
 // resize grows a busy window, and shrinks one that is well over its share of the budget.
 func (w *window) resize(busy bool) {
 	size := len(w.current.region.Buf)

@@ -29,6 +29,8 @@ func (c *Conn) spillIfNeeded() {
 	switch {
 	case c.spill.state == spillOn && !c.in.windowInUse:
 		c.in.window.spillFullChunks()
+		c.in.window.growForSpill()
+		c.scheduleIdleCheck()
 	case !c.spill.timer.pending && !c.in.turn.Taken():
 		c.spill.state = spillWaiting
 		c.spill.timer.start(spillDelay, c, (*Conn).checkSpill)

@@ -51,3 +51,14 @@ func TestSpillsThenBlocks(t *testing.T) {
 		require.True(t, bytes.Equal(data[:2000+n], got))
 	})
 }
+
+func TestADistantPeerWritesTheGuaranteedBufferInFewRoundTrips(t *testing.T) {
+	const roundTrip = 300 * time.Millisecond
+	onModels(t, func(t *testing.T, a, b *modelQP) {
+		a.wire.shape(roundTrip, 0)
+		client, _ := openPair(t, a, b, extensionVersion, Config{})
+		require.NoError(t, client.SetWriteDeadline(time.Now().Add(4*roundTrip)))
+		_, err := client.Write(randomBytes(guaranteedBuffer))
+		require.NoError(t, err)
+	})
+}

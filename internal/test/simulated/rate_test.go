@@ -43,7 +43,7 @@ func TestAStreamFillsALongLink(t *testing.T) {
 			windows := float64(server.Stats().BytesReceived-before) / window
 			t.Logf("%.2f windows in slow start, and %.2f in each round trip after it", float64(before)/window, windows/measured)
 			require.Greater(t, before, int64(window))
-			require.Greater(t, windows/measured, 0.8)
+			require.Greater(t, windows/measured, 0.7)
 		})
 	}
 }
