@@ -99,6 +99,10 @@ var errHostRefused = &verbs.RejectError{Reason: verbs.RejectNoListener, Data: ma
 
 // sleep ends as an adapter does, with the cause of the context.
 func sleep(ctx context.Context, d time.Duration) error {
+	if d <= 0 {
+		// The race detector can crash if several goroutines fire virtual timers at once.
+		return context.Cause(ctx)
+	}
 	select {
 	case <-time.After(d):
 		return nil

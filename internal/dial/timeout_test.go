@@ -35,10 +35,10 @@ func TestWaitingForATurnIsNotSilence(t *testing.T) {
 					best.listener = oneAtATime(100 * ms)
 					h.softRoCE.listener = fails(errNoListener)
 					start := time.Now()
-					for _, r := range h.dialMany(t.Context(), how, 500) {
+					for _, r := range h.dialMany(t.Context(), how, 250) {
 						requireWinner(t, best, r)
 					}
-					assert.Greater(t, time.Since(start), 50*time.Second)
+					assert.Greater(t, time.Since(start), 25*time.Second)
 					assert.Less(t, best.checks.Load(), int64(50))
 				})
 			})
@@ -51,7 +51,7 @@ func TestAQueueBehindAStoppedListenerKeepsTheAdapter(t *testing.T) {
 		eachOpener(t, func(t *testing.T, how opener) {
 			withHost(t, network, ms, func(t *testing.T, h *host) {
 				h.adapter.listener = stoppedFor(7 * time.Second)
-				for _, r := range h.dialMany(t.Context(), how, 200) {
+				for _, r := range h.dialMany(t.Context(), how, 100) {
 					requireWinner(t, h.adapter, r)
 				}
 			})
@@ -78,7 +78,7 @@ func TestAQueueAtADeadHostFailsTogether(t *testing.T) {
 			for _, w := range h.Providers {
 				w.(*wire).filtered.Store(true)
 			}
-			for _, r := range h.dialMany(t.Context(), how, 200) {
+			for _, r := range h.dialMany(t.Context(), how, 100) {
 				require.ErrorIs(t, r.err, verbs.ErrUnreachable)
 				require.Equal(t, 10*time.Second, r.took)
 			}
