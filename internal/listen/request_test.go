@@ -18,6 +18,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
+	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // A hookedProvider calls beforeQP when one of its requests makes a queue pair. An error
@@ -174,21 +176,32 @@ func TestAnOverloadedListenerServesSomeAndTellsTheRestBusy(t *testing.T) {
 }
 
 func TestAStormOfDialsAllConnectToASlowListener(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		r := newRig(t, 1)
-		r.slowProcessor(100 * time.Millisecond)
-		r.streams(t)
-		var dials sync.WaitGroup
-		for range 512 {
-			dials.Go(func() {
-				c, _, err := dial.Stream(t.Context(), r.dialConfig())
-				if assert.NoError(t, err) {
-					c.Single.Abort()
-				}
-			})
-		}
-		dials.Wait()
-	})
+	for rails, n := range map[int]int{1: 512, 2: 200} {
+		synctest.Test(t, func(t *testing.T) {
+			r := newRig(t, rails)
+			r.slowProcessor(100 * time.Millisecond)
+			l := r.streams(t)
+			cfg := r.dialConfig()
+			if rails == 2 {
+				plan := dial.PathPlan{Paths: []provider.Path{r.path(t, 0), r.path(t, 1)}, Together: true, Survive: qos.Port}
+				cfg.Paths = func(context.Context, dial.PathRequest) (dial.PathPlan, error) { return plan, nil }
+			}
+			var dials sync.WaitGroup
+			for range n {
+				dials.Go(func() {
+					c, _, err := dial.Stream(t.Context(), cfg)
+					if assert.NoError(t, err, "over %d paths", rails) {
+						server, err := l.Accept() // some dial's other end
+						assert.NoError(t, err)
+						time.Sleep(time.Second)
+						server.Abort()
+						accepted{Conn: c}.Abort()
+					}
+				})
+			}
+			dials.Wait()
+		})
+	}
 }
 
 func TestOneDeadlineBoundsAWholeHandshake(t *testing.T) {
