@@ -64,7 +64,7 @@ func TestPausedReadersDoNotSlowActiveOnes(t *testing.T) {
 }
 
 func TestTheTotalBudgetHolds(t *testing.T) {
-	onModel(t, models["software"], 1, func(t *testing.T, a, b *modelQP) {
+	onModel(t, models["software"], 1, func(t *testing.T, a, _ *modelQP) {
 		const left = 100 << 10
 		require.True(t, heapBudget.reservePaused(totalBudget-left))
 		defer heapBudget.releasePaused(totalBudget - left)

@@ -30,9 +30,9 @@ var writers = map[string]func(c *Conn, block []byte){
 	"CopyFrom": func(c *Conn, block []byte) { _, _, _ = c.CopyFrom(endlessReader(len(block))) },
 	"TryWrite": func(c *Conn, block []byte) {
 		for err := error(nil); err == nil; _, err = c.Received() {
-			for c.WriteSpace() > 0 && c.TryWrite(block[:8], block[8:]) > 0 {
+			if c.WriteSpace() == 0 || c.TryWrite(block[:8], block[8:]) == 0 {
+				c.WaitEvent(nil)
 			}
-			c.WaitEvent(nil)
 		}
 	},
 }
