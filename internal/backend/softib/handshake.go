@@ -19,6 +19,7 @@ func (q *qp) localParams(params verbs.Params) cm.Params {
 	return cm.Params{
 		QPN:            q.qpn,
 		PSN:            uint32(q.port.cfg.Rand()) & ib.Mask24,
+		QKey:           uint32(rc.Latest),
 		Data:           params.PrivateData,
 		InitiatorDepth: uint8(min(max(params.InitiatorDepth, 0), maxReadDepth)),
 		ResponderDepth: uint8(min(max(params.ResponderDepth, 0), maxReadDepth)),
@@ -42,7 +43,7 @@ func (q *qp) startTransportLocked(local cm.Params) {
 	p := q.port
 	c := q.conn
 	q.mtu = c.MTU
-	q.peer = p.acquirePeerLocked(peerKey{q.route.Addr, c.PeerGUID()})
+	q.peer = p.acquirePeerLocked(peerKey{q.route.Addr, c.PeerGUID()}, c.Peer.QKey)
 	q.path = p.acquirePathLocked(pathKey{q.route, c.PeerGUID()})
 
 	info := &q.info

@@ -80,6 +80,13 @@ type InfiniBandPort interface {
 	Recheck(path provider.Path, class qos.Class)
 }
 
+// An OverflowPort is a Port that knows when Receive has been called too late.
+type OverflowPort interface {
+	Port
+	// Overflows returns a count that grows when a packet finds the receive buffer full.
+	Overflows() uint32
+}
+
 // A TimerPort is a Port with a more precise timer than package time's.
 type TimerPort interface {
 	Port

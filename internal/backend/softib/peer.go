@@ -19,6 +19,15 @@ func newGUID(random uint64) uint64 { return guidPrefix<<guidRandomBits | random>
 // isOurStack reports whether the port with the given GUID runs this package.
 func isOurStack(guid uint64) bool { return guid>>guidRandomBits == guidPrefix }
 
+// signalsOf returns the version of the signals to use with a peer. Each end offers its
+// latest in the Q_Key of its REQ or REP, where the first release has 0.
+func signalsOf(guid uint64, qkey uint32) rc.Signals {
+	if !isOurStack(guid) {
+		return rc.NoSignals
+	}
+	return rc.Signals(min(max(qkey, uint32(rc.Version1)), uint32(rc.Latest)))
+}
+
 // A peerKey names a remote port. A peer that restarts has a new GUID.
 type peerKey struct {
 	addr netip.Addr
@@ -35,12 +44,13 @@ type peer struct {
 	countedIn int64
 }
 
-// acquirePeerLocked returns the peer for key, which the caller must release.
-func (p *port) acquirePeerLocked(key peerKey) *peer {
+// acquirePeerLocked returns the peer for key, which the caller must release. qkey is from
+// its handshake.
+func (p *port) acquirePeerLocked(key peerKey, qkey uint32) *peer {
 	r := p.peers[key]
 	if r == nil {
 		r = &peer{key: key}
-		r.Init(isOurStack(key.guid))
+		r.Init(signalsOf(key.guid, qkey))
 		p.grantShareLocked(r)
 		p.peers[key] = r
 	}

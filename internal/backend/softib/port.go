@@ -47,6 +47,7 @@ type port struct {
 	clock     clock
 	senders   senderCount
 	scheduler sendScheduler
+	overflow  overflowState
 	counters  Counters
 	rcStats   rc.Stats
 }

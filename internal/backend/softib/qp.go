@@ -123,6 +123,9 @@ func (q *qp) Emit(packet *ib.Packet) { q.port.emitLocked(q.route, packet) }
 // Schedule implements rc.Host. The caller holds port.mu.
 func (q *qp) Schedule(at time.Duration) { q.port.clock.schedule(&q.alarm, at) }
 
+// Overflowed implements rc.Host. The caller holds port.mu.
+func (q *qp) Overflowed() bool { return q.port.overflowedLocked() }
+
 func (q *qp) onAlarmLocked() {
 	q.rc.Expire(q.port.now)
 	q.port.markDirtyLocked(q)

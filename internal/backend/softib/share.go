@@ -19,6 +19,8 @@ const (
 	senderCountPeriod = 25 * time.Millisecond
 	// turnTimeout is how long room is reserved for a sender that does not use it.
 	turnTimeout = 2 * time.Millisecond
+	// overflowMemory is how long other connections may take to see the gaps of one overflow.
+	overflowMemory = 10 * time.Millisecond
 )
 
 // A senderCount counts the peers that are sending in bulk. Its methods need port.mu.
@@ -49,6 +51,25 @@ func (p *port) grantShareLocked(r *peer) {
 	minShare := min(rc.Quantum, p.info.Capacity)
 	takeTurns := share < minShare && minShare == rc.Quantum
 	r.Grant(max(share, minShare), takeTurns)
+}
+
+// An overflowState is what was last seen of a port's count of overflows.
+type overflowState struct {
+	count uint32
+	until time.Duration // gaps are put down to an overflow before this time
+}
+
+// overflowedLocked reports whether the receive buffer has dropped packets since this was
+// last asked, or within overflowMemory. It costs a system call, so it is only for gaps.
+func (p *port) overflowedLocked() bool {
+	link, ok := p.link.(OverflowPort)
+	if !ok {
+		return false
+	}
+	if count := link.Overflows(); count != p.overflow.count {
+		p.overflow = overflowState{count, p.now + overflowMemory}
+	}
+	return p.now < p.overflow.until
 }
 
 // A sendScheduler decides whose peer may send next, when peers take turns. Its methods

@@ -59,6 +59,7 @@ func (m *Manager) Connect(now time.Time, d Dial, h Handler) (*Conn, error) {
 		GUID:               m.cfg.GUID,
 		QPN:                d.Params.QPN,
 		PSN:                d.Params.PSN,
+		QKey:               d.Params.QKey,
 		ResponderResources: d.Params.ResponderDepth,
 		InitiatorDepth:     d.Params.InitiatorDepth,
 		RemoteTimeout:      timeout,
@@ -109,6 +110,7 @@ func (m *Manager) onREP(now time.Time, from Route, rep *mad.REP) bool {
 		c.Peer = Params{
 			QPN:            rep.QPN,
 			PSN:            rep.PSN,
+			QKey:           rep.QKey,
 			InitiatorDepth: rep.InitiatorDepth,
 			ResponderDepth: rep.ResponderResources,
 			RNRRetries:     rep.RNRRetries,

@@ -24,6 +24,8 @@ type Params struct {
 	// RNRRetries, Retries and the exponent AckTimeout are settings for the other end's
 	// queue pair. Only a REQ carries the last two.
 	RNRRetries, Retries, AckTimeout uint8
+	// QKey has no meaning for a reliable connection, and is only passed on.
+	QKey uint32
 	// Data is the private data. It arrives padded with zeros.
 	Data []byte
 }

@@ -87,6 +87,7 @@ func (c *Conn) Accept(now time.Time, p Params, timers qos.CMTimers, h Handler) e
 		GUID:               c.m.cfg.GUID,
 		QPN:                p.QPN,
 		PSN:                p.PSN,
+		QKey:               p.QKey,
 		RNRRetries:         p.RNRRetries,
 		ResponderResources: p.ResponderDepth,
 		InitiatorDepth:     p.InitiatorDepth,
@@ -223,6 +224,7 @@ func (m *Manager) onNewREQ(now time.Time, from Route, tid uint64, req *mad.REQ) 
 	c.Peer = Params{
 		QPN:            req.QPN,
 		PSN:            req.PSN,
+		QKey:           req.QKey,
 		InitiatorDepth: req.InitiatorDepth,
 		ResponderDepth: req.ResponderResources,
 		RNRRetries:     req.RNRRetries,

@@ -91,7 +91,7 @@ func (q *QP) SendAck() {
 	case q.ack.nak != 0 && !q.ack.nakSent:
 		q.ack.nakSent = true
 		q.emitAck(q.expected, q.ack.nak)
-	case !peer.isOurStack && q.lastRequestWasRead():
+	case !peer.isOurStack() && q.lastRequestWasRead():
 		// Linux's software RoCE driver, rxe, takes an ACK that has the PSN of a Read's
 		// last response for that response, and completes the Read without its data.
 		q.resendLastReadResponse()
@@ -107,6 +107,7 @@ func (q *QP) emitAck(seq uint64, syndrome ib.Syndrome) {
 	p := q.newPacket(ib.Acknowledge, seq)
 	p.Syndrome = syndrome
 	p.MSN = q.msn
+	p.Solicited = syndrome == ib.NAKSequence && q.params.Peer.signals >= Version2 && q.host.Overflowed()
 	q.host.Emit(p)
 }
 

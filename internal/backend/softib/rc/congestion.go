@@ -24,9 +24,10 @@ type congestionWindow struct {
 	// An epoch lasts from one reduction to the next. Only the packets sent in the present
 	// one say anything about the present size.
 	epoch     uint32
-	reducedAt time.Duration
 	peak      int   // the most that has been in flight in this epoch
 	delivered int64 // the bytes that were sent and acknowledged in this epoch
+
+	congestedAt time.Duration // when the network last lost a packet
 
 	// These count the recent packets, and the retransmissions among them. Both are halved
 	// with each epoch.
@@ -56,22 +57,46 @@ func (w *congestionWindow) onAck(acked, growth int) {
 	}
 }
 
-// onLoss shrinks the window to seven tenths of what was in use. It halves a window that is
-// likely to be far too large: in slow start, or if little has arrived since the last loss.
-func (w *congestionWindow) onLoss(now time.Duration, mtu int) {
+// A lossCause is what is known of why a packet was lost.
+type lossCause uint8
+
+const (
+	lostInNetwork lossCause = iota
+	lostInSilence           // the whole path gave no answer for a retransmission timeout
+	lostInBuffer            // the receiver did not empty its buffer in time
+)
+
+// onLoss shrinks the window, and begins an epoch.
+func (w *congestionWindow) onLoss(now time.Duration, cause lossCause, mtu int) {
+	least := minWindowPackets * mtu
 	used := min(w.size, max(w.peak, initialWindow(mtu)))
 	size := used / 10 * 7
-	if w.inSlowStart() || w.delivered < int64(used/4) {
+	threshold := size
+	switch {
+	case w.delivered < int64(used/4) && w.epoch > 0:
+		// Little has arrived since the last loss, so the window is still far too large.
 		size = used / 2
+		threshold = size
+	case cause == lostInBuffer && (w.epoch == 0 || w.delivered >= int64(used)):
+		// The receiver has only paused, and the network has lost nothing.
+		threshold = max(w.threshold, used)
+	case w.inSlowStart() && cause != lostInBuffer:
+		size = used / 2
+		threshold = size
 	}
-	size = max(size, minWindowPackets*mtu)
+	if cause == lostInSilence {
+		size = least // Nothing is known of the path any more.
+	}
+	if cause != lostInBuffer {
+		w.congestedAt = now
+	}
 	*w = congestionWindow{
-		size:      size,
-		threshold: size,
-		epoch:     w.epoch + 1,
-		reducedAt: now,
-		sent:      w.sent / 2,
-		resent:    w.resent / 2,
+		size:        max(size, least),
+		threshold:   max(threshold, least),
+		epoch:       w.epoch + 1,
+		congestedAt: w.congestedAt,
+		sent:        w.sent / 2,
+		resent:      w.resent / 2,
 	}
 }
 
@@ -88,16 +113,12 @@ func (q *QP) sentInThisEpoch(seq uint64) bool {
 }
 
 // shrinkWindow reacts to the loss of the oldest unacknowledged packet, unless the window
-// has already shrunk since that was sent. If the whole path was silent it goes back to
-// slow start, because nothing is known of the path any more.
-func (q *QP) shrinkWindow(now time.Duration, pathWasSilent bool) {
+// has already shrunk since that was sent.
+func (q *QP) shrinkWindow(now time.Duration, cause lossCause) {
 	if !q.sentInThisEpoch(q.acked) {
 		return
 	}
 	path := q.params.Path
-	path.cwnd.onLoss(now, q.params.MTU)
-	if pathWasSilent {
-		path.cwnd.size = minWindowPackets * q.params.MTU
-	}
+	path.cwnd.onLoss(now, cause, q.params.MTU)
 	path.pacer.restart(now, q.params.MTU)
 }

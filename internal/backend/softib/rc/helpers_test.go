@@ -47,6 +47,7 @@ type end struct {
 	path                rc.Path
 	domain              softmem.Domain
 	stats               rc.Stats
+	overflowed          bool
 	expireAt, releaseAt time.Duration
 	sent                []ib.Packet // without their payloads, but with their lengths
 	done                []verbs.Completion
@@ -54,7 +55,7 @@ type end struct {
 
 type options struct {
 	rc.Params
-	isOurStack bool
+	signals rc.Signals
 }
 
 func defaults() options {
@@ -71,7 +72,7 @@ func newLink(t testing.TB, o options) *link {
 		e.link = l
 		e.expireAt = rc.Never
 		o.Peer, o.Path = &e.peer, &e.path
-		e.peer.Init(o.isOurStack)
+		e.peer.Init(o.signals)
 		e.Init(e, &e.domain, &e.stats)
 		e.Start(0, o.Params)
 		o.SendPSN, o.RecvPSN = o.RecvPSN, o.SendPSN
@@ -117,6 +118,8 @@ func (e *end) Emit(p *ib.Packet) {
 }
 
 var zeros [ib.MaxMTU]byte
+
+func (e *end) Overflowed() bool { return e.overflowed }
 
 func (e *end) Schedule(at time.Duration) { e.expireAt = min(e.expireAt, at) }
 

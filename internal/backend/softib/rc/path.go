@@ -68,20 +68,23 @@ func (p *Path) bufferLimit(buffer int) int {
 // growthPerRoundTrip returns how many bytes the congestion window gains in one round trip
 // after slow start.
 //
-// While packets wait in a queue, or many are lost, that is half a packet. With a decrease to
-// seven tenths, the path then takes as much as one TCP Reno flow would (RFC 9438, 4.3).
-// Otherwise the network has room to spare, and that would need minutes to fill a long path.
-// Each waiting queue pair then adds a packet, and a distant path speeds up for as long as
-// nothing is lost.
+// While packets wait in a queue that is half a packet. With a decrease to seven tenths, the
+// path then takes as much as one TCP Reno flow would (RFC 9438, 4.3). With no queue the
+// network has room to spare, and that would need minutes to fill a long path. Each waiting
+// queue pair then adds a packet unless many are lost, and a distant path speeds up for as
+// long as the network loses nothing.
 func (p *Path) growthPerRoundTrip(now time.Duration, mtu int) int {
-	if p.rtt.showsQueue() || p.cwnd.lossIsHeavy() {
+	if p.rtt.showsQueue() {
 		return mtu / 2
 	}
-	growth := mtu * max(p.waiters.Len(), 1)
+	growth := mtu / 2
+	if !p.cwnd.lossIsHeavy() {
+		growth *= max(2*p.waiters.Len(), 1)
+	}
 	if p.isDistant() {
 		// This rises to an eighth of the window, in 16 round trips.
 		const rampRoundTrips = 16
-		roundTrips := min((now-p.cwnd.reducedAt)/p.rtt.min, rampRoundTrips)
+		roundTrips := min((now-p.cwnd.congestedAt)/p.rtt.min, rampRoundTrips)
 		growth += p.cwnd.size / 8 / rampRoundTrips * int(roundTrips)
 	}
 	return min(growth, p.cwnd.size)

@@ -19,6 +19,23 @@ const (
 	creditUnit = 1 << 10
 )
 
+// Signals is a version of the signals that only two ends of this package use.
+type Signals uint8
+
+// The versions of the signals.
+const (
+	// NoSignals is for a peer that does not run this package.
+	NoSignals Signals = iota
+	// Version1 has credits that limit the bytes in flight, turns, and repeated NAKs.
+	Version1
+	// In Version2 a credit limits only what may wait in the receive buffer, so a distant
+	// sender that paces its packets may have more in flight. A sequence NAK has the
+	// solicited bit if that buffer has overflowed.
+	Version2
+
+	Latest = Version2
+)
+
 // A Peer is the state shared by the queue pairs that lead to one remote port. They
 // all fill the same receive buffer there, so they take turns at one window.
 //
@@ -27,7 +44,7 @@ const (
 // Quantum. A sender that has more to send says so with the solicited bit, and the
 // peer may withhold the ACK until it has room for another Quantum.
 type Peer struct {
-	isOurStack bool // the peer runs this package
+	signals Signals
 
 	// These limit what is sent to the peer.
 	window    int               // the bytes of its receive buffer that are ours to fill
@@ -44,21 +61,23 @@ type Peer struct {
 	gatherBuf []byte
 }
 
-// Init prepares the Peer. isOurStack says that it is known to run this package.
-func (p *Peer) Init(isOurStack bool) {
-	*p = Peer{isOurStack: isOurStack, window: defaultPeerWindow, granted: Quantum, ackSyndrome: ib.ACKUnlimited}
-	if isOurStack {
+// Init prepares the Peer for the signals that both ends know.
+func (p *Peer) Init(signals Signals) {
+	*p = Peer{signals: signals, window: defaultPeerWindow, granted: Quantum, ackSyndrome: ib.ACKUnlimited}
+	if p.isOurStack() {
 		p.window = Quantum
 		p.ackSyndrome = ib.CreditACK(Quantum / creditUnit)
 	}
 }
+
+func (p *Peer) isOurStack() bool { return p.signals != NoSignals }
 
 // Grant gives the peer n bytes of the local receive buffer. That bounds the Reads
 // that are asked of any peer, and everything that another rdmaconn peer sends. If
 // scheduled is set, such a peer is told to expect the delays of WithholdAck.
 func (p *Peer) Grant(n int, scheduled bool) {
 	switch {
-	case !p.isOurStack:
+	case !p.isOurStack():
 	case scheduled:
 		p.ackSyndrome = ib.CreditACK(0)
 	case n != p.granted || p.ackSyndrome == ib.CreditACK(0):
@@ -69,7 +88,7 @@ func (p *Peer) Grant(n int, scheduled bool) {
 
 // updateWindow takes the window from the syndrome of one of the peer's ACKs.
 func (p *Peer) updateWindow(s ib.Syndrome) {
-	if n, ok := s.Credits(); ok && p.isOurStack {
+	if n, ok := s.Credits(); ok && p.isOurStack() {
 		p.window = cmp.Or(n*creditUnit, Quantum)
 		p.scheduled = n == 0
 	}

@@ -30,6 +30,8 @@ type Host interface {
 	Emit(p *ib.Packet)
 	// Schedule asks for a call to Expire no later than at.
 	Schedule(at time.Duration)
+	// Overflowed reports whether the local receive buffer has lately dropped packets.
+	Overflowed() bool
 }
 
 // Params are the settings that the handshake agrees on.

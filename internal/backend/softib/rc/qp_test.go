@@ -42,7 +42,7 @@ func TestWorkSurvivesABadNetwork(t *testing.T) {
 func badNetwork(t *testing.T, r *rand.Rand) {
 	o := defaults()
 	o.MTU = ib.MinMTU << r.IntN(5)
-	o.isOurStack = r.IntN(2) == 0
+	o.signals = rc.Signals(r.IntN(int(rc.Latest) + 1))
 	o.BatchBytes = r.IntN(2) * 65000
 	o.SendPSN, o.RecvPSN = ib.Mask24-r.Uint32N(200), r.Uint32()
 	o.InitiatorDepth = 1 + r.IntN(4)
@@ -132,7 +132,9 @@ func FuzzInput(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, isOurStack bool, script []byte) {
 		o := defaults()
-		o.isOurStack = isOurStack
+		if isOurStack {
+			o.signals = rc.Latest
+		}
 		o.BatchBytes = 8000
 		o.RNRRetries = 3
 		o.ProgressTimeout = time.Second

@@ -21,7 +21,7 @@ type lossRecovery struct {
 	rewoundAt    time.Duration // when the last rewind happened
 	lastAfterGap uint64        // the last response that came after a gap
 
-	pathWasSilent bool // no queue pair of the path was answered during the last timeout
+	timeoutCause lossCause // of the last timeout, should it prove to be a loss
 	// The packets before checkedEnd have timed out, but may only be waiting in a queue.
 	checkedEnd uint64
 	// keepBackoff means that the timeout seems too short for the path, so its backoff
@@ -52,7 +52,7 @@ func (q *QP) handleResponse(now time.Duration, p *ib.Packet) {
 			q.handleReadGap(now, seq)
 		}
 	case p.Opcode == ib.Acknowledge:
-		q.handleNAK(now, seq, p.Syndrome)
+		q.handleNAK(now, seq, p)
 	default:
 		// A Read response acknowledges all the requests before it.
 		if q.ackUpTo(now, seq) {
@@ -179,7 +179,7 @@ func (q *QP) recoverFromTimeout(now time.Duration, seq uint64) {
 		// More arrived than was retransmitted, so the peer was only slow.
 		q.seek(q.sentEnd)
 	case seq < q.sentEnd:
-		q.shrinkWindow(now, q.recovery.pathWasSilent)
+		q.shrinkWindow(now, q.recovery.timeoutCause)
 		if q.sentEnd-seq > maxInitialPackets && seq > q.recovery.checkedEnd {
 			q.checkForLoss()
 		}
@@ -244,14 +244,18 @@ func (q *QP) handleReadData(now time.Duration, p *ib.Packet) {
 func (q *QP) handleReadGap(now time.Duration, seq uint64) {
 	q.stats.OutOfSequence++
 	if q.recovery.rewoundTo != q.acked || seq < q.recovery.lastAfterGap {
-		q.rewind(now)
+		cause := lostInNetwork
+		if q.host.Overflowed() {
+			cause = lostInBuffer
+		}
+		q.rewind(now, cause)
 	}
 	q.recovery.lastAfterGap = seq
 }
 
 // rewind goes back to the first packet that is known to be lost, so that the next
 // transmit sends everything from there again.
-func (q *QP) rewind(now time.Duration) {
+func (q *QP) rewind(now time.Duration, cause lossCause) {
 	if q.state == stateRNRWait {
 		return
 	}
@@ -259,7 +263,7 @@ func (q *QP) rewind(now time.Duration) {
 	if samePacket && now-q.recovery.rewoundAt <= q.params.Path.rtt.recent()/2 {
 		return // The peer reported this before the retransmission could reach it.
 	}
-	q.shrinkWindow(now, false)
+	q.shrinkWindow(now, cause)
 	q.recovery.checkedEnd = 0
 	q.recovery.keepBackoff = false
 	q.recovery.rewoundTo = q.acked
@@ -269,11 +273,14 @@ func (q *QP) rewind(now time.Duration) {
 }
 
 // handleNAK handles a NAK of packet seq, which also acknowledges all before it.
-func (q *QP) handleNAK(now time.Duration, seq uint64, syndrome ib.Syndrome) {
+func (q *QP) handleNAK(now time.Duration, seq uint64, p *ib.Packet) {
+	syndrome := p.Syndrome
 	inSequence := q.ackUpTo(now, seq)
 	switch {
+	case syndrome == ib.NAKSequence && p.Solicited && q.params.Peer.signals >= Version2:
+		q.rewind(now, lostInBuffer)
 	case syndrome == ib.NAKSequence, syndrome.Kind() == ib.RNRNAK && !inSequence:
-		q.rewind(now)
+		q.rewind(now, lostInNetwork)
 	case syndrome.Kind() == ib.RNRNAK:
 		q.handleRNR(now, qos.RNRDelay(syndrome.Detail()))
 	case syndrome == ib.NAKAccess:

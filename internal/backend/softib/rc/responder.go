@@ -86,7 +86,7 @@ func (q *QP) handleRequest(now time.Duration, p *ib.Packet) {
 	q.ack.withheld = false
 	seq := expandPSN(p.PSN, q.expected)
 	// A peer that gets no answers repeats its oldest packet. Other stacks repeat them all.
-	if len(p.Payload) > 0 && seq != q.lastRequest && (seq >= q.expected || q.params.Peer.isOurStack) {
+	if len(p.Payload) > 0 && seq != q.lastRequest && (seq >= q.expected || q.params.Peer.isOurStack()) {
 		q.params.Path.lastData = now
 	}
 	q.lastRequest = seq
@@ -123,7 +123,7 @@ func (q *QP) handleRequest(now time.Duration, p *ib.Packet) {
 }
 
 // mayRepeatNAK reports whether there is a gap, and the peer accepts a second NAK for it.
-func (q *QP) mayRepeatNAK() bool { return q.ack.nak == ib.NAKSequence && q.params.Peer.isOurStack }
+func (q *QP) mayRepeatNAK() bool { return q.ack.nak == ib.NAKSequence && q.params.Peer.isOurStack() }
 
 // execute carries out the request packet that is next in sequence.
 func (q *QP) execute(now time.Duration, p *ib.Packet) {
@@ -162,7 +162,7 @@ func (q *QP) execute(now time.Duration, p *ib.Packet) {
 	q.expected++
 	q.message.received += n
 	q.largestPayload = max(q.largestPayload, n)
-	q.ack.peerHasMore = p.Solicited && q.params.Peer.isOurStack
+	q.ack.peerHasMore = p.Solicited && q.params.Peer.isOurStack()
 	q.ack.unackedBytes += n
 
 	// Only a message that the application sees is likely to draw a reply, so only its

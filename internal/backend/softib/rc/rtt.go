@@ -9,6 +9,8 @@ const (
 	// A round trip shows a queue if it exceeds the least one by a sixteenth, and by
 	// queueMargin, which allows for delayed ACKs and for scheduling.
 	queueMargin = 2 * time.Millisecond
+	// queueSamples such round trips in a row are needed, since a busy host delays some.
+	queueSamples = 3
 )
 
 // An rttEstimator smooths round-trip times as RFC 6298 does, and keeps the least.
@@ -17,8 +19,9 @@ type rttEstimator struct {
 	deviation time.Duration
 	latest    time.Duration
 
-	min   time.Duration // zero until it is known
-	minAt time.Duration // when min was measured
+	min    time.Duration // zero until it is known
+	minAt  time.Duration // when min was measured
+	queued int           // how many samples in a row have shown a queue, up to queueSamples
 }
 
 // addSample adds a round trip to the mean.
@@ -49,7 +52,7 @@ func (e *rttEstimator) recent() time.Duration {
 }
 
 // showsQueue reports whether packets have lately waited in a queue.
-func (e *rttEstimator) showsQueue() bool { return e.recent() > e.min+e.min/16+queueMargin }
+func (e *rttEstimator) showsQueue() bool { return e.queued == queueSamples }
 
 // An rttSampler holds the round trips that one queue pair is measuring.
 type rttSampler struct {
@@ -79,4 +82,8 @@ func (q *QP) finishSample(now time.Duration) {
 		e.min = 0
 	}
 	e.lowerMin(now, rtt)
+	e.queued = min(e.queued+1, queueSamples)
+	if rtt <= e.min+e.min/16+queueMargin {
+		e.queued = 0
+	}
 }

@@ -61,8 +61,11 @@ func (q *QP) handleTimeout(now time.Duration) {
 		q.state = stateRNRRetry
 	case q.next > q.acked:
 		if q.state == stateSending {
-			q.recovery.pathWasSilent = path.lastAnswer <= q.sampler.timerStartedAt
-			path.silent = path.silent || q.recovery.pathWasSilent
+			q.recovery.timeoutCause = lostInNetwork
+			if path.lastAnswer <= q.sampler.timerStartedAt {
+				q.recovery.timeoutCause = lostInSilence
+				path.silent = true
+			}
 		}
 		q.stats.Timeouts++
 		q.mtuProbe.timeouts++

@@ -131,7 +131,10 @@ func (q *QP) sharedRoom(now time.Duration) (int, sendLimit) {
 	if room < min(batch, cwnd/mtu/2) {
 		return 0, pathLimit
 	}
-	window := path.bufferLimit(buffer)
+	window := buffer
+	if isRead || peer.signals != Version1 {
+		window = path.bufferLimit(buffer)
+	}
 	peerRoom := (window - peer.inFlight) / mtu
 	if peerRoom < max(min(batch, room, window/mtu/2), 1) {
 		return 0, peerLimit

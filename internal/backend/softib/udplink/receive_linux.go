@@ -112,6 +112,17 @@ func (p *port) Receive(wait bool) ([]softib.Arrival, error) {
 	return p.arrivals, nil
 }
 
+// Overflows implements softib.OverflowPort. It stays 0 on a system that does not count them.
+func (p *port) Overflows() uint32 {
+	var info [unix.SK_MEMINFO_VARS]uint32
+	_ = p.raw.Control(func(fd uintptr) { // It fails only once the port is closed.
+		size := uint32(unsafe.Sizeof(info))
+		_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, fd, unix.SOL_SOCKET, unix.SO_MEMINFO,
+			uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	})
+	return info[unix.SK_MEMINFO_DROPS]
+}
+
 // Interrupt sets a deadline in the past, which Receive clears.
 func (p *port) Interrupt() { _ = p.file.SetReadDeadline(time.Unix(1, 0)) }
 

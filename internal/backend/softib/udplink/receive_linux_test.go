@@ -64,3 +64,13 @@ func FuzzReceive(f *testing.F) {
 		require.Equal(t, string(data), string(got))
 	})
 }
+
+func TestOverflowsAreCounted(t *testing.T) {
+	from, to := openPort(t, Network{}), openPort(t, Network{Buffer: 64 << 10})
+	sendAndReceive(t, from, to, makePackets(1024))
+	require.Zero(t, to.Overflows())
+	for range 100 {
+		require.NoError(t, from.Send(softib.Route{Addr: to.addr}, makePackets(4096)))
+	}
+	require.Eventually(t, func() bool { return to.Overflows() > 0 }, time.Minute, time.Millisecond)
+}
