@@ -167,7 +167,8 @@ func (l *StreamListener[C]) acceptAndQueue(ctx context.Context, p verbs.Provider
 			MaxWindow: r.config.MaxWindow,
 			Notify:    l.config.Tracer.PathEvents(),
 		}
-		conn.Multi, err = l.multipaths.Accept(ctx, r.hello.Extension, local, remote, r.acceptSubflow, cfg)
+		// Accept has its own timeout, which allows for joins that wait their turn at the dialer.
+		conn.Multi, err = l.multipaths.Accept(l.ctx, r.hello.Extension, local, remote, r.acceptSubflow, cfg)
 	} else {
 		conn.Single, err = r.acceptSingle(ctx)
 	}

@@ -18,8 +18,15 @@ import (
 type Table struct {
 	mu    sync.Mutex
 	conns map[connID]*Conn
-	// unconfirmed has a timer for each call of Accept that waits, oldest first.
-	unconfirmed []*time.Timer
+	// unconfirmed has an element for each call of Accept that waits.
+	unconfirmed []*confirmWait
+}
+
+// A confirmWait is the wait for a dialer to confirm a connection.
+type confirmWait struct {
+	began   time.Time
+	timeout time.Duration
+	timer   *time.Timer
 }
 
 // An AcceptFunc answers a request with the given extension. If the context has
@@ -36,7 +43,7 @@ func Offers(e stream.Extension) bool {
 // true. It waits until the dialer has joined its paths and confirmed the connection.
 //
 // The wait fails after cfg.Timeout. A dialer's joins take turns, so that time begins
-// afresh whenever a connection that was offered earlier is confirmed.
+// afresh whenever a connection that may have been ahead of this one is confirmed.
 func (t *Table) Accept(
 	ctx context.Context, offer stream.Extension, local, remote netip.AddrPort, accept AcceptFunc, cfg Config,
 ) (*Conn, error) {
@@ -44,7 +51,7 @@ func (t *Table) Accept(
 	c, answer := t.add(terms, offer.Token, cfg)
 	waitCtx, giveUp := context.WithCancel(ctx)
 	defer giveUp()
-	timer := t.beginWait(cfg.Timeout, giveUp)
+	wait := t.beginWait(cfg.Timeout, giveUp)
 	c.mu.Lock()
 	c.firstInfo.Local = local
 	c.firstInfo.Remote = remote
@@ -54,7 +61,7 @@ func (t *Table) Accept(
 	c.workers.Go(func() { first.finishFirst(accept, answer) })
 	err := c.awaitStartMayUnlock(waitCtx)
 	c.mu.Unlock()
-	t.endWait(timer, err == nil, cfg.Timeout)
+	t.endWait(wait, err == nil)
 	if err != nil {
 		c.Abort()
 		return nil, err
@@ -63,26 +70,28 @@ func (t *Table) Accept(
 	return c, nil
 }
 
-// beginWait returns a timer that calls giveUp after timeout. It takes t.mu.
-func (t *Table) beginWait(timeout time.Duration, giveUp func()) *time.Timer {
+// beginWait returns a wait that calls giveUp when it times out. It takes t.mu.
+func (t *Table) beginWait(timeout time.Duration, giveUp func()) *confirmWait {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	timer := time.AfterFunc(timeout, giveUp)
-	t.unconfirmed = append(t.unconfirmed, timer)
-	return timer
+	w := &confirmWait{began: time.Now(), timeout: timeout, timer: time.AfterFunc(timeout, giveUp)}
+	t.unconfirmed = append(t.unconfirmed, w)
+	return w
 }
 
-// endWait stops a timer from beginWait. If its connection was confirmed, the later
-// timers are set to timeout again. It takes t.mu.
-func (t *Table) endWait(timer *time.Timer, confirmed bool, timeout time.Duration) {
+// endWait ends w, and renews the other waits if its connection was confirmed. It takes t.mu.
+func (t *Table) endWait(w *confirmWait, confirmed bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	timer.Stop()
-	i := slices.Index(t.unconfirmed, timer)
-	t.unconfirmed = slices.Delete(t.unconfirmed, i, i+1)
-	if confirmed {
-		for _, later := range t.unconfirmed[i:] {
-			later.Reset(timeout)
+	w.timer.Stop()
+	t.unconfirmed = slices.DeleteFunc(t.unconfirmed, func(other *confirmWait) bool { return other == w })
+	if !confirmed {
+		return
+	}
+	for _, other := range t.unconfirmed {
+		// Connections that come later do not count, or a busy listener would wait for ever.
+		if w.began.Sub(other.began) < other.timeout {
+			other.timer.Reset(other.timeout)
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
+	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 func TestListenerMayCloseOnceItHasAccepted(t *testing.T) {
@@ -49,4 +50,18 @@ func TestAcceptWaitsBrieflyForTheFirstPath(t *testing.T) {
 			require.Less(t, time.Since(start), 300*time.Millisecond)
 		})
 	}
+}
+
+func TestLaterConnectionsDoNotKeepAnUnconfirmedOne(t *testing.T) {
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		m := newManualDialer(t, r)
+		unconfirmed, err := m.offer()
+		require.NoError(t, err)
+		for range 21 {
+			time.Sleep(qos.DefaultFailureTimeout / 10)
+			r.Dial(t, m.l)
+		}
+		_, err = unconfirmed.Received()
+		require.ErrorIs(t, err, conn.ErrPeerLost)
+	})
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
@@ -166,5 +167,39 @@ func TestPeerWithoutTheExtension(t *testing.T) {
 		conntest.RequireStream(t, s, []byte("plain"))
 		require.NoError(t, s.Close())
 		require.Empty(t, confirmed)
+	})
+}
+
+// The first paths connect at once, and their joins then queue for several failure timeouts.
+func TestBurstOfDialsWaitsForItsJoins(t *testing.T) {
+	const dials, timeout = 100, time.Second
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		r.Dialer.FailureTimeout, r.Listen.FailureTimeout = timeout, timeout
+		// The dialer's second device makes one queue pair at a time, and slowly.
+		device := make(chan struct{}, 1)
+		r.Dialer.Trace = &conn.Trace{StageStart: func(step conn.Step) {
+			if step.Stage == conn.StageMemory && step.Remote.Addr() == r.b.Port(1).Addr() {
+				device <- struct{}{}
+				time.Sleep(25 * time.Millisecond)
+				<-device
+			}
+		}}
+		l := r.Listener(t)
+		start := time.Now()
+		var burst errgroup.Group
+		for range dials {
+			burst.Go(func() error {
+				c, err := r.Dialer.Dial("rdma", l.Addr().String())
+				if err == nil {
+					t.Cleanup(c.(*conn.Conn).Abort)
+				}
+				return err
+			})
+		}
+		require.NoError(t, burst.Wait())
+		require.Greater(t, time.Since(start), 2*timeout)
+		for range dials {
+			require.True(t, conntest.Accept(t, l).Info().Redundant)
+		}
 	})
 }

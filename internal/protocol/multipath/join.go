@@ -81,7 +81,7 @@ func (j *Join) Finish(ctx context.Context, accept AcceptFunc) error {
 		return err
 	}
 	dialerProof, listenerProof := c.secret.proofs(j.request, challenge)
-	err = expectProof(j.ctx, st, dialerProof, c.config.Timeout)
+	err = expectProof(j.ctx, st, dialerProof, min(c.config.Timeout, maxWait))
 	if err == nil {
 		err = j.attach(st, listenerProof)
 	}

@@ -42,6 +42,9 @@ const (
 	minRun = 16 << 10
 	// queueTime is how much work a striped subflow is given beyond two round trips.
 	queueTime = 4 * time.Millisecond
+	// startGain is how many times more than that it gets in each round trip, until a
+	// queue forms. A stream's window grows as fast.
+	startGain = 4
 	// A subflow is busy while at least minBusy bytes are in flight. Its rate is
 	// measured over about the last rateWindow of busy time, or rateRoundTrips if that
 	// is longer. It is discarded after rateExpiry without data, or twice rateRoundTrips.

@@ -13,6 +13,8 @@ type meter struct {
 	// timedUndelayed means that the frame is a probe with no data ahead of it, so
 	// that neither a queue nor a delayed ack adds to its time.
 	timedUndelayed bool
+	// queueing means that the last frame to be timed took clearly longer than rtt.
+	queueing bool
 
 	// peakSilence is the longest that the subflow was silent while it owed an ack.
 	peakSilence   time.Duration
@@ -54,6 +56,7 @@ func (m *meter) updateRTT(acked int64, ceiling time.Duration, now time.Time) {
 	} else if m.timedUndelayed {
 		m.rtt += max(min(sample, ceiling)-m.rtt, 0) / 4
 	}
+	m.queueing = sample > m.rtt+m.rtt/4
 }
 
 // recordDelivery records that n of the bytes in flight have been acknowledged.
@@ -97,11 +100,16 @@ func (m *meter) frameLimit(floor int64) int64 {
 
 // inFlightLimit returns how many bytes keep the subflow busy without filling the
 // network's queues. A rate measured over few bytes may be that of a burst, so the
-// limit is at most twice the bytes measured. Silence adds little, because a long one
-// may come from a loss, which more data in flight would only repeat.
+// limit is at most startGain times the bytes measured.
 func (m *meter) inFlightLimit(now time.Time) int64 {
-	limit := m.rate() * (2*m.rtt + queueTime + min(m.longestSilence(now), queueTime)).Seconds()
-	return max(2*minRun, int64(min(limit, 2*m.busyBytes)))
+	// Silence adds little, because a long one may come from a loss, which more data in
+	// flight would only repeat.
+	work := 2*m.rtt + queueTime + min(m.longestSilence(now), queueTime)
+	if !m.queueing {
+		// The rate is only what this limit has allowed so far.
+		work = max(work, 2*startGain*m.rtt)
+	}
+	return max(2*minRun, int64(min(m.rate()*work.Seconds(), startGain*m.busyBytes)))
 }
 
 // sendTime estimates how long n bytes occupy the path. It is zero if the rate is not known.

@@ -27,7 +27,7 @@ type redialState struct {
 	backoff     time.Duration // the wait before the next dial
 	skipBackoff chan struct{} // ends that wait early
 	refused     bool          // the listener's last answer was that it has no such connection
-	cancelDial  func()        // ends the dial in progress, or is nil
+	cancelDial  func()        // ends a dial whose handshake has not begun, or is nil
 }
 
 // needsRedial reports whether s has no subflow, or one that is suspect and has long been silent.
@@ -52,7 +52,7 @@ func (c *Conn) redialIfNeeded(s *slot, urgent bool) {
 		r.running = true
 		c.workers.Go(func() { c.runRedial(s) })
 	case r.cancelDial != nil && !c.needsRedial(s):
-		// The dial may have waited long for its turn, and would replace a subflow that works.
+		// The dial is still waiting for its turn, and would replace a subflow that works.
 		r.cancelDial()
 	case r.running && urgent:
 		select {
@@ -135,7 +135,9 @@ func (c *Conn) redialFailedMayUnlock(s *slot, err error) {
 	if c.started && c.err == nil && (c.active != nil || errors.Is(err, verbs.ErrStalePath)) {
 		c.mu.Unlock()
 		defer c.mu.Lock()
-		c.redialer.Replan(c.ctx, s.index)
+		ctx, cancel := context.WithTimeout(c.ctx, c.capToTimeoutFraction(maxWait, 2))
+		defer cancel()
+		c.redialer.Replan(ctx, s.index)
 	}
 }
 
@@ -149,12 +151,14 @@ func (c *Conn) refusedOnAllPaths() bool {
 }
 
 // dialJoin returns a new stream for s, on which both ends have proved that they
-// know the secret. ctx does not end the proofs, because the listener drops the old
-// subflow when it gets this end's. It is called without c.mu.
+// know the secret. It is called without c.mu.
 func (c *Conn) dialJoin(ctx context.Context, s *slot, timeout time.Duration) (nonblockingStream, error) {
 	var request token
 	st, err := c.redialer.Dial(ctx, s.index, timeout, func() stream.Extension {
-		s.joinNumber++ // this needs no lock, because at this end only the redial uses it
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		s.redial.cancelDial = nil // a handshake that has begun is left to finish
+		s.joinNumber++
 		request = c.secret.joinToken(s.index, s.joinNumber)
 		return stream.Extension{Kind: kindJoin, Token: request}
 	})

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -84,22 +85,32 @@ func TestRestartedPeerIsNoticedEarly(t *testing.T) {
 	})
 }
 
-func TestNeedlessDialIsStopped(t *testing.T) {
+// Only some of the dials have had their turn by the time that the path works again.
+func TestNeedlessDialsGiveUpTheirTurns(t *testing.T) {
+	const conns = 40
 	simulate(t, standby, func(t *testing.T, r *rig) {
-		client, server := r.echoPair(t)
+		var clients []*conn.Conn
+		l := r.Listener(t)
+		for range conns {
+			clients = append(clients, r.Dial(t, l))
+			conntest.Accept(t, l)
+		}
 		r.Filter(func(p simfabric.Packet) (v simfabric.Verdict) {
 			if p.Type == simfabric.REQ {
 				v.Delay = 2 * time.Second
 			}
 			return v
 		})
+		time.Sleep(100 * time.Millisecond)
 		r.rail(0).Cut()
-		exchangeFor(t, client, 1100*time.Millisecond)
+		time.Sleep(1600 * time.Millisecond)
 		r.rail(0).Mend()
-		exchangeFor(t, client, 10*time.Second)
-		require.Greater(t, int(r.Stats().ConnectRequests), 2, "no dial began")
-		requireStates(t, client, conn.PathActive, conn.PathStandby)
-		require.Zero(t, total(client, server).Rejoins)
+		time.Sleep(6 * time.Second)
+		for _, c := range clients {
+			requireStates(t, c, conn.PathActive, conn.PathStandby)
+		}
+		require.Positive(t, total(clients...).Rejoins)
+		require.Less(t, total(clients...).Rejoins, conns/2)
 	})
 }
 

@@ -104,14 +104,16 @@ func (c *Conn) writeMayUnlock(b []byte) (sent int, err error) {
 	}
 }
 
-// shouldJoin reports whether a write of size bytes should share a frame with others.
-// That is so while the active subflow would hold it back anyway, to share a message.
+// shouldJoin reports whether a write of size bytes should be queued, to share a frame
+// with others. That is so while the active subflow would hold it back anyway, to share
+// a message. It is also so while no path works, because crypto/tls writes a few bytes
+// before it closes, and must not block there.
 func (c *Conn) shouldJoin(size, room int64) bool {
 	out := &c.out
 	if size > min(smallFrame, room) {
 		return false
 	}
-	return out.joining || (len(out.queued) == 0 && c.active != nil && c.active.stream.Joining())
+	return out.joining || c.active == nil || (len(out.queued) == 0 && c.active.stream.Joining())
 }
 
 // joinMayUnlock queues a small write. It goes with the next flush, which any event or
