@@ -227,3 +227,27 @@ func TestWriteAndCloseDeliverAllWhenTheLinkSlowsDown(t *testing.T) {
 		}
 	}
 }
+
+// Each connection sends a packet out of turn during the outage.
+func TestManyConnectionsResumePromptlyAfterAnOutage(t *testing.T) {
+	const size, rtt = 8 << 10, 100 * time.Millisecond
+	simtest.Run(t, "", func(t *testing.T) {
+		r := simtest.Pair(t, simfabric.Config{Faults: simfabric.Faults{Delay: rtt / 4}}, 1)
+		memory := make([]byte, 2*size)
+		flows := make([]flow, 300)
+		for i := range flows {
+			flows[i] = newFlow(t, r, verbs.OpWrite, memory)
+		}
+		r.Uplink().Cut()
+		for _, f := range flows {
+			f.Post(f.wr)
+		}
+		time.Sleep(qos.DefaultFailureTimeout / 4)
+		r.Uplink().Mend()
+		mended := time.Now()
+		for _, f := range flows {
+			f.Sent()
+		}
+		require.Less(t, time.Since(mended), 4*time.Second)
+	})
+}

@@ -37,6 +37,7 @@ func (q *QP) BackdateTimeout(since time.Duration) {
 // neither retransmit nor receive, so that time is not counted against the peer.
 func (q *QP) ExcuseSilence(now, d time.Duration) {
 	if q.Busy() {
+		q.sampler.end = 0 // Nor is it part of a round trip.
 		q.waitingSince = max(q.waitingSince, min(q.waitingSince+d, now))
 		q.excusedAnswer = min(max(q.excusedAnswer, q.params.Path.lastAnswer)+d, now)
 	}

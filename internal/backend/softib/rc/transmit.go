@@ -47,7 +47,7 @@ func (q *QP) transmit(now time.Duration, priority sendPriority) bool {
 
 	sent := q.next > start
 	if sent {
-		q.recordBurst(now, start)
+		q.recordBurst(now, start, priority)
 	}
 	switch {
 	case sent && start == q.acked:
@@ -59,7 +59,7 @@ func (q *QP) transmit(now time.Duration, priority sendPriority) bool {
 }
 
 // recordBurst accounts for the packets from start onwards, which have just been sent.
-func (q *QP) recordBurst(now time.Duration, start uint64) {
+func (q *QP) recordBurst(now time.Duration, start uint64, priority sendPriority) {
 	path := q.params.Path
 	resent := int64(min(q.next, q.sentEnd) - start)
 	q.stats.Retransmitted += resent
@@ -82,7 +82,8 @@ func (q *QP) recordBurst(now time.Duration, start uint64) {
 	}
 	q.updateInFlight()
 	path.cwnd.peak = max(path.cwnd.peak, path.inFlight)
-	if path.isPaced() {
+	// Thousands of queue pairs may send out of turn, and the debt would outlast the outage.
+	if path.isPaced() && priority != afterTimeout {
 		path.pacer.tokens -= float64(int(q.next-start) * q.params.MTU)
 	}
 }
