@@ -11,26 +11,13 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
-	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/paced"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // A transport is what a Conn wraps: a stream over one path or several, which may
-// be limited to a rate. Package stream documents the methods.
-type transport interface {
-	io.ReadWriteCloser
-	WriteBuffers(bufs [][]byte) (int64, error)
-	CopyFrom(r io.Reader) (n int64, readErr, writeErr error)
-	CopyTo(w io.Writer) (n int64, readErr, writeErr error)
-	CloseWrite() error
-	Abort()
-	Ping(ctx context.Context) (time.Duration, error)
-	SetReadDeadline(t time.Time) error
-	SetWriteDeadline(t time.Time) error
-	Info() verbs.Info
-	Stats() stream.Stats
-}
+// be limited to a rate.
+type transport = paced.Stream
 
 // A Conn is a byte stream over RDMA. It implements [net.Conn]. One that becomes
 // unreachable is closed by the garbage collector, as a socket is.
@@ -41,6 +28,7 @@ type Conn struct {
 	origin        origin
 	multipath     *multipath.Conn // nil unless the connection has several paths
 	lossCounted   atomic.Bool     // ProcessStats.Lost includes this connection
+	closing       closeState
 	cleanup       runtime.Cleanup
 }
 
@@ -94,9 +82,10 @@ func (c *Conn) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// Write implements [net.Conn]. It sends at once, and blocks while the peer has
-// no room. Another rdmaconn peer buffers 256 KiB before its application reads, or
-// even accepts the connection.
+// Write implements [net.Conn]. It blocks while the peer has no room. A lone write
+// is sent at once, and a run of short ones may be joined, as TCP joins them. Another
+// rdmaconn peer buffers 256 KiB before its application reads, or even accepts the
+// connection.
 //
 // After the peer has closed, Write fails with syscall.EPIPE, except that one
 // write of up to 1 KiB is discarded without an error, as it would be by TCP.
@@ -139,28 +128,6 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 // then [io.EOF].
 func (c *Conn) CloseWrite() error { return c.opError("close", c.transport.CloseWrite()) }
 
-// Close ends the stream and unblocks other calls. It returns nil once everything
-// that Write accepted has reached the peer, so that the process may exit, or once
-// the peer has closed too. Otherwise it fails within the failure timeout.
-func (c *Conn) Close() error {
-	defer c.forget()
-	return c.opError("close", c.transport.Close())
-}
-
-// Abort closes the connection at once and discards undelivered data. Another
-// rdmaconn peer gets [ErrPeerLost] instead of [io.EOF], so it cannot mistake a
-// truncated stream for a complete one.
-func (c *Conn) Abort() {
-	c.transport.Abort()
-	c.forget()
-}
-
-// forget removes a closed connection from the process's open ones.
-func (c *Conn) forget() {
-	c.cleanup.Stop()
-	process.closed(c.counters())
-}
-
 // LocalAddr returns the local address, a [*net.TCPAddr].
 func (c *Conn) LocalAddr() net.Addr { return c.local }
 
@@ -182,6 +149,7 @@ func (c *Conn) SetReadDeadline(t time.Time) error {
 
 // SetWriteDeadline implements [net.Conn].
 func (c *Conn) SetWriteDeadline(t time.Time) error {
+	c.closing.setWriteDeadline(t)
 	return c.opError("set", c.transport.SetWriteDeadline(t))
 }
 

@@ -26,7 +26,7 @@ func whenDropped[T any](wrapper *T, closeEngine func()) runtime.Cleanup {
 func (c *Conn) closeWhenDropped() {
 	transport, counters := c.transport, c.counters()
 	c.cleanup = whenDropped(c, func() {
-		_ = transport.Close()
+		_ = transport.CloseWith(closing.Options{})
 		process.closed(counters)
 	})
 }

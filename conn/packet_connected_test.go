@@ -14,6 +14,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
+	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // defaultMaxBackoff is the documented default of PacketConfig.MaxBackoff.
@@ -197,6 +198,23 @@ func TestPacketCloseDoesNotWaitForARestartedPeer(t *testing.T) {
 		start := time.Now()
 		require.NoError(t, a.Close())
 		require.Zero(t, time.Since(start))
+	})
+}
+
+func TestPacketCloseWaitsForASlowPeer(t *testing.T) {
+	onFabric(t, simfabric.Config{}, 1, func(t *testing.T, n packetNet) {
+		a, b := n.pair(connectOrFail)
+		a.reaches(b, 1)
+		b.drain(false)
+		n.b.Port(0).Link().Impair(simfabric.Faults{Rate: 64 * qos.Kbps, Queue: time.Second})
+		for range 3 {
+			a.send(make([]byte, maxMessage), b.LocalAddr())
+		}
+		start := time.Now()
+		require.NoError(t, a.Close())
+		require.Greater(t, time.Since(start), packetTimeout)
+		time.Sleep(time.Second)
+		require.EqualValues(t, 4, b.Stats().Received)
 	})
 }
 

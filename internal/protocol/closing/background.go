@@ -52,7 +52,8 @@ type set struct {
 	mu      sync.Mutex
 	stats   Stats
 	bytes   int64 // what was unproven when the lingering closes were admitted
-	callers int   // calls of Finish in progress
+	series  series
+	callers int // calls of Finish in progress
 }
 
 // ReadStats returns the counters.

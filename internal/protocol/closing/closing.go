@@ -53,6 +53,8 @@ type Status struct {
 type Options struct {
 	// InterruptedRead and InterruptedWrite mean that such a call was in progress.
 	InterruptedRead, InterruptedWrite bool
+	// DeadlineExpired means that the write deadline had passed, as crypto/tls leaves it.
+	DeadlineExpired bool
 	// Patient means that Close is no cancellation, whatever it has interrupted.
 	Patient bool
 	// Linger, if positive, is the longest that Close goes on. It then discards what
@@ -72,6 +74,10 @@ func Finish(c Conn, timeout time.Duration, o Options) error {
 
 	s := c.Wait(0)
 	p := newPatience(time.Now(), s, timeout, o)
+	if isOnlyAlert(s, o) {
+		p.seriesStart = closes.joinSeries(p.start)
+		defer closes.extendSeries()
+	}
 	if s.Unproven > 0 {
 		s = p.await(c, s, p.callerMayLeave)
 	}

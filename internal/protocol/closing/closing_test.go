@@ -166,6 +166,38 @@ func TestFinish(t *testing.T) {
 	}
 }
 
+func TestASeriesOfAlertsSharesOneGrace(t *testing.T) {
+	stopped := silent(24, 0, 0)
+	alert := Options{InterruptedRead: true, DeadlineExpired: true}
+	for name, test := range map[string]struct {
+		peer    peer
+		options Options
+		gap     time.Duration
+		want    time.Duration
+	}{
+		"stopped":        {stopped, alert, 0, cancelGrace},
+		"healthy":        {stopped.finishing(100 * ms), alert, 0, cancelGrace},
+		"with pauses":    {stopped, alert, time.Second, 5 * cancelGrace},
+		"with some data": {silent(47, 0, 0), alert, 0, 5 * cancelGrace},
+		"not under TLS":  {stopped, Options{InterruptedRead: true}, 0, 5 * cancelGrace},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				var waited time.Duration
+				for range 5 {
+					time.Sleep(test.gap)
+					c := newConn(test.peer)
+					err := Finish(c, time.Second, test.options)
+					require.Equal(t, c.status().Unproven == 0, err == nil, "%v", err)
+					waited += time.Since(c.start)
+				}
+				require.InDelta(t, test.want, waited, float64(5*maxCheck))
+				require.NoError(t, Wait(t.Context()))
+			})
+		})
+	}
+}
+
 func TestAPauseOfThisProcessIsNotThePeersSilence(t *testing.T) {
 	for _, o := range []Options{{}, {InterruptedRead: true}} {
 		synctest.Test(t, func(t *testing.T) {

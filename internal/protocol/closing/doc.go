@@ -18,7 +18,8 @@
 // # Files
 //
 // closing.go has the interface and the steps of a close, patience.go decides when
-// to stop waiting, and background.go holds the closes that linger.
+// to stop waiting, series.go shortens the wait for TLS's alerts, and background.go
+// holds the closes that linger.
 //
 // # Locks and goroutines
 //

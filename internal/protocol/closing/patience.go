@@ -55,17 +55,18 @@ type patience struct {
 	drained bool
 	// resumedAt is when the process last ran again after a pause.
 	resumedAt time.Time
+	// seriesStart, unless it is zero, is when the grace began for this close and others.
+	seriesStart time.Time
 }
 
 func newPatience(now time.Time, s Status, timeout time.Duration, o Options) *patience {
 	return &patience{Options: o, timeout: timeout, start: now, now: now, first: s, previous: s, progressAt: now}
 }
 
-// await waits until the close has finished, or until stop returns true. It waits at
-// least once, so that an answer that has already arrived is not taken for silence.
+// await waits until the close has finished, or until stop returns true.
 func (p *patience) await(c Conn, s Status, stop func(Status) bool) Status {
 	var interval time.Duration
-	for !p.finished(s) {
+	for !p.finished(s) && !stop(s) {
 		interval = backoff.Next(interval, firstCheck, maxCheck)
 		if p.now.Sub(p.start) > lossGrace {
 			interval = slowCheck
@@ -73,9 +74,6 @@ func (p *patience) await(c Conn, s Status, stop func(Status) bool) Status {
 		limit := min(interval, p.deadline().Sub(p.now))
 		s = c.Wait(limit)
 		p.observe(time.Now(), limit, s)
-		if stop(s) {
-			break
-		}
 	}
 	return s
 }
@@ -146,6 +144,8 @@ func (p *patience) callerMayLeave(s Status) bool {
 		return p.now.Sub(earlier(s.Since, p.start)) >= grace
 	case !p.InterruptedRead, p.peerIsTaking(s):
 		return false
+	case !p.seriesStart.IsZero():
+		return p.now.Sub(p.seriesStart) >= grace
 	}
 	since := p.silentSince(s)
 	if s.Unproven > maxGoodbye && p.start.Sub(since) < closely {

@@ -76,10 +76,12 @@ func (l *limiter) waitUntilDue() error {
 
 func (l *limiter) setDeadline(t time.Time) error { return l.turn.SetDeadline(l, t) }
 
-// close makes waiting and later calls fail with net.ErrClosed.
-func (l *limiter) close() {
+// close makes waiting and later calls fail with net.ErrClosed. It reports whether a
+// call was in progress.
+func (l *limiter) close() (interrupted bool) {
 	l.Lock()
 	defer l.Unlock()
 	l.turn.Close(l)
 	l.Wake()
+	return l.turn.Taken()
 }

@@ -16,17 +16,20 @@ import (
 	"io"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
 // A Stream is a byte stream. Package stream documents its methods.
 type Stream interface {
-	io.ReadWriteCloser
+	io.ReadWriter
 	WriteBuffers(bufs [][]byte) (int64, error)
 	CopyFrom(r io.Reader) (n int64, readErr, writeErr error)
 	CopyTo(w io.Writer) (n int64, readErr, writeErr error)
+	Flush(ctx context.Context) error
 	CloseWrite() error
+	CloseWith(o closing.Options) error
 	Abort()
 	Ping(ctx context.Context) (time.Duration, error)
 	SetReadDeadline(t time.Time) error
@@ -89,10 +92,13 @@ func (c *conn) SetWriteDeadline(t time.Time) error {
 	return cmp.Or(c.writes.setDeadline(t), c.Stream.SetWriteDeadline(t))
 }
 
-func (c *conn) Close() error {
-	c.reads.close()
-	c.writes.close()
-	return c.Stream.Close()
+// CloseWith counts a call that is waiting for the rate as interrupted, since the stream
+// does not know of it.
+func (c *conn) CloseWith(o closing.Options) error {
+	reading, writing := c.reads.close(), c.writes.close()
+	o.InterruptedRead = o.InterruptedRead || reading
+	o.InterruptedWrite = o.InterruptedWrite || writing
+	return c.Stream.CloseWith(o)
 }
 
 func (c *conn) Abort() {

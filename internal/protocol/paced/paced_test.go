@@ -15,6 +15,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 )
 
 // rate makes the largest piece 6 bytes.
@@ -23,15 +25,31 @@ const rate = 1000
 // A loopback is a Stream that takes no time, and reads what was written to it.
 type loopback struct {
 	Stream
-	data bytes.Buffer
+	data       bytes.Buffer
+	closedWith closing.Options
 }
 
 func (l *loopback) Read(b []byte) (int, error)       { return l.data.Read(b) }
 func (l *loopback) Write(b []byte) (int, error)      { return l.data.Write(b) }
 func (l *loopback) SetReadDeadline(time.Time) error  { return nil }
 func (l *loopback) SetWriteDeadline(time.Time) error { return nil }
-func (l *loopback) Close() error                     { return nil }
 func (l *loopback) Abort()                           {}
+
+func (l *loopback) CloseWith(o closing.Options) error {
+	l.closedWith = o
+	return nil
+}
+
+func TestCloseReportsACallThatWaitsForTheRate(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		under := new(loopback)
+		s := New(under, rate)
+		go func() { _, _ = s.Write(make([]byte, 10*rate)) }() // Close ends it
+		synctest.Wait()
+		require.NoError(t, s.CloseWith(closing.Options{Linger: time.Second}))
+		require.Equal(t, closing.Options{Linger: time.Second, InterruptedWrite: true}, under.closedWith)
+	})
+}
 
 func TestEachDirectionKeepsToTheRate(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
@@ -77,7 +95,7 @@ func TestWaitsEndAtOnce(t *testing.T) {
 		end  func(Stream)
 		want error
 	}{
-		"Close": {func(s Stream) { _ = s.Close() }, net.ErrClosed},
+		"Close": {func(s Stream) { _ = s.CloseWith(closing.Options{}) }, net.ErrClosed},
 		"Abort": {Stream.Abort, net.ErrClosed},
 		"deadline": {func(s Stream) {
 			_ = s.SetReadDeadline(time.Now())
