@@ -56,6 +56,7 @@ func tryPath[T any](
 // context ends.
 func tryCandidate[T any](d *dialer, a *attempt, open OpenFunc[T]) (T, error) {
 	defer a.cancel(nil)
+	a.timeout.addHost(a.remote.Addr())
 	r := retrier{
 		first: firstBackoff,
 		limit: d.Options.Timeout() / backoffDivisor,

@@ -2,10 +2,12 @@ package dial
 
 import (
 	"context"
+	"net/netip"
 	"sync"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs/gate"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
 
 // A connectTimeout ends the attempts of one dial after the failure timeout. While an
@@ -17,6 +19,7 @@ type connectTimeout struct {
 	mu      sync.Mutex
 	start   time.Time
 	waiting map[*attempt]struct{}
+	hosts   []netip.Addr // those that the attempts have tried
 	timer   *time.Timer
 	cancel  context.CancelCauseFunc // nil after stop, so that the context can be freed
 }
@@ -56,6 +59,13 @@ func (t *connectTimeout) halfway(from time.Time) time.Time {
 // lastChance returns the latest time at which another candidate is worth starting.
 func (t *connectTimeout) lastChance() time.Time { return t.deadline().Add(-t.length / 8) }
 
+// addHost lets congestion on the way to host extend the time.
+func (t *connectTimeout) addHost(host netip.Addr) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.hosts = append(t.hosts, host)
+}
+
 // beginWait notes that a waits for its turn, until endWait.
 func (t *connectTimeout) beginWait(a *attempt) {
 	t.mu.Lock()
@@ -79,7 +89,11 @@ func (t *connectTimeout) expire() {
 	if t.cancel == nil {
 		return
 	}
-	if left := time.Until(t.deadlineLocked()); left > 0 {
+	deadline := t.deadlineLocked()
+	for _, host := range t.hosts {
+		deadline = later(deadline, liveness.HandshakeDeadline(host, t.start, t.length))
+	}
+	if left := time.Until(deadline); left > 0 {
 		t.timer.Reset(left)
 		return
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
 
 // errNotAStream refuses a probe that package probe did not recognize. No
@@ -92,7 +93,7 @@ func (l *StreamListener[C]) handle(_ context.Context, p verbs.Provider, req verb
 	_, remote := req.Addrs()
 	began, timeout := verbs.HandshakeBegan(req), l.config.Options.Timeout()
 	// One deadline bounds all steps of the handshake.
-	ctx, cancel := context.WithDeadline(l.ctx, began.Add(timeout))
+	ctx, cancel := liveness.WithHandshakeDeadline(l.ctx, remote.Addr(), began, timeout)
 	handshake, err := l.admit(ctx, p, l.config.waiting(ctx, p, req, began))
 	if err != nil {
 		cancel()

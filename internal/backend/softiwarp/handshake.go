@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mpa"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -65,10 +66,10 @@ func paramsOf(h mpa.Handshake) verbs.Params {
 func clampDepth(n int) int { return min(max(n, 0), maxReadDepth) }
 
 // runHandshake calls handshake with a context that also ends after the failure
-// timeout, or when q is closed. If the handshake fails, so does q.
+// timeout, which congestion extends, or when q is closed. If the handshake fails, so does q.
 func (q *qp) runHandshake(ctx context.Context, handshake func(context.Context) error) error {
 	timeout := q.options.Timeout()
-	bounded, cancel := context.WithTimeout(ctx, timeout)
+	bounded, cancel := liveness.WithHandshakeDeadline(ctx, q.path.Remote.Addr(), time.Now(), timeout)
 	defer cancel()
 	q.mu.Lock()
 	err := q.cause
@@ -107,7 +108,7 @@ func (q *qp) runHandshake(ctx context.Context, handshake func(context.Context) e
 }
 
 // interruptible runs f, and ends its reads and writes on c when ctx ends.
-func interruptible(ctx context.Context, c socket, f func() error) error {
+func interruptible(ctx context.Context, c halfCloser, f func() error) error {
 	// Setting a deadline fails only if c is closed, which ends them too.
 	stop := context.AfterFunc(ctx, func() { _ = c.SetDeadline(time.Unix(1, 0)) })
 	err := f()

@@ -180,7 +180,7 @@ func openModel(t *testing.T, o verbs.Options, agreed negotiated, start func(*qp)
 	q, err := New(Config{}).newQP(verbs.QPConfig{Options: o, RecvDepth: 8})
 	require.NoError(t, err)
 	l := preparedConn{timeouts: newTimeouts(o, true)}
-	s := &modelSocket{lastAck: time.Now(), limit: l.timeouts.retransmit}
+	s := &modelSocket{lastAck: time.Now(), limit: l.timeouts.openingLimit()}
 	l.socket = s
 	if l.timeouts.tcpProbeInterval > 0 {
 		s.keepalive = l.timeouts.keepalive

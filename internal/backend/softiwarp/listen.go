@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mpa"
 )
 
@@ -198,14 +199,17 @@ func roundTripOf(c *net.TCPConn) time.Duration {
 // r's place in l.silent.
 func (l *listener) readRequest(r *request, entry *list.Element) {
 	c := r.conn
-	deadline := r.accepted.Add(l.config.Timeout())
+	_, remote := r.Addrs()
+	timeout := l.config.Timeout()
+	ctx, cancel := liveness.WithHandshakeDeadline(context.Background(), remote.Addr(), r.accepted, timeout)
+	defer cancel()
 	var received bytes.Buffer
-	err := c.SetReadDeadline(deadline)
-	if err == nil {
+	err := interruptible(ctx, c, func() (err error) {
 		r.handshake, err = readHandshake(io.TeeReader(c, &received), false)
-	}
+		return err
+	})
 	if err == nil && !isSupported(r.handshake) {
-		_ = sendAndClose(c, r.encodeReject(nil), time.Until(deadline)) // the request is dropped either way
+		_ = sendAndClose(c, r.encodeReject(nil), timeout-time.Since(r.accepted)) // the request is dropped either way
 		err = errors.ErrUnsupported
 	}
 	l.mu.Lock()
@@ -235,7 +239,7 @@ func (r *request) explainBadRequest(err error, received []byte) error {
 			verbs.ErrProtocol, firstLine(r.conn, received))
 	case errors.Is(err, errors.ErrUnsupported):
 		return fmt.Errorf("%w: the peer asks for MPA markers, or a revision other than 1 or 2", verbs.ErrProtocol)
-	case errors.Is(err, os.ErrDeadlineExceeded), errors.Is(err, net.ErrClosed):
+	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, net.ErrClosed):
 		return fmt.Errorf("%w: it sent no MPA Request within %v; it may be a plain TCP client",
 			verbs.ErrPeerLost, time.Since(r.accepted).Round(time.Millisecond))
 	}

@@ -60,7 +60,7 @@ func (q *qp) prepareConn(c *net.TCPConn) (conn preparedConn, err error) {
 		conn.info.Timers.Keepalive = q.options.Timers.Keepalive
 		conn.info.DetectionTime = 0
 	}
-	limitErr := withFD(raw, func(fd uintptr) error { return limitRetransmission(fd, t.retransmit) })
+	limitErr := withFD(raw, func(fd uintptr) error { return limitRetransmission(fd, t.openingLimit()) })
 	if limitErr != nil && !hasTCPInfo {
 		note := fmt.Sprintf("FailureTimeout does not bound TCP's retransmissions: %v.", limitErr)
 		conn.info.Unapplied = append(conn.info.Unapplied, note)

@@ -58,8 +58,20 @@ type tcpInfo struct {
 	backingOff bool
 	bytesAcked uint64
 	// segmentsIn counts all that has arrived, also keepalives and duplicates.
-	segmentsIn              uint32
-	roundTrip, minRoundTrip time.Duration
+	segmentsIn uint32
+	// outOfOrder counts the segments that arrived behind a gap. resent counts those of
+	// segmentsOut that were retransmissions.
+	outOfOrder, segmentsOut, resent uint32
+	roundTrip, minRoundTrip         time.Duration
+}
+
+// lostMuchSince reports whether a large part of the segments since before was lost, in
+// either direction. TCP's ordinary probing for bandwidth loses far fewer.
+func (i tcpInfo) lostMuchSince(before tcpInfo) bool {
+	sending := i.resent-before.resent > (i.segmentsOut-before.segmentsOut)/8
+	// One loss puts many segments out of order.
+	receiving := i.outOfOrder-before.outOfOrder > (i.segmentsIn-before.segmentsIn)/2
+	return sending || receiving
 }
 
 // A tcpState asks the system about a TCP connection. Its methods are in the files

@@ -77,14 +77,17 @@ func (s tcpState) tcpInfo() (result tcpInfo, err error) {
 			return err
 		}
 		result = tcpInfo{
-			silence:    time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
-			sinceData:  time.Duration(info.Last_data_recv) * time.Millisecond,
-			resending:  info.Retransmits > 0,
-			backingOff: info.Retransmits > 0 || info.Backoff > 0,
-			bytesAcked: info.Bytes_acked,
-			segmentsIn: info.Segs_in,
-			inFlight:   info.Unacked > 0 || info.Notsent_bytes > 0,
-			roundTrip:  time.Duration(info.Rtt) * time.Microsecond,
+			silence:     time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
+			sinceData:   time.Duration(info.Last_data_recv) * time.Millisecond,
+			resending:   info.Retransmits > 0,
+			backingOff:  info.Retransmits > 0 || info.Backoff > 0,
+			bytesAcked:  info.Bytes_acked,
+			segmentsIn:  info.Segs_in,
+			outOfOrder:  info.Rcv_ooopack,
+			segmentsOut: info.Segs_out,
+			resent:      info.Total_retrans,
+			inFlight:    info.Unacked > 0 || info.Notsent_bytes > 0,
+			roundTrip:   time.Duration(info.Rtt) * time.Microsecond,
 		}
 		// The minimum starts at the largest value.
 		result.minRoundTrip = time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond

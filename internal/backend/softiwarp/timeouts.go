@@ -98,6 +98,14 @@ func (t *timeouts) keepaliveOverdue(silence time.Duration) bool {
 // zero for never.
 func (t *timeouts) heartbeatInterval() time.Duration { return min(t.keepalive, t.limit/4) }
 
+// openingLimit is TCP's own limit until the watchdog's first check.
+func (t *timeouts) openingLimit() time.Duration {
+	if t.useTCPInfo {
+		return liveness.StallLimit(t.retransmit)
+	}
+	return t.retransmit
+}
+
 // watchedLimit is TCP's own limit while the watchdog's timer runs. It is long, because
 // TCP counts from the first loss of a recovery that may be making progress, and also
 // counts the time for which a live peer keeps its window closed.

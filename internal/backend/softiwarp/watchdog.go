@@ -66,7 +66,7 @@ func (q *qp) startWatchdog(t timeouts) {
 	q.watchdog = watchdog{
 		timeouts:  t,
 		watch:     liveness.Watch{Limit: t.limit},
-		tcpLimit:  t.retransmit,
+		tcpLimit:  t.openingLimit(),
 		busySince: now,
 		inputAt:   now,
 		previous:  checkState{at: now},
@@ -117,6 +117,9 @@ func (q *qp) checkPeer() {
 	if probe {
 		w.busySince = s.at
 	}
+	if s.tcp.lostMuchSince(w.previous.tcp) {
+		liveness.ReportCongestion(q.info.Remote.Addr(), s.at.Add(-s.tcp.silence))
+	}
 	left, err := w.watch.Check(s.at, q.gatherEvidence(s))
 	if err != nil {
 		q.stop(err)
@@ -164,6 +167,12 @@ func (q *qp) gatherEvidence(s checkState) liveness.Evidence {
 	starved := s.tcp.silence > w.limit && w.previous.tcp.silence > w.limit/2
 	if starved && !q.expectsHeartbeats() && s.tcp.segmentsIn != w.previous.tcp.segmentsIn {
 		e.Heard = w.previous.at
+	}
+	// Until the hello that was promised arrives, the connection does not know its path.
+	if q.negotiated.answersNotices && q.peer.version == 0 {
+		if heard := liveness.HeardInCongestion(q.info.Remote.Addr(), w.limit); heard.After(e.Heard) {
+			e.Heard = heard
+		}
 	}
 	return e
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/progress"
 )
 
@@ -24,16 +25,17 @@ func (c *Conn) Commit() error {
 }
 
 // AwaitCommit waits until the peer commits a racing attempt, for at most the
-// failure timeout. If ctx ends first, it aborts the stream.
+// failure timeout, which congestion extends. If ctx ends first, it aborts the stream.
 func (c *Conn) AwaitCommit(ctx context.Context) error {
 	stop := context.AfterFunc(ctx, c.Abort)
 	defer stop()
+	host, began := c.qp.Info().Remote.Addr(), time.Now()
 	c.driver.Lock()
 	defer c.driver.Unlock()
 	var deadline progress.Deadline
-	deadline.Set(&c.driver, time.Now().Add(c.timeout))
 	defer deadline.Set(&c.driver, time.Time{})
 	for !c.committed {
+		deadline.Set(&c.driver, liveness.HandshakeDeadline(host, began, c.timeout))
 		switch {
 		case c.err != nil:
 			return fmt.Errorf("the dialer dropped this attempt: %w", c.err)

@@ -9,7 +9,7 @@
 //
 // Time during which this process did not run counts towards neither.
 //
-// The package has no timer and sends nothing. A back end gives each connection a
+// A Watch has no timer and sends nothing. A back end gives each connection a
 // [Watch], joins it to a path in its [Table], and calls [Watch.Check] from a timer of
 // its own. The back end's key says which connections share a path. So that the cost of
 // idle connections grows with peers, only one of a path's need keep its timer: see
@@ -19,6 +19,7 @@
 //
 //   - watch.go has the rules for one connection.
 //   - path.go has the table, and what the connections of a path share.
+//   - handshake.go gives handshakes more time while their host is heard in congestion.
 //
 // # Locks
 //
