@@ -1,6 +1,7 @@
 package multipath_test
 
 import (
+	"context"
 	"io"
 	"sync"
 	"testing"
@@ -163,5 +164,45 @@ func TestCloseBesideAReadWaitsForAFailover(t *testing.T) {
 		require.NoError(t, client.Close())
 		r.cutAll()
 		conntest.RequireStream(t, server, data)
+	})
+}
+
+func TestFlush(t *testing.T) {
+	for name, plan := range modes {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, plan, func(t *testing.T, r *rig) {
+				client, server := r.Pair(t)
+				time.Sleep(time.Second)
+				r.cutAll()
+				require.NoError(t, client.Flush(t.Context()), "nothing has been written")
+
+				data := conntest.Bytes(6, 10_000)
+				write(t, client, data)
+				ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+				defer cancel()
+				require.ErrorIs(t, client.Flush(ctx), context.DeadlineExceeded)
+
+				r.rail(1).Mend()
+				require.NoError(t, client.Flush(t.Context()))
+				r.cutAll()
+				requireRead(t, server, string(data))
+
+				write(t, client, data)
+				require.ErrorIs(t, client.Flush(t.Context()), conn.ErrPeerLost)
+			})
+		})
+	}
+}
+
+func TestLingerBoundsClose(t *testing.T) {
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		client, _ := r.echoPair(t)
+		r.cutAll()
+		write(t, client, []byte("is lost"))
+		require.NoError(t, client.SetLinger(2))
+		took, err := timed(client.Close)
+		require.ErrorContains(t, err, "may not have arrived")
+		require.Equal(t, 2*time.Second, took)
+		require.Zero(t, closing.ReadStats().Lingering)
 	})
 }

@@ -3,11 +3,13 @@
 package multipath_test
 
 import (
+	"bytes"
 	"flag"
 	"fmt"
 	"io"
 	"net/netip"
 	"os"
+	"strconv"
 	"sync"
 	"testing"
 	"time"
@@ -32,7 +34,7 @@ func overLinks(t *testing.T, shape lab.Shape, test func(*testing.T, conntest.Set
 	for name, p := range map[string]provider.Provider{"iwarp": iwarp.Software(iwarp.Config{}), "roce": roce.Software(roce.Config{})} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			if !lab.Isolate(t) {
+			if !lab.Isolate(t, lab.Env("CROWD", *crowd)) {
 				return
 			}
 			links := [2]*lab.Link{lab.NewLink(t, shape), lab.NewLink(t, shape)}
@@ -64,7 +66,7 @@ func writeAndClose(t *testing.T, client, server *conn.Conn, data []byte) time.Du
 	reader := &gapReader{Reader: server}
 	got, err := io.ReadAll(reader)
 	assert.NoError(t, err)
-	assert.Equal(t, len(data), len(got))
+	assert.True(t, bytes.Equal(data, got), "read %d bytes, which differ from the %d written", len(got), len(data))
 	return reader.longest
 }
 
@@ -83,7 +85,7 @@ func TestLabLinksSlowDown(t *testing.T) {
 			link.Set(lab.Shape{RoundTrip: 2 * time.Millisecond, BitsPerSecond: 400e3})
 		}
 		start := time.Now()
-		t.Log("the longest wait for data:", writeAndClose(t, client, server, make([]byte, 300_000)))
+		t.Log("the longest wait for data:", writeAndClose(t, client, server, conntest.Bytes(1, 200_000)))
 		require.LessOrEqual(t, logCounters(t, start, client, server).Rejoins, 4, "at most one for each path and end")
 	})
 }
@@ -97,7 +99,7 @@ func TestLabDistantAndLossyLinks(t *testing.T) {
 			link.Set(lab.Shape{RoundTrip: shape.RoundTrip, LossPercent: 5})
 		}
 		start := time.Now()
-		writeAndClose(t, client, server, make([]byte, 100_000))
+		writeAndClose(t, client, server, conntest.Bytes(2, 100_000))
 		logCounters(t, start, client, server)
 	})
 }
@@ -108,17 +110,19 @@ func TestLabCongestedLinks(t *testing.T) {
 	overLinks(t, shape, func(t *testing.T, s conntest.Setup, _ [2]*lab.Link) {
 		l := s.Listener(t)
 		var ends []*conn.Conn
-		for range *crowd {
+		conns, err := strconv.Atoi(os.Getenv("CROWD"))
+		require.NoError(t, err)
+		for range conns {
 			client, server := redundantPair(t, s, l)
 			ends = append(ends, client, server)
 		}
-		start, data := time.Now(), make([]byte, 200_000)
+		start, data := time.Now(), conntest.Bytes(3, 200_000)
 		var transfers sync.WaitGroup
 		for i := 0; i < len(ends); i += 2 {
 			transfers.Go(func() { writeAndClose(t, ends[i], ends[i+1], data) })
 		}
 		transfers.Wait()
-		logCounters(t, start, ends...)
+		require.LessOrEqual(t, logCounters(t, start, ends...).Rejoins, 2*len(ends), "at most one for each path and end")
 	})
 }
 
