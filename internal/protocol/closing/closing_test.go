@@ -29,6 +29,7 @@ type peer struct {
 	proven    time.Duration
 	done      time.Duration
 	starved   bool
+	adapter   bool // it times neither round trips nor acks
 }
 
 // A fakeConn plays a peer.
@@ -61,13 +62,16 @@ func (c *fakeConn) status() Status {
 	if now < c.proven {
 		s.Unproven = c.unproven
 	}
-	s.Delivery = verbs.Delivery{RoundTrip: c.roundTrip, Pending: now < c.drained, SinceAck: now + c.silence}
+	s.Delivery = verbs.Delivery{RoundTrip: max(c.roundTrip, ms), Pending: now < c.drained, SinceAck: now + c.silence}
 	s.Delivery.Starved = c.starved
 	for _, at := range c.acks {
 		if at <= now {
 			s.Delivery.Acked++
 			s.Delivery.SinceAck = now - at
 		}
+	}
+	if c.adapter {
+		s.Delivery.RoundTrip, s.Delivery.SinceAck = 0, now
 	}
 	for _, at := range c.progress {
 		if at <= now {
@@ -106,6 +110,8 @@ func TestFinish(t *testing.T) {
 	distant.roundTrip = 300 * ms
 	starved := silent(200, time.Second, never).finishing(3 * timeout)
 	starved.starved = true
+	adapter := silent(200, 300*ms, never)
+	adapter.adapter = true
 	heardOnce := silent(200, 100*ms, 0)
 	heardOnce.progress = at(20 * ms)
 
@@ -133,6 +139,7 @@ func TestFinish(t *testing.T) {
 		"timeout of 100 ms, stopped": {silent(200, 100*ms, 40*ms, 40*ms), reading, ErrUnproven, 150 * ms},
 		"timeout under TLS, stopped": {silent(224, 300*ms, 40*ms, 0, 40*ms), reading, ErrUnproven, 40 * ms},
 		"only TLS's alert, stopped":  {silent(24, 0, 40*ms, 0, 40*ms), reading, ErrUnproven, cancelGrace},
+		"timeout on an adapter":      {adapter, reading, ErrUnproven, 0},
 		"timeout, far away":          {distant, reading, ErrUnproven, 900 * ms},
 		"write, close, cut off":      {silent(1000, 0, never), reading, ErrUnproven, lossGrace},
 		"write, close, three losses": {silent(1000, 0, never).finishing(1500 * ms), reading, nil, 1500 * ms},

@@ -138,14 +138,14 @@ func (p *patience) callerMayLeave(s Status) bool {
 		return p.now.Sub(p.progressAt) >= max(grace, lossGrace)
 	case p.Patient, p.now.Sub(p.resumedAt) < maxCheck:
 		return false
+	case !p.seriesStart.IsZero() && p.seriesStart.Before(p.start):
+		return p.now.Sub(p.seriesStart) >= cancelGrace
 	case p.InterruptedWrite:
 		// The caller has cut its own data short, so it is not about to exit in good
 		// order. Even a peer that is taking data gets no more than the grace.
 		return p.now.Sub(earlier(s.Since, p.start)) >= grace
 	case !p.InterruptedRead, p.peerIsTaking(s):
 		return false
-	case !p.seriesStart.IsZero():
-		return p.now.Sub(p.seriesStart) >= grace
 	}
 	since := p.silentSince(s)
 	if s.Unproven > maxGoodbye && p.start.Sub(since) < closely {
@@ -161,6 +161,9 @@ func (p *patience) peerIsTaking(s Status) bool {
 
 // silentSince returns since when the unproven data has waited with no sign of progress.
 func (p *patience) silentSince(s Status) time.Time {
+	if s.Delivery.Acked == p.first.Delivery.Acked && !KnowsAckTime(s.Delivery) {
+		return s.Since
+	}
 	ackedAt := p.now.Add(-s.Delivery.SinceAck)
 	// An ack that comes soon after Close may be a stopped peer's, for the end.
 	ackedBacklog := ackedAt.Sub(p.start) > s.Delivery.RoundTrip+maxAckDelay
@@ -169,6 +172,10 @@ func (p *patience) silentSince(s Status) time.Time {
 	}
 	return s.Since
 }
+
+// KnowsAckTime reports whether d.SinceAck can be believed at a first look. A back end that
+// cannot time round trips cannot time acks either, and dates them to that look.
+func KnowsAckTime(d verbs.Delivery) bool { return d.RoundTrip > 0 }
 
 func earlier(a, b time.Time) time.Time {
 	if a.Before(b) {
