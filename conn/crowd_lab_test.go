@@ -105,7 +105,10 @@ func (c crowd) run(t *testing.T) {
 	}
 	require.NoError(t, errors.Join(errs...))
 	t.Logf("%d connections took %v, and the link dropped %d packets", c.conns, time.Since(start), link.Overflows())
-	require.Greater(t, link.Overflows(), int64(c.conns), "the link was not congested")
+	// Software RoCE's connections share one congestion window, so they queue at the sender.
+	if c.network != "roce" {
+		require.Greater(t, link.Overflows(), int64(c.conns), "the link was not congested")
+	}
 }
 
 func (c crowd) receive(l net.Listener, results chan<- error) {
