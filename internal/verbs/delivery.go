@@ -27,7 +27,7 @@ type Delivery struct {
 	// SinceArrival is the time since more of the peer's requests last arrived in order,
 	// also within one request. Duplicates do not count. It is zero if unknown.
 	SinceArrival time.Duration
-	// Starved means that the network is losing this connection's packets, and that the back
+	// Starved means that congestion is holding this connection up, and that the back
 	// end will decide by the rules of package liveness whether the peer is lost. A caller
 	// need not give up for lack of progress meanwhile. It is false if unknown.
 	Starved bool

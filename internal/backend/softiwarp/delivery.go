@@ -34,7 +34,7 @@ func (q *qp) Delivery() (d verbs.Delivery) {
 	d.Pending = delivered < t.postedEnd || q.nextRequest() != nil
 	if w := &q.watchdog; info.inFlight || w.keepaliveOverdue(info.silence) {
 		now := time.Now()
-		d.Starved = info.resending || w.watch.Starved(now, now.Add(-info.silence))
+		d.Starved = info.resending || info.pacing || w.watch.Starved(now, now.Add(-info.silence))
 	}
 	t.ackClock.Sample(&d, min(delivered, t.postedEnd)+q.responseSegments.Load(), info.silence)
 	return d

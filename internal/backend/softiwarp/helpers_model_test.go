@@ -37,6 +37,8 @@ type modelSocket struct {
 	// limit is TCP's own limit, which the model only records. Its backoff has none, as
 	// before Linux 6.15.
 	limit time.Duration
+	// pacing means that an outage is reported as a wait of TCP's own.
+	pacing bool
 	// strays counts segments from the peer that are neither data nor acks.
 	strays  uint32
 	queries int // calls of tcpInfo
@@ -134,10 +136,10 @@ func (s *modelSocket) tcpInfo() (tcpInfo, error) {
 	defer s.mu.Unlock()
 	s.catchUp()
 	s.queries++
-	resending := s.inFlight > 0 && time.Since(s.sent) > minRTO
+	resending := s.inFlight > 0 && time.Since(s.sent) > minRTO && !s.pacing
 	return tcpInfo{
 		silence: time.Since(s.lastAck), inFlight: s.inFlight > 0, resending: resending, backingOff: resending,
-		bytesAcked: uint64(len(s.output) - s.inFlight), segmentsIn: 1 + s.strays,
+		bytesAcked: uint64(len(s.output) - s.inFlight), segmentsIn: 1 + s.strays, pacing: s.pacing,
 	}, nil
 }
 
@@ -145,6 +147,13 @@ func (s *modelSocket) setLimit(d time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.limit = d
+}
+
+// receiveKeepalive counts a keepalive from the peer.
+func (s *modelSocket) receiveKeepalive() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.strays++
 }
 
 func (s *modelSocket) tcpLimit() time.Duration {

@@ -54,6 +54,9 @@ type tcpInfo struct {
 	inFlight bool
 	// resending means that TCP has timed out, and has had no ack for new data since.
 	resending bool
+	// pacing means that TCP has output, and room for it at the peer, but has none on its
+	// way. After heavy loss BBR can wait for seconds between segments.
+	pacing bool
 	// backingOff means that TCP is resending, or is probing a closed window.
 	backingOff bool
 	bytesAcked uint64

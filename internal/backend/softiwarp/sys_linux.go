@@ -80,6 +80,7 @@ func (s tcpState) tcpInfo() (result tcpInfo, err error) {
 			silence:     time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
 			sinceData:   time.Duration(info.Last_data_recv) * time.Millisecond,
 			resending:   info.Retransmits > 0,
+			pacing:      info.Unacked == 0 && info.Notsent_bytes > 0 && info.Snd_wnd >= info.Snd_mss,
 			backingOff:  info.Retransmits > 0 || info.Backoff > 0,
 			bytesAcked:  info.Bytes_acked,
 			segmentsIn:  info.Segs_in,

@@ -161,11 +161,13 @@ func (q *qp) gatherEvidence(s checkState) liveness.Evidence {
 	if !w.stuckSince.IsZero() && w.stuckSince.Before(e.Heard) {
 		e.Progressed = w.stuckSince
 	}
-	// The connection has outlived its limit because others heard the peer. Where TCP's
-	// backoff cannot be limited, it may not ask again until long after they have closed.
-	// The peer's own keepalives show that it is alive, but TCP only counts those.
-	starved := s.tcp.silence > w.limit && w.previous.tcp.silence > w.limit/2
-	if starved && !q.expectsHeartbeats() && s.tcp.segmentsIn != w.previous.tcp.segmentsIn {
+	// TCP may not ask the peer anything for a long time: because it is pacing, or because
+	// its backoff has grown while other connections kept this one alive. The peer's own
+	// keepalives then show that it is alive, but TCP only counts those.
+	outlivedLimit := s.tcp.silence > w.limit && w.previous.tcp.silence > w.limit/2
+	notAsking := s.tcp.pacing || outlivedLimit
+	segmentArrived := s.tcp.segmentsIn != w.previous.tcp.segmentsIn
+	if notAsking && segmentArrived && !q.expectsHeartbeats() && w.previous.at.After(e.Heard) {
 		e.Heard = w.previous.at
 	}
 	// Until the hello that was promised arrives, the connection does not know its path.

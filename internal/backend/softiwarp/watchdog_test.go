@@ -153,13 +153,30 @@ func TestPeersKeepalivesBridgeALongBackoff(t *testing.T) {
 			require.NoError(t, other.Close())
 			for range 10 {
 				if peerProbes {
-					s.mu.Lock()
-					s.strays++
-					s.mu.Unlock()
+					s.receiveKeepalive()
 				}
 				time.Sleep(4 * time.Second)
 			}
 			require.Equal(t, peerProbes, q.failure() == nil, q.failure())
 		})
 	}
+}
+
+func TestPacingIsNotThePeersSilence(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q, s := openModel(t, verbs.Options{}, negotiated{}, nil)
+		s.mu.Lock()
+		s.pacing = true
+		s.mu.Unlock()
+		s.cut(time.Hour)
+		require.NoError(t, q.PostSend([]verbs.SendWR{{Op: verbs.OpWrite}}))
+		for range 8 {
+			time.Sleep(4 * time.Second)
+			s.receiveKeepalive()
+		}
+		require.NoError(t, q.failure())
+		require.True(t, q.Delivery().Starved)
+		time.Sleep(qos.DefaultFailureTimeout)
+		require.ErrorIs(t, q.failure(), verbs.ErrPeerLost)
+	})
 }
