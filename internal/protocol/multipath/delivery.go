@@ -61,10 +61,8 @@ func (c *Conn) probeDataCarriers() {
 type closer struct {
 	conn     *Conn
 	deadline progress.Deadline
-	// acked counts the times that the transport of a subflow with data in flight was
-	// seen to have delivered more. The transports' own counts cannot be added up,
-	// because subflows come and go.
-	acked uint64
+	// firstAcked has each transport's count of acks when the close first looked at it.
+	firstAcked map[*subflow]uint64
 }
 
 // Wait implements closing.Conn.
@@ -87,10 +85,12 @@ func (cl *closer) Wait(limit time.Duration) closing.Status {
 	}
 }
 
-// delivery combines what is known by the transports that have data to deliver.
+// delivery combines what is known by the transports that have data to deliver. One that
+// has delivered it all shows nothing, since a stopped peer's kernel acknowledges TCP too.
 func (cl *closer) delivery() verbs.Delivery {
 	c := cl.conn
 	all := verbs.Delivery{SinceAck: time.Since(c.out.unprovenSince)}
+	sinceAnyAck := all.SinceAck
 	for sf := range c.subflows {
 		if !sf.hasDataInFlight() && sf != c.active {
 			continue
@@ -100,15 +100,33 @@ func (cl *closer) delivery() verbs.Delivery {
 		if !sf.hasDataInFlight() {
 			continue
 		}
-		if d.Acked != sf.transport.acked {
-			sf.transport.acked = d.Acked
-			cl.acked++
+		acked := cl.ackedSinceClose(sf, d)
+		if acked == 0 && !closing.KnowsAckTime(d) {
+			d.SinceAck = time.Since(c.out.unprovenSince)
 		}
-		all.SinceAck = min(all.SinceAck, d.SinceAck)
-		all.Pending = all.Pending || d.Pending
+		sinceAnyAck = min(sinceAnyAck, d.SinceAck)
+		if d.Pending {
+			all.Pending = true
+			all.Starved = all.Starved || d.Starved
+			all.Acked += acked
+			all.SinceAck = min(all.SinceAck, d.SinceAck)
+		}
 	}
-	all.Acked = cl.acked
+	if !all.Pending {
+		all.SinceAck = sinceAnyAck
+	}
 	return all
+}
+
+// ackedSinceClose returns how much more the transport of sf has delivered, given its state d.
+func (cl *closer) ackedSinceClose(sf *subflow, d verbs.Delivery) uint64 {
+	if cl.firstAcked == nil {
+		cl.firstAcked = make(map[*subflow]uint64)
+	}
+	if _, seen := cl.firstAcked[sf]; !seen {
+		cl.firstAcked[sf] = d.Acked
+	}
+	return d.Acked - cl.firstAcked[sf]
 }
 
 // Release implements closing.Conn.

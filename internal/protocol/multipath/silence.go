@@ -101,7 +101,6 @@ type transportState struct {
 	// last ack. Its own acks then prove nothing: they are for keepalives, and may come
 	// from a proxy, or from the kernel of a stopped process.
 	drained bool
-	acked   uint64 // Delivery.Acked, as Close last saw it
 }
 
 // askTransport updates sf.transport, and returns the transport's round trip.
