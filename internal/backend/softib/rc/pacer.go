@@ -40,8 +40,11 @@ func (p *Path) fillPacer(now time.Duration, buffer, mtu int) (burst int) {
 		gain = slowStartGain
 	}
 	b := &p.pacer
-	b.rate = gain * float64(p.congestionLimit(mtu)) / float64(p.rtt.recent())
-	b.rate = min(b.rate, float64(buffer)/float64(drainInterval))
+	rtt := float64(p.rtt.recent())
+	// The rate goes beyond what the receiver is expected to take only in small steps.
+	bufferRate := max(float64(buffer)/float64(drainInterval), steadyGain*float64(p.cwnd.peak)/rtt)
+	bufferRate = min(bufferRate, float64(buffer)/float64(minDrainInterval))
+	b.rate = min(gain*float64(p.congestionLimit(mtu))/rtt, bufferRate)
 
 	burstBytes := max(int(b.rate*float64(paceInterval)), minBurstPackets*mtu)
 	depth := 2 * burstBytes
@@ -49,7 +52,7 @@ func (p *Path) fillPacer(now time.Duration, buffer, mtu int) (burst int) {
 		// Until something is lost, a message that fits the first window is not delayed.
 		depth = max(depth, initialWindow(mtu))
 	}
-	depth = min(depth, max(buffer/2, min(buffer, Quantum)))
+	depth = min(depth, buffer)
 	b.tokens = min(b.tokens+b.rate*float64(now-b.filledAt), float64(depth))
 	b.filledAt = now
 	return min(burstBytes, depth) / mtu

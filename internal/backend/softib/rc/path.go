@@ -6,10 +6,14 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/base/ring"
 )
 
-// drainInterval is how often a receiver is expected to empty its buffer. A path whose
-// round trip is longer than that is distant: most of what is in flight on it is in the
-// network, and not in the buffer.
-const drainInterval = time.Millisecond
+const (
+	// drainInterval is how often a receiver is expected to empty its buffer. A path whose
+	// round trip is longer than that is distant: most of what is in flight on it is in the
+	// network, and not in the buffer.
+	drainInterval = time.Millisecond
+	// minDrainInterval is how often a receiver that has kept up so far may have to.
+	minDrainInterval = drainInterval / 4
+)
 
 // A Path is the state shared by the queue pairs whose packets take one route to one
 // [Peer]. They cross the same queues, so they have one round trip and one congestion
@@ -56,13 +60,13 @@ func (p *Path) congestionLimit(mtu int) int {
 }
 
 // bufferLimit returns how many bytes may be in flight towards a receive buffer of the
-// given size. On a distant path that is one buffer for each drainInterval of the round
-// trip, and the pacer keeps them from arriving together.
+// given size. On a distant path that is one buffer for each minDrainInterval of the
+// round trip, and the pacer keeps them from arriving together.
 func (p *Path) bufferLimit(buffer int) int {
 	if !p.isDistant() {
 		return buffer
 	}
-	return int(min(float64(buffer)*float64(p.rtt.min)/float64(drainInterval), maxWindowBytes))
+	return int(min(float64(buffer)*float64(p.rtt.min)/float64(minDrainInterval), maxWindowBytes))
 }
 
 // growthPerRoundTrip returns how many bytes the congestion window gains in one round trip
