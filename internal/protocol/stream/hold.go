@@ -25,6 +25,8 @@ type heldData struct {
 	// overdue means that the data has waited long enough for more to join it.
 	overdue bool
 	timer   checkTimer
+	// scarceAt is when a write last found messages scarce.
+	scarceAt time.Time
 
 	// poll is Conn.pollWhileHolding, bound once so that starting it allocates nothing.
 	poll    func()
@@ -60,6 +62,33 @@ func (s *sender) messagesScarce() bool {
 	return s.creditsScarce() || s.queue.freeSlots() < s.queue.depth/2
 }
 
+// worthJoining reports whether a write of size bytes is short enough to be joined.
+func (c *Conn) worthJoining(size int) bool {
+	return size <= maxNearJoin || (size < c.out.pieceLen && c.roundTrip.distant())
+}
+
+// pollBeforeHolding polls before a write of size bytes is held, because messages may
+// seem scarce only because nobody has looked for credits. In software it does not
+// if they ran short just now too: such writes come so fast that joining them saves
+// many system calls. It may drop the lock.
+func (c *Conn) pollBeforeHolding(size int) {
+	out := &c.out
+	if out.held.buf != nil || out.nonblocking || !c.worthJoining(size) {
+		return
+	}
+	if out.direct {
+		previous := out.held.scarceAt
+		out.held.scarceAt = time.Now()
+		if out.held.scarceAt.Sub(previous) < rapidWrites {
+			return
+		}
+	}
+	c.driver.Poll()
+	if out.messagesScarce() {
+		c.driver.Poll() // the first may have found only this end's completions
+	}
+}
+
 // shouldHold reports whether a write with size bytes left should be held, as far as
 // it fits. There must be room for a message.
 func (c *Conn) shouldHold(size int) bool {
@@ -67,7 +96,7 @@ func (c *Conn) shouldHold(size int) bool {
 	if out.held.buf != nil {
 		return true
 	}
-	return out.messagesScarce() && size < out.pieceLen && size < out.messageRoom()
+	return out.messagesScarce() && size < out.messageRoom() && c.worthJoining(size)
 }
 
 // hold copies as much of parts as fits to the held data, and returns how much that was.

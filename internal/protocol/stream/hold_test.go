@@ -90,11 +90,14 @@ func TestALoneWriteIsNeverHeld(t *testing.T) {
 	onModels(t, func(t *testing.T, a, b *modelQP) {
 		client, server := openPair(t, a, b, extensionVersion, Config{})
 		go server.CopyTo(io.Discard) //nolint:errcheck // it ends with the stream
-		for range 3 * queueDepth {
-			_, err := client.Write(make([]byte, 100))
-			require.NoError(t, err)
-			require.Zero(t, heldBytes(client))
-			time.Sleep(100 * time.Millisecond)
+		// With the short gap, nobody polls between the writes.
+		for _, gap := range []time.Duration{100 * time.Microsecond, 100 * time.Millisecond} {
+			for range 3 * queueDepth {
+				_, err := client.Write(make([]byte, 100))
+				require.NoError(t, err)
+				require.Zero(t, heldBytes(client), "with gaps of %v", gap)
+				time.Sleep(gap)
+			}
 		}
 	})
 }

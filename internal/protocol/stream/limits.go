@@ -33,12 +33,15 @@ const (
 	messageSlots = 2
 )
 
-// Messages. A stream whose largest window is several times the default has lengths
-// as many times these, because it has no more credits.
+// Messages. A stream whose largest window is several times the default multiplies
+// pieceLen and joinedLen by as much, because it has no more credits.
 const (
 	// pieceLen is the length into which long writes are cut. It takes 1.3 s at 400 kb/s,
 	// and fits in one frame of iWARP.
 	pieceLen = 63 << 10
+	// maxNearJoin is the longest write that is joined if the peer is not distant. For
+	// longer ones the copy costs more than waiting for credits does.
+	maxNearJoin = 16 << 10
 	// joinedLen is the length of a message while credits are scarce. A third of the
 	// credits then fill the window.
 	joinedLen = DefaultMaxWindow / ((queueDepth - spareReceives) / 3)
@@ -113,6 +116,8 @@ const (
 	// localCompletionWait bounds a wait for a completion that needs nothing of the peer.
 	localCompletionWait = 10 * time.Millisecond
 
+	// rapidWrites is the time within which writes must use up messages to count as rapid.
+	rapidWrites = time.Millisecond
 	// minHoldTime is the shortest time for which small writes may be held to join them.
 	minHoldTime = 250 * time.Microsecond
 	// spillDelay is how long a full window goes unread before it spills to the heap.

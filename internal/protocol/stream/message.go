@@ -27,6 +27,7 @@ func (c *Conn) postDataMayUnlock(parts [][]byte, size int, region *verbs.Region)
 			c.postMayUnlock(toCopy)
 			return sent, skipBytes(parts, n)
 		}
+		out.queue.signalIfDue()
 		parts = skipBytes(parts, n)
 	}
 }
@@ -119,7 +120,6 @@ func (c *Conn) addMessage(parts [][]byte, n int, region *verbs.Region) (toCopy [
 func (c *Conn) endMessage(n int) {
 	out := &c.out
 	out.queue.addWord(opData | word(n))
-	out.queue.signalIfDue()
 	target := &out.targets[0]
 	target.addr += uint64(n)
 	target.len -= uint32(n)

@@ -111,6 +111,9 @@ func (c *Conn) sendMayUnlock(parts [][]byte, size int, region *verbs.Region) (se
 		return c.closing.postCloseWrite.Result(size, err)
 	}
 	for sent < size {
+		if c.out.messagesScarce() {
+			c.pollBeforeHolding(size - sent)
+		}
 		if err := c.awaitRoom(len(parts)); err != nil {
 			if sent == 0 {
 				return c.closing.postCloseWrite.Result(size, err)
