@@ -52,12 +52,12 @@ type tcpInfo struct {
 	silence, sinceData time.Duration
 	// inFlight means that the peer's TCP owes an ack.
 	inFlight bool
-	// resending means that TCP has timed out, and has had no ack for new data since.
+	// resending means that TCP is recovering from a loss.
 	resending bool
 	// pacing means that TCP has output, and room for it at the peer, but has none on its
 	// way. After heavy loss BBR can wait for seconds between segments.
 	pacing bool
-	// backingOff means that TCP is resending, or is probing a closed window.
+	// backingOff means that TCP has timed out, or is probing a closed window.
 	backingOff bool
 	bytesAcked uint64
 	// segmentsIn counts all that has arrived, also keepalives and duplicates.

@@ -71,6 +71,7 @@ func (s tcpState) clock() (c tcpClock) {
 }
 
 func (s tcpState) tcpInfo() (result tcpInfo, err error) {
+	const stateOpen = 0 // TCP_CA_Open: nothing is lost, or suspected to be
 	err = withFD(s.raw, func(fd uintptr) error {
 		info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
 		if err != nil {
@@ -79,7 +80,7 @@ func (s tcpState) tcpInfo() (result tcpInfo, err error) {
 		result = tcpInfo{
 			silence:     time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
 			sinceData:   time.Duration(info.Last_data_recv) * time.Millisecond,
-			resending:   info.Retransmits > 0,
+			resending:   info.Unacked > 0 && info.Ca_state != stateOpen,
 			pacing:      info.Unacked == 0 && info.Notsent_bytes > 0 && info.Snd_wnd >= info.Snd_mss,
 			backingOff:  info.Retransmits > 0 || info.Backoff > 0,
 			bytesAcked:  info.Bytes_acked,
