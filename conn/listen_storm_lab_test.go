@@ -59,7 +59,7 @@ func TestLabManyDialsAtOnceOnRXE(t *testing.T) {
 		address := peer.address(labRXE, peer.listen(t, echoRequest{}))
 		conns := make([]net.Conn, 512) // they stay open until the process exits
 		took := requireAllSucceed(t, len(conns), len(conns), func(i int) (err error) {
-			conns[i], err = conn.Dial("rdma", address)
+			conns[i], err = conn.Dial("roce", address)
 			if err == nil && conns[i].(*conn.Conn).Info().Backend != provider.Adapter {
 				return errors.New("software carries the connection")
 			}
@@ -71,7 +71,7 @@ func TestLabManyDialsAtOnceOnRXE(t *testing.T) {
 	})
 }
 
-// siw stops listening if a connection ends before it has accepted that.
+// siw stops listening, or crashes its kernel, if a connection ends at the wrong moment.
 func TestLabSIWListenerOutlivesCancelledDials(t *testing.T) {
 	withEchoPeer(t, func(_ lab.Machine, peer echoPeer) {
 		port := peer.listen(t, echoRequest{})
@@ -81,17 +81,20 @@ func TestLabSIWListenerOutlivesCancelledDials(t *testing.T) {
 			defer cancel()
 			d := conn.Dialer{Backend: provider.Software, Trace: &conn.Trace{StageStart: func(s conn.Step) {
 				if s.Stage == conn.StageConnect {
-					time.AfterFunc(time.Duration(i)*25*time.Microsecond, cancel)
+					time.AfterFunc(time.Duration(i)*100*time.Microsecond, cancel)
 				}
 			}}}
 			c, err := d.DialContext(ctx, "iwarp", peer.address(labSIW, port))
 			if err == nil {
-				c.(*conn.Conn).Abort()
-			} else if !errors.Is(err, context.Canceled) {
-				return err
+				defer c.Close()
+				return conntest.Echo(c, []byte("hello"))
 			}
-			return nil
+			if errors.Is(err, context.Canceled) {
+				return nil
+			}
+			return err
 		})
+		time.Sleep(5500 * time.Millisecond) // until the cancelled dials have closed their connections
 		requireEchoes(t, peer.dial(t, labSIW, port, conn.Dialer{}), 1000)
 	})
 }

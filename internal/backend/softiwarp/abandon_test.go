@@ -39,7 +39,7 @@ func TestACancelledDialClosesOnlyAfterTheReply(t *testing.T) {
 	_, err = c.Read(make([]byte, 1))
 	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
 
-	_, err = c.Write([]byte("M"))
+	_, err = c.Write(handshake("Rep", rejected, 1))
 	require.NoError(t, err)
 	require.NoError(t, c.SetReadDeadline(time.Now().Add(maxAbandonedWait/2)))
 	_, err = c.Read(make([]byte, 1))

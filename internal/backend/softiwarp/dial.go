@@ -98,7 +98,7 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 		n.useCRC = req.CRC
 		fault = notAReply(received.Bytes(), err)
 	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
-		closeAfterReply(conn, connected.Add(min(q.options.Timeout()/2, maxAbandonedWait)))
+		closeAfterReply(conn, &received, connected.Add(min(q.options.Timeout()/2, maxAbandonedWait)))
 		return verbs.Params{}, err
 	case err != nil:
 		conn.Close()
@@ -184,7 +184,9 @@ func (q activeQP) dialTCP(ctx context.Context) (*net.TCPConn, error) {
 	ctx, stop := guard.context(ctx)
 	defer stop()
 	d := net.Dialer{KeepAlive: -1, Control: func(network, _ string, raw syscall.RawConn) error {
-		guard.watch(raw)
+		if err := guard.watch(raw); err != nil {
+			return err
+		}
 		return withFD(raw, func(fd uintptr) error {
 			if err := q.provider.config.applyToSocket(fd, network == "tcp6", q.options.Class); err != nil {
 				return err
