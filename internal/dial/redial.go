@@ -48,6 +48,8 @@ func (r *redialer) Dial(
 // Replan implements multipath.Redialer. It asks for a new plan, and changes the
 // subflow's route only if that plan has dropped it and offers a replacement.
 func (r *redialer) Replan(ctx context.Context, index int) {
+	ctx, cancel := context.WithTimeout(ctx, r.dialer.Options.Timeout()/2)
+	defer cancel()
 	request := r.dialer.request
 	request.Redial = true
 	plan, err := r.dialer.Paths(ctx, request)

@@ -135,7 +135,7 @@ func (c *Conn) redialFailedMayUnlock(s *slot, err error) {
 	if c.started && c.err == nil && (c.active != nil || errors.Is(err, verbs.ErrStalePath)) {
 		c.mu.Unlock()
 		defer c.mu.Lock()
-		ctx, cancel := context.WithTimeout(c.ctx, c.capToTimeoutFraction(maxWait, 2))
+		ctx, cancel := context.WithTimeout(c.ctx, maxWait)
 		defer cancel()
 		c.redialer.Replan(ctx, s.index)
 	}
