@@ -28,8 +28,18 @@ type pacer struct {
 	filledAt time.Duration
 }
 
-func (p *Path) isPaced() bool {
-	return p.isDistant() || (p.cwnd.epoch > 0 && p.rtt.recent() > 2*paceInterval)
+func (q *QP) isPaced() bool {
+	path := q.params.Path
+	if q.takesTurns() {
+		return false
+	}
+	return path.isDistant() || (path.cwnd.congestedAt > 0 && path.rtt.recent() > 2*paceInterval)
+}
+
+// takesTurns reports whether the peer times each burst itself, by withholding ACKs. Such a
+// peer is busy, which lengthens every round trip, so it counts as near unless it is far.
+func (q *QP) takesTurns() bool {
+	return q.params.Peer.scheduled && q.params.Path.rtt.min < MaxAckWithhold/2
 }
 
 // fillPacer adds the tokens that are due, for sending to a receive buffer of the given

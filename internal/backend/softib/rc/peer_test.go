@@ -73,3 +73,20 @@ func TestOverflowOfTheReceiverDoesNotEndSlowStart(t *testing.T) {
 		require.False(t, signaled)
 	}
 }
+
+// A receiver that makes senders take turns is busy, and so seems further away than it is.
+func TestSenderThatTakesTurnsSendsOneQuantum(t *testing.T) {
+	const delay = 2 * time.Millisecond
+	o := defaults()
+	o.signals = rc.Latest
+	l, data := newLink(t, o), make([]byte, 2<<20)
+	l.delays = func(*end, *ib.Packet) []time.Duration { return []time.Duration{delay} }
+	l.b.peer.Grant(rc.Quantum, true)
+	l.a.post(rdma(verbs.OpWrite, data, l.b.expose(data)))
+	l.run(20*delay - 1)
+	l.a.sent = nil
+	l.run(2)
+	require.Len(t, l.a.sent, rc.Quantum/mtu)
+	l.run(2*delay - 2)
+	require.Len(t, l.a.sent, rc.Quantum/mtu)
+}

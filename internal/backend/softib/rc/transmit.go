@@ -83,7 +83,7 @@ func (q *QP) recordBurst(now time.Duration, start uint64, priority sendPriority)
 	q.updateInFlight()
 	path.cwnd.peak = max(path.cwnd.peak, path.inFlight)
 	// Thousands of queue pairs may send out of turn, and the debt would outlast the outage.
-	if path.isPaced() && priority != afterTimeout {
+	if q.isPaced() && priority != afterTimeout {
 		path.pacer.tokens -= float64(int(q.next-start) * q.params.MTU)
 	}
 }
@@ -119,7 +119,7 @@ func (q *QP) sharedRoom(now time.Duration) (int, sendLimit) {
 	}
 	buffer = max(buffer, mtu)
 	batch := q.preferredBurst()
-	paced := path.isPaced()
+	paced := q.isPaced()
 	if paced {
 		burst := path.fillPacer(now, buffer, mtu)
 		if !isRead {
@@ -133,7 +133,7 @@ func (q *QP) sharedRoom(now time.Duration) (int, sendLimit) {
 		return 0, pathLimit
 	}
 	window := buffer
-	if isRead || peer.signals != Version1 {
+	if paced && (isRead || peer.signals != Version1) {
 		window = path.bufferLimit(buffer)
 	}
 	peerRoom := (window - peer.inFlight) / mtu
