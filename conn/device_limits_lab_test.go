@@ -39,6 +39,7 @@ func dialUntilFailure(t *testing.T, b labBackend, peer echoPeer, port uint16) (c
 func requireRecovery(t *testing.T, b labBackend, peer echoPeer, port uint16, conns []*conn.Conn) {
 	requireEchoes(t, conns[0], 300_000)
 	require.NoError(t, conns[0].Close())
+	require.NoError(t, conn.WaitForCloses(t.Context()))
 	requireEchoes(t, peer.dial(t, b, port, conn.Dialer{}), 1000)
 }
 
@@ -92,6 +93,7 @@ func TestLabDeviceOutOfQueuePairs(t *testing.T) {
 
 			// With room for one end only, the listener has to refuse.
 			require.NoError(t, conns[1].Close())
+			require.NoError(t, conn.WaitForCloses(t.Context()))
 			s := b.setup(netip.AddrPortFrom(here.Addr(b.rail), 0))
 			_, err = s.Dialer.Dial(s.Network, s.Listener(t).Addr().String())
 			require.ErrorIs(t, err, conn.ErrRejected)
