@@ -131,7 +131,8 @@ func (l *timeoutTest) checkShortCut(t *testing.T, b labBackend) error {
 	return conntest.Echo(idle, []byte("still there"))
 }
 
-// checkClose closes with data that a dead peer will never take.
+// checkClose closes with data that a dead peer will never take. Close interrupts a Read,
+// so it leaves the data to the background, which gives up in time.
 func (l *timeoutTest) checkClose(t *testing.T, b labBackend) error {
 	if err := l.dial(b); err != nil {
 		return err
@@ -142,11 +143,18 @@ func (l *timeoutTest) checkClose(t *testing.T, b labBackend) error {
 	if _, err := c.Write([]byte("last words")); err != nil {
 		return err
 	}
-	began := time.Now()
+	began, before := time.Now(), conn.ReadProcessStats()
 	err := c.Close()
-	took, read := time.Since(began), <-blocked
-	if !errors.Is(err, conn.ErrPeerLost) || took > l.timeout*3/2 || !errors.Is(read.err, net.ErrClosed) {
-		return fmt.Errorf("after %v Close gave %w, and Read %w", took, err, read.err)
+	read := <-blocked
+	if !errors.Is(err, conn.ErrUnproven) || !errors.Is(read.err, net.ErrClosed) {
+		return fmt.Errorf("after %v Close gave %w, and Read %w", time.Since(began), err, read.err)
+	}
+	if err := conn.WaitForCloses(t.Context()); err != nil {
+		return err
+	}
+	took, abandoned := time.Since(began), conn.ReadProcessStats().AbandonedCloses-before.AbandonedCloses
+	if took > l.timeout*3/2 || abandoned != 1 {
+		return fmt.Errorf("after %v, %d closes had been abandoned", took, abandoned)
 	}
 	return nil
 }
