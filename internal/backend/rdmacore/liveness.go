@@ -98,7 +98,7 @@ func (q *queuePair) takeActivityLocked() activity {
 	backlog := q.sends.backlogBefore(limit)
 	a.completionDue = backlog.signaled
 	a.sending = backlog.bytes > backlog.readBytes
-	if q.proofs.socket() == nil {
+	if backlog.bytes > promptBytes && q.proofs.socket() == nil {
 		a.unseenBytes = backlog.bytes
 	}
 	// Only the device can tell a dead receiver from one that is not ready, and only the

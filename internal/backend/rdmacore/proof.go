@@ -81,7 +81,9 @@ func (q *queuePair) Proves() bool {
 func (q *queuePair) peerAnswersProbes() bool {
 	q.sendMu.Lock()
 	defer q.sendMu.Unlock()
-	return !q.dev.iwarp || q.bestProofLocked().opcode == ffi.WRRead
+	// This does not ask bestProofLocked, which may have to look for the socket.
+	readsMemory := q.proofs.read.sge[0].Length > 0
+	return !q.dev.iwarp || (q.canRead && (readsMemory || !q.dev.quirks.usesKernelSocket))
 }
 
 // bestProofLocked returns the best proof that the connection has. It needs q.sendMu.

@@ -26,6 +26,9 @@ type kernelSocket struct {
 // tcpInfoAttr is the attribute of a reply that holds a struct tcp_info.
 const tcpInfoAttr = 2
 
+// socketQueries bounds the queries in progress, each of which can hold a thread.
+var socketQueries = make(chan struct{}, 2)
+
 // socketFinder returns a function that returns the socket beneath a connection,
 // or nil if none can be seen. The function looks the socket up only once.
 func (d *device) socketFinder(local, remote netip.AddrPort) func() *kernelSocket {
@@ -82,7 +85,9 @@ func (s *kernelSocket) state() (_ socketState, ok bool) {
 	)
 	req := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, 0)
 	req.AddRawData(s.request)
+	socketQueries <- struct{}{}
 	replies, err := req.Execute(unix.NETLINK_SOCK_DIAG, nl.SOCK_DIAG_BY_FAMILY)
+	<-socketQueries
 	if err != nil || len(replies) != 1 {
 		return socketState{}, false
 	}
