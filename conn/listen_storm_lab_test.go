@@ -11,7 +11,7 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
-	"runtime"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -148,7 +148,6 @@ func TestLabAThousandDialsOverABadLink(t *testing.T) {
 				const dials = 1000
 				link := lab.NewLink(t, shape)
 				l := x.listen(t, netip.AddrPortFrom(link.Far, 0).String())
-				// Both ends stay open until the process exits.
 				clients, servers := make([]net.Conn, dials), make([]net.Conn, dials)
 				took := requireAllSucceed(t, dials, dials, func(i int) (err error) {
 					clients[i], err = x.dial(t.Context(), link.Near, l.Addr().String())
@@ -165,7 +164,11 @@ func TestLabAThousandDialsOverABadLink(t *testing.T) {
 					servers[i], err = l.Accept()
 					return err
 				})
-				runtime.KeepAlive(clients)
+				for _, c := range slices.Concat(clients, servers) {
+					if c, ok := c.(*conn.Conn); ok {
+						c.Abort()
+					}
+				}
 			})
 		}
 	}
