@@ -98,7 +98,8 @@ func TestARefusalIsNotHiddenByALaterProvidersLimit(t *testing.T) {
 	require.NoError(t, closed.Close())
 	elsewhere := redirected{verbsProvider(a.Providers()[0]), b}
 	d := conn.Dialer{Providers: []provider.Provider{iwarp.Software(iwarp.Config{}), elsewhere}}
-	_, err := d.DialEndpoint(t.Context(), "rdma", closed.Addr().String(), conn.EndpointConfig{PrivateData: make([]byte, 57)})
+	cfg := conn.EndpointConfig{PrivateData: make([]byte, 57)}
+	_, err := d.DialEndpoint(t.Context(), "rdma", closed.Addr().String(), cfg)
 	requireFatal(t, err, "dial", conn.ErrNoListener)
 }
 
@@ -134,7 +135,9 @@ func TestAnEarlyEndOfTheContextIsReported(t *testing.T) {
 	var d conn.Dialer
 	d.Providers = conn.SystemProviders()[:4] // software RoCE would take a port that other tests need
 	for name, dial := range map[string]func(context.Context) (io.Closer, error){
-		"TCP":    func(ctx context.Context) (io.Closer, error) { return new(net.Dialer).DialContext(ctx, "tcp", address) },
+		"TCP": func(ctx context.Context) (io.Closer, error) {
+			return new(net.Dialer).DialContext(ctx, "tcp", address)
+		},
 		"stream": func(ctx context.Context) (io.Closer, error) { return d.DialContext(ctx, "rdma", address) },
 		"endpoint": func(ctx context.Context) (io.Closer, error) {
 			return d.DialEndpoint(ctx, "rdma", address, conn.EndpointConfig{})
@@ -145,7 +148,8 @@ func TestAnEarlyEndOfTheContextIsReported(t *testing.T) {
 			_, err := dial(ctx)
 			cancel()
 			if !errors.Is(err, syscall.ECONNREFUSED) {
-				require.True(t, err.(net.Error).Timeout(), "%s: %v", name, err) //nolint:errorlint // as callers assert it
+				timeout := err.(net.Error).Timeout() //nolint:errorlint // as callers assert it
+				require.True(t, timeout, "%s: %v", name, err)
 			}
 		}
 	}

@@ -60,7 +60,9 @@ func TestLabEveryDialUsesTheDevice(t *testing.T) {
 		dialBothDevices := func() {
 			var g errgroup.Group
 			for _, b := range labDevices {
-				g.Go(func() error { return dialEach(*deviceDials/2, 4, peer.address(b, port), b.rail.Network()+"/adapter") })
+				g.Go(func() error {
+					return dialEach(*deviceDials/2, 4, peer.address(b, port), b.rail.Network()+"/adapter")
+				})
 			}
 			require.NoError(t, g.Wait())
 		}
@@ -74,7 +76,8 @@ func TestLabEveryDialUsesTheDevice(t *testing.T) {
 // A host with no RoCE is as silent to an adapter as one behind a filter.
 func TestLabAdapterToAHostWithoutRoCE(t *testing.T) {
 	if lab.Role() != "dialer" {
-		l := conntest.Setup{Network: "rdma", Address: netip.AddrPortFrom(lab.Host.Addr(lab.RXE1), 0).String()}.Listener(t)
+		address := netip.AddrPortFrom(lab.Host.Addr(lab.RXE1), 0).String()
+		l := conntest.Setup{Network: "rdma", Address: address}.Listener(t)
 		lab.Guest(t, 2).Spawn(t, "dialer", lab.Env("ADDR", l.Addr())).WaitFor("^both fell back")
 		return
 	}
@@ -162,7 +165,8 @@ func TestLabDialOverABadLink(t *testing.T) {
 			require.NoError(t, dialEach(16, 16, listen("roce", conn.ListenConfig{}), "roce/software"))
 			if shape.LossPercent == 0 {
 				// Software RoCE needs one round trip fewer, but is still the second choice.
-				require.NoError(t, dialEach(1, 1, listen("rdma", conn.ListenConfig{SoftwareRoCE: true}), "iwarp/software"))
+				both := listen("rdma", conn.ListenConfig{SoftwareRoCE: true})
+				require.NoError(t, dialEach(1, 1, both, "iwarp/software"))
 			}
 		})
 	}

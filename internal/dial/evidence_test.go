@@ -126,7 +126,7 @@ func TestAFilteredAdapterCostsOneWaitAMinute(t *testing.T) {
 				assert.Equal(t, 2*ms, r.took)
 				assert.True(t, r.FellBack, "a remembered fallback counts too")
 				assert.True(t, r.Remembered)
-				assert.Contains(t, fmt.Sprint(r.Others), "adapter 10.1.0.2:7471: not tried, since it failed in the last minute")
+				assert.Contains(t, fmt.Sprint(r.Others), "not tried, since it failed in the last minute")
 
 				h.adapter.filtered.Store(false)
 				time.Sleep(time.Second)

@@ -22,8 +22,8 @@ func tryInTurn[T any](ctx context.Context, d *dialer, open OpenFunc[T]) (T, erro
 		changed := make(chan struct{}, 1)
 		a := d.newAttempt(ctx, *c, timeout, changed)
 		if len(d.candidates) > 1 {
-			otherAddress := d.anyCandidate(func(next *candidate) bool { return next.index > i && next.remote != c.remote })
-			go d.supervise(a, changed, d.refusalFor(c), otherAddress)
+			isElsewhere := func(next *candidate) bool { return next.index > i && next.remote != c.remote }
+			go d.supervise(a, changed, d.refusalFor(c), d.anyCandidate(isElsewhere))
 		}
 		conn, err := tryCandidate(d, a, open)
 		if err == nil {
