@@ -13,7 +13,8 @@ import (
 type Config struct {
 	// SocketBuffer is the size in bytes to request for each socket's buffer, or
 	// zero for 4 MiB. Linux grants no more than net.core.rmem_max, and the
-	// connections of an address share what it grants.
+	// connections of an address share what it grants. If a distant peer overruns a
+	// small buffer, the address opens up to seven more sockets with the same.
 	SocketBuffer int
 	// DisableOffload turns off UDP_SEGMENT and UDP_GRO, for a kernel or a driver
 	// that gets them wrong. It costs most of the bulk throughput.

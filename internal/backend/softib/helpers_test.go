@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -119,12 +120,17 @@ type port struct {
 	queue               []softib.Arrival
 	interrupted, closed chan struct{}
 	stoppedUntil        time.Time
+	overflows           atomic.Uint32
+	enlarged            atomic.Bool
 	lastSend            chan struct{} // closed when the packets of the last Send have arrived
 }
 
 func (*port) Info() softib.PortInfo {
 	return softib.PortInfo{MTU: mtu, Capacity: capacity, Batch: 65000, Direct: true}
 }
+
+func (p *port) Overflows() uint32 { return p.overflows.Load() }
+func (p *port) Enlarge()          { p.enlarged.Store(true) }
 
 func (*port) Acquire() error { return nil }
 func (*port) Release()       {}

@@ -85,6 +85,8 @@ type OverflowPort interface {
 	Port
 	// Overflows returns a count that grows when a packet finds the receive buffer full.
 	Overflows() uint32
+	// Enlarge asks for a larger receive buffer, even if receiving then costs more.
+	Enlarge()
 }
 
 // A TimerPort is a Port with a more precise timer than package time's.

@@ -124,7 +124,11 @@ func (q *qp) Emit(packet *ib.Packet) { q.port.emitLocked(q.route, packet) }
 func (q *qp) Schedule(at time.Duration) { q.port.clock.schedule(&q.alarm, at) }
 
 // Overflowed implements rc.Host. The caller holds port.mu.
-func (q *qp) Overflowed() bool { return q.port.overflowedLocked() }
+func (q *qp) Overflowed() bool {
+	// Credits keep a near peer within the buffer, however small that is.
+	distant := q.path != nil && q.path.IsDistant() && !q.port.addr.IsLoopback()
+	return q.port.overflowedLocked(distant)
+}
 
 func (q *qp) onAlarmLocked() {
 	q.rc.Expire(q.port.now)

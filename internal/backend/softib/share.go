@@ -61,7 +61,8 @@ type overflowState struct {
 
 // overflowedLocked reports whether the receive buffer has dropped packets since this was
 // last asked, or within overflowMemory. It costs a system call, so it is only for gaps.
-func (p *port) overflowedLocked() bool {
+// If enlarge is set, an overflow makes the buffer larger.
+func (p *port) overflowedLocked(enlarge bool) bool {
 	link, ok := p.link.(OverflowPort)
 	if !ok {
 		return false
@@ -69,7 +70,11 @@ func (p *port) overflowedLocked() bool {
 	if count := link.Overflows(); count != p.overflow.count {
 		p.overflow = overflowState{count, p.now + overflowMemory}
 	}
-	return p.now < p.overflow.until
+	overflowed := p.now < p.overflow.until
+	if overflowed && enlarge {
+		link.Enlarge()
+	}
+	return overflowed
 }
 
 // A sendScheduler decides whose peer may send next, when peers take turns. Its methods

@@ -88,3 +88,26 @@ func TestDistantSenderIsPaced(t *testing.T) {
 		require.Less(t, time.Since(start), 24*2*n.delay, "one buffer in each round trip would take 96 of them")
 	})
 }
+
+func TestOnlyAnOverflowFromAfarEnlargesTheBuffer(t *testing.T) {
+	for _, delay := range []time.Duration{100 * time.Microsecond, 10 * time.Millisecond} {
+		for _, overflows := range []uint32{0, 1} {
+			synctest.Test(t, func(t *testing.T) {
+				n := newNetwork(t)
+				n.delay = delay
+				s, _, _ := n.setup()
+				sender, _ := conformance.Connect(t, s)
+				receiver := n.ports[serverAddr]
+				receiver.overflows.Store(overflows)
+				packets := 0
+				n.lose(func(record) bool {
+					packets++
+					return packets == 1
+				})
+				sender.Post(verbs.SendWR{Op: verbs.OpFlush})
+				sender.Do(verbs.SendWR{Op: verbs.OpFlush})
+				require.Equal(t, overflows > 0 && delay > time.Millisecond, receiver.enlarged.Load())
+			})
+		}
+	}
+}

@@ -33,7 +33,7 @@ func (q *QP) isPaced() bool {
 	if q.takesTurns() {
 		return false
 	}
-	return path.isDistant() || (path.cwnd.congestedAt > 0 && path.rtt.recent() > 2*paceInterval)
+	return path.IsDistant() || (path.cwnd.congestedAt > 0 && path.rtt.recent() > 2*paceInterval)
 }
 
 // takesTurns reports whether the peer times each burst itself, by withholding ACKs. Such a

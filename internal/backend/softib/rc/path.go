@@ -46,7 +46,8 @@ func (p *Path) onAnswer(now time.Duration) {
 	p.silent = false
 }
 
-func (p *Path) isDistant() bool { return p.rtt.min > drainInterval }
+// IsDistant reports whether the least round trip is longer than drainInterval.
+func (p *Path) IsDistant() bool { return p.rtt.min > drainInterval }
 
 // congestionLimit returns how many bytes the network may have in flight.
 func (p *Path) congestionLimit(mtu int) int {
@@ -63,7 +64,7 @@ func (p *Path) congestionLimit(mtu int) int {
 // given size. On a distant path that is one buffer for each minDrainInterval of the
 // round trip, and the pacer keeps them from arriving together.
 func (p *Path) bufferLimit(buffer int) int {
-	if !p.isDistant() {
+	if !p.IsDistant() {
 		return buffer
 	}
 	return int(min(float64(buffer)*float64(p.rtt.min)/float64(minDrainInterval), maxWindowBytes))
@@ -85,7 +86,7 @@ func (p *Path) growthPerRoundTrip(now time.Duration, mtu int) int {
 	if !p.cwnd.lossIsHeavy() {
 		growth *= max(2*p.waiters.Len(), 1)
 	}
-	if p.isDistant() {
+	if p.IsDistant() {
 		// This rises to an eighth of the window, in 16 round trips.
 		const rampRoundTrips = 16
 		roundTrips := min((now-p.cwnd.congestedAt)/p.rtt.min, rampRoundTrips)

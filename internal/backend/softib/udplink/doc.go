@@ -11,6 +11,7 @@
 //	route_linux.go    routes and their MTUs
 //	send_linux.go     sending, with segmentation offload (UDP_SEGMENT)
 //	receive_linux.go  receiving, with coalescing (UDP_GRO), and ICMP errors
+//	group_linux.go    receiving through several sockets
 //	mmsg_linux.go     the system calls that send and receive batches
 //	timer_linux.go    a port's timer
 //

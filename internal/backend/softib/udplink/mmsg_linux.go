@@ -71,3 +71,16 @@ func (c *control) add(level, kind int32, size int) []byte {
 	clear(data)
 	return data
 }
+
+// find returns the data of a control message among the n bytes that were received, or nil.
+func (c *control) find(n int, level, kind int32) []byte {
+	for at := 0; at+unix.CmsgLen(0) < n; {
+		m := (*unix.Cmsghdr)(unsafe.Pointer(&c.buf[at]))
+		size := int(m.Len) - unix.CmsgLen(0)
+		if m.Level == level && m.Type == kind {
+			return c.buf[at+unix.CmsgLen(0):][:size]
+		}
+		at += unix.CmsgSpace(size)
+	}
+	return nil
+}

@@ -31,6 +31,8 @@ type port struct {
 	addr       netip.Addr
 	scopeID    uint32 // the interface index of a link-local address, or 0
 	bufferSize int
+	useGRO     bool
+	groupSize  int // how many sockets Enlarge makes of the main one
 	info       softib.PortInfo
 
 	file *os.File // the main socket
@@ -38,6 +40,8 @@ type port struct {
 	// mayHaveErrors means that the main socket's error queue may not be empty.
 	mayHaveErrors atomic.Bool
 	closed        atomic.Bool
+	enlargeAsked  atomic.Bool
+	group         atomic.Pointer[group] // nil until the port has been enlarged
 	receiver
 
 	mu   sync.Mutex // guards the fields below
@@ -91,16 +95,27 @@ func (n Network) open(addr netip.Addr) (softib.Port, error) {
 	return p, nil
 }
 
-// configure prepares the main socket fd for receiving, finds out which offloads work,
-// and opens the default socket for sending.
-func (p *port) configure(fd int, offload bool) error {
-	err := errors.Join(
+// prepareToReceive sets the options of a socket that receives. It reports whether the
+// kernel coalesces packets for it.
+func (p *port) prepareToReceive(fd int, offload bool) (useGRO bool, err error) {
+	err = errors.Join(
 		setOption(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, p.bufferSize),
 		setOption(fd, p.ipLevel(), p.byFamily(unix.IP_RECVERR, unix.IPV6_RECVERR), 1),
 	)
 	if err == nil && p.addr.Is6() {
 		err = setOption(fd, unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1) // RoCE has no UDP checksum.
 	}
+	if offload {
+		groErr := setOption(fd, unix.IPPROTO_UDP, unix.UDP_GRO, 1)
+		useGRO = groErr == nil
+	}
+	return useGRO, err
+}
+
+// configure prepares the main socket fd for receiving, finds out which offloads work,
+// and opens the default socket for sending.
+func (p *port) configure(fd int, offload bool) error {
+	useGRO, err := p.prepareToReceive(fd, offload)
 	if err != nil {
 		return err
 	}
@@ -117,11 +132,8 @@ func (p *port) configure(fd int, offload bool) error {
 	if p.useGSO {
 		p.info.Batch = maxDatagram
 	}
-	useGRO := false
-	if offload {
-		err = setOption(fd, unix.IPPROTO_UDP, unix.UDP_GRO, 1)
-		useGRO = err == nil
-	}
+	p.useGRO = useGRO
+	p.groupSize = min(2*DefaultBuffer/granted, maxGroupSockets) // Linux grants twice what it is asked for.
 	p.initReceiver(useGRO)
 
 	// Only part of the buffer holds payload. The kernel charges a packet that is not
@@ -152,6 +164,9 @@ func (p *port) Close() error {
 	}
 	for _, s := range p.sendSockets {
 		_ = unix.Close(s.fd)
+	}
+	if g := p.group.Load(); g != nil {
+		g.close()
 	}
 	return p.file.Close()
 }

@@ -25,15 +25,20 @@ const (
 // A receiver is a port's state for receiving. Only Receive uses it.
 type receiver struct {
 	slotSize int
-	slots    []slot
-	headers  []mmsghdr // one for each slot
-	filled   int       // how many slots the last read filled
+	slotSet
 	arrivals []softib.Arrival
 	inbound  ib.Envelope // the outer headers, for the ICRC
 
 	// These closures are made once, so that Receive does not allocate.
 	tryRead func(fd uintptr) bool
 	read    func(fd uintptr)
+}
+
+// A slotSet receives the datagrams of one system call.
+type slotSet struct {
+	slots   []slot
+	headers []mmsghdr // one for each slot
+	filled  int       // how many slots the last read filled
 }
 
 // A slot receives one datagram.
@@ -50,18 +55,18 @@ func (p *port) initReceiver(useGRO bool) {
 	if useGRO {
 		p.slotSize = 1 << 16
 	}
-	p.setSlots(2)
+	p.resize(2, p.slotSize)
 	p.tryRead = func(fd uintptr) bool { return p.fill(int(fd)) }
 	p.read = func(fd uintptr) { p.fill(int(fd)) }
 }
 
-func (r *receiver) setSlots(n int) {
+func (r *slotSet) resize(n, slotSize int) {
 	r.slots = make([]slot, n)
 	r.headers = make([]mmsghdr, n)
-	memory := make([]byte, n*r.slotSize)
+	memory := make([]byte, n*slotSize)
 	for i := range r.slots {
 		s := &r.slots[i]
-		s.buf = memory[i*r.slotSize:][:r.slotSize]
+		s.buf = memory[i*slotSize:][:slotSize]
 		s.iov.Base = &s.buf[0]
 		s.iov.SetLen(len(s.buf))
 		r.reset(i)
@@ -69,7 +74,7 @@ func (r *receiver) setSlots(n int) {
 }
 
 // reset prepares the header of slot i for the next read.
-func (r *receiver) reset(i int) {
+func (r *slotSet) reset(i int) {
 	s, h := &r.slots[i], &r.headers[i]
 	h.Msghdr = unix.Msghdr{
 		Name:    &s.name[0],
@@ -82,11 +87,18 @@ func (r *receiver) reset(i int) {
 }
 
 func (p *port) Receive(wait bool) ([]softib.Arrival, error) {
+	p.arrivals = p.arrivals[:0]
+	if p.enlargeAsked.Load() && p.group.Load() == nil {
+		p.enlargeAsked.Store(false)
+		p.startGroup()
+	}
+	if g := p.group.Load(); g != nil {
+		return g.receive(wait)
+	}
 	if n := len(p.slots); p.filled == n && 2*n*p.slotSize <= maxSlotBytes {
-		p.setSlots(2 * n)
+		p.resize(2*n, p.slotSize)
 	}
 	p.filled = 0
-	p.arrivals = p.arrivals[:0]
 	var err error
 	if wait {
 		err = p.raw.Read(p.tryRead)
@@ -113,18 +125,30 @@ func (p *port) Receive(wait bool) ([]softib.Arrival, error) {
 }
 
 // Overflows implements softib.OverflowPort. It stays 0 on a system that does not count them.
-func (p *port) Overflows() uint32 {
+func (p *port) Overflows() (n uint32) {
+	if g := p.group.Load(); g != nil {
+		return g.overflows()
+	}
+	_ = p.raw.Control(func(fd uintptr) { n = socketDrops(int(fd)) }) // It fails only once the port is closed.
+	return n
+}
+
+func socketDrops(fd int) uint32 {
 	var info [unix.SK_MEMINFO_VARS]uint32
-	_ = p.raw.Control(func(fd uintptr) { // It fails only once the port is closed.
-		size := uint32(unsafe.Sizeof(info))
-		_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, fd, unix.SOL_SOCKET, unix.SO_MEMINFO,
-			uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
-	})
+	size := uint32(unsafe.Sizeof(info))
+	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
 	return info[unix.SK_MEMINFO_DROPS]
 }
 
 // Interrupt sets a deadline in the past, which Receive clears.
-func (p *port) Interrupt() { _ = p.file.SetReadDeadline(time.Unix(1, 0)) }
+func (p *port) Interrupt() {
+	file := p.file
+	if g := p.group.Load(); g != nil {
+		file = g.epoll
+	}
+	_ = file.SetReadDeadline(time.Unix(1, 0))
+}
 
 // fill reads what has arrived, and reports whether Receive has anything to return.
 func (p *port) fill(fd int) bool {
@@ -144,9 +168,8 @@ func (p *port) split(s *slot, h *mmsghdr) {
 	a := softib.Arrival{From: softib.Route{Addr: p.withZone(from.Addr())}}
 	data := s.buf[:h.n]
 	size := int(h.n) // of each packet but the last
-	c := (*unix.Cmsghdr)(unsafe.Pointer(&s.control))
-	if h.Controllen > 0 && c.Level == unix.IPPROTO_UDP && c.Type == unix.UDP_GRO {
-		size = max(int(binary.NativeEndian.Uint32(s.control.buf[unix.CmsgLen(0):])), 1)
+	if gro := s.control.find(int(h.Controllen), unix.IPPROTO_UDP, unix.UDP_GRO); gro != nil {
+		size = max(int(binary.NativeEndian.Uint32(gro)), 1)
 	}
 	p.inbound.Reset(from, p.addr)
 	// The ICRC covers the IPv4 ID, which a socket cannot see. id is a guess at it, and
@@ -182,8 +205,8 @@ func (p *port) readErrors(fd int) {
 			return
 		}
 		// A struct sock_extended_err begins with the error's number.
-		at := unix.CmsgLen(0)
-		if controlLen >= at+4 && unix.Errno(binary.NativeEndian.Uint32(c.buf[at:])) == unix.ECONNREFUSED {
+		report := c.find(controlLen, int32(p.ipLevel()), int32(p.byFamily(unix.IP_RECVERR, unix.IPV6_RECVERR)))
+		if len(report) >= 4 && unix.Errno(binary.NativeEndian.Uint32(report)) == unix.ECONNREFUSED {
 			p.arrivals = append(p.arrivals, softib.Arrival{
 				From:   softib.Route{Addr: p.withZone(addrPort(to).Addr())},
 				Packet: packet[:n],

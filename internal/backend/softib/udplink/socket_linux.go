@@ -48,6 +48,11 @@ func (p *port) bindMain() (socket, error) {
 // fragments, because only then are the IDs in its IPv4 headers predictable. It gets the
 // smallest receive buffer, which configure enlarges for the main socket.
 func (p *port) bind(udpPort uint16) (socket, error) {
+	return p.bindWith(udpPort, func(fd int) error { return setOption(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0) })
+}
+
+// bindWith is like bind, but leaves the options for receiving to prepare.
+func (p *port) bindWith(udpPort uint16, prepare func(fd int) error) (socket, error) {
 	family := p.byFamily(unix.AF_INET, unix.AF_INET6)
 	fd, err := unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -56,7 +61,7 @@ func (p *port) bind(udpPort uint16) (socket, error) {
 	err = errors.Join(
 		setOption(fd, p.ipLevel(), p.byFamily(unix.IP_MTU_DISCOVER, unix.IPV6_MTU_DISCOVER), unix.IP_PMTUDISC_DO),
 		setOption(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, p.bufferSize),
-		setOption(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0),
+		prepare(fd),
 	)
 	if err == nil {
 		err = os.NewSyscallError("bind", unix.Bind(fd, p.sockaddr(p.addr, udpPort)))
