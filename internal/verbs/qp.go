@@ -128,6 +128,9 @@ type Info struct {
 	// DetectionTime is the longest that a dead peer goes unnoticed, or zero if
 	// nothing bounds that, as where a proxy could answer for the peer.
 	DetectionTime time.Duration
+	// HearsProcess means that the peer's acknowledgements need its process to run, if it
+	// is a software end too. The connection then outlasts DetectionTime only while it does.
+	HearsProcess bool
 	// Lingers means that work which has completed still reaches the peer after
 	// Close, as what was written to a TCP socket does.
 	Lingers bool

@@ -102,6 +102,7 @@ func (p *port) newQPLocked(cfg verbs.QPConfig, path provider.Path) (*qp, error) 
 			Path:          path,
 			Timers:        t.effective,
 			DetectionTime: t.detection,
+			HearsProcess:  t.detection > 0,
 			ClassApplied:  true,
 			Unapplied:     t.unapplied,
 		},

@@ -9,6 +9,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
 
 // A Redialer opens the streams of a connection, except for the first. Calls for one
@@ -73,11 +74,11 @@ func (c *Conn) runRedial(s *slot) {
 		if !c.needsRedial(s) {
 			return
 		}
-		timeout := c.joinTimeout()
+		dialTimeout, proofTimeout := c.joinTimeouts()
 		ctx, cancel := context.WithCancel(c.ctx)
 		r.cancelDial = cancel
 		c.mu.Unlock()
-		st, err := c.dialJoin(ctx, s, timeout)
+		st, err := c.dialJoin(ctx, s, dialTimeout, proofTimeout)
 		cancel()
 		c.mu.Lock()
 		r.cancelDial = nil
@@ -93,12 +94,16 @@ func (c *Conn) runRedial(s *slot) {
 	}
 }
 
-// joinTimeout returns how long a dial may take, and separately the proofs after it.
-func (c *Conn) joinTimeout() time.Duration {
+// joinTimeouts returns how long a dial may take, and the proofs after it.
+//
+// The listener drops the path's old subflow as soon as it has the dialer's proof, so
+// giving up on its answer would lose both. The new stream fails by itself if the path does.
+func (c *Conn) joinTimeouts() (dial, proof time.Duration) {
 	if !c.started {
-		return c.config.Timeout / 8 * 7 // a failure may fail the whole dial
+		timeout := c.config.Timeout / 8 * 7 // a failure may fail the whole dial
+		return timeout, timeout
 	}
-	return c.limitWait(maxWait, 4, joinRoundTrips*c.roundTrip())
+	return c.limitWait(maxWait, 4, joinRoundTrips*c.roundTrip()), liveness.StallLimit(c.config.Timeout)
 }
 
 // backOffMayUnlock waits before a dial. The wait keeps growing until a subflow has
@@ -152,9 +157,11 @@ func (c *Conn) refusedOnAllPaths() bool {
 
 // dialJoin returns a new stream for s, on which both ends have proved that they
 // know the secret. It is called without c.mu.
-func (c *Conn) dialJoin(ctx context.Context, s *slot, timeout time.Duration) (nonblockingStream, error) {
+func (c *Conn) dialJoin(
+	ctx context.Context, s *slot, dialTimeout, proofTimeout time.Duration,
+) (nonblockingStream, error) {
 	var request token
-	st, err := c.redialer.Dial(ctx, s.index, timeout, func() stream.Extension {
+	st, err := c.redialer.Dial(ctx, s.index, dialTimeout, func() stream.Extension {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		s.redial.cancelDial = nil // a handshake that has begun is left to finish
@@ -165,7 +172,7 @@ func (c *Conn) dialJoin(ctx context.Context, s *slot, timeout time.Duration) (no
 	if err != nil {
 		return nil, err
 	}
-	if err := c.exchangeProofs(st, request, timeout); err != nil {
+	if err := c.exchangeProofs(st, request, proofTimeout); err != nil {
 		st.Abort()
 		return nil, verbs.AtStage(verbs.StageConnect, err)
 	}

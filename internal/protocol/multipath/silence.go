@@ -3,6 +3,8 @@ package multipath
 import (
 	"fmt"
 	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
 
 // This file decides how long a subflow may be silent.
@@ -78,9 +80,19 @@ func (c *Conn) redialDelay(sf *subflow, now time.Time) time.Duration {
 	return c.capToTimeoutFraction(min(need, maxWait), 2)
 }
 
+// failureDeadline returns when to ask next whether the connection has timed out.
+func (c *Conn) failureDeadline() time.Time {
+	return later(c.lastWorked.Add(c.config.Timeout), c.ticker.starvedUntil)
+}
+
 // timedOut reports whether no path has worked for the failure timeout.
+//
+// Congestion can hold up one connection's frames at either end while others get through.
+// A transport has the evidence of all the connections on its path, and ends its subflow
+// if the peer is lost. So the decision is left to one that is starved, or that would
+// notice a stopped peer, until the stall limit.
 func (c *Conn) timedOut(now time.Time) bool {
-	if now.Sub(c.lastWorked) < c.config.Timeout {
+	if now.Before(c.failureDeadline()) {
 		return false
 	}
 	for sf := range c.subflows {
@@ -89,8 +101,12 @@ func (c *Conn) timedOut(now time.Time) bool {
 		if at := sf.transport.workedAt; now.Sub(at) < c.config.Timeout/2 {
 			c.lastWorked = later(c.lastWorked, at)
 		}
+		transportDecides := sf.transport.starved || sf.slot.info.HearsProcess
+		if transportDecides && now.Sub(c.lastWorked) < liveness.StallLimit(c.config.Timeout) {
+			c.ticker.starvedUntil = now.Add(c.config.Timeout / 32)
+		}
 	}
-	return now.Sub(c.lastWorked) >= c.config.Timeout
+	return !now.Before(c.failureDeadline())
 }
 
 // transportState is what a subflow has learned from its queue pair.
@@ -101,6 +117,8 @@ type transportState struct {
 	// last ack. Its own acks then prove nothing: they are for keepalives, and may come
 	// from a proxy, or from the kernel of a stopped process.
 	drained bool
+	// starved is the transport's last verbs.Delivery.Starved.
+	starved bool
 }
 
 // askTransport updates sf.transport, and returns the transport's round trip.
@@ -111,6 +129,7 @@ func (sf *subflow) askTransport(now time.Time) time.Duration {
 		t.workedAt = later(t.workedAt, now.Add(-d.SinceAck))
 	}
 	t.drained = t.drained || !d.Pending
+	t.starved = d.Starved
 	if d.SinceArrival > 0 {
 		arrival := now.Add(-d.SinceArrival)
 		t.heardAt = later(t.heardAt, arrival)

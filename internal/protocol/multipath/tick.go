@@ -15,6 +15,8 @@ type ticker struct {
 	soon  bool      // it is set to fire within tickPeriod
 	// lateTicks counts the ticks in a row that ran late, and so suspected no subflow.
 	lateTicks int
+	// starvedUntil is how long a congested subflow has put off the failure timeout.
+	starvedUntil time.Time
 }
 
 // capToTimeoutFraction returns d, or 1/n of the failure timeout if that is less.
@@ -34,7 +36,7 @@ func (c *Conn) tickSoon() {
 
 // tickAt sets the timer for at, or for the end of the failure timeout if that is sooner.
 func (c *Conn) tickAt(at time.Time) {
-	if failAt := c.lastWorked.Add(c.config.Timeout); failAt.Before(at) {
+	if failAt := c.failureDeadline(); failAt.Before(at) {
 		at = failAt
 	}
 	t := &c.ticker
