@@ -59,7 +59,7 @@ func TestLabManyDialsAtOnceOnRXE(t *testing.T) {
 		address := peer.address(labRXE, peer.listen(t, echoRequest{}))
 		conns := make([]net.Conn, 512) // they stay open until the process exits
 		took := requireAllSucceed(t, len(conns), len(conns), func(i int) (err error) {
-			conns[i], err = conn.Dial("roce", address)
+			conns[i], err = conn.Dial("rdma", address)
 			if err == nil && conns[i].(*conn.Conn).Info().Backend != provider.Adapter {
 				return errors.New("software carries the connection")
 			}
