@@ -60,6 +60,7 @@ func (cfg *Config) waiting(ctx context.Context, p verbs.Provider, req verbs.Requ
 	return &waitingRequest{
 		Request:    req,
 		ctx:        ctx,
+		began:      began,
 		giveUp:     began.Add(cfg.Options.Timeout() / 2),
 		onShortage: cfg.shortageHook(p, remote),
 	}

@@ -21,7 +21,8 @@ var errOverloaded = fmt.Errorf("%w: requests arrive faster than it can make queu
 // has no free descriptor. If it has to give up, the error matches verbs.ErrBusy.
 type waitingRequest struct {
 	verbs.Request
-	ctx context.Context
+	ctx   context.Context
+	began time.Time
 	// giveUp leaves the handshake time to finish, or the dialer time to try again.
 	giveUp time.Time
 	// creating, if not nil, holds one value for each queue pair that is being made.

@@ -33,6 +33,8 @@ type StreamListener[C Aborter] struct {
 	creating chan struct{}
 	// multipaths lists the multipath connections that further subflows may join.
 	multipaths multipath.Table
+	// uncommitted holds the streams whose dialers have yet to say that they won the race.
+	uncommitted liveness.Confirmations
 
 	ctx        context.Context // bounds the handshakes, and ends with Close
 	cancel     context.CancelFunc
@@ -107,7 +109,9 @@ func (l *StreamListener[C]) handle(_ context.Context, p verbs.Provider, req verb
 		if err == nil {
 			return
 		}
-		if errors.Is(ctx.Err(), context.DeadlineExceeded) && !errors.Is(err, verbs.ErrBusy) {
+		// The wait for a commit has the same deadline, and its timer may fire first.
+		expired := !time.Now().Before(liveness.HandshakeDeadline(remote.Addr(), began, timeout))
+		if expired && !errors.Is(err, verbs.ErrBusy) {
 			err = fmt.Errorf("%w: it did not finish the handshake within %v", verbs.ErrPeerLost, timeout)
 		}
 		l.config.reportFailure(p, remote, err)
@@ -126,7 +130,7 @@ func (l *StreamListener[C]) admit(
 	if hello.Probe {
 		return nil, errNotAStream
 	}
-	r := &streamRequest{Request: req, hello: hello, config: l.config.streamConfig()}
+	r := &streamRequest{Request: req, hello: hello, config: l.config.streamConfig(), began: req.began}
 	r.config.Class = hello.ClassFor(r.config.Class)
 
 	if multipath.Joins(hello.Extension) {
@@ -171,7 +175,7 @@ func (l *StreamListener[C]) acceptAndQueue(ctx context.Context, p verbs.Provider
 		// Accept has its own timeout, which allows for joins that wait their turn at the dialer.
 		conn.Multi, err = l.multipaths.Accept(l.ctx, r.hello.Extension, local, remote, r.acceptSubflow, cfg)
 	} else {
-		conn.Single, err = r.acceptSingle(ctx)
+		conn.Single, err = l.acceptSingle(ctx, r)
 	}
 	if err != nil {
 		l.queue.release()
@@ -184,27 +188,30 @@ func (l *StreamListener[C]) acceptAndQueue(ctx context.Context, p verbs.Provider
 	return nil
 }
 
+// acceptSingle accepts a stream over one path. If the dialer is racing several
+// attempts, it also waits to hear that this one won.
+func (l *StreamListener[C]) acceptSingle(ctx context.Context, r *streamRequest) (*stream.Conn, error) {
+	s, err := stream.Accept(ctx, r.Request, r.hello, r.config)
+	if err != nil || !r.hello.Racing {
+		return s, err
+	}
+	_, remote := r.Addrs()
+	commitCtx, endWait := l.uncommitted.Begin(l.ctx, remote.Addr(), r.began, r.config.Timeout())
+	err = s.AwaitCommit(commitCtx)
+	endWait(err == nil)
+	if err != nil {
+		s.Abort()
+		return nil, err
+	}
+	return s, nil
+}
+
 // A streamRequest is a request whose private data has been parsed.
 type streamRequest struct {
 	verbs.Request
 	hello  stream.Hello
 	config stream.Config
-}
-
-// acceptSingle accepts a stream over one path. If the dialer is racing several
-// attempts, it also waits to hear that this one won.
-func (r *streamRequest) acceptSingle(ctx context.Context) (*stream.Conn, error) {
-	s, err := stream.Accept(ctx, r.Request, r.hello, r.config)
-	if err != nil {
-		return nil, err
-	}
-	if r.hello.Racing {
-		if err := s.AwaitCommit(ctx); err != nil {
-			s.Abort()
-			return nil, err
-		}
-	}
-	return s, nil
+	began  time.Time
 }
 
 // acceptSubflow is a multipath.AcceptFunc. It accepts one path of a multipath

@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"sync"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
 
 // A Table holds a listener's connections, so that further paths can join them. The
@@ -18,15 +18,8 @@ import (
 type Table struct {
 	mu    sync.Mutex
 	conns map[connID]*Conn
-	// unconfirmed has an element for each call of Accept that waits.
-	unconfirmed []*confirmWait
-}
 
-// A confirmWait is the wait for a dialer to confirm a connection.
-type confirmWait struct {
-	began   time.Time
-	timeout time.Duration
-	timer   *time.Timer
+	unconfirmed liveness.Confirmations // it has its own lock
 }
 
 // An AcceptFunc answers a request with the given extension. If the context has
@@ -49,9 +42,7 @@ func (t *Table) Accept(
 ) (*Conn, error) {
 	terms, _ := parseTerms(offer) // Offers has checked it
 	c, answer := t.add(terms, offer.Token, cfg)
-	waitCtx, giveUp := context.WithCancel(ctx)
-	defer giveUp()
-	wait := t.beginWait(cfg.Timeout, giveUp)
+	waitCtx, endWait := t.unconfirmed.Begin(ctx, remote.Addr(), time.Now(), cfg.Timeout)
 	c.mu.Lock()
 	c.firstInfo.Local = local
 	c.firstInfo.Remote = remote
@@ -61,39 +52,13 @@ func (t *Table) Accept(
 	c.workers.Go(func() { first.finishFirst(accept, answer) })
 	err := c.awaitStartMayUnlock(waitCtx)
 	c.mu.Unlock()
-	t.endWait(wait, err == nil)
+	endWait(err == nil)
 	if err != nil {
 		c.Abort()
 		return nil, err
 	}
 	first.await(ctx, c.capToTimeoutFraction(firstPathGrace, 8))
 	return c, nil
-}
-
-// beginWait returns a wait that calls giveUp when it times out. It takes t.mu.
-func (t *Table) beginWait(timeout time.Duration, giveUp func()) *confirmWait {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	w := &confirmWait{began: time.Now(), timeout: timeout, timer: time.AfterFunc(timeout, giveUp)}
-	t.unconfirmed = append(t.unconfirmed, w)
-	return w
-}
-
-// endWait ends w, and renews the other waits if its connection was confirmed. It takes t.mu.
-func (t *Table) endWait(w *confirmWait, confirmed bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	w.timer.Stop()
-	t.unconfirmed = slices.DeleteFunc(t.unconfirmed, func(other *confirmWait) bool { return other == w })
-	if !confirmed {
-		return
-	}
-	for _, other := range t.unconfirmed {
-		// Connections that come later do not count, or a busy listener would wait for ever.
-		if w.began.Sub(other.began) < other.timeout {
-			other.timer.Reset(other.timeout)
-		}
-	}
 }
 
 // await waits for the join to finish, for at most limit. The first path's handshake

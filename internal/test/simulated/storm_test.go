@@ -1,8 +1,12 @@
 package simulated
 
 import (
+	"errors"
+	"io"
 	"net"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -84,5 +88,46 @@ func TestAStormOfDialsEndsWithinTheFailureTimeout(t *testing.T) {
 		for _, err := range errs {
 			require.ErrorIs(t, err, conn.ErrBusy)
 		}
+	})
+}
+
+// Opening and closing these connections fills the link for half a minute. The commit of a
+// dial that has several candidates waits behind that, and must not be given up on.
+func TestShortConnectionsShareASlowLink(t *testing.T) {
+	simtest.Run(t, "400kbps", func(t *testing.T) {
+		r := simtest.Pair(t, simfabric.Config{MTU: 1024}, 1)
+		r.Uplink().Impair(simfabric.Faults{Delay: time.Millisecond, Rate: 400e3, Queue: 600 * time.Millisecond})
+		s := r.Setup()
+		s.Dialer.Providers = slices.Repeat(s.Dialer.Providers, 2)
+		l := s.Listener(t)
+		go func() {
+			for {
+				c, err := l.Accept()
+				if err != nil {
+					return
+				}
+				go func() {
+					defer c.Close()
+					_, _ = io.Copy(c, c) // the client notices a failure
+				}()
+			}
+		}()
+		var clients sync.WaitGroup
+		var failed atomic.Int32
+		start := time.Now()
+		for range fewerUnderRace(1000) {
+			clients.Go(func() {
+				c, err := s.Dialer.Dial(s.Network, l.Addr().String())
+				if err == nil {
+					err = errors.Join(conntest.Echo(c, []byte("ping")), c.Close())
+				}
+				if err != nil && failed.Add(1) == 1 {
+					t.Error(err)
+				}
+			})
+		}
+		clients.Wait()
+		t.Log(time.Since(start))
+		require.Zero(t, failed.Load())
 	})
 }

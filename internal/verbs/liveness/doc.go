@@ -20,6 +20,7 @@
 //   - watch.go has the rules for one connection.
 //   - path.go has the table, and what the connections of a path share.
 //   - handshake.go gives handshakes more time while their host is heard in congestion.
+//   - confirm.go does the same while other handshakes from that host are being confirmed.
 //
 // # Locks
 //

@@ -45,10 +45,16 @@ func HandshakeDeadline(host netip.Addr, began time.Time, limit time.Duration) ti
 func WithHandshakeDeadline(
 	parent context.Context, host netip.Addr, began time.Time, limit time.Duration,
 ) (context.Context, context.CancelFunc) {
+	return withMovingDeadline(parent, func() time.Time { return HandshakeDeadline(host, began, limit) })
+}
+
+// withMovingDeadline returns a context that ends at the time that deadline returns, which
+// may grow later between calls.
+func withMovingDeadline(parent context.Context, deadline func() time.Time) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(parent)
 	var timer *time.Timer
 	check := func() {
-		left := time.Until(HandshakeDeadline(host, began, limit))
+		left := time.Until(deadline())
 		if left > 0 && ctx.Err() == nil {
 			timer.Reset(left)
 			return
