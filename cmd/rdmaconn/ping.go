@@ -37,7 +37,7 @@ type pingReport struct {
 	Local         string          `json:"local,omitempty"`
 	Remote        string          `json:"remote,omitempty"`
 	DialTime      time.Duration   `json:"dial_ns"`
-	DetectionTime time.Duration   `json:"detection_ns,omitzero"`
+	DetectionTime time.Duration   `json:"detection_ns"`
 	RoundTrips    []time.Duration `json:"round_trips_ns"`
 	failure
 }
