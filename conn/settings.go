@@ -8,6 +8,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // The limits on the settings that Dialer and ListenConfig share.
@@ -23,8 +24,15 @@ func checkSettings(o verbs.Options, maxWindow int) error {
 		checkRange("FailureTimeout", o.FailureTimeout, minFailureTimeout, maxFailureTimeout),
 		checkRange("BusyPoll", o.BusyPoll, 0, maxBusyPoll),
 		checkRange("MaxWindow", maxWindow, stream.MinWindow, stream.MaxWindow),
-		o.Timers.Validate(),
+		checkTimers(o.Timers),
 	)
+}
+
+func checkTimers(t qos.Timers) error {
+	if err := t.Validate(); err != nil {
+		return fmt.Errorf("%w: %w", os.ErrInvalid, err)
+	}
+	return nil
 }
 
 // checkRange reports a setting that is outside least to most. It accepts zero,

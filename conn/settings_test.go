@@ -2,6 +2,7 @@ package conn_test
 
 import (
 	"net"
+	"os"
 	"testing"
 	"time"
 
@@ -9,6 +10,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/provider"
+	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 func TestBadArguments(t *testing.T) {
@@ -43,4 +45,11 @@ func TestBadArguments(t *testing.T) {
 			require.ErrorContains(t, err, says)
 		}
 	}
+}
+
+func TestATimerOutOfRangeIsInvalid(t *testing.T) {
+	d := conn.Dialer{Timers: qos.Timers{CM: qos.CMTimers{Retries: 16}}}
+	_, err := d.Dial("rdma", "127.0.0.1:9")
+	require.ErrorIs(t, err, os.ErrInvalid)
+	require.ErrorContains(t, err, "CM.Retries 16")
 }
