@@ -3,6 +3,7 @@ package pathsel_test
 import (
 	"io"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -48,6 +49,7 @@ func TestSubnetFromAddressToStream(t *testing.T) {
 			d.Class = qos.Bulk
 			info := dialAndEcho(t, d, "ib", w.address)
 			time.Sleep(time.Second)
+			synctest.Wait() // the close has sent its last packets from the background
 			w.Filter(nil)
 			from, to := int(ib.SourceLID), int(ib.DestinationLID)
 			assert.Equal(t, map[[3]int]bool{{from, to, 11}: true, {to, from, 11}: true}, seen)
