@@ -5,6 +5,7 @@ import (
 	"slices"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -97,6 +98,8 @@ func TestFlowLabelsAreFurtherPaths(t *testing.T) {
 			return pass
 		})
 		w.dialAndEcho(pathsel.Use(paths[3]))
+		time.Sleep(time.Second)
+		synctest.Wait() // the close has sent its last packets from the background
 		w.Filter(nil)
 		assert.NotZero(t, paths[3].FlowLabel)
 		assert.Equal(t, map[uint32]bool{paths[3].FlowLabel: true}, labels)
