@@ -67,6 +67,8 @@ func BenchmarkLabPausedReaders(b *testing.B) {
 			if !enterFlows(b) {
 				return
 			}
+			// Larger buffers would put all of the machine's TCP under memory pressure, in both flows.
+			lab.Host.Run(b, "echo 4096 131072 %d >/proc/sys/net/ipv4/tcp_rmem", 6<<20)
 			alone, beside := startFlow(b, "alone", network, roundTrip), startFlow(b, "beside", network, roundTrip)
 			for range pausedReaders {
 				beside.source.Send("65536 0")
