@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"net/netip"
+	"sync/atomic"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/cache"
@@ -52,20 +53,28 @@ func WithHandshakeDeadline(
 // may grow later between calls.
 func withMovingDeadline(parent context.Context, deadline func() time.Time) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(parent)
+	// The runtime may keep a stopped timer until it would have fired. So the timer reaches
+	// the context, and the caller's values, only through a pointer that is then cleared.
+	var expire atomic.Pointer[context.CancelCauseFunc]
+	expire.Store(&cancel)
 	var timer *time.Timer
 	check := func() {
-		left := time.Until(deadline())
-		if left > 0 && ctx.Err() == nil {
+		cancel := expire.Load()
+		if cancel == nil {
+			return
+		}
+		if left := time.Until(deadline()); left > 0 {
 			timer.Reset(left)
 			return
 		}
-		cancel(context.DeadlineExceeded)
+		(*cancel)(context.DeadlineExceeded)
 	}
 	timer = time.AfterFunc(math.MaxInt64, check) // it must not fire before it is assigned
 	check()
 	return deadlineContext{ctx}, func() {
-		cancel(nil)
+		expire.Store(nil)
 		timer.Stop()
+		cancel(nil)
 	}
 }
 
