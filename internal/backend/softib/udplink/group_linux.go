@@ -149,8 +149,8 @@ func (g *group) open(epfd int) error {
 // close closes all but the main socket. Closing the epoll file waits for those that use it.
 func (g *group) close() {
 	_ = g.epoll.Close()
-	for _, m := range g.members[1:] {
-		_ = unix.Close(m.fd)
+	for i := 1; i < len(g.members); i++ { // A copy of a member would read what Receive changes.
+		_ = unix.Close(g.members[i].fd)
 	}
 }
 
