@@ -117,7 +117,7 @@ func (d *device) open(addr netip.Addr) error {
 	if errno := ffi.QueryDevice(d.ctx, &d.limits); errno != 0 {
 		return callError("ibv_query_device", errno)
 	}
-	d.quirks = quirksOf(d.iwarp, d.limits.Vendor)
+	d.quirks = quirksOf(d.iwarp, driverOf(d.limits.Vendor, d.limits.Part))
 	if d.quirks.needsPaddingCQ {
 		d.paddingCQ = createPaddingCQ(d.ctx)
 	}

@@ -23,9 +23,9 @@ import (
 
 func TestLabDevice(t *testing.T) {
 	eachDevice(t, func(t *testing.T, rail lab.Rail) {
-		t.Run("Vendor", func(t *testing.T) {
-			want := map[lab.Rail]uint32{lab.RXE1: vendorRXE, lab.SIW: vendorSIW}[rail]
-			require.Equal(t, want, openDevice(t, rail).limits.Vendor)
+		t.Run("Driver", func(t *testing.T) {
+			want := map[lab.Rail]driver{lab.RXE1: driverRXE, lab.SIW: driverSIW}[rail]
+			require.Equal(t, want, openDevice(t, rail).quirks.driver)
 		})
 		t.Run("MinimalLimits", func(t *testing.T) { checkMinimalLimits(t, rail) })
 		t.Run("CompletionBeforeArming", func(t *testing.T) { checkCompletionBeforeArming(t, rail) })

@@ -7,16 +7,13 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// The vendor IDs of Linux's software devices: rxe is RoCE, and siw is iWARP.
-const (
-	vendorRXE = 0xffffff
-	vendorSIW = 0x626d74
-)
-
 // quirks are the faults and oddities of a device's driver. This is the only
 // place that decides which driver has which. The workarounds that take more than
 // a line are in quirks_siw.go, quirks_siw_socket.go and quirks_rxe.go.
 type quirks struct {
+	// driver is for messages. Code elsewhere asks for a quirk, and not for the driver.
+	driver driver
+
 	// The workarounds in this group are applied to every iWARP device.
 
 	// emptyKey is the remote key for a request of no length. Chelsio refuses 0.
@@ -67,16 +64,16 @@ type quirks struct {
 	contextBlocksRemoval bool
 }
 
-func quirksOf(iwarp bool, vendor uint32) quirks {
-	var q quirks
+func quirksOf(iwarp bool, d driver) quirks {
+	q := quirks{driver: d}
 	if iwarp {
 		q.emptyKey = 1
 		q.zeroCopySends = true
 		q.connectBlocks = true
 		q.peerMayMissFirstFrame = true
 	}
-	switch vendor {
-	case vendorSIW:
+	switch d {
+	case driverSIW:
 		q.needsSegment = true
 		q.acceptorSendsEarly = true
 		q.grantsRequestedDepth = true
@@ -86,7 +83,7 @@ func quirksOf(iwarp bool, vendor uint32) quirks {
 		q.needsPaddingCQ = true
 		q.whyNoClass = "siw does not mark its packets"
 		q.contextBlocksRemoval = true
-	case vendorRXE:
+	case driverRXE:
 		q.retriesForever = true
 		q.contextBlocksRemoval = true
 	}

@@ -11,9 +11,8 @@ import (
 )
 
 func TestASocketThatEndsUnderSIWIsADisconnection(t *testing.T) {
-	const otherVendor = 0x1425
-	for vendor, want := range map[uint32]error{vendorSIW: verbs.ErrDisconnected, otherVendor: verbs.ErrProtocol} {
-		q := quirksOf(true, vendor)
+	for d, want := range map[driver]error{driverSIW: verbs.ErrDisconnected, driverCXGB4: verbs.ErrProtocol} {
+		q := quirksOf(true, d)
 		assert.ErrorIs(t, completionError(&ffi.WC{Status: ffi.WCLocalOperation}, true, &q), want)
 		assert.ErrorIs(t, asyncError(ffi.AsyncQPFatal, &q), want)
 		assert.ErrorIs(t, asyncError(ffi.AsyncRequestError, &q), want)
@@ -23,12 +22,11 @@ func TestASocketThatEndsUnderSIWIsADisconnection(t *testing.T) {
 
 func TestOnlyRXEHasItsRetriesLimited(t *testing.T) {
 	options := verbs.Options{Timers: qos.Timers{QP: qos.QPTimers{Retries: 7}}}
-	timers, unapplied := effectiveTimers(options, RoCE, new(quirksOf(false, vendorRXE)))
+	timers, unapplied := effectiveTimers(options, RoCE, new(quirksOf(false, driverRXE)))
 	assert.Equal(t, 6, timers.QP.Retries)
 	assert.Equal(t, []string{"Timers.QP.Retries is not in force: rxe takes 7 to mean for ever, so it is 6"}, unapplied)
 
-	const otherVendor = 0x02c9
-	timers, unapplied = effectiveTimers(options, RoCE, new(quirksOf(false, otherVendor)))
+	timers, unapplied = effectiveTimers(options, RoCE, new(quirksOf(false, driverMLX5)))
 	assert.Equal(t, 7, timers.QP.Retries)
 	assert.Empty(t, unapplied)
 }

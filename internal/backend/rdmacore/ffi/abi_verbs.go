@@ -34,7 +34,8 @@ type DeviceAttr struct {
 	_            structs.HostLayout
 	_            [12]uint64
 	Vendor       uint32 `c:"vendor_id"`
-	_            [3]uint32
+	Part         uint32 `c:"vendor_part_id"`
+	_            [2]uint32
 	MaxWR        int32 `c:"max_qp_wr"`
 	_            uint32
 	MaxSGE       int32 `c:"max_sge"`
