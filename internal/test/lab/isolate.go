@@ -34,9 +34,7 @@ func Isolate(tb testing.TB, options ...Option) bool {
 	for _, path := range []string{dir, filepath.Dir(dir)} {
 		require.NoError(tb, os.Chmod(path, 0o755)) // for a role that runs as nobody
 	}
-	unshare := func(l *launch) {
-		l.wrapper = "unshare --net --pid --fork --kill-child --mount-proc bash -c " + Quote(isolateScript) + " - " + l.wrapper
-	}
+	unshare := Wrap("unshare --net --pid --fork --kill-child --mount-proc bash -c " + Quote(isolateScript) + " -")
 	options = append(options, Env(isolatedVariable, 1), Env("LAB_DIR", dir), Env("LAB_GUESTS", 0), unshare)
 	return Host.Enter(tb, options...)
 }

@@ -32,11 +32,14 @@ func Env(name string, value any) Option {
 // Args passes flags of the test's own, as words of a shell command.
 func Args(args string) Option { return func(l *launch) { l.args += " " + args } }
 
+// Wrap runs the test through a command that ends by executing its arguments.
+func Wrap(command string) Option { return func(l *launch) { l.wrapper = command + " " + l.wrapper } }
+
 // Unprivileged runs the test as nobody, with a limit in bytes on locked memory.
 func Unprivileged(memlock int) Option {
 	return func(l *launch) {
 		l.setup = append(l.setup, fmt.Sprint("ulimit -l ", memlock>>10))
-		l.wrapper = "setpriv --reuid=65534 --regid=65534 --clear-groups"
+		l.wrapper += " setpriv --reuid=65534 --regid=65534 --clear-groups"
 	}
 }
 
