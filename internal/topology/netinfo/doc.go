@@ -1,6 +1,10 @@
 // Package netinfo tells the Ethernet providers about this host's network: its
 // interfaces and the hardware beneath them, the routes to a peer, and changes to
-// either. On Linux it asks netlink. Elsewhere it knows only what package net does.
+// either. On Linux it asks netlink. Elsewhere, and where netlink is denied, it knows
+// only names, addresses and the source address that a socket gets.
+//
+// An error matches verbs.ErrUnreachable or verbs.ErrNoDevice only if the system said
+// so. Any other error means that it could not be asked, and wraps the reason.
 //
 // It assumes that the whole process is in one network namespace.
 //
@@ -11,9 +15,10 @@
 //   - stack.go follows VLANs, bonds and bridges down to physical ports, and
 //     hardware_linux.go asks those ports' drivers.
 //   - cache.go keeps recent links and routes.
-//   - watch.go passes changes to watchers, and events_linux.go reads them from netlink.
-//   - system_linux.go makes the queries on Linux. system_other.go and portable.go
-//     make them elsewhere.
+//   - watch.go passes changes to watchers. events_linux.go reads them from netlink,
+//     and poll.go finds them without it.
+//   - system_linux.go and system_other.go choose how to ask. links_linux.go and
+//     route_linux.go ask netlink, and ioctl_linux.go and portable.go do without it.
 //
 // # Goroutines and locks
 //

@@ -13,9 +13,6 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// changesArePushed is true because the kernel reports each change as it happens.
-const changesArePushed = true
-
 const (
 	eventGroups = unix.RTMGRP_LINK | unix.RTMGRP_NEIGH |
 		unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV4_RULE |
@@ -26,13 +23,13 @@ const (
 	maxNeighbours = 16384
 )
 
-// subscribe starts a goroutine that publishes the kernel's events. It uses one
+// subscribeNetlink starts a goroutine that publishes the kernel's events. It uses one
 // socket for all groups, to keep the events in order. Package netlink's own
 // subscriptions cannot do that.
-func subscribe(publish func(verbs.Change)) (unsubscribe func(), err error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_ROUTE)
+func subscribeNetlink(publish func(verbs.Change)) (unsubscribe func(), err error) {
+	fd, err := openNetlink(unix.SOCK_NONBLOCK)
 	if err != nil {
-		return nil, os.NewSyscallError("socket", err)
+		return nil, err
 	}
 	socket := os.NewFile(uintptr(fd), "netlink")
 	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: eventGroups}); err != nil {
@@ -68,9 +65,12 @@ type neighbour struct {
 	addr netip.Addr
 }
 
-// load replaces what t remembers with the kernel's current state.
+// load replaces what t remembers with the kernel's current state, if it can read that.
 func (t *tracker) load() error {
-	ls, err := readLinks()
+	ls, err := netlinkLinks()
+	if err != nil {
+		return err
+	}
 	t.links = make(map[int]*link, len(ls))
 	for _, l := range ls {
 		t.links[l.index] = l
@@ -82,7 +82,7 @@ func (t *tracker) load() error {
 			t.neighbours[neighbour{n.LinkIndex, toAddr(n.IP)}] = string(n.HardwareAddr)
 		}
 	}
-	return err
+	return nil
 }
 
 // readLoop handles messages until the socket is closed.
@@ -97,7 +97,7 @@ func (t *tracker) readLoop(socket *os.File) {
 		if err != nil || parseErr != nil {
 			// Messages have been lost, so start again from the current state.
 			discardQueued(socket, buf)
-			_ = t.load() // if it fails, the next message about a link reports a new device
+			_ = t.load() // if it fails, the next message about each link corrects what is remembered
 			publishAll(t.publish)
 			continue
 		}

@@ -1,6 +1,8 @@
 package netinfo
 
 import (
+	"errors"
+	"io/fs"
 	"math"
 	"os"
 	"path/filepath"
@@ -18,12 +20,15 @@ import (
 func inspect(l *link) hardware {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return hardware{}
+		return hardware{err: os.NewSyscallError("socket", err)}
 	}
 	defer unix.Close(fd)
 	var hw hardware
-	if info, err := unix.IoctlGetEthtoolDrvinfo(fd, l.name); err == nil {
+	info, err := unix.IoctlGetEthtoolDrvinfo(fd, l.name)
+	if err == nil {
 		hw = hardwareAt("/sys/bus/pci/devices", unix.ByteSliceToString(info.Bus_info[:]))
+	} else if !errors.Is(err, unix.EOPNOTSUPP) { // Linux says that of a link with no device
+		hw.err = os.NewSyscallError("ethtool", err)
 	}
 	hw.rate = linkSpeed(fd, l.name)
 	return hw
@@ -41,13 +46,22 @@ func hardwareAt(devices, address string) hardware {
 	if !isPCI {
 		return hardware{adapter: address}
 	}
+	if err != nil {
+		return hardware{err: err}
+	}
 	var hw hardware
-	if target, err := os.Readlink(filepath.Join(devices, address, "physfn")); err == nil {
+	target, err := os.Readlink(filepath.Join(devices, address, "physfn"))
+	if err == nil {
 		address = filepath.Base(target)
 		hw.port = "pci " + address
-		if names, _ := os.ReadDir(filepath.Join(devices, address, "net")); len(names) == 1 {
+		var names []os.DirEntry
+		names, err = os.ReadDir(filepath.Join(devices, address, "net"))
+		if len(names) == 1 {
 			hw.port = names[0].Name()
 		}
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return hardware{err: err}
 	}
 	slot, _, _ := strings.Cut(address, ".")
 	hw.adapter = "pci " + slot

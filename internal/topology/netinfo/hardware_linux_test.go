@@ -27,4 +27,11 @@ func TestOnBus(t *testing.T) {
 	} {
 		assert.Equal(t, want, hardwareAt(devices, address), address)
 	}
+
+	// Without sysfs, two virtual functions of one port would pass for two ports.
+	unseen := func(*link) hardware { return hardwareAt(t.TempDir(), "0000:3b:02.4") }
+	lower := links{}.beneath(&link{name: "eth2", kind: "device"}, unseen)
+	assert.Empty(t, lower.components())
+	require.Len(t, lower.notes, 1)
+	assert.Contains(t, lower.notes[0], "the port beneath eth2 is unknown")
 }

@@ -9,6 +9,9 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
+// unknownKind is the kind of a link that netlink has not described.
+const unknownKind = "interface"
+
 // A link is a network interface.
 type link struct {
 	index int
@@ -71,20 +74,22 @@ func (ls links) byIndex(index int) *link {
 	return ls.find(func(l *link) bool { return l.index == index })
 }
 
+// holding returns the link that has a local address, or nil.
+func (ls links) holding(addr netip.Addr) *link {
+	return ls.find(func(l *link) bool { return l.holds(addr) })
+}
+
 // findLink returns the first link that matches, or nil. If no cached link matches,
 // it reads the links again, so that a new link or address can be used at once.
 func findLink(match func(*link) bool) (*link, error) {
-	for range 2 {
-		ls, err := cachedLinks()
-		if err != nil {
-			return nil, err
-		}
+	if ls, ok := linkCache.Get(struct{}{}, maxAge()); ok {
 		if l := ls.find(match); l != nil {
 			return l, nil
 		}
-		linkCache.Clear()
 	}
-	return nil, nil
+	linkCache.Clear()
+	ls, err := cachedLinks()
+	return ls.find(match), err
 }
 
 // Devices lists the network interfaces as they are now, with the link's MTU.
@@ -109,14 +114,28 @@ func Devices() ([]provider.Device, error) {
 // LinkMTU returns the MTU of the named interface. If there is none, the error is
 // [verbs.ErrNoDevice].
 func LinkMTU(name string) (int, error) {
-	l, err := findLink(func(l *link) bool { return l.name == name })
+	l, err := linkNamed(name)
 	if err != nil {
 		return 0, err
 	}
-	if l == nil {
-		return 0, fmt.Errorf("%w: there is no interface %q", verbs.ErrNoDevice, name)
-	}
 	return l.mtu, nil
+}
+
+// Index is like [LinkMTU], for the interface's index.
+func Index(name string) (int, error) {
+	l, err := linkNamed(name)
+	if err != nil {
+		return 0, err
+	}
+	return l.index, nil
+}
+
+func linkNamed(name string) (*link, error) {
+	l, err := findLink(func(l *link) bool { return l.name == name })
+	if l == nil && err == nil {
+		err = fmt.Errorf("%w: there is no interface %q", verbs.ErrNoDevice, name)
+	}
+	return l, err
 }
 
 // InterfaceOf returns the name of the interface that holds a local address. If
@@ -129,10 +148,18 @@ func InterfaceOf(addr netip.Addr) (string, error) {
 	return l.name, nil
 }
 
-// linkWithAddr returns the link that has a local address.
+// linkWithAddr returns the link that has a local address. A route of the type local
+// gives the host addresses that are on no link, and those count as the loopback's.
 func linkWithAddr(addr netip.Addr) (*link, error) {
 	l, err := findLink(func(l *link) bool { return l.holds(addr) })
-	if err == nil && l == nil {
+	if l != nil || err != nil {
+		return l, err
+	}
+	routed, err := isRoutedToSelf(addr)
+	if routed {
+		l, err = findLink(func(l *link) bool { return l.loopback })
+	}
+	if l == nil && err == nil {
 		err = fmt.Errorf("%w: %v is not an address of this host", verbs.ErrNoDevice, addr)
 	}
 	return l, err

@@ -1,17 +1,16 @@
 package netinfo
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"syscall"
-
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// The functions in this file use only package net. They are built on every system,
-// so that they are tested on Linux too.
+// The functions in this file use only package net, and are built on every system.
 
 func portableLinks() (links, error) {
 	interfaces, err := net.Interfaces()
@@ -24,7 +23,7 @@ func portableLinks() (links, error) {
 		l := &link{
 			index:           ifi.Index,
 			name:            ifi.Name,
-			kind:            "interface",
+			kind:            unknownKind,
 			mtu:             ifi.MTU,
 			parentNamespace: -1,
 			up:              ifi.Flags&usable == usable,
@@ -33,7 +32,10 @@ func portableLinks() (links, error) {
 		if l.mtu <= 0 {
 			l.mtu = 1500 // Windows gives none for its loopback
 		}
-		addrs, _ := ifi.Addrs() // the interface may have gone since it was listed
+		addrs, err := ifi.Addrs()
+		if isShortage(err) { // any other error means that the interface has gone since it was listed
+			return nil, fmt.Errorf("list network addresses: %w", err)
+		}
 		for _, a := range addrs {
 			if n, ok := a.(*net.IPNet); ok {
 				ones, size := n.Mask.Size()
@@ -60,8 +62,15 @@ func portableLookUp(local, remote netip.Addr, via *link) (route, error) {
 	}
 	const discardPort = 9
 	c, err := net.DialUDP("udp", from, net.UDPAddrFromAddrPort(netip.AddrPortFrom(remote, discardPort)))
+	var call *os.SyscallError
+	if errors.As(err, &call) && call.Syscall == "connect" && !isShortage(err) {
+		return route{}, noRoute(remote, call.Err)
+	}
+	if call != nil {
+		err = call
+	}
 	if err != nil {
-		return route{}, err
+		return route{}, fmt.Errorf("look up the route to %v: %w", remote, err)
 	}
 	defer c.Close()
 	r := route{source: c.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()}
@@ -69,31 +78,11 @@ func portableLookUp(local, remote netip.Addr, via *link) (route, error) {
 	if err != nil {
 		return route{}, err
 	}
-	_, err = linkWithAddr(remote)
-	r.toSelf = err == nil || remote.IsUnspecified()
+	// Most peers are not this host, so that is no reason to list the links again.
+	ls, err := cachedLinks()
+	if err != nil {
+		return route{}, err
+	}
+	r.toSelf = remote.IsUnspecified() || remote == r.source || ls.holding(remote) != nil
 	return r, nil
-}
-
-// publishDifferences publishes the changes between two listings of the links.
-func publishDifferences(before, after links, publish func(verbs.Change)) {
-	// publishMissing reports the addresses of l that other lacks.
-	publishMissing := func(l, other *link, down bool) {
-		for _, p := range l.addrs {
-			if other == nil || !slices.Contains(other.addrs, p) {
-				publish(verbs.Change{Kind: verbs.AddressChanged, Interface: l.name, Addr: l.addr(p), Down: down})
-			}
-		}
-	}
-	for _, old := range before {
-		current := after.byIndex(old.index)
-		publishMissing(old, current, true)
-		publishLinkChange(old, current, publish)
-	}
-	for _, current := range after {
-		old := before.byIndex(current.index)
-		if old == nil {
-			publishLinkChange(nil, current, publish)
-		}
-		publishMissing(current, old, false)
-	}
 }

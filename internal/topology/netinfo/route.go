@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"runtime"
 	"slices"
+	"syscall"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -26,7 +27,7 @@ type route struct {
 // and with Device naming the interface. For a peer on this host, the interface
 // is the one that holds the source address. If there is no route, the error is
 // [verbs.ErrUnreachable]. If the host lacks the source address, it is
-// [verbs.ErrNoDevice].
+// [verbs.ErrNoDevice]. Any other error means that the system could not be asked.
 func Route(p provider.Provider, q verbs.Query) (provider.Path, error) {
 	r, err := cachedRoute(q.Local, q.Remote.Addr())
 	if err != nil {
@@ -50,14 +51,23 @@ func findRoute(local, remote netip.Addr) (route, error) {
 		}
 	}
 	r, err := lookUp(local, remote, nil)
-	if err != nil {
-		//nolint:errorlint // the errno must not be matched
-		return route{}, fmt.Errorf("%w: no route to %v: %v", verbs.ErrUnreachable, remote, err)
-	}
-	if r.toSelf {
+	if err == nil && r.toSelf {
 		r.link, err = linkWithAddr(r.source)
 	}
 	return r, err
+}
+
+// noRoute is the error for a peer that the system says it cannot reach.
+func noRoute(remote netip.Addr, cause error) error {
+	//nolint:errorlint // the errno must not be matched
+	return fmt.Errorf("%w: no route to %v: %v", verbs.ErrUnreachable, remote, cause)
+}
+
+// isShortage reports whether a query failed for lack of descriptors, memory or
+// ephemeral ports. Such a failure says nothing about the network.
+func isShortage(err error) bool {
+	shortages := []error{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS, syscall.EAGAIN}
+	return slices.ContainsFunc(shortages, func(shortage error) bool { return errors.Is(err, shortage) })
 }
 
 // path returns r as a path without figures.
@@ -86,6 +96,9 @@ func (r route) path(p provider.Provider, remote netip.AddrPort) provider.Path {
 func Paths(p provider.Provider, q verbs.Query) ([]provider.Path, error) {
 	remote := q.Remote.Addr()
 	first, firstErr := cachedRoute(q.Local, remote)
+	if isShortage(firstErr) {
+		return nil, firstErr
+	}
 	ls, err := readLinks()
 	if err != nil {
 		return nil, err
@@ -95,7 +108,11 @@ func Paths(p provider.Provider, q verbs.Query) ([]provider.Path, error) {
 		routes = append(routes, first)
 	}
 	if !first.toSelf && remote.IsValid() && !remote.IsMulticast() {
-		for _, r := range ls.otherRoutes(q.Local, remote) {
+		others, err := ls.otherRoutes(q.Local, remote)
+		if err != nil {
+			return nil, err
+		}
+		for _, r := range others {
 			if firstErr != nil || r.source != first.source || r.link.index != first.link.index {
 				routes = append(routes, r)
 			}
@@ -113,7 +130,7 @@ func Paths(p provider.Provider, q verbs.Query) ([]provider.Path, error) {
 }
 
 // otherRoutes asks for a route from each address that could be the source.
-func (ls links) otherRoutes(local, remote netip.Addr) []route {
+func (ls links) otherRoutes(local, remote netip.Addr) ([]route, error) {
 	var routes []route
 	for _, l := range ls {
 		if !l.inZone(remote.Zone()) {
@@ -133,12 +150,16 @@ func (ls links) otherRoutes(local, remote netip.Addr) []route {
 			if l.isPortless() {
 				via = nil
 			}
-			if r, err := lookUp(source, remote, via); err == nil {
+			r, err := lookUp(source, remote, via)
+			if isShortage(err) {
+				return nil, fmt.Errorf("look up the routes to %v: %w", remote, err)
+			}
+			if err == nil {
 				routes = append(routes, r)
 			}
 		}
 	}
-	return routes
+	return routes, nil
 }
 
 // describe adds to path all that the host knows about the route.
@@ -164,7 +185,7 @@ func (ls links) describe(path *provider.Path, r route, inspect inspector) {
 		path.Bandwidth = qos.Figure[qos.Rate]{Value: lower.rate, Source: qos.Reported}
 	}
 	// The peer's packets arrive on the interface that holds the source address.
-	inbound := ls.find(func(l *link) bool { return l.holds(r.source) })
+	inbound := ls.holding(r.source)
 	if inbound != nil && inbound != l && !inbound.isPortless() {
 		lower.add(ls.beneath(inbound, inspect))
 	}
@@ -204,7 +225,7 @@ func Detour(path provider.Path) (bool, error) {
 	if err == nil && (r.toSelf || r.link.name == path.Interface) {
 		return false, nil
 	}
-	if !errors.Is(err, verbs.ErrNoDevice) {
+	if err == nil || errors.Is(err, verbs.ErrUnreachable) {
 		_, err = LinkMTU(path.Interface)
 	}
 	if errors.Is(err, verbs.ErrNoDevice) {

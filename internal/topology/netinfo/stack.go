@@ -16,6 +16,8 @@ type hardware struct {
 	// adapter names the card, or is empty if there is none or it is unknown.
 	adapter string
 	rate    qos.Rate
+	// err says why the port and the adapter could not be found out.
+	err error
 }
 
 // An inspector asks a link's driver about its hardware. Tests supply their own.
@@ -97,11 +99,19 @@ func (ls links) resolve(l *link, inspect inspector, depth int) underlay {
 		note := l.name + " is virtual: its speed and what carries it are unknown"
 		return underlay{ports: []string{l.name}, notes: []string{note}}
 	case "device", "dsa", "": // a physical port
+	case unknownKind:
+		note := "the port beneath " + l.name + " is unknown without Linux's netlink"
+		return underlay{incomplete: true, notes: []string{note}}
 	default:
 		note := fmt.Sprintf("the port beneath %s (%s) is unknown", l.name, l.kind)
 		return underlay{incomplete: true, notes: []string{note}}
 	}
 	hw := inspect(l)
+	if hw.err != nil {
+		// It may be a virtual function, which shares its port with other interfaces.
+		note := fmt.Sprintf("the port beneath %s is unknown: %v", l.name, hw.err)
+		return underlay{incomplete: true, rate: hw.rate, notes: []string{note}}
+	}
 	u := underlay{ports: []string{cmp.Or(hw.port, l.name)}, rate: hw.rate}
 	if hw.adapter != "" {
 		u.adapters = []string{hw.adapter}

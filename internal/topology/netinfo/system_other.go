@@ -4,22 +4,21 @@ package netinfo
 
 import (
 	"net/netip"
-	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
-// changesArePushed is false because a subscription polls, and so learns of changes late.
-const changesArePushed = false
-
-const pollInterval = 2 * time.Second
+// NetlinkError returns nil, because only Linux has netlink.
+func NetlinkError() error { return nil }
 
 func readLinks() (links, error) { return portableLinks() }
 
 func lookUp(local, remote netip.Addr, via *link) (route, error) {
 	return portableLookUp(local, remote, via)
 }
+
+func isRoutedToSelf(netip.Addr) (bool, error) { return false, nil }
 
 func inspect(*link) hardware { return hardware{} }
 
@@ -30,31 +29,7 @@ func Pin(_ uintptr, path provider.Path) error {
 	return err
 }
 
-// subscribe starts a goroutine that polls the links and publishes their changes.
-func subscribe(publish func(verbs.Change)) (unsubscribe func(), err error) {
-	before, err := readLinks()
-	if err != nil {
-		return nil, err
-	}
-	stop, done := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(done)
-		tick := time.NewTicker(pollInterval)
-		defer tick.Stop()
-		for {
-			select {
-			case <-stop:
-				return
-			case <-tick.C:
-			}
-			if after, err := readLinks(); err == nil {
-				publishDifferences(before, after, publish)
-				before = after
-			}
-		}
-	}()
-	return func() {
-		close(stop)
-		<-done
-	}, nil
+func subscribe(publish func(verbs.Change)) (unsubscribe func(), prompt bool, err error) {
+	unsubscribe, err = poll(publish)
+	return unsubscribe, false, err
 }

@@ -29,12 +29,13 @@ func Watch(notify func(verbs.Change)) (stop func(), err error) {
 	hub.setupMu.Lock()
 	defer hub.setupMu.Unlock()
 	if hub.unsubscribe == nil {
-		hub.unsubscribe, err = subscribe(publish)
+		var prompt bool
+		hub.unsubscribe, prompt, err = subscribe(publish)
 		if err != nil {
 			return nil, fmt.Errorf("watch the network: %w", err)
 		}
 		clearCaches()
-		watched.Store(changesArePushed)
+		watched.Store(prompt)
 	}
 	hub.mu.Lock()
 	defer hub.mu.Unlock()
