@@ -1,37 +1,18 @@
 package rdmacore
 
 import (
+	"cmp"
 	"encoding/binary"
 	"net/netip"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
-	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
+	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 	"github.com/rdmaconn/rdmaconn/provider"
-	"github.com/rdmaconn/rdmaconn/qos"
 )
-
-// rates are the speeds that a PathRecord's rate codes stand for.
-var rates = [...]qos.Rate{
-	2: 2500 * qos.Mbps, 3: 10 * qos.Gbps, 4: 30 * qos.Gbps, 5: 5 * qos.Gbps, 6: 20 * qos.Gbps,
-	7: 40 * qos.Gbps, 8: 60 * qos.Gbps, 9: 80 * qos.Gbps, 10: 120 * qos.Gbps, 11: 14 * qos.Gbps,
-	12: 56 * qos.Gbps, 13: 112 * qos.Gbps, 14: 168 * qos.Gbps, 15: 25 * qos.Gbps, 16: 100 * qos.Gbps,
-	17: 200 * qos.Gbps, 18: 300 * qos.Gbps, 19: 28 * qos.Gbps, 20: 50 * qos.Gbps, 21: 400 * qos.Gbps,
-	22: 600 * qos.Gbps, 23: 800 * qos.Gbps, 24: 1200 * qos.Gbps,
-}
-
-// rateCode returns the code of r, or 0, which means the port's own speed.
-func rateCode(r qos.Rate) uint8 {
-	for code, rate := range rates {
-		if rate == r {
-			return uint8(code)
-		}
-	}
-	return 0
-}
 
 // decodePath returns the kernel's path in the public form.
 func decodePath(r *ffi.PathRec) *provider.InfiniBandPath {
-	p := &provider.InfiniBandPath{
+	return &provider.InfiniBandPath{
 		SourceGID:      netip.AddrFrom16(r.SGID),
 		DestinationGID: netip.AddrFrom16(r.DGID),
 		SourceLID:      binary.BigEndian.Uint16(r.SLID[:]),
@@ -40,17 +21,35 @@ func decodePath(r *ffi.PathRec) *provider.InfiniBandPath {
 		ServiceLevel:   r.SL,
 		TrafficClass:   r.TrafficClass,
 		HopLimit:       r.HopLimit,
-		MTU:            mad.MTU(r.MTU).Bytes(),
+		MTU:            samad.MTU(r.MTU).Bytes(),
+		Rate:           samad.Rate(r.Rate).Speed(),
 		PacketLifetime: r.Lifetime,
 	}
-	if int(r.Rate) < len(rates) {
-		p.Rate = rates[r.Rate]
-	}
-	return p
 }
 
-// encodePath returns the value of the option that makes the kernel use a path.
+// encodePath returns the value of the option that makes the kernel use a path that
+// the caller chose.
 func encodePath(p *provider.InfiniBandPath, flowLabel uint32) *ffi.PathData {
+	r := ffi.PathRec{
+		SGID:         p.SourceGID.As16(),
+		DGID:         p.DestinationGID.As16(),
+		HopLimit:     p.HopLimit,
+		TrafficClass: p.TrafficClass,
+		SL:           p.ServiceLevel,
+		MTU:          uint8(samad.MTUWithin(p.MTU)),
+		Rate:         uint8(samad.RateOf(p.Rate)), // 0 means the port's own speed
+		Lifetime:     p.PacketLifetime,
+	}
+	binary.BigEndian.PutUint16(r.SLID[:], p.SourceLID)
+	binary.BigEndian.PutUint16(r.DLID[:], p.DestinationLID)
+	binary.BigEndian.PutUint16(r.PKey[:], p.PartitionKey)
+	return encodeRecord(&r, flowLabel)
+}
+
+// encodeRecord returns the value of the option that makes the kernel use r. The codes
+// of the MTU and the rate pass through as they are, even those that this package does
+// not know. flowLabel replaces r's, unless it is zero.
+func encodeRecord(r *ffi.PathRec, flowLabel uint32) *ffi.PathData {
 	const (
 		exactly    = 2 << 6 // the selector in the top bits of the MTU, the rate and the lifetime
 		reversible = 1 << 7
@@ -58,18 +57,19 @@ func encodePath(p *provider.InfiniBandPath, flowLabel uint32) *ffi.PathData {
 	)
 	d := &ffi.PathData{
 		Flags:        ffi.PrimaryPath,
-		SGID:         p.SourceGID.As16(),
-		DGID:         p.DestinationGID.As16(),
-		TrafficClass: p.TrafficClass,
+		SGID:         r.SGID,
+		DGID:         r.DGID,
+		SLID:         r.SLID,
+		DLID:         r.DLID,
+		PKey:         r.PKey,
+		TrafficClass: r.TrafficClass,
 		Reversible:   reversible | numPaths,
-		MTU:          exactly | uint8(mad.MTUWithin(p.MTU)),
-		Rate:         exactly | rateCode(p.Rate),
-		Lifetime:     exactly | p.PacketLifetime&0x3f,
+		ClassAndSL:   [2]byte{1: r.SL & 0xf}, // the QoS class matters only in a query
+		MTU:          exactly | r.MTU,
+		Rate:         exactly | r.Rate,
+		Lifetime:     exactly | r.Lifetime&0x3f,
 	}
-	binary.BigEndian.PutUint16(d.SLID[:], p.SourceLID)
-	binary.BigEndian.PutUint16(d.DLID[:], p.DestinationLID)
-	binary.BigEndian.PutUint32(d.FlowAndHops[:], (flowLabel&0xfffff)<<8|uint32(p.HopLimit))
-	binary.BigEndian.PutUint16(d.PKey[:], p.PartitionKey)
-	binary.BigEndian.PutUint16(d.ClassAndSL[:], p.QoSClass<<4|uint16(p.ServiceLevel&0xf))
+	flowLabel = cmp.Or(flowLabel, binary.BigEndian.Uint32(r.FlowLabel[:]))
+	binary.BigEndian.PutUint32(d.FlowAndHops[:], (flowLabel&0xfffff)<<8|uint32(r.HopLimit))
 	return d
 }

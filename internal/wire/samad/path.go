@@ -4,7 +4,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
@@ -23,7 +22,7 @@ type PathRecord struct {
 	QoSClass     uint16
 	ServiceLevel uint8
 	// MTU, Rate and PacketLifetime are written with the selector "exactly".
-	MTU            mad.MTU
+	MTU            MTU
 	Rate           Rate
 	PacketLifetime uint8
 	// Preference is lower for better paths.
@@ -89,11 +88,35 @@ func (PathRecord) decode(b []byte) PathRecord {
 		PartitionKey:   be.Uint16(b[50:]),
 		QoSClass:       be.Uint16(b[52:]) >> 4,
 		ServiceLevel:   b[53] & 0xf,
-		MTU:            mad.MTU(b[54] & selectedValue),
+		MTU:            MTU(b[54] & selectedValue),
 		Rate:           Rate(b[55] & selectedValue),
 		PacketLifetime: b[56] & selectedValue,
 		Preference:     b[57],
 	}
+}
+
+// An MTU is the code of a path's largest payload. It has InfiniBand's five codes,
+// and two more that only Omni-Path uses.
+type MTU uint8
+
+// mtuBytes holds each code's size.
+var mtuBytes = []int{0, 256, 512, 1024, 2048, 4096, 8192, 10240}
+
+// MTUWithin returns the code of the largest MTU that is at most n bytes, or 0.
+func MTUWithin(n int) MTU {
+	m := MTU(len(mtuBytes) - 1)
+	for m > 0 && m.Bytes() > n {
+		m--
+	}
+	return m
+}
+
+// Bytes returns the size, or 0 if the code is unknown.
+func (m MTU) Bytes() int {
+	if int(m) >= len(mtuBytes) {
+		return 0
+	}
+	return mtuBytes[m]
 }
 
 // A Rate is the code of a path's nominal speed.

@@ -8,7 +8,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
@@ -18,7 +17,7 @@ var (
 	path = PathRecord{
 		ServiceID: 0x01061b59, DGID: gidB, SGID: gidA, DLID: 29, SLID: 12, FlowLabel: 0xabcde, HopLimit: 7,
 		TrafficClass: 0x48, Reversible: true, NumPaths: 5, PartitionKey: 0x8001, QoSClass: 0x123, ServiceLevel: 4,
-		MTU: mad.MTU2048, Rate: 15, PacketLifetime: 18, Preference: 2,
+		MTU: MTUWithin(2048), Rate: 15, PacketLifetime: 18, Preference: 2,
 	}
 	samples = []Record{
 		path,

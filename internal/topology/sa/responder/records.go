@@ -3,7 +3,6 @@ package responder
 import (
 	"encoding/binary"
 
-	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
 	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -150,7 +149,7 @@ func (s snapshot) paths(want samad.PathRecord, r request) (records []samad.Recor
 				continue
 			}
 			p.Rate = samad.RateOf(max(capped(rate, policy.Rate), minRate))
-			p.MTU = mad.MTUWithin(capped(mtu, policy.MTU))
+			p.MTU = samad.MTUWithin(capped(mtu, policy.MTU))
 			p.ServiceLevel = policy.ServiceLevel
 			p.PacketLifetime = policy.PacketLifetime
 			p.Reversible = true
