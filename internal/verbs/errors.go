@@ -2,6 +2,7 @@ package verbs
 
 import (
 	"errors"
+	"fmt"
 	"syscall"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/errkind"
@@ -15,6 +16,9 @@ import (
 var (
 	// ErrNoDevice means that the provider has nothing that serves the address.
 	ErrNoDevice = errors.New("no RDMA device")
+	// ErrHostHasNone is the ErrNoDevice of a provider that has no port on this host at
+	// all. A failed dial mentions it only if no other provider has a reason to give.
+	ErrHostHasNone = fmt.Errorf("%w", ErrNoDevice)
 	// ErrUnreachable means that the peer could not be found or did not answer.
 	ErrUnreachable = errkind.New("peer unreachable", syscall.EHOSTUNREACH)
 	// ErrNoListener matches a *RejectError that no application made.
@@ -77,6 +81,42 @@ func CheckSize(what string, size, limit int) error {
 	}
 	return nil
 }
+
+// NoFreePort returns the error for an errno that, in the call that gave it, means
+// that the system could not choose a local port.
+func NoFreePort(errno error) error {
+	return fmt.Errorf("no local port is free (%w); close connections, or widen net.ipv4.ip_local_port_range", errno)
+}
+
+// ExplainShortage adds the remedy to an error that matches EMFILE or ENFILE, and returns
+// any other as it is.
+func ExplainShortage(err error) error {
+	if _, explained := errors.AsType[shortageError](err); explained || DescriptorShortage(err) == nil {
+		return err
+	}
+	return shortageError{err}
+}
+
+type shortageError struct{ error }
+
+func (e shortageError) Error() string {
+	if errors.Is(e.error, syscall.EMFILE) {
+		return e.error.Error() + "; raise ulimit -n"
+	}
+	return e.error.Error() + "; raise the sysctl fs.file-max"
+}
+
+func (e shortageError) Unwrap() error { return e.error }
+
+// A WaitError is a timeout or a cancellation, with what the back end knows of the wait
+// that it ended. A caller that replaces Err with a better reason keeps Detail.
+type WaitError struct {
+	Err    error
+	Detail string
+}
+
+func (e *WaitError) Error() string { return e.Err.Error() + ": " + e.Detail }
+func (e *WaitError) Unwrap() error { return e.Err }
 
 // Transient marks err as one that may not happen on another attempt, such as an
 // address resolution that timed out.

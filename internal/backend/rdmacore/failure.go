@@ -14,7 +14,7 @@ import (
 // specific cause may follow.
 var (
 	errFlushed = fmt.Errorf("%w: the device stopped the queue pair without a reason, "+
-		"as it does when the peer names memory wrongly", verbs.ErrAccess)
+		"as it does when the peer names memory wrongly, or when it cannot send to the peer", verbs.ErrAccess)
 	errStreamEnded = fmt.Errorf("%w: it closed the connection, or one end refused the other's request",
 		verbs.ErrDisconnected)
 )
@@ -61,7 +61,11 @@ func completionError(wc *ffi.WC, iwarp bool, q *quirks) error {
 	case ffi.WCBadResponse:
 		return fmt.Errorf("%w: the peer's answer fits no request", verbs.ErrProtocol)
 	}
-	return &deviceError{fmt.Sprintf("work completion status %d, vendor code %#x", wc.Status, wc.VendorErr)}
+	report := fmt.Sprintf("work completion status %d, vendor code %#x", wc.Status, wc.VendorErr)
+	if wc.Status == ffi.WCLocalOperation {
+		report = "it could not send a request (" + report + ")"
+	}
+	return &deviceError{report}
 }
 
 // asyncError returns the cause of an event that names a queue, or nil if the event
@@ -76,9 +80,9 @@ func asyncError(kind uint32, q *quirks) error {
 	case ffi.AsyncRequestError:
 		return fmt.Errorf("%w: the device refused a request of the peer's", verbs.ErrProtocol)
 	case ffi.AsyncQPFatal:
-		return &deviceError{"fatal queue pair error"}
+		return &deviceError{"a fatal queue pair error: its own fault, the peer's, or on iWARP a timeout of TCP"}
 	case ffi.AsyncCQError:
-		return &deviceError{"completion queue overrun"}
+		return &deviceError{"a completion queue overflowed, or could not be written"}
 	}
 	return nil
 }
@@ -92,20 +96,40 @@ func (e *deviceError) Error() string {
 
 func (e *deviceError) Unwrap() error { return verbs.ErrProtocol }
 
+// A localFault is a change on this host that ended a connection.
+type localFault string
+
+func localFaultf(format string, args ...any) error { return localFault(fmt.Sprintf(format, args...)) }
+
+func (f localFault) Error() string { return verbs.ErrPeerLost.Error() + ": " + string(f) }
+func (localFault) Unwrap() error   { return verbs.ErrPeerLost }
+
+// mayBeLocalFault reports whether cause is one that a localFault could be behind.
+func mayBeLocalFault(cause error) bool {
+	return isUnexplained(cause) || errors.Is(cause, verbs.ErrPeerLost)
+}
+
+func isUnexplained(err error) bool {
+	_, ok := errors.AsType[*deviceError](err)
+	return ok || err == errFlushed
+}
+
 // moreSpecific reports whether next should replace cause, which came first. One
 // fault is reported by completions, by device events and by the connection
 // manager, in any order.
 func moreSpecific(next, cause error) bool { return specificity(next) > specificity(cause) }
 
 func specificity(err error) int {
-	_, unexplained := errors.AsType[*deviceError](err)
+	_, local := errors.AsType[localFault](err)
 	switch {
 	case errors.Is(err, verbs.ErrDisconnected):
 		return 0
-	case err == errFlushed || unexplained:
+	case isUnexplained(err):
 		return 1
-	case errors.Is(err, verbs.ErrDeviceRemoved):
+	case local:
 		return 3
+	case errors.Is(err, verbs.ErrDeviceRemoved):
+		return 4
 	}
 	return 2
 }
