@@ -87,6 +87,7 @@ func quirksOf(iwarp bool, d driver) quirks {
 		q.retriesForever = true
 		q.contextBlocksRemoval = true
 	}
+	q.addLabWorkarounds(iwarp)
 	return q
 }
 

@@ -4,7 +4,8 @@
 // rest is built for 64-bit Linux with cgo or the tag rdmadevice, because
 // importing purego is enough to make a program dynamically linked:
 //
-//   - library.go loads the libraries.
+//   - library.go loads the libraries. In lab builds, layer_lab.go puts the strict
+//     layer of internal/test/adapters in front of them.
 //   - call.go makes foreign calls, and bounds how many threads they hold.
 //   - verbs.go and cm.go have a Go function for each C function.
 //   - hotcall*.go make the data path's calls, which allocate nothing.

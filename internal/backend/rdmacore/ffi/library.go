@@ -115,7 +115,7 @@ func (l library) load() error {
 		if err != nil && name != l.optional {
 			return fmt.Errorf("%w: %s lacks %s; install a newer rdma-core", verbs.ErrNoDevice, l.name, name)
 		}
-		*f = function(address)
+		*f = function(Interpose(name, address))
 	}
 	return nil
 }
