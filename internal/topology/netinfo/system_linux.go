@@ -65,6 +65,9 @@ func Pin(fd uintptr, path provider.Path) error {
 	if errors.Is(err, unix.ENODEV) {
 		err = verbs.ErrStalePath
 	}
+	if errors.Is(err, unix.EPERM) {
+		err = fmt.Errorf("%w (it needs CAP_NET_RAW before Linux 5.7, and in a VRF)", err)
+	}
 	if err != nil {
 		return fmt.Errorf("bind to interface %q: %w", path.Interface, err)
 	}
