@@ -148,7 +148,7 @@ func (q *activeQP) Connect(ctx context.Context, params verbs.Params) (answer ver
 		defer h.endLocked()
 		answer, err = q.requestLocked(h, q.localParams(params))
 		if err == nil {
-			err = h.verifyMTULocked(false)
+			err = h.verifyMTULocked()
 		}
 		if err != nil {
 			q.failLocked(err)

@@ -13,6 +13,10 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
+// declaredAckDelay is what Linux is told to add to its ACK timeout. It allows for a
+// timer that fires late.
+const declaredAckDelay = 4 * rc.MaxAckDelay
+
 // localParams returns what this end tells the peer in the handshake.
 func (q *qp) localParams(params verbs.Params) cm.Params {
 	t := q.timers.effective.QP
@@ -26,6 +30,7 @@ func (q *qp) localParams(params verbs.Params) cm.Params {
 		RNRRetries:     uint8(max(t.RNRRetries, 0)),
 		Retries:        uint8(max(t.Retries, 0)),
 		AckTimeout:     qos.Exponent(t.AckTimeout),
+		AckDelay:       qos.Exponent(declaredAckDelay),
 	}
 }
 

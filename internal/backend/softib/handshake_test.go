@@ -6,9 +6,12 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib/rc"
 	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
+	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
+	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // The identifiers of a process's connections vary in every bit, and not by a fixed step.
@@ -35,5 +38,19 @@ func TestIdentifiersAreUnpredictable(t *testing.T) {
 			require.EqualValues(t, ib.Mask24, varied&ib.Mask24, name)
 			require.Greater(t, len(steps), count-4, name)
 		}
+	})
+}
+
+// Linux adds the delay that a REP declares to its ACK timeout.
+func TestREPDeclaresTheACKDelay(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := newNetwork(t)
+		s, _, _ := n.setup()
+		conformance.Connect(t, s)
+		_, msg, err := mad.Decode(n.sent()[1].Payload)
+		require.NoError(t, err)
+		declared := qos.Timeout(msg.(*mad.REP).AckDelay)
+		require.Greater(t, declared, 2*rc.MaxAckDelay)
+		require.Less(t, declared, 8*rc.MaxAckDelay)
 	})
 }

@@ -39,6 +39,8 @@ type network struct {
 	t *testing.T
 	// delay is the time from Send to arrival.
 	delay time.Duration
+	// hiddenMTU is as in softib.PortInfo.
+	hiddenMTU bool
 
 	mu    sync.Mutex
 	ports map[netip.Addr]*port
@@ -125,8 +127,8 @@ type port struct {
 	lastSend            chan struct{} // closed when the packets of the last Send have arrived
 }
 
-func (*port) Info() softib.PortInfo {
-	return softib.PortInfo{MTU: mtu, Capacity: capacity, Batch: 65000, Direct: true}
+func (p *port) Info() softib.PortInfo {
+	return softib.PortInfo{MTU: mtu, Capacity: capacity, Batch: 65000, Direct: true, HiddenMTU: p.network.hiddenMTU}
 }
 
 func (p *port) Overflows() uint32 { return p.overflows.Load() }

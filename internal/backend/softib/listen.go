@@ -220,7 +220,7 @@ func (r *request) Accept(ctx context.Context, params verbs.Params) error {
 		err = h.waitLocked(func() bool { return q.established })
 		// Another rdmaconn peer probes the MTU itself when it dials.
 		if err == nil && q.peer != nil && !q.peerIsOurStackLocked() {
-			err = h.verifyMTULocked(true)
+			err = h.verifyMTULocked()
 		}
 		if err != nil {
 			q.failLocked(err)

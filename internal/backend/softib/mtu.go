@@ -55,44 +55,45 @@ func (p *port) routeMTU(r Route) int {
 // verifyMTULocked checks that full-sized packets reach the peer. Nothing else would
 // show that they do not: Linux accepts any MTU, and a switch drops long frames
 // silently. It releases port.mu while it waits for ACKs.
-func (h handshake) verifyMTULocked(accepting bool) error {
+func (h handshake) verifyMTULocked() error {
 	q := h.q
 	p := q.port
 	if !p.info.HiddenMTU || q.mtu <= safeMTU || p.lastProbe(q.route.Addr).mtu >= q.mtu {
 		return nil
 	}
-	passed, err := h.probeMTULocked(q.mtu)
-	if passed || err != nil {
-		if q.rc.LargestPayload() == q.mtu {
-			p.recordProbe(q.route.Addr, probedMTU{mtu: q.mtu})
-		}
+	_, err := h.probeMTULocked(q.mtu)
+	if q.rc.LargestPayload() == q.mtu {
+		p.recordProbe(q.route.Addr, probedMTU{mtu: q.mtu})
 		return err
 	}
-	// A limit locks out a dialer that cannot lower its MTU, such as Linux. So first make
-	// sure that the dialer answers probes at all.
-	if accepting {
-		passed, err = h.probeMTULocked(ib.MinMTU)
-		if !passed || err != nil || q.rc.Err() != nil {
-			return err
-		}
+	if err != nil {
+		return err
+	}
+	// A limit slows later connections, and locks out a dialer that cannot lower its MTU,
+	// such as Linux. So first make sure that the peer answers probes at all.
+	answered, err := h.probeMTULocked(ib.MinMTU)
+	if !answered || err != nil || q.rc.Err() != nil {
+		return err
 	}
 	p.recordProbe(q.route.Addr, probedMTU{mtu: safeMTU, isLimit: true})
 	return verbs.Transient(fmt.Errorf("%w: small packets reach %v but those of the MTU, %d bytes, do not; "+
 		"later connections are limited to %d", verbs.ErrUnreachable, q.route.Addr, q.mtu, safeMTU))
 }
 
-// probeMTULocked reports whether packets of the given size reach the peer. The probe
-// also passes if the peer has already disconnected, because a quick Close is not a
-// failure of the handshake. It releases port.mu while it waits for ACKs.
-func (h handshake) probeMTULocked(size int) (passed bool, err error) {
+// probeMTULocked reports whether the peer answers packets of the given size. It is no
+// error if the peer has already disconnected, because a quick Close is not a failure of
+// the handshake. It releases port.mu while it waits for ACKs.
+func (h handshake) probeMTULocked(size int) (answered bool, err error) {
 	rc := &h.q.rc
-	for i := 0; i < maxMTUProbes && err == nil && !passed; i++ {
+	for i := 0; i < maxMTUProbes && !answered && rc.Err() == nil; i++ {
 		rc.ProbeMTU(h.q.port.now, size)
-		err = h.waitLocked(func() bool { return !rc.Busy() })
-		passed = rc.LargestPayload() >= size || errors.Is(rc.Err(), verbs.ErrDisconnected)
-		if !passed && err == nil {
-			err = rc.Err()
-		}
+		_ = h.waitLocked(func() (ended bool) { // Its error is the queue pair's.
+			ended, answered = rc.MTUProbeResult()
+			return ended
+		})
 	}
-	return passed, err
+	if errors.Is(rc.Err(), verbs.ErrDisconnected) {
+		return answered, nil
+	}
+	return answered, rc.Err()
 }

@@ -7,17 +7,29 @@ import (
 )
 
 // The GUID of each port of this package starts with the 24 bits of guidPrefix, by which
-// two ends recognise each other. The prefix has the locally administered bit set, so
-// no vendor's GUID has it.
+// two ends recognise each other. The prefix has the locally administered bit set, so no
+// vendor assigns it. But a driver that makes a GUID of a MAC address sets that bit too,
+// and puts macFiller after the prefix.
 const (
 	guidPrefix     = 0x72dac1
 	guidRandomBits = 40
+	macFiller      = 0xfffe
+	macFillerShift = 24
 )
 
-func newGUID(random uint64) uint64 { return guidPrefix<<guidRandomBits | random>>(64-guidRandomBits) }
+func newGUID(random uint64) uint64 {
+	guid := guidPrefix<<guidRandomBits | random>>(64-guidRandomBits)
+	if isMadeOfMAC(guid) {
+		guid ^= 1 << macFillerShift
+	}
+	return guid
+}
+
+func hasOurPrefix(guid uint64) bool { return guid>>guidRandomBits == guidPrefix }
+func isMadeOfMAC(guid uint64) bool  { return uint16(guid>>macFillerShift) == macFiller }
 
 // isOurStack reports whether the port with the given GUID runs this package.
-func isOurStack(guid uint64) bool { return guid>>guidRandomBits == guidPrefix }
+func isOurStack(guid uint64) bool { return hasOurPrefix(guid) && !isMadeOfMAC(guid) }
 
 // signalsOf returns the version of the signals to use with a peer. Each end offers its
 // latest in the Q_Key of its REQ or REP, where the first release has 0.

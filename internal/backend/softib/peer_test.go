@@ -15,3 +15,9 @@ func TestSignalsAreNegotiatedDown(t *testing.T) {
 		require.Equal(t, rc.NoSignals, signalsOf(1, qkey))
 	}
 }
+
+func TestGUIDMadeOfAMACIsNotOurs(t *testing.T) {
+	const ofMAC = 0x72dac1_fffe_123456 // of 70:da:c1:12:34:56
+	require.False(t, isOurStack(ofMAC))
+	require.True(t, isOurStack(newGUID(0xfffe_123456<<24)))
+}

@@ -174,9 +174,12 @@ func (q *qp) peerIsOurStackLocked() bool { return q.peer != nil && isOurStack(q.
 func (q *qp) disconnectLocked() {
 	p := q.port
 	if q.conn != nil {
-		if q.peerIsOurStackLocked() {
-			// The DREQ says how much has arrived, in case the last ACK is lost.
+		// The DREQ says how much has arrived, in case the last ACK is lost. The first release
+		// relies on that, and its random GUID may look like one made of a MAC address.
+		if q.peer != nil && hasOurPrefix(q.peer.key.guid) {
 			q.conn.DisconnectData = binary.BigEndian.AppendUint32(nil, q.rc.ExpectedPSN())
+		}
+		if q.peerIsOurStackLocked() {
 			// While other connections to the peer answer its keepalives, it would be slow
 			// to notice that this one has gone. So the DREQ must not give up before they do.
 			key := q.peer.key

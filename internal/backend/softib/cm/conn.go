@@ -24,6 +24,9 @@ type Params struct {
 	// RNRRetries, Retries and the exponent AckTimeout are settings for the other end's
 	// queue pair. Only a REQ carries the last two.
 	RNRRetries, Retries, AckTimeout uint8
+	// AckDelay is the exponent of the longest time that the sender takes to acknowledge a
+	// packet. Only a REP carries it, and it is not kept from one that arrives.
+	AckDelay uint8
 	// QKey has no meaning for a reliable connection, and is only passed on.
 	QKey uint32
 	// Data is the private data. It arrives padded with zeros.

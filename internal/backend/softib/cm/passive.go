@@ -89,6 +89,7 @@ func (c *Conn) Accept(now time.Time, p Params, timers qos.CMTimers, h Handler) e
 		PSN:                p.PSN,
 		QKey:               p.QKey,
 		RNRRetries:         p.RNRRetries,
+		AckDelay:           p.AckDelay,
 		ResponderResources: p.ResponderDepth,
 		InitiatorDepth:     p.InitiatorDepth,
 	}

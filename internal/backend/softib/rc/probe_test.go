@@ -22,7 +22,13 @@ func TestProbeMTU(t *testing.T) {
 		l.b.receive(mtu)
 		for range 4 {
 			l.a.ProbeMTU(l.now, mtu)
-			l.finish()
+			ended, answered := false, false
+			for !ended {
+				l.run(oneWay)
+				ended, answered = l.a.MTUProbeResult()
+			}
+			require.NoError(t, l.a.Err())
+			require.Equal(t, !narrow, answered)
 			require.Equal(t, !narrow, l.a.LargestPayload() == mtu)
 		}
 		require.NotZero(t, l.a.stats.Timeouts)

@@ -48,6 +48,7 @@ type Params struct {
 	// at the cost of one packet. It is zero if the link has no segmentation offload.
 	BatchBytes int
 	// InitiatorDepth bounds the local Reads in flight, and ResponderDepth the peer's.
+	// Unless the peer runs this package, they are rounded down and up to powers of two.
 	InitiatorDepth, ResponderDepth int
 	Timers
 }
@@ -109,10 +110,14 @@ func (q *QP) Init(host Host, domain *softmem.Domain, stats *Stats) {
 	q.retransmitAt = Never
 	q.nextBurstAt = Never
 	q.share.pacedUntil = Never
+	q.mtuProbe.checkAt = Never
 }
 
 // Start opens the connection.
 func (q *QP) Start(now time.Duration, p Params) {
+	if !p.Peer.isOurStack() {
+		p.InitiatorDepth, p.ResponderDepth = roundDepths(p.InitiatorDepth, p.ResponderDepth)
+	}
 	q.params = p
 	first := seqOffset + uint64(p.SendPSN&ib.Mask24)
 	q.acked, q.next, q.sentEnd, q.postedEnd = first, first, first, first
@@ -185,7 +190,7 @@ func (q *QP) Flush(now time.Duration) {
 // Deadline returns when Expire is next due, or Never.
 func (q *QP) Deadline() time.Duration {
 	if !q.Busy() {
-		return q.nextBurstAt
+		return min(q.nextBurstAt, q.mtuProbe.checkAt)
 	}
 	return min(q.nextBurstAt, q.retransmitAt, q.share.pacedUntil, q.giveUpAt())
 }
@@ -194,6 +199,10 @@ func (q *QP) Deadline() time.Duration {
 func (q *QP) Expire(now time.Duration) {
 	if now >= q.nextBurstAt {
 		q.answerReads(now)
+	}
+	if now >= q.mtuProbe.checkAt {
+		q.mtuProbe.checkAt = Never
+		q.Probe(now, now)
 	}
 	q.share.pacedUntil = Never // Flush sets it again if the queue pair must still wait.
 	if q.Busy() {
@@ -250,6 +259,7 @@ func (q *QP) Fail(err error) {
 	q.reads = ring.Queue[peerRead]{}
 	q.unansweredReads = 0
 	q.nextBurstAt = Never
+	q.mtuProbe.checkAt = Never
 	q.ack.due = ackNone
 }
 

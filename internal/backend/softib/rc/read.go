@@ -2,6 +2,7 @@ package rc
 
 import (
 	"fmt"
+	"math/bits"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
@@ -20,6 +21,19 @@ const (
 	maxUnpacedRead    = 256 << 10
 	readBurstInterval = 250 * time.Microsecond
 )
+
+// roundDepths allows for adapters, which keep a read depth as a power of two. Their drivers
+// round the depth up for the requester (mlx5, mlx4 and hns), and some have rounded it down
+// for the responder.
+func roundDepths(initiator, responder int) (int, int) {
+	if initiator > 0 {
+		initiator = 1 << (bits.Len(uint(initiator)) - 1)
+	}
+	if responder > 0 {
+		responder = 1 << bits.Len(uint(responder-1))
+	}
+	return initiator, responder
+}
 
 // A peerRead is a Read request from the peer.
 type peerRead struct {

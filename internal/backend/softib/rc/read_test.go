@@ -7,6 +7,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/softib/rc"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
@@ -57,5 +58,41 @@ func TestLongReads(t *testing.T) {
 		l.b.Input(0, &ib.Packet{Opcode: ib.WriteOnly, PSN: 1000 + packets, AckRequest: true})
 		l.run(time.Second)
 		require.Equal(t, packets, slices.Index(l.b.opcodes(), ib.Acknowledge))
+	})
+}
+
+// An adapter that was told a depth of 6 may have 8 Reads in flight, or serve only 4.
+func TestDepthsAllowForRounding(t *testing.T) {
+	o := defaults()
+	o.InitiatorDepth, o.ResponderDepth = 6, 6
+	eightReads := func(packets uint32) (*link, *verbs.Region) {
+		l := newLink(t, o)
+		r := l.b.expose(randomBytes(int(packets) * mtu))
+		for i := range uint32(8) {
+			l.b.Input(0, longRead(1000+i*packets, r))
+		}
+		return l, r
+	}
+	t.Run("Served", func(t *testing.T) {
+		l, r := eightReads(1024)
+		require.NoError(t, l.b.Err())
+		l.b.Input(0, longRead(1000+8*1024, r))
+		require.ErrorIs(t, l.b.Err(), verbs.ErrProtocol)
+	})
+	t.Run("Remembered", func(t *testing.T) {
+		l, r := eightReads(1)
+		l.b.sent = nil
+		l.b.Input(0, longRead(1000, r))
+		require.Equal(t, []ib.Opcode{ib.ReadResponseOnly}, l.b.opcodes())
+	})
+	t.Run("Asked", func(t *testing.T) {
+		for signals, want := range map[rc.Signals]int{rc.NoSignals: 4, rc.Latest: 6} {
+			o.signals = signals
+			l := newLink(t, o)
+			read := rdma(verbs.OpRead, make([]byte, 1), l.b.expose(randomBytes(1)))
+			l.a.post(slices.Repeat([]verbs.SendWR{read}, 8)...)
+			require.Len(t, l.a.sent, want)
+			l.finish()
+		}
 	})
 }

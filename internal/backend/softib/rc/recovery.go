@@ -68,6 +68,7 @@ func (q *QP) handleDuplicateResponse(now time.Duration, seq uint64, isAck bool) 
 	repeatsLastAck := isAck && seq+1 == q.acked
 	if repeatsLastAck && q.mtuProbe.size > 0 && q.mtuProbe.staleAcks == 0 {
 		q.largestPayload = max(q.largestPayload, q.mtuProbe.size)
+		q.mtuProbe.onAnswer()
 		return
 	}
 	q.stats.Duplicates++

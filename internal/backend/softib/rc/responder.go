@@ -117,7 +117,7 @@ func (q *QP) handleRequest(now time.Duration, p *ib.Packet) {
 			q.ack.nakSent = false
 		}
 		if p.AckRequest && p.Opcode == ib.WriteOnlyImm {
-			q.SendAck() // This may be an MTU probe, which needs an ACK of its own.
+			q.SendAck() // The first release's MTU probe needs an ACK of its own.
 		}
 	}
 }
