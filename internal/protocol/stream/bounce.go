@@ -17,6 +17,7 @@ type bounceBuffer struct {
 	// growRequests counts the times that a writer has found the buffer full at its
 	// current size, while it was allowed to grow.
 	growRequests int
+	growing      bool // a larger buffer is being registered
 	retired      []retiredRegion
 }
 
@@ -33,32 +34,34 @@ func (b *bounceBuffer) next(q *sendQueue) verbs.Segment {
 	return verbs.Segment{Buf: buf[int(q.posted.bytes)&(len(buf)-1):], Key: b.current.Key}
 }
 
-// grow is called when a writer finds the buffer full, and reports whether it is
-// now larger.
-func (b *bounceBuffer) grow(q *sendQueue) bool {
+// grow is called when a writer finds the buffer full. The buffer may become larger
+// before grow returns, or later.
+func (b *bounceBuffer) grow(q *sendQueue) {
 	limit := min(b.maxSize, b.account.share())
-	size := len(b.current.Buf) * growthFactor
-	if size > limit {
+	size := max(len(b.current.Buf), baseBounce) * growthFactor
+	for size > limit {
 		size /= 2
 	}
-	if size > limit {
-		return false
+	if size <= len(b.current.Buf) || b.growing {
+		return
 	}
 	// A registration that has failed is too costly to try again at every wait.
 	const retryEvery = 64
 	b.growRequests++
 	if b.growRequests%retryEvery != 1 {
-		return false
+		return
 	}
-	region := b.account.alloc(size, 0)
-	if region == nil {
-		return false
-	}
-	b.shrink(q)
-	b.grown = region
-	b.current = region.Segment(0, size)
-	q.setBounceSize(size)
-	return true
+	b.growing = true
+	b.account.alloc(size, 0, func(region *verbs.Region) {
+		b.growing = false
+		if region != nil {
+			// Held data still fits in one piece, because size is a multiple of the old size.
+			b.shrink(q)
+			b.grown = region
+			b.current = region.Segment(0, size)
+			q.setBounceSize(size)
+		}
+	})
 }
 
 // shrink returns to the base memory. Requests may still be in flight from it, but

@@ -43,18 +43,19 @@ type account struct {
 	// activeLimit bounds the memory of the active streams, and totalLimit that of all.
 	activeLimit, totalLimit int64
 	domain                  verbs.Domain
+	device                  *deviceCalls
 	regions                 int64 // how many the stream may grow: a window, and perhaps a bounce buffer
 
-	held int64
+	held int64 // it includes memory that is being registered or freed
 	// active means that the stream is counted in budget.holders. Otherwise held is
 	// counted in budget.paused.
 	active bool
 }
 
-func newAccount(qp verbs.QP) account {
+func newAccount(qp verbs.QP, device *deviceCalls) account {
 	a := account{
 		budget: &heapBudget, activeLimit: activeBudget, totalLimit: totalBudget,
-		domain: qp.Domain(), regions: 2,
+		domain: qp.Domain(), device: device, regions: 2,
 	}
 	if sendsDirectly(qp.Caps()) {
 		a.regions = 1
@@ -95,29 +96,44 @@ func (a *account) setActive(active bool) {
 	a.active = active
 }
 
-// alloc makes the stream active, and returns n bytes of registered memory, or nil if
-// the budget or the device refuses. That is not an error, because a stream works
-// with its base memory.
-func (a *account) alloc(n int, access verbs.Access) *verbs.Region {
+// alloc makes the stream active, and registers n bytes. It passes them to use, with
+// the lock held, before it returns or later. It passes nil if the budget or the device
+// refuses, which is not an error, because a stream works with its base memory.
+func (a *account) alloc(n int, access verbs.Access, use func(*verbs.Region)) {
 	a.setActive(true)
+	a.held += int64(n)
 	used := a.budget.used.Add(int64(n))
-	if used <= a.totalLimit && used-a.budget.paused.Load() <= a.activeLimit {
-		if r, err := a.domain.Alloc(n, access); err == nil {
-			a.held += int64(n)
-			return r
-		}
+	if used > a.totalLimit || used-a.budget.paused.Load() > a.activeLimit {
+		a.refund(n)
+		use(nil)
+		return
 	}
-	a.budget.used.Add(-int64(n))
-	return nil
+	var region *verbs.Region
+	a.device.run(func() { region, _ = a.domain.Alloc(n, access) }, func() {
+		switch {
+		case region == nil:
+			a.refund(n)
+		case a.device.conn.err != nil:
+			a.free(region)
+			region = nil
+		}
+		use(region)
+		a.device.useNewMemoryMayUnlock()
+	})
 }
 
+// free frees memory that alloc gave, before it returns or later.
 func (a *account) free(r *verbs.Region) {
 	n := len(r.Buf)
+	a.device.release(r.Close, func() { a.refund(n) })
+}
+
+// refund gives n bytes back to the budget.
+func (a *account) refund(n int) {
 	a.held -= int64(n)
 	if a.active {
 		a.budget.used.Add(-int64(n))
 	} else {
 		a.budget.releasePaused(n)
 	}
-	_ = r.Close() // it fails only if the device has gone
 }

@@ -69,10 +69,10 @@ func TestTheTotalBudgetHolds(t *testing.T) {
 		require.True(t, heapBudget.reservePaused(totalBudget-left))
 		defer heapBudget.releasePaused(totalBudget - left)
 		require.False(t, heapBudget.reservePaused(left+1))
-		account := newAccount(a)
+		account := &newConn(a, new(Config)).account
 		defer account.setActive(false)
-		require.Nil(t, account.alloc(left+1, verbs.RemoteWrite))
-		account.free(account.alloc(left, verbs.RemoteWrite))
+		account.alloc(left+1, verbs.RemoteWrite, func(r *verbs.Region) { require.Nil(t, r) })
+		account.alloc(left, verbs.RemoteWrite, account.free)
 	})
 }
 

@@ -202,6 +202,7 @@ func (cl *closer) Release() {
 	c.driver.Lock()
 	defer c.driver.Unlock()
 	c.fail(net.ErrClosed)
+	c.awaitRelease()
 }
 
 // Abort ends the stream at once. Another rdmaconn peer sees an error, not io.EOF.
@@ -219,4 +220,5 @@ func (c *Conn) Abort() {
 	}
 	c.markClosed()
 	c.fail(net.ErrClosed)
+	c.awaitRelease()
 }

@@ -16,6 +16,7 @@ type Conn struct {
 	peer    Hello
 	timeout time.Duration // the failure timeout
 	account account
+	device  deviceCalls
 
 	roundTrip roundTrip
 
@@ -31,6 +32,8 @@ type Conn struct {
 	committed bool
 	// err says why the queue pair is gone. It is set once, by fail.
 	err error
+	// qpClosed means that the queue pair touches no memory any more. It follows err.
+	qpClosed bool
 }
 
 // Stats are a stream's counters.
@@ -141,18 +144,21 @@ func (c *Conn) fail(err error) {
 	}
 	c.err = err
 	c.driver.Stop()
-	c.qp.Close()
 	c.idle.timer.stop()
 	c.spill.timer.stop()
 	c.out.held.timer.stop()
 	c.out.proofs.timer.stop()
-	c.releaseMemory()
+	c.device.release(c.qp.Close, func() {
+		c.qpClosed = true
+		c.releaseMemory()
+	})
 }
 
-// releaseMemory frees the memory of a failed stream. It does nothing while a call
-// is using that memory without the lock. That call runs it again when it is done.
+// releaseMemory frees the memory of a failed stream. It does nothing while the queue
+// pair is open, or a call is using that memory without the lock. It is run again when
+// either has ended.
 func (c *Conn) releaseMemory() {
-	if c.in.windowInUse || c.out.posting() || c.in.window.base.region == nil {
+	if !c.qpClosed || c.in.windowInUse || c.out.posting() || c.in.window.base.region == nil {
 		return
 	}
 	c.in.window.release(!c.closing.closed())

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"io"
+	"sync/atomic"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
@@ -28,10 +29,15 @@ func (c *Conn) CopyFrom(r io.Reader) (total int64, readErr, writeErr error) {
 	scratch := bufpool.Get(scratchLen)
 	defer scratch.Release()
 	mayRegister := !c.out.direct
+	var request *regionRequest
+	defer func() { c.abandon(request) }()
 	for {
 		if mayRegister && total >= guaranteedBuffer {
 			mayRegister = false
-			if region := c.allocCopyRegion(); region != nil {
+			request = c.requestCopyRegion()
+		}
+		if request != nil {
+			if region := request.region.Swap(nil); region != nil {
 				n, readErr, writeErr := c.copyThroughRegion(region, r)
 				total += n
 				if readErr != nil || writeErr != nil {
@@ -57,16 +63,43 @@ func unlessEOF(err error) error {
 	return err
 }
 
-// allocCopyRegion returns registered memory for copyThroughRegion, or nil. It takes
-// the lock.
-func (c *Conn) allocCopyRegion() *verbs.Region {
+// A regionRequest is for the memory of copyThroughRegion. The copy goes on without
+// that memory while it is being registered.
+type regionRequest struct {
+	region    atomic.Pointer[verbs.Region] // nil until it is ready, and once it is taken
+	abandoned bool                         // the stream's lock guards it
+}
+
+// requestCopyRegion starts to register memory for copyThroughRegion. It takes the lock.
+func (c *Conn) requestCopyRegion() *regionRequest {
 	c.driver.Lock()
 	defer c.driver.Unlock()
 	if c.err != nil {
 		return nil
 	}
 	defer c.scheduleIdleCheck()
-	return c.account.alloc(copyBuffers*copyBufferLen, 0)
+	r := new(regionRequest)
+	c.account.alloc(copyBuffers*copyBufferLen, 0, func(region *verbs.Region) {
+		if r.abandoned && region != nil {
+			c.account.free(region)
+			return
+		}
+		r.region.Store(region)
+	})
+	return r
+}
+
+// abandon frees the memory of r unless it has been taken. r may be nil. It takes the lock.
+func (c *Conn) abandon(r *regionRequest) {
+	if r == nil {
+		return
+	}
+	c.driver.Lock()
+	defer c.driver.Unlock()
+	r.abandoned = true
+	if region := r.region.Swap(nil); region != nil {
+		c.account.free(region)
+	}
 }
 
 // copyThroughRegion copies from r through region, and then frees region. It is

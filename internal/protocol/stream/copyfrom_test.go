@@ -7,6 +7,7 @@ import (
 	"os"
 	"testing"
 	"testing/iotest"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -32,7 +33,9 @@ func TestCopyFromSeesADeadlineThatPassedWhilePosting(t *testing.T) {
 		for i := range pieces {
 			pieces[i] = bytes.NewReader(make([]byte, minRegisteredWrite))
 		}
-		_, _, err := client.copyThroughRegion(client.allocCopyRegion(), io.MultiReader(pieces...))
+		request := client.requestCopyRegion()
+		synctest.Wait()
+		_, _, err := client.copyThroughRegion(request.region.Load(), io.MultiReader(pieces...))
 		require.Equal(t, os.ErrDeadlineExceeded, err)
 	})
 }

@@ -46,7 +46,7 @@
 //   - Receiving: read.go, receiver.go, recvqueue.go, window.go and placement.go.
 //   - Sending data: write.go, copyfrom.go, writeerror.go, hold.go, message.go, sender.go,
 //     sendqueue.go and bounce.go. Sending all else: control.go, proof.go and ping.go.
-//   - Memory: budget.go, growth.go, idle.go and spill.go.
+//   - Memory: budget.go, growth.go, idle.go, spill.go and devicecalls.go.
 //   - Time: roundtrip.go and timer.go.
 //   - The non-blocking API for package multipath: nonblocking.go.
 //   - Formats and constants: wire.go and limits.go.
@@ -61,7 +61,8 @@
 // The lock is dropped to wait, to post, to copy much data and to call other
 // people's code. Any state can change meanwhile, and the stream can fail. Methods
 // that may drop the lock have MayUnlock in their names, or say so in their
-// comments. The driver's Wait, Sleep and Enter drop it too.
+// comments. The driver's Wait, Sleep and Enter drop it too. It is never held while a
+// device registers memory, deregisters it or closes the queue pair.
 //
 // # Goroutines
 //
@@ -69,5 +70,6 @@
 // while there is no such call. If data is held and nobody is polling, one goroutine
 // polls until it has been sent. Four timers, in hold.go, proof.go, idle.go and
 // spill.go, run short checks. Conn.fail stops all of these. A close that package
-// closing finishes in the background has a goroutine there.
+// closing finishes in the background has a goroutine there. On a device, each
+// registration and deregistration has a goroutine, as has closing the queue pair.
 package stream

@@ -59,22 +59,39 @@ func (w *window) resize(busy bool) {
 	switch {
 	case size > 2*share:
 		want = size / growthFactor
-	case busy && min(size*growthFactor, w.maxSize) <= share:
-		want = min(size*growthFactor, w.maxSize)
-	case busy && size*2 <= min(share, w.maxSize):
-		want = size * 2
+	case busy:
+		want = w.largerSize(size, share)
 	}
-	if want == size {
+	if want == size || w.resizing {
 		return
 	}
 	if want <= baseWindow {
 		w.use(&w.base)
 		return
 	}
-	if region := w.account.alloc(want, verbs.RemoteWrite); region != nil {
-		n := w.chunkCount(want)
-		w.use(&chunkRing{region: region, chunkSize: want / n, chunks: n})
+	w.resizing = true
+	w.account.alloc(want, verbs.RemoteWrite, func(region *verbs.Region) {
+		w.resizing = false
+		if region != nil {
+			n := w.chunkCount(want)
+			w.use(&chunkRing{region: region, chunkSize: want / n, chunks: n})
+		}
+	})
+}
+
+// largerSize returns the next size of a busy window, or size if no larger one is within
+// limit. On a device the first step is longer, which saves a registration.
+func (w *window) largerSize(size, limit int) int {
+	factor := growthFactor
+	if !w.grown() && w.account.device.slow {
+		factor *= growthFactor
 	}
+	for ; factor > 1; factor /= 2 {
+		if larger := min(size*factor, w.maxSize); larger <= limit {
+			return larger
+		}
+	}
+	return size
 }
 
 // chunkCount returns the number of chunks into which a window of the given size is

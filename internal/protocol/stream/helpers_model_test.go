@@ -19,7 +19,7 @@ import (
 // The kinds of device that the stream must fit.
 var models = map[string]verbs.Caps{
 	"infiniband": {
-		Limits:   verbs.Limits{SendDepth: 128, RecvDepth: 128, MaxInline: 64},
+		Limits:   verbs.Limits{SendDepth: SendDepth, RecvDepth: 128, MaxInline: 64},
 		Features: verbs.Features{Immediate: true, Offloaded: true},
 	},
 	"iwarp": {
@@ -289,9 +289,31 @@ type countingDomain struct {
 	mu    sync.Mutex
 	sizes map[uint32]int
 	limit int
+	// allocs counts the calls of Alloc.
+	allocs int
+	// Each Alloc waits for allocGate and each Close for closeGate, unless it is nil.
+	allocGate, closeGate chan struct{}
+}
+
+// block makes the calls that pass through gate wait, until the result is called.
+func (d *countingDomain) block(gate *chan struct{}) (unblock func()) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	*gate = make(chan struct{})
+	return sync.OnceFunc(func() { close(*gate) })
+}
+
+func (d *countingDomain) pass(gate *chan struct{}) {
+	d.mu.Lock()
+	open := *gate
+	d.mu.Unlock()
+	if open != nil {
+		<-open
+	}
 }
 
 func (d *countingDomain) Alloc(n int, access verbs.Access) (*verbs.Region, error) {
+	d.pass(&d.allocGate)
 	if used := d.registered(); d.limit > 0 && used+n > d.limit {
 		return nil, &verbs.MemoryLimitError{Limit: int64(d.limit), Used: int64(used), Need: int64(n)}
 	}
@@ -305,8 +327,10 @@ func (d *countingDomain) Alloc(n int, access verbs.Access) (*verbs.Region, error
 		d.sizes = make(map[uint32]int)
 	}
 	d.sizes[r.LocalKey] = n
+	d.allocs++
 	revoke := r.Close
 	r.Close = func() error {
+		d.pass(&d.closeGate)
 		clear(r.Buf) // as unmapping would lose it
 		d.mu.Lock()
 		defer d.mu.Unlock()

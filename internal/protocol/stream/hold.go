@@ -59,7 +59,7 @@ func (s *sender) creditsScarce() bool { return s.credits() <= s.scarceCredits }
 
 // messagesScarce reports whether credits or places in the send queue are running out.
 func (s *sender) messagesScarce() bool {
-	return s.creditsScarce() || s.queue.freeSlots() < s.queue.depth/2
+	return s.creditsScarce() || s.queue.slotsScarce()
 }
 
 // worthJoining reports whether a write of size bytes is short enough to be joined.

@@ -92,7 +92,7 @@ func TestALoneWriteIsNeverHeld(t *testing.T) {
 		go server.CopyTo(io.Discard) //nolint:errcheck // it ends with the stream
 		// With the short gap, nobody polls between the writes.
 		for _, gap := range []time.Duration{100 * time.Microsecond, 100 * time.Millisecond} {
-			for range 3 * queueDepth {
+			for range 3 * RecvDepth {
 				_, err := client.Write(make([]byte, 100))
 				require.NoError(t, err)
 				require.Zero(t, heldBytes(client), "with gaps of %v", gap)

@@ -4,9 +4,12 @@ import "time"
 
 // Queues.
 const (
-	// queueDepth is the depth that a stream asks for, of both the send and the
-	// receive queue. minQueueDepth is the least that works.
-	queueDepth    = 128
+	// SendDepth and RecvDepth are the depths that a stream asks for. An adapter locks
+	// its queues in memory, and rounds their sizes up to a power of two. On mlx5 one
+	// more send would double the send queue's 32 KiB.
+	SendDepth = 100
+	RecvDepth = 128
+	// minQueueDepth is the least depth that works, for either queue.
 	minQueueDepth = 32
 	// wantedInline is the inline size that a stream asks for. Inline data is copied
 	// into the request, so it needs no registered memory.
@@ -44,7 +47,7 @@ const (
 	maxNearJoin = 16 << 10
 	// joinedLen is the length of a message while credits are scarce. A third of the
 	// credits then fill the window.
-	joinedLen = DefaultMaxWindow / ((queueDepth - spareReceives) / 3)
+	joinedLen = DefaultMaxWindow / ((RecvDepth - spareReceives) / 3)
 )
 
 // Memory.
@@ -58,6 +61,12 @@ const (
 	// baseBounce is the bounce buffer that a stream always has, on a back end that
 	// sends only from registered memory.
 	baseBounce = 16 << 10
+	// limitedBounce replaces baseBounce where lockable memory is limited. With it, a
+	// hundred streams and their queues on mlx5 fit in the usual limit of 8 MiB.
+	limitedBounce = baseBounce / 2
+	// IdleMemory is the memory that an idle stream then has registered, in pages of
+	// 4 KiB. The last page holds control messages.
+	IdleMemory = baseWindow + limitedBounce + 4<<10
 	// DefaultMaxWindow is the most that a receive window grows to by default.
 	DefaultMaxWindow = 4 << 20
 	// MinWindow and MaxWindow bound Config.MaxWindow.

@@ -28,10 +28,11 @@ type Config struct {
 func (cfg *Config) qpConfig() verbs.QPConfig {
 	return verbs.QPConfig{
 		Options:     cfg.Options,
-		SendDepth:   queueDepth,
-		RecvDepth:   queueDepth,
+		SendDepth:   SendDepth,
+		RecvDepth:   RecvDepth,
 		MaxSegments: 1,
 		MaxInline:   wantedInline,
+		Credited:    true,
 	}
 }
 
@@ -103,7 +104,9 @@ func Accept(ctx context.Context, req verbs.Request, peer Hello, cfg Config) (*Co
 }
 
 func newConn(qp verbs.QP, cfg *Config) *Conn {
-	c := &Conn{qp: qp, timeout: cfg.Timeout(), account: newAccount(qp)}
+	c := &Conn{qp: qp, timeout: cfg.Timeout()}
+	c.device = deviceCalls{conn: c, slow: !qp.Caps().Unregistered}
+	c.account = newAccount(qp, &c.device)
 	c.roundTrip.qp = qp
 	c.closing.postCloseWrite.used = cfg.NoPostCloseWrite
 	c.in.placer, _ = qp.(verbs.DirectPlacer)
@@ -143,9 +146,9 @@ func (c *Conn) prepare(cfg *Config) (Hello, error) {
 // carries on when the process later runs out of lockable memory.
 func (c *Conn) allocate(caps verbs.Caps, maxWindow int) error {
 	in, out := &c.in, &c.out
-	sendDepth := 1 << (bits.Len(uint(min(caps.SendDepth, queueDepth))) - 1) // rounded down to a power of two
+	sendDepth := min(caps.SendDepth, SendDepth)
 	out.queue = sendQueue{depth: sendDepth, maxInline: caps.MaxInline, immediate: caps.Immediate}
-	in.queue.depth = min(caps.RecvDepth, queueDepth)
+	in.queue.depth = min(caps.RecvDepth, RecvDepth)
 	out.direct = sendsDirectly(caps)
 	scale := (maxWindow + DefaultMaxWindow - 1) / DefaultMaxWindow
 	out.pieceLen = scale * pieceLen
@@ -155,7 +158,10 @@ func (c *Conn) allocate(caps verbs.Caps, maxWindow int) error {
 	}
 
 	bounceLen := baseBounce
-	controlLen := sendDepth * slotLen
+	if c.account.pinned() {
+		bounceLen = limitedBounce
+	}
+	controlLen := slotLen << bits.Len(uint(sendDepth-1)) // rounded up to a power of two
 	if out.direct {
 		bounceLen = 0
 		// Everything is sent inline, so a control buffer is free again after one batch.

@@ -29,8 +29,8 @@ func (q *recvQueue) low() bool { return (q.depth-q.posted)*8 >= q.depth }
 
 // A recvBatch is scratch space for repost. It is pooled so that idle streams hold none.
 type recvBatch struct {
-	requests [queueDepth]verbs.RecvWR
-	segments [queueDepth]verbs.Segment
+	requests [RecvDepth]verbs.RecvWR
+	segments [RecvDepth]verbs.Segment
 }
 
 var recvBatches = sync.Pool{New: func() any { return new(recvBatch) }}

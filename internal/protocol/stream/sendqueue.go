@@ -25,7 +25,7 @@ func (p queuePos) sub(o queuePos) queuePos {
 
 // A sendQueue builds batches of work requests and tracks what is in flight.
 type sendQueue struct {
-	depth     int // a power of two
+	depth     int
 	maxInline int
 	immediate bool // a Write can carry a word as immediate data
 	byteLimit int  // bounds the data in flight
@@ -38,7 +38,7 @@ type sendQueue struct {
 
 	// controlBufs holds words and table entries while they are sent, because a
 	// device need not support inline data. It has slotLen bytes for each request
-	// that can be in flight.
+	// that can be in flight, and its length is a power of two.
 	controlBufs verbs.Segment
 
 	batch    []verbs.SendWR
@@ -48,12 +48,15 @@ type sendQueue struct {
 func (q *sendQueue) freeSlots() int { return q.depth - int(q.posted.sub(q.done).requests) }
 func (q *sendQueue) freeBytes() int { return q.byteLimit - int(q.posted.sub(q.done).bytes) }
 
+// slotsScarce reports whether about two thirds of the queue are in use.
+func (q *sendQueue) slotsScarce() bool { return q.freeSlots() <= q.depth/3 }
+
 // setBounceSize limits the data in flight to a bounce buffer's size. Its memory
 // comes free at each completion, and on a slow link completions may be an adapter's
 // only sign of progress, so a large buffer has many.
 func (q *sendQueue) setBounceSize(size int) {
 	q.byteLimit = size
-	q.signalBytes = min(max(size/8, baseBounce/4), 2*pieceLen)
+	q.signalBytes = min(max(size/8, min(size, baseBounce)/4), 2*pieceLen)
 }
 
 // reached reports whether all requests up to pos have completed.

@@ -54,6 +54,8 @@ type window struct {
 	unfilled    int // bytes of chunks that the peer has yet to write
 
 	round round
+	// resizing means that the memory of another ring is being registered.
+	resizing bool
 }
 
 // init makes the base ring in region.
@@ -69,11 +71,12 @@ func (w *window) grown() bool { return w.current != &w.base }
 
 // canAnnounce reports whether a chunk is free, the peer has a slot for it, and filling
 // it would keep the unread data within its limit. Without that last check, a ring
-// and the one that it replaced could both be full.
+// and the one that it replaced could both be full. While a ring is being registered,
+// the peer's slots are kept for its chunks, unless the peer has nowhere to write.
 func (w *window) canAnnounce() bool {
 	r := w.current
 	return r.announced < r.chunks && len(w.chunks)-w.filling < w.peerSlots &&
-		w.unread+w.unfilled+r.chunkSize <= w.maxSize+guaranteedBuffer
+		w.unread+w.unfilled+r.chunkSize <= w.maxSize+guaranteedBuffer && (!w.resizing || w.unfilled == 0)
 }
 
 // announceBase returns both chunks of the base ring as one buffer, because the
@@ -261,6 +264,6 @@ func (w *window) release(keepUnread bool) {
 		w.spillOldest()
 	}
 	w.releaseSpillCharge()
-	_ = w.base.region.Close() // the stream has already failed
+	w.account.device.release(w.base.region.Close, func() {})
 	w.base.region = nil
 }

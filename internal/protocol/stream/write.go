@@ -166,9 +166,9 @@ func (c *Conn) awaitRoom(parts int) error {
 		case q.freeBytes() > 0:
 			return nil
 		case !out.direct:
-			grew := out.bounce.grow(q)
+			out.bounce.grow(q)
 			c.scheduleIdleCheck()
-			if grew {
+			if q.freeBytes() > 0 {
 				continue
 			}
 		}
