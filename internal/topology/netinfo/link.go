@@ -1,6 +1,7 @@
 package netinfo
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -22,6 +23,8 @@ type link struct {
 	up, loopback bool
 	addrs        []netip.Prefix
 	vlan         int
+	// tagPriorities maps Linux's priority of a packet to the one in a VLAN's tag.
+	tagPriorities map[uint32]uint32
 	// parent is the link that this one is stacked on, and master the bond or
 	// bridge that it belongs to. Both are indexes, or zero.
 	parent, master int
@@ -128,6 +131,24 @@ func Index(name string) (int, error) {
 		return 0, err
 	}
 	return l.index, nil
+}
+
+// VLANPriority returns the priority in the VLAN tag of a packet that leaves by the
+// named interface with the given Linux priority. It is zero unless the interface is a
+// VLAN or directly on one.
+func VLANPriority(name string, priority int) (uint8, error) {
+	l, err := linkNamed(name)
+	if err != nil {
+		return 0, err
+	}
+	if l.kind != "vlan" && l.parent != 0 && l.parentNamespace < 0 {
+		ls, err := cachedLinks()
+		if err != nil {
+			return 0, err
+		}
+		l = cmp.Or(ls.byIndex(l.parent), l)
+	}
+	return uint8(l.tagPriorities[uint32(priority)]), nil
 }
 
 func linkNamed(name string) (*link, error) {

@@ -148,6 +148,7 @@ func toLink(raw netlink.Link) *link {
 	switch raw := raw.(type) {
 	case *netlink.Vlan:
 		l.vlan = raw.VlanId
+		l.tagPriorities = raw.EgressQosMap
 	case *netlink.Tuntap:
 		if raw.Mode == netlink.TUNTAP_MODE_TUN {
 			l.kind = "tun"
