@@ -31,6 +31,10 @@ type Delivery struct {
 	// end will decide by the rules of package liveness whether the peer is lost. A caller
 	// need not give up for lack of progress meanwhile. It is false if unknown.
 	Starved bool
+	// ReceiveLimit is how many bytes the peer may be invited to send at once, if nothing
+	// else slows it down and more would be lost. It changes as other connections become
+	// busy. It is zero if there is no such limit.
+	ReceiveLimit int
 }
 
 // An AckClock finds Delivery.SinceAck for a back end that has to sample
