@@ -22,8 +22,9 @@ type Config struct {
 	MPARevision int
 
 	// MaxFPDU is the size in bytes of the largest frame to send, at least 128.
-	// Zero means the protocol's limit, just under 64 KiB. Set it to TCP's
-	// segment size for an adapter that cannot take a frame in several packets.
+	// Zero means TCP's segment size, since adapters may refuse more, or just under
+	// 64 KiB if the peer says that it takes that, as this library does. A value
+	// over the segment size asserts that every peer takes such frames.
 	MaxFPDU int
 
 	// CongestionControl names TCP's congestion control algorithm, such as

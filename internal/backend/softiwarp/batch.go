@@ -16,13 +16,12 @@ const (
 	batchPieces = 128
 	// copyBelow is the size below which copying a payload is cheaper than passing
 	// it to the system as a separate piece.
-	copyBelow = 1024
+	copyBelow = 2048
 )
 
 // A batch gathers whole FPDUs for one system call. Headers and small payloads
 // are copied into one buffer, and large payloads stay where they are.
 type batch struct {
-	layout   layout
 	pieces   [][]byte
 	copied   []byte
 	gathered int // copied[:gathered] is already in pieces
@@ -46,10 +45,10 @@ var batchPool = sync.Pool{New: func() any { return &batch{pieces: make([][]byte,
 // exceed batchBytes, so that the end of a message needs no system call of its own.
 func (b *batch) fits(n int) bool {
 	limit := batchBytes
-	if n < 8*copyBelow {
+	if n < 4*copyBelow {
 		limit += batchBytes / 4
 	}
-	return b.size+n <= limit && len(b.pieces)+2*maxSegments < batchPieces && b.layout.allows(b.size, n)
+	return b.size+n <= limit && len(b.pieces)+2*maxSegments < batchPieces
 }
 
 // beginFPDU starts an FPDU that will have n bytes of payload.

@@ -27,10 +27,16 @@ func TestCloseLosesNothingThatWasWritten(t *testing.T) {
 		for range 100 {
 			p.transmit(write(7, 0, large))
 		}
-		rest, err := io.ReadAll(p)
+		all, err := io.ReadAll(p)
 		require.NoError(t, err)
-		require.GreaterOrEqual(t, len(rest), written)
-		require.Equal(t, write(5, 0, large), rest[:len(large)+20])
+		require.GreaterOrEqual(t, len(all), written)
+		var payload []byte
+		for len(payload) < len(large) {
+			frame := all[:frameLen(all)]
+			payload = append(payload, frame[16:len(frame)-4]...)
+			all = all[len(frame):]
+		}
+		require.Equal(t, large, payload)
 	})
 }
 

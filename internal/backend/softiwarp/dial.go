@@ -195,6 +195,7 @@ func (q activeQP) dialTCP(ctx context.Context) (*net.TCPConn, error) {
 				return err
 			}
 			deferPortChoice(fd)
+			evenSegments(fd, path)
 			if usesFlowLabel(path) {
 				return connectWithLabel(fd, path)
 			}

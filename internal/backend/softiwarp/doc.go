@@ -23,6 +23,7 @@
 //     accepts. The responder may not send until it has received an FPDU, so the
 //     initiator begins with an empty ready-to-receive (RTR) message.
 //   - A probe is an empty Write, which the peer's TCP has to acknowledge.
+//   - A record is a write with which TCP begins a new segment. See layout.go.
 //   - A notice is an empty Write whose address tells another software end something.
 //     A heartbeat is the notice that shows an end to be alive through a proxy.
 //   - siw is Linux's software iWARP driver. Several of its faults need workarounds.
@@ -64,7 +65,7 @@
 //
 //  1. qp.awaitMu lets one goroutine at a time wait for input on the socket.
 //  2. qp.rx.mu guards the receiver.
-//  3. qp.tx.mu guards the sender, the timers and what the notices have said.
+//  3. qp.tx.mu guards the sender, its layout, the timers and what the notices have said.
 //  4. qp.mu guards the posted buffers, the completions and the cause of failure.
 //
 // Methods that receive run under rx.mu, and methods that send run under tx.mu.

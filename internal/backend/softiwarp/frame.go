@@ -70,13 +70,23 @@ func (q *qp) nextRequest() *workRequest {
 	return w
 }
 
+// nextPayload returns the payload size of the next FPDU of a message that has left
+// bytes to go, and reports whether that FPDU may be added to b.
+func (q *qp) nextPayload(b *batch, headerLen, left int) (n int, ok bool) {
+	if q.layout.needsMeasuring(b.size, left) {
+		q.layout.adapt(q.sock.segmenting(), q.sock.hasRecords())
+	}
+	n, ok = q.layout.nextPayload(b.size, headerLen, left)
+	return n, ok && b.fits(n)
+}
+
 // frameRequest frames as much of w as fits in b, and reports whether that was all.
 func (q *qp) frameRequest(b *batch, w *workRequest) bool {
 	t := &q.tx
 	var h ddp.Header
 	switch {
 	case w.isRead:
-		return t.frameReadRequest(b, w)
+		return q.frameReadRequest(b, w)
 	case w.op == verbs.OpFlush:
 		return true // it sends nothing, and waits for TCP's ack
 	case w.op == verbs.OpWrite:
@@ -88,8 +98,8 @@ func (q *qp) frameRequest(b *batch, w *workRequest) bool {
 	}
 	h.Offset += uint64(w.framed)
 	for {
-		n := q.layout.nextPayload(w.size - w.framed)
-		if !b.fits(n) {
+		n, ok := q.nextPayload(b, h.Len(), w.size-w.framed)
+		if !ok {
 			return false
 		}
 		w.framed += n
@@ -112,8 +122,9 @@ func (q *qp) frameRequest(b *batch, w *workRequest) bool {
 }
 
 // frameReadRequest frames w as a Read Request, and reports whether it fitted in b.
-func (t *sender) frameReadRequest(b *batch, w *workRequest) bool {
-	if !b.fits(rdmap.ReadRequestLen) {
+func (q *qp) frameReadRequest(b *batch, w *workRequest) bool {
+	t := &q.tx
+	if n, ok := q.nextPayload(b, ddp.UntaggedLen, rdmap.ReadRequestLen); !ok || n < rdmap.ReadRequestLen {
 		return false
 	}
 	t.readsInFlight++
@@ -131,7 +142,7 @@ func (t *sender) frameReadRequest(b *batch, w *workRequest) bool {
 // Each batch takes a new lease on the region, so no byte is read after a revoke.
 func (q *qp) frameResponse(b *batch, r *readResponse) (done bool, fault *terminateError) {
 	left := int(r.Len) - r.framed
-	if b.hasLease || !b.fits(q.layout.nextPayload(left)) {
+	if _, ok := q.nextPayload(b, ddp.TaggedLen, left); !ok || b.hasLease {
 		return false, nil
 	}
 	var source []byte
@@ -143,7 +154,7 @@ func (q *qp) frameResponse(b *batch, r *readResponse) (done bool, fault *termina
 		source = lease.Buf
 		// The region's owner may change it at any time, and a CRC has to match the
 		// bytes that are sent. With CRCs, the batch therefore sends a copy.
-		if q.negotiated.useCRC || left < 16*copyBelow {
+		if q.negotiated.useCRC || left < 8*copyBelow {
 			defer lease.Release()
 		} else {
 			b.lease, b.hasLease = lease, true
@@ -152,8 +163,8 @@ func (q *qp) frameResponse(b *batch, r *readResponse) (done bool, fault *termina
 	h := rdmap.OpReadResponse.Header()
 	h.STag = r.SinkSTag
 	for {
-		n := q.layout.nextPayload(len(source))
-		if !b.fits(n) {
+		n, ok := q.nextPayload(b, ddp.TaggedLen, len(source))
+		if !ok {
 			return false, nil
 		}
 		h.Offset = r.SinkOffset + uint64(r.framed)

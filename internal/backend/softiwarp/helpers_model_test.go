@@ -23,8 +23,9 @@ type modelSocket struct {
 	output []byte
 	writes []time.Time
 	// records are the ends of the writes in output.
-	records      []int
-	unalignedMSS int
+	records []int
+	// segments is how the model says that it cuts them.
+	segments segmenting
 
 	// keepalive is the period of TCP's own probes, or zero.
 	keepalive              time.Duration
@@ -177,11 +178,18 @@ func (s *modelSocket) await(try func(uintptr) bool) {
 	}
 }
 
-func (s *modelSocket) enableRecords() int { return s.unalignedMSS }
-func (s *modelSocket) wake()              {}
-func (s *modelSocket) resetOnClose()      {}
-func (s *modelSocket) CloseWrite() error  { return nil }
-func (s *modelSocket) Close() error       { return nil }
+func (s *modelSocket) segmenting() segmenting {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.segments
+}
+
+func (s *modelSocket) hasRecords() bool  { return true }
+func (s *modelSocket) stopRecords()      {}
+func (s *modelSocket) wake()             {}
+func (s *modelSocket) resetOnClose()     {}
+func (s *modelSocket) CloseWrite() error { return nil }
+func (s *modelSocket) Close() error      { return nil }
 
 // openModel opens a queue pair on a modelSocket, with timers as on Linux.
 func openModel(t *testing.T, o verbs.Options, agreed negotiated, start func(*qp)) (*qp, *modelSocket) {

@@ -51,6 +51,9 @@ func fpdu(segment ...[]byte) []byte {
 	return binary.LittleEndian.AppendUint32(b, crc32.Checksum(b, crc32.MakeTable(crc32.Castagnoli)))
 }
 
+// frameLen returns the size of the FPDU with which b begins.
+func frameLen(b []byte) int { return (2+int(binary.BigEndian.Uint16(b))+3)&^3 + 4 }
+
 func tagged(first, op byte, key uint32, addr uint64, payload []byte) []byte {
 	return fpdu([]byte{first, op}, be32(key), be64(addr), payload)
 }
@@ -78,11 +81,11 @@ func terminate(cause int) []byte {
 // written from the RFCs, without the codecs under test.
 type rawPeer struct {
 	*net.TCPConn
-	t     *testing.T
+	t     testing.TB
 	noCRC bool
 }
 
-func newRawPeer(t *testing.T, c net.Conn, err error) *rawPeer {
+func newRawPeer(t testing.TB, c net.Conn, err error) *rawPeer {
 	t.Helper()
 	require.NoError(t, err)
 	t.Cleanup(func() { c.Close() })
@@ -90,7 +93,7 @@ func newRawPeer(t *testing.T, c net.Conn, err error) *rawPeer {
 	return &rawPeer{TCPConn: c.(*net.TCPConn), t: t}
 }
 
-func dialRaw(t *testing.T, l verbs.Listener) *rawPeer {
+func dialRaw(t testing.TB, l verbs.Listener) *rawPeer {
 	t.Helper()
 	c, err := net.Dial("tcp", l.Addr().String())
 	return newRawPeer(t, c, err)

@@ -37,7 +37,7 @@ func exchange(t *testing.T, p *rawPeer, e *conformance.End, peerMSN, localMSN ui
 
 const testTimeout = 60 * time.Second
 
-func listen(t *testing.T, c Config, cfg verbs.ListenConfig) verbs.Listener {
+func listen(t testing.TB, c Config, cfg verbs.ListenConfig) verbs.Listener {
 	t.Helper()
 	l, err := New(c).Listen(netip.AddrPortFrom(loopback, 0), cfg)
 	require.NoError(t, err)
@@ -48,7 +48,7 @@ func listen(t *testing.T, c Config, cfg verbs.ListenConfig) verbs.Listener {
 var depths = verbs.Params{InitiatorDepth: 2, ResponderDepth: 2}
 
 // acceptOne accepts l's next request. Nothing polls the queue pair that it returns.
-func acceptOne(t *testing.T, l verbs.Listener, cfg verbs.QPConfig) (verbs.QP, error) {
+func acceptOne(t testing.TB, l verbs.Listener, cfg verbs.QPConfig) (verbs.QP, error) {
 	t.Helper()
 	r, err := l.Next(t.Context())
 	require.NoError(t, err)
@@ -59,7 +59,7 @@ func acceptOne(t *testing.T, l verbs.Listener, cfg verbs.QPConfig) (verbs.QP, er
 }
 
 // openRaw connects a raw initiator to l.
-func openRaw(t *testing.T, l verbs.Listener, crc bool) (*rawPeer, verbs.QP) {
+func openRaw(t testing.TB, l verbs.Listener, crc bool) (*rawPeer, verbs.QP) {
 	t.Helper()
 	flags := byte(enhanced)
 	if crc {

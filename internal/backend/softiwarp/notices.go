@@ -60,7 +60,7 @@ func (q *qp) queueNotice(kind notice.Kind, value uint64) {
 
 // queueHello adds the notices with which both ends finish. The caller holds tx.mu.
 func (q *qp) queueHello() {
-	hello := notice.Hello{Version: notice.Version, Heartbeat: q.watchdog.heartbeatInterval()}
+	hello := notice.Hello{Version: notice.Version, Flags: notice.LongFrames, Heartbeat: q.watchdog.heartbeatInterval()}
 	if q.peer.proxied {
 		hello.Flags |= notice.Proxied
 	}
@@ -113,7 +113,8 @@ func (q *qp) handleNotice(n notice.Notice) {
 	}
 }
 
-// handleHello settles how the ends watch each other. The caller holds rx.mu and tx.mu.
+// handleHello settles how the ends watch each other, and how long this end's FPDUs may
+// be. The caller holds rx.mu and tx.mu.
 func (q *qp) handleHello(hello notice.Hello) {
 	if hello.Version == 0 {
 		return
@@ -128,6 +129,10 @@ func (q *qp) handleHello(hello notice.Hello) {
 		p.proxied = p.isProxied(q.info.Remote, q.info.Local, q.negotiated.synClock)
 		q.queueHello()
 		q.rx.forSender.due = true
+	}
+	if hello.Flags&notice.LongFrames != 0 {
+		q.layout.allowLongFPDUs()
+		q.sock.stopRecords()
 	}
 	q.seesPastProxies.Store(true)
 	if p.proxied && hello.Heartbeat > 0 {

@@ -19,7 +19,7 @@ import (
 const (
 	kindHello, kindProcess, kindSource, kindTarget, kindHeartbeat = 1, 2, 3, 4, 6
 
-	helloOfVersion1, proxiedFlag = 1<<32 | 2500, 1 << 24
+	helloOfVersion1, proxiedFlag, longFramesFlag = 1<<32 | 2500, 1 << 24, 2 << 24
 )
 
 func noticeFPDU(kind, value uint64) []byte { return write(1, 0xf27d<<48|kind<<40|value, nil) }
@@ -57,7 +57,7 @@ func TestInitiatorIntroducesItself(t *testing.T) {
 			require.Equal(t, remote, p.takeNotice(kindSource))
 			require.Equal(t, local, p.takeNotice(kindTarget))
 			require.NotZero(t, p.takeNotice(kindProcess))
-			require.EqualValues(t, 1<<32|(conformance.Config().Timeout()/4).Milliseconds(), p.takeNotice(kindHello))
+			require.EqualValues(t, 1<<32|longFramesFlag|(conformance.Config().Timeout()/4).Milliseconds(), p.takeNotice(kindHello))
 		})
 	}
 }
@@ -79,7 +79,7 @@ func TestResponderAnswersAHello(t *testing.T) {
 			require.Equal(t, qos.DefaultFailureTimeout, q.Info().DetectionTime)
 			p.expect(enhancedWith("Rep", peerToPeer|sendRTR|2, readRTR|2))
 			p.takeNotice(kindProcess)
-			require.Equal(t, helloOfVersion1|c.flags, p.takeNotice(kindHello))
+			require.Equal(t, helloOfVersion1|longFramesFlag|c.flags, p.takeNotice(kindHello))
 		})
 	}
 }
@@ -121,6 +121,7 @@ func TestHeartbeats(t *testing.T) {
 			start := time.Now()
 			q, s := openModel(t, verbs.Options{}, negotiated{initiator: true}, func(q *qp) { q.watchdog.useTCPInfo = useTCPInfo })
 			require.NoError(t, q.PostSend([]verbs.SendWR{{Op: verbs.OpWrite, Segments: segs(large)}}))
+			posted := len(s.outputFrom(0))
 			s.feed(noticeFPDU(kindHello, 1<<32|proxiedFlag|4000))
 			for i := range uint64(20) {
 				s.feed(noticeFPDU(kindHeartbeat, 1000*i))
@@ -131,7 +132,7 @@ func TestHeartbeats(t *testing.T) {
 				require.True(t, d.Pending)
 			}
 			require.Equal(t, []time.Duration{0, 4 * time.Second, 8 * time.Second}, s.writeTimes(start)[:3])
-			require.Equal(t, noticeFPDU(kindHeartbeat, 3*20)[:16], s.outputFrom(len(large) + 20)[:16], "all but the CRC")
+			require.Equal(t, noticeFPDU(kindHeartbeat, 3*20)[:16], s.outputFrom(posted)[:16], "all but the CRC")
 
 			took, err := runFor(q, time.Minute, 0)
 			require.ErrorIs(t, err, verbs.ErrPeerLost)

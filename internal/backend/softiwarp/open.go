@@ -91,10 +91,7 @@ func (q *qp) open(conn preparedConn, n negotiated, start func()) error {
 	// siw may leave the first FPDUs unread, and sends none until it has read one.
 	q.info.Lingers = !n.maybeSIW
 	q.info.PeerMaySendFirst = !n.maybeSIW
-	if n.useCRC && n.maybeSIW {
-		unalignedMSS := conn.enableRecords()
-		q.layout.adaptToSIW(unalignedMSS)
-	}
+	q.layout.keepTrailersWhole = n.useCRC && n.maybeSIW
 	if !q.flushesByRead() && !canCountUnacked {
 		q.info.DetectionTime = 0 // a flush proves nothing
 	}

@@ -26,7 +26,6 @@ type qp struct {
 	// These fields are fixed once isOpen is set.
 	sock       socket
 	info       verbs.Info
-	layout     layout
 	negotiated negotiated
 	isOpen     atomic.Bool
 
@@ -34,6 +33,7 @@ type qp struct {
 	tx sender
 
 	// tx.mu guards this group of fields.
+	layout       layout
 	peer         peerState
 	watchdog     watchdog
 	acks         ackPoller
@@ -73,7 +73,7 @@ func (p Provider) newQP(cfg verbs.QPConfig) (*qp, error) {
 		provider: p,
 		options:  cfg.Options,
 		domain:   domain,
-		layout:   layout{maxPayload: p.config.maxPayload()},
+		layout:   newLayout(p.config),
 		rx:       receiver{first: firstAwaited},
 		caps: verbs.Caps{
 			Limits: verbs.Limits{

@@ -18,10 +18,12 @@ type socket interface {
 	writeNow(bufs [][]byte) (int, error)
 	// writeSome waits until it has written at least some of b.
 	writeSome(b []byte) (int, error)
-	// enableRecords makes TCP begin a new segment after each complete write, on
-	// systems that can. It returns TCP's segment size if that is not a multiple of
-	// four, and otherwise zero.
-	enableRecords() (unalignedMSS int)
+	// hasRecords reports whether TCP begins a new segment after each complete write.
+	// On systems that can, it does so until stopRecords is called.
+	hasRecords() bool
+	stopRecords()
+	// segmenting returns how TCP will cut the next write.
+	segmenting() segmenting
 	// await calls try, and calls it again whenever more input may have arrived. It
 	// returns when try returns true, when wake is called or when the socket closes.
 	await(try func(uintptr) bool)

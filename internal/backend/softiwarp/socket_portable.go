@@ -21,6 +21,10 @@ type portableSocket struct {
 	closed    chan struct{}
 	closeOnce sync.Once
 
+	// These fields are the state of segmenting. They are here so that it does not allocate.
+	measure  func(fd uintptr)
+	measured segmenting
+
 	mu      sync.Mutex
 	reading bool // readAhead has been started
 	data    []byte
@@ -91,7 +95,17 @@ func (s *portableSocket) writeNow([][]byte) (int, error) { return 0, nil }
 
 func (s *portableSocket) writeSome(b []byte) (int, error) { return s.Write(b) }
 
-func (s *portableSocket) enableRecords() int { return s.unalignedMSS() }
+func (s *portableSocket) hasRecords() bool { return false }
+
+func (s *portableSocket) stopRecords() {}
+
+func (s *portableSocket) segmenting() segmenting {
+	if s.measure == nil {
+		s.measure = func(fd uintptr) { s.measured = segmentingOf(fd) }
+	}
+	_ = s.raw.Control(s.measure) // this fails only if the socket is closed
+	return s.measured
+}
 
 func (s *portableSocket) await(try func(uintptr) bool) {
 	for !try(0) {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -26,8 +27,8 @@ type directSocket struct {
 	pollable
 	tcpState
 	fd int
-	// flags are passed to every write.
-	flags int
+	// recordsStopped is atomic because the background writer reads it without a lock.
+	recordsStopped atomic.Bool
 
 	// These fields are writeSome's state. They are here so that it does not allocate.
 	pending  [1][]byte
@@ -80,8 +81,12 @@ func (s *directSocket) readNow(first, rest []byte) (int, error) {
 }
 
 func (s *directSocket) writeNow(bufs [][]byte) (int, error) {
+	flags := 0
+	if s.hasRecords() {
+		flags = endOfRecord
+	}
 	for {
-		n, err := writev(s.fd, bufs, s.flags)
+		n, err := writev(s.fd, bufs, flags)
 		switch err {
 		case nil:
 			return n, nil
@@ -110,10 +115,11 @@ func (s *directSocket) writePending(uintptr) (done bool) {
 	return s.n > 0 || s.err != nil
 }
 
-func (s *directSocket) enableRecords() int {
-	s.flags = endOfRecord
-	return s.unalignedMSS()
-}
+func (s *directSocket) hasRecords() bool { return endOfRecord != 0 && !s.recordsStopped.Load() }
+
+func (s *directSocket) stopRecords() { s.recordsStopped.Store(true) }
+
+func (s *directSocket) segmenting() segmenting { return segmentingOf(uintptr(s.fd)) }
 
 // wake ends await by setting a deadline in the past, which await then clears.
 // Setting a deadline fails only if the file is closed, which ends await too.

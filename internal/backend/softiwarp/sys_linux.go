@@ -7,6 +7,9 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
+	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 const (
@@ -31,6 +34,24 @@ func setCongestionControl(fd uintptr, name string) error {
 // that no other destination uses. If it fails, dialing still works at a lower rate.
 func deferPortChoice(fd uintptr) {
 	_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
+}
+
+// evenSegments makes a socket that has yet to connect along path use a segment size that
+// is a multiple of four, which layout.go needs. If it fails, some peers are served slower.
+func evenSegments(fd uintptr, path provider.Path) {
+	remote := path.Remote.Addr()
+	if path.Interface == "" || remote.IsLoopback() || remote == path.Local {
+		return
+	}
+	mtu, err := netinfo.LinkMTU(path.Interface)
+	if err != nil || mtu%4 == 0 {
+		return
+	}
+	headers := 20 + 20 // of IPv4 and TCP
+	if remote.Is6() {
+		headers += 20
+	}
+	_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG, mtu&^3-headers)
 }
 
 // limitRetransmission makes TCP fail the connection once data has gone
@@ -98,19 +119,26 @@ func (s tcpState) tcpInfo() (result tcpInfo, err error) {
 	return result, err
 }
 
-// unalignedMSS returns TCP's segment size. It returns zero if the size is unknown,
-// or if it is a multiple of four and will stay one.
-func (s tcpState) unalignedMSS() (size int) {
-	_ = withFD(s.raw, func(fd uintptr) error {
-		// At first the size may be limited to half the peer's window. Later it
-		// depends only on the MTU, so that is checked too.
-		info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
-		if err == nil && (info.Snd_mss|info.Pmtu)%4 != 0 {
-			size = int(info.Snd_mss)
-		}
-		return err
-	})
-	return size
+// segmentingOf returns how TCP will cut the next write to fd. It allocates nothing.
+func segmentingOf(fd uintptr) segmenting {
+	var info unix.TCPInfo
+	size := uint32(unsafe.Sizeof(info))
+	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, fd, unix.IPPROTO_TCP, unix.TCP_INFO,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	if errno != 0 {
+		return segmenting{}
+	}
+	// This may be too much, since not every segment in flight is full.
+	queued := int(info.Unacked)*int(info.Snd_mss) + int(info.Notsent_bytes)
+	// The size is at most half of the peer's largest window. If that limits it, it may
+	// grow to what the MTU allows.
+	mayGrow := info.Snd_mss >= info.Snd_wnd/2
+	return segmenting{
+		size:        int(info.Snd_mss),
+		uneven:      info.Snd_mss%4 != 0 || (mayGrow && info.Pmtu%4 != 0),
+		window:      int(info.Snd_wnd) - queued,
+		windowKnown: uintptr(size) > unsafe.Offsetof(info.Snd_wnd) && info.Segs_in > 0, // since Linux 5.4
+	}
 }
 
 func (s tcpState) unacked() (n int, err error) {

@@ -35,3 +35,7 @@ func setClass(uintptr, bool, qos.Class) error { return nil }
 func limitRetransmission(fd uintptr, limit time.Duration) error {
 	return windows.SetsockoptInt(windows.Handle(fd), windows.IPPROTO_TCP, windows.TCP_MAXRT, int(limit/time.Second))
 }
+
+func maxSegment(fd uintptr) (int, error) {
+	return windows.GetsockoptInt(windows.Handle(fd), windows.IPPROTO_TCP, windows.TCP_MAXSEG)
+}

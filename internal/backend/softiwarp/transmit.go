@@ -1,7 +1,8 @@
 package softiwarp
 
 // batchesPerTurn is how many batches are written before the rest is left to the
-// background writer, so that a long message holds up neither PostSend nor tx.mu.
+// background writer, so that a long message holds up neither PostSend nor tx.mu. If the
+// batches are short, the turn goes on until it has written batchBytes.
 const batchesPerTurn = 16
 
 // transmit writes what it can without waiting, and starts the background writer
@@ -28,14 +29,18 @@ func (q *qp) writeBatches() (more bool) {
 	}
 	b := batchPool.Get().(*batch)
 	b.useCRC = q.negotiated.useCRC
-	b.layout = q.layout
 	var fault *terminateError
 	more = true
-	for i := 0; more && i < batchesPerTurn && t.unsent == nil; i++ {
+	enough := t.written + batchBytes
+	for i := 0; more && t.unsent == nil && (i < batchesPerTurn || t.written < enough); i++ {
+		if i%batchesPerTurn == 0 {
+			q.layout.measured = false // the segment size and the peer's window change
+		}
 		more, fault = q.fillBatch(b)
 		if b.size > 0 {
 			n, err := q.sock.writeNow(b.gather())
 			q.recordWrite(n, err)
+			q.layout.window -= n
 			if err != nil {
 				more = false
 			} else if n < b.size {

@@ -62,8 +62,13 @@ func Parse(offset uint64) (Notice, bool) {
 // Flags are the flags of a Hello. A receiver ignores unknown ones.
 type Flags uint8
 
-// Proxied is the responder's finding that the two ends do not share one TCP connection.
-const Proxied Flags = 0x01
+// The flags of version 1.
+const (
+	// Proxied is the responder's finding that the two ends do not share one TCP connection.
+	Proxied Flags = 0x01
+	// LongFrames says that the sender takes FPDUs of any length, wherever TCP cuts them.
+	LongFrames Flags = 0x02
+)
 
 // The range of a heartbeat interval that is not zero.
 const (
