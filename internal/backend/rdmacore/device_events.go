@@ -42,9 +42,9 @@ func (d *device) drainCMEvents() {
 	var next *ffi.CMEvent
 	for {
 		contextsMu.RLock()
-		ok := ffi.GetCMEvent(d.channel, &next)
+		errno := ffi.GetCMEvent(d.channel, &next)
 		contextsMu.RUnlock()
-		if !ok {
+		if errno != 0 {
 			return
 		}
 		d.dispatchCMEvent(next)

@@ -122,6 +122,7 @@ const (
 	EventEstablished     EventType = 9  // RDMA_CM_EVENT_ESTABLISHED
 	EventDisconnected    EventType = 10 // RDMA_CM_EVENT_DISCONNECTED
 	EventDeviceRemoval   EventType = 11 // RDMA_CM_EVENT_DEVICE_REMOVAL
+	EventAddrChange      EventType = 14 // RDMA_CM_EVENT_ADDR_CHANGE
 )
 
 // The port spaces, each of which has its own port numbers.

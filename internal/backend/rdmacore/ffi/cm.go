@@ -4,7 +4,6 @@ package ffi
 
 import (
 	"encoding/binary"
-	"net"
 	"net/netip"
 	"strconv"
 	"syscall"
@@ -12,6 +11,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 )
 
 // These are the functions of librdmacm.
@@ -27,9 +28,9 @@ func DestroyEventChannel(channel *EventChannel) {
 	lib.destroyEventChannel.callUnlimited(AddressOf(channel))
 }
 
-// GetCMEvent calls rdma_get_cm_event, and reports whether there was an event.
-func GetCMEvent(channel *EventChannel, e **CMEvent) bool {
-	return lib.getCMEvent.callUnlimited(AddressOf(channel), uintptr(unsafe.Pointer(e))) == 0
+// GetCMEvent calls rdma_get_cm_event. The error is EAGAIN if there is no event.
+func GetCMEvent(channel *EventChannel, e **CMEvent) syscall.Errno {
+	return lib.getCMEvent.callErrnoUnlimited(AddressOf(channel), uintptr(unsafe.Pointer(e)))
 }
 
 // AckCMEvent calls rdma_ack_cm_event, which frees e.
@@ -157,8 +158,8 @@ func NewSockaddr(addr netip.AddrPort) *Sockaddr {
 	copy(sa[8:], ip.AsSlice())
 	if zone := ip.Zone(); zone != "" {
 		index, _ := strconv.Atoi(zone)
-		if iface, err := net.InterfaceByName(zone); err == nil {
-			index = iface.Index
+		if named, err := netinfo.Index(zone); err == nil {
+			index = named
 		}
 		binary.NativeEndian.PutUint32(sa[24:], uint32(index))
 	}

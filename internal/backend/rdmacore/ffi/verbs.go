@@ -16,8 +16,9 @@ import (
 // These are the functions of libibverbs. Protection domains, completion queues
 // and address handles are plain addresses, since Go reads none of their members.
 
-// OpenDevice opens the device with the given name. It returns nil and no error
-// if libibverbs does not list the device.
+// OpenDevice opens the device with the given name, or whose file in /dev/infiniband has
+// that name. libibverbs does not notice when a device is renamed, so the file's is the
+// better one. OpenDevice returns nil and no error if libibverbs does not list the device.
 func OpenDevice(name string) (ctx *Context, errno syscall.Errno) {
 	// Listing the devices allocates objects that librdmacm later sorts by address,
 	// cut to 32 bits. The main thread's heap lies too far from the other threads'
@@ -34,7 +35,7 @@ func openDevice(name string) (ctx *Context, errno syscall.Errno) {
 	}
 	defer lib.freeDeviceList.callUnlimited(list)
 	for _, device := range unsafe.Slice(At[*Device](list), *count) {
-		if unix.ByteSliceToString(device.Name[:]) == name {
+		if unix.ByteSliceToString(device.Node[:]) == name || unix.ByteSliceToString(device.Name[:]) == name {
 			address, errno := lib.openDevice.create(AddressOf(device))
 			return At[Context](address), errno
 		}
