@@ -136,7 +136,7 @@ func TestLabRefusalIsPrompt(t *testing.T) {
 		start := time.Now()
 		_, err = d.Dial("rdma", address)
 		requireFatal(t, err, "dial", conn.ErrNoListener)
-		require.ErrorContains(t, err, "roce/software: connect: peer unreachable")
+		require.ErrorContains(t, err, "peer unreachable [roce/software: connect]")
 		_, err = d.DialEndpoint(t.Context(), "rdma", address, conn.EndpointConfig{})
 		requireFatal(t, err, "dial", conn.ErrNoListener)
 		t.Log("two dials took", time.Since(start))

@@ -20,8 +20,8 @@ func TestDialReportsTheMostInformativeFailure(t *testing.T) {
 		require.ErrorIs(t, err, syscall.ECONNREFUSED)
 		require.NotErrorIs(t, err, conn.ErrUnreachable)
 		require.NotErrorIs(t, err, conn.ErrRejected)
-		require.Regexp(t, `^dial rdma 10.1.0.2:9: roce/simulated: connect: connection refused: nothing is listening \(reason 8\); `+
-			`roce/simulated: resolve route: peer unreachable[^;]*$`, err.Error())
+		require.EqualError(t, err, "dial rdma 10.1.0.2:9: connection refused: nothing is listening [roce/simulated: connect]; "+
+			"peer unreachable [roce/simulated: resolve route]")
 
 		all, ok := errors.AsType[*conn.AttemptsError](err)
 		require.True(t, ok)

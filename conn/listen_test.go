@@ -65,7 +65,7 @@ func TestPortHeldByTCP(t *testing.T) {
 	s := softwareIWARP()
 	s.Network, s.Address = "rdma", tcp.Addr().String()
 	_, err = s.Listen.Listen(t.Context(), s.Network, s.Address)
-	require.ErrorContains(t, err, "iwarp/software: bind: ")
+	require.ErrorContains(t, err, "[iwarp/software: bind]")
 	require.ErrorContains(t, err, "TCP")
 	if runtime.GOOS != "windows" {
 		require.ErrorIs(t, err, syscall.EADDRINUSE)

@@ -53,18 +53,27 @@ type RejectError struct {
 	Data []byte
 }
 
-// Error gives the reason in words and as a number. It leaves out Data.
+// otherRejections are the reasons besides the named ones that Linux and this library give.
+var otherRejections = map[int]string{
+	4:  "the peer gave up waiting",
+	12: "the peer cannot send to this address, for want of a route or a GID",
+	26: "the MTU is too large",
+}
+
+// Error gives the reason in words, or else as a number. It leaves out Data.
 func (e *RejectError) Error() string {
-	why := "rejected by the peer's connection manager"
-	switch e.Reason {
-	case RejectNoListener:
+	why, known := otherRejections[e.Reason]
+	switch {
+	case e.Reason == RejectNoListener:
 		why = errkind.ErrNoListener.Error()
-	case RejectStale:
+	case e.Reason == RejectStale:
 		why = "the peer remembers a stale connection"
-	case RejectApplication:
+	case e.Reason == RejectApplication:
 		why = errkind.ErrRejected.Error()
+	case !known:
+		why = fmt.Sprintf("rejected by the peer's connection manager (reason %d)", e.Reason)
 	}
-	return fmt.Sprintf("connection refused: %s (reason %d)", why, e.Reason)
+	return "connection refused: " + why
 }
 
 // Is matches ECONNREFUSED. Depending on Reason, it also matches conn.ErrNoListener or

@@ -86,7 +86,7 @@ func tryCandidate[T any](d *dialer, a *attempt, open OpenFunc[T]) (T, error) {
 		}
 		return err
 	})
-	err = explainInterruption(a.ctx, err, r.lastTransient)
+	err = verbs.ExplainShortage(explainInterruption(a.ctx, err, r.lastTransient))
 	return conn, withContact(err, a.status().contact)
 }
 
@@ -186,5 +186,5 @@ func explainInterruption(ctx context.Context, err, lastTransient error) error {
 	case errors.Is(lastTransient, verbs.ErrBusy):
 		why = fmt.Errorf("%w while %s", why, verbs.ErrBusy.Error())
 	}
-	return atStageOf(err, why)
+	return atStageOf(err, verbs.KeepDetail(err, why))
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -70,4 +71,35 @@ func TestAnAnswerAfterTheTimeoutIsReportedAsItIs(t *testing.T) {
 		d := newFakeDial(after(time.Minute, fails(errRejected)))
 		assert.Equal(t, errRejected, onlyFailure(t, d.race(t.Context()).err))
 	})
+}
+
+func TestTheDetailOfAWaitOutlivesItsTimeout(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newFakeDial(func(ctx context.Context, n int) error {
+			<-ctx.Done()
+			return &verbs.WaitError{Err: context.Cause(ctx), Detail: "iwpmd is waiting"}
+		})
+		err := d.race(t.Context()).err
+		assert.ErrorIs(t, err, verbs.ErrUnreachable)
+		assert.ErrorContains(t, err, "no answer within 10s (see FailureTimeout): iwpmd is waiting")
+	})
+}
+
+// A back end may have wrapped the errno in any kind of error.
+func TestAShortageOfDescriptorsIsNoEvidence(t *testing.T) {
+	for _, kind := range []error{verbs.ErrUnreachable, verbs.ErrNoDevice} {
+		withHost(t, "roce", ms, func(t *testing.T, h *host) {
+			h.adapter.listener = fails(fmt.Errorf("%w: %w", kind, syscall.EMFILE))
+			h.softIWARP.listener = fails(errNoListener)
+			h.softRoCE.listener = fails(errNoListener)
+			err := h.dial(t.Context(), racing).err
+			assert.ErrorIs(t, err, syscall.EMFILE)
+			assert.ErrorContains(t, err, "too many open files; raise ulimit -n")
+
+			h.softIWARP.listener = connects
+			requireWinner(t, h.softIWARP, h.dial(t.Context(), racing))
+			h.adapter.listener = connects
+			requireWinner(t, h.adapter, h.dial(t.Context(), racing))
+		})
+	}
 }

@@ -84,7 +84,7 @@ func (d *dialer) listCandidates(ctx context.Context) error {
 	if err != nil && ctx.Err() != nil {
 		return &ContextError{Err: ctx.Err()}
 	}
-	return err
+	return verbs.ExplainShortage(err)
 }
 
 // listRouted makes a candidate of each pair of a provider and a peer's address.

@@ -27,7 +27,7 @@
 //   - timeout.go bounds the attempts, without counting the wait for a turn.
 //   - multipath.go opens a stream over several paths, and redial.go replaces the
 //     paths that it loses.
-//   - errors.go ranks the failures and describes them.
+//   - errors.go ranks the failures, and describe.go words them.
 //
 // # Locks and goroutines
 //

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"strings"
 	"syscall"
 	"time"
 
@@ -39,34 +38,6 @@ func (a Attempt) String() string {
 // An AttemptsError lists attempts that all failed. It is always returned unwrapped,
 // so that package conn can replace it with its public type of the same name.
 type AttemptsError []Attempt
-
-// Error lists the attempts, the most informative first. It leaves out providers
-// that have no device, unless there are no others.
-func (e AttemptsError) Error() string {
-	var lines []string
-	for r := rankContext; r >= rankNoDevice; r-- {
-		if r == rankNoDevice && len(lines) > 0 {
-			break
-		}
-		for _, a := range e {
-			if rankOf(a.Err) == r {
-				lines = append(lines, e.describe(a))
-			}
-		}
-	}
-	return strings.Join(lines, "; ")
-}
-
-// describe omits the address if all attempts share it, because the enclosing
-// net.OpError then shows it.
-func (e AttemptsError) describe(a Attempt) string {
-	for _, other := range e {
-		if other.Addr != a.Addr {
-			return a.String()
-		}
-	}
-	return fmt.Sprintf("%s: %v", verbs.Name(a.Provider), a.Err)
-}
 
 // Unwrap returns the errors of the highest rank.
 func (e AttemptsError) Unwrap() []error {
@@ -116,6 +87,8 @@ func rankOf(err error) rank {
 	switch {
 	case contextEnded:
 		return rankContext
+	case verbs.DescriptorShortage(err) != nil: // whatever else it matches, nothing was found out
+		return rankOther
 	case unanswered:
 		return rankUnanswered
 	case errors.Is(err, verbs.ErrRejected):

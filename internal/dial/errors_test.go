@@ -50,15 +50,38 @@ func TestAttemptsErrorUnwrapsToTheMostInformative(t *testing.T) {
 
 func TestAttemptsErrorText(t *testing.T) {
 	noLibrary := fmt.Errorf("%w: no library", verbs.ErrNoDevice)
-	assert.EqualError(t, failures(verbs.ErrNoDevice, noLibrary),
-		"roce/simulated: no RDMA device; roce/simulated: no RDMA device: no library")
+	none := fmt.Errorf("%w: this host has none", verbs.ErrHostHasNone)
+	refused := verbs.AtStage(verbs.StageConnect, errNoListener)
+	silent := verbs.AtStage(verbs.StageAddress, fmt.Errorf("%w: no answer to ARP", verbs.ErrUnreachable))
+	for want, errs := range map[string][]error{
+		"no RDMA device: this host has none [ib/simulated, roce/simulated, iwarp/simulated]": {none, none, none},
+		"no RDMA device: no library [roce/simulated]":                                        {none, noLibrary, none},
+		"peer unreachable: no answer to ARP [roce/simulated: resolve address]":               {noLibrary, silent},
+		"connection refused: nothing is listening [ib/simulated, roce/simulated: connect]": {
+			refused, fmt.Errorf("%w: UDP port 4791 is closed", refused),
+		},
+		"out of queue pairs [iwarp/simulated]; nothing is listening [roce/simulated: connect]; " +
+			"peer unreachable [ib/simulated: resolve address]": {silent, refused, verbs.ErrNoQueuePairs},
+	} {
+		attempts := failures(errs...)
+		for i := range attempts {
+			attempts[i].Provider.(*fakeProvider).network = []string{"ib", "roce", "iwarp"}[i]
+		}
+		assert.EqualError(t, attempts, want)
+	}
+}
 
-	attempts := failures(noLibrary, verbs.ErrUnreachable, verbs.ErrNoQueuePairs)
-	assert.EqualError(t, attempts, "roce/simulated: out of queue pairs; roce/simulated: peer unreachable")
-
-	attempts[1].Addr = netip.MustParseAddrPort("10.2.0.2:7471")
-	assert.EqualError(t, attempts,
-		"roce/simulated 10.1.0.2:7471: out of queue pairs; roce/simulated 10.2.0.2:7471: peer unreachable")
+// A host name may have 16 addresses, and each is tried with five providers.
+func TestAttemptsErrorStaysShort(t *testing.T) {
+	var same, distinct dial.AttemptsError
+	for i := range 80 {
+		addr := netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, 1, 0, byte(i)}), 1)
+		same = append(same, dial.Attempt{Provider: newFake(nil), Addr: addr, Err: verbs.ErrUnreachable})
+		distinct = append(distinct, dial.Attempt{Provider: newFake(nil), Addr: addr, Err: fmt.Errorf("fault %d", i)})
+	}
+	assert.Regexp(t, `^peer unreachable \[roce/simulated 10.1.0.0:1, .{1,90}and 76 more\]$`, same)
+	assert.EqualError(t, distinct, "fault 0 [roce/simulated 10.1.0.0:1]; fault 1 [roce/simulated 10.1.0.1:1]; "+
+		"fault 2 [roce/simulated 10.1.0.2:1]; and 77 more")
 }
 
 func TestOnlyTheCallersDeadlineIsATimeout(t *testing.T) {

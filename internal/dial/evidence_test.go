@@ -279,7 +279,7 @@ func TestASilentServerOnTheTCPPort(t *testing.T) {
 			err := h.dial(t.Context(), how).err
 			assert.ErrorIs(t, err, verbs.ErrUnreachable)
 			assert.NotErrorIs(t, err, syscall.ECONNREFUSED)
-			assert.Regexp(t, "^iwarp/software: .*the TCP port is open.*HTTP", err)
+			assert.Regexp(t, `^peer unreachable: .*the TCP port is open.*HTTP.*; nothing is listening \[roce/software`, err)
 
 			h.softRoCE.listener = connects
 			requireWinner(t, h.softRoCE, h.dial(t.Context(), how))

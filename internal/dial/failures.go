@@ -94,6 +94,8 @@ func (d *dialer) attemptFailed(a *attempt, err error) {
 func (a *attempt) failureIsEvidence(err error) bool {
 	s := a.status()
 	switch {
+	case verbs.DescriptorShortage(err) != nil:
+		return false
 	case s.contact == listenerBusy || s.phase == queued || s.phase == preparing:
 		return false
 	case a.isSoftware():

@@ -90,8 +90,7 @@ func TestRaceEndsAtTheFailureTimeout(t *testing.T) {
 		d.FallbackDelay = 2 * time.Second
 		r := d.race(t.Context())
 		assert.Equal(t, 3*time.Second, r.took)
-		const each = "roce/simulated: resolve route: peer unreachable: no answer within 3s (see FailureTimeout)"
-		assert.EqualError(t, r.err, each+"; "+each)
+		assert.EqualError(t, r.err, "peer unreachable: no answer within 3s (see FailureTimeout) [roce/simulated: resolve route]")
 		assert.Empty(t, d.fakes[2].tried())
 	})
 }

@@ -187,7 +187,7 @@ func TestBindingFailsOnlyIfNoProviderCan(t *testing.T) {
 		_, err := h.tryBind("10.0.0.1:80", adapter("roce"), p)
 		require.IsType(t, dial.AttemptsError{}, err)
 		assert.Len(t, err, 2)
-		assert.EqualError(t, err, "iwarp/software: not permitted")
+		assert.EqualError(t, err, "not permitted [iwarp/software]")
 		assert.Nil(t, p.notify, "the provider is still watched")
 	})
 }

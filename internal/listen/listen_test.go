@@ -54,7 +54,7 @@ func TestAPortInUseFailsAtTheBindStage(t *testing.T) {
 		r.rejectAll(t)
 		_, err := Streams(r.Config, wrapStream)
 		assert.ErrorIs(t, err, syscall.EADDRINUSE)
-		assert.ErrorContains(t, err, "roce/simulated: bind: ")
+		assert.ErrorContains(t, err, "[roce/simulated: bind]")
 	})
 }
 

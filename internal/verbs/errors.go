@@ -109,7 +109,7 @@ func (e shortageError) Error() string {
 func (e shortageError) Unwrap() error { return e.error }
 
 // A WaitError is a timeout or a cancellation, with what the back end knows of the wait
-// that it ended. A caller that replaces Err with a better reason keeps Detail.
+// that it ended. A caller that has a better reason than Err uses [KeepDetail].
 type WaitError struct {
 	Err    error
 	Detail string
@@ -117,6 +117,14 @@ type WaitError struct {
 
 func (e *WaitError) Error() string { return e.Err.Error() + ": " + e.Detail }
 func (e *WaitError) Unwrap() error { return e.Err }
+
+// KeepDetail returns reason, with the Detail of err if that is a *WaitError.
+func KeepDetail(err, reason error) error {
+	if wait, ok := errors.AsType[*WaitError](err); ok {
+		return &WaitError{Err: reason, Detail: wait.Detail}
+	}
+	return reason
+}
 
 // Transient marks err as one that may not happen on another attempt, such as an
 // address resolution that timed out.

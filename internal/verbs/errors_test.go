@@ -45,7 +45,7 @@ func TestErrorsMatch(t *testing.T) {
 
 func TestErrorsSayWhy(t *testing.T) {
 	require.EqualError(t, &verbs.RejectError{Reason: 8, Data: []byte("\x1b[2J")},
-		"connection refused: nothing is listening (reason 8)")
+		"connection refused: nothing is listening")
 	require.ErrorContains(t, &verbs.MemoryLimitError{Limit: 8 << 20, Used: 8000 << 10, Need: 200<<10 + 1},
 		"the limit is 8192 KiB, 8000 KiB are in use and 201 KiB more are needed")
 	require.NoError(t, verbs.CheckSize("private data", 56, 56))

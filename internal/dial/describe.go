@@ -1,0 +1,111 @@
+package dial
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// This file words the error of a dial whose attempts all failed.
+
+// An error's text has at most maxCauses causes, and maxNames attempts for each.
+const (
+	maxCauses = 3
+	maxNames  = 4
+)
+
+// A cause is one reason for failing, and the attempts that had it.
+type cause struct {
+	text  string
+	stage verbs.Stage
+	names []string
+}
+
+// Error gives each cause once, the most informative first, followed by the attempts that
+// had it. It leaves out providers that have no device, unless there are no others.
+func (e AttemptsError) Error() string {
+	attempts := e.worthMentioning()
+	var causes []cause
+	for _, a := range attempts {
+		next := causeOf(a.Err, rankOf(a.Err) < rankOf(attempts[0].Err))
+		i := slices.IndexFunc(causes, next.repeats)
+		if i < 0 {
+			i = len(causes)
+			causes = append(causes, next)
+		}
+		if name := e.name(a); !slices.Contains(causes[i].names, name) {
+			causes[i].names = append(causes[i].names, name)
+		}
+	}
+	texts := make([]string, len(causes))
+	for i, c := range causes {
+		texts[i] = c.String()
+	}
+	return abridge(texts, maxCauses, "; ")
+}
+
+// worthMentioning returns the attempts that the text covers, by falling rank.
+func (e AttemptsError) worthMentioning() []Attempt {
+	attempts := slices.Clone(e)
+	for _, saysLittle := range []func(Attempt) bool{
+		func(a Attempt) bool { return errors.Is(a.Err, verbs.ErrHostHasNone) },
+		func(a Attempt) bool { return rankOf(a.Err) == rankNoDevice },
+	} {
+		if others := slices.DeleteFunc(slices.Clone(attempts), saysLittle); len(others) > 0 {
+			attempts = others
+		}
+	}
+	slices.SortStableFunc(attempts, func(a, b Attempt) int { return int(rankOf(b.Err) - rankOf(a.Err)) })
+	return attempts
+}
+
+// causeOf takes the stage off err. If another attempt's error says more, the details of
+// a silence or a closed port are left out too.
+func causeOf(err error, outranked bool) cause {
+	var c cause
+	c.text = fmt.Sprint(err)
+	if staged, ok := errors.AsType[*verbs.StageError](err); ok {
+		c.stage = staged.Stage
+		c.text = strings.TrimPrefix(c.text, string(staged.Stage)+": ")
+	}
+	switch r := rankOf(err); {
+	case outranked && r == rankUnreachable:
+		c.text = verbs.ErrUnreachable.Error()
+	case outranked && r == rankNoListener:
+		c.text = verbs.ErrNoListener.Error()
+	}
+	return c
+}
+
+// repeats reports whether c only repeats earlier, or adds a detail to it.
+func (c cause) repeats(earlier cause) bool {
+	return c.stage == earlier.stage && (c.text == earlier.text || strings.HasPrefix(c.text, earlier.text+": "))
+}
+
+func (c cause) String() string {
+	who := abridge(c.names, maxNames, ", ")
+	if c.stage != "" {
+		who += ": " + string(c.stage)
+	}
+	return c.text + " [" + who + "]"
+}
+
+// name omits the address if all attempts share it, because the enclosing net.OpError
+// then shows it.
+func (e AttemptsError) name(a Attempt) string {
+	if slices.ContainsFunc(e, func(other Attempt) bool { return other.Addr != a.Addr }) {
+		return verbs.Name(a.Provider) + " " + a.Addr.String()
+	}
+	return verbs.Name(a.Provider)
+}
+
+// abridge joins at most limit items, and counts the rest.
+func abridge(items []string, limit int, separator string) string {
+	if len(items) <= limit {
+		return strings.Join(items, separator)
+	}
+	return fmt.Sprintf("%s%sand %d more", strings.Join(items[:limit], separator), separator, len(items)-limit)
+}
