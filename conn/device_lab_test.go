@@ -245,13 +245,7 @@ func checkUnequalMTUs(t *testing.T, b labBackend, here lab.Machine, peer echoPee
 	for name, narrow := range map[string]lab.Machine{"Dialer": here, "Listener": peer.Machine} {
 		t.Run(name, func(t *testing.T) {
 			narrow.SetMTU(t, b.rail, 1500)
-			err := conntest.Echo(peer.dial(t, b, port, conn.Dialer{}), conntest.Bytes(1, 100_000))
-			if b == labRXE && narrow == peer.Machine { // RoCE uses the dialer's MTU without negotiating
-				require.ErrorIs(t, err, conn.ErrPeerLost)
-				require.ErrorContains(t, err, "MTU")
-			} else {
-				require.NoError(t, err)
-			}
+			require.NoError(t, conntest.Echo(peer.dial(t, b, port, conn.Dialer{}), conntest.Bytes(1, 100_000)))
 		})
 	}
 }

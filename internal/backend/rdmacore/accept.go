@@ -10,7 +10,9 @@ import (
 	"syscall"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -20,6 +22,8 @@ type request struct {
 	listener      *listener
 	local, remote netip.AddrPort
 	params        verbs.Params
+	// flowControl is the flag of that name in an InfiniBand or RoCE request.
+	flowControl bool
 
 	mu sync.Mutex
 	id *cmID // nil once answered
@@ -29,6 +33,34 @@ type request struct {
 func (r *request) Addrs() (local, remote netip.AddrPort) { return r.local, r.remote }
 func (r *request) Params() verbs.Params                  { return r.params }
 func (r *request) evict()                                { _ = r.Reject(nil) }
+
+// refuseLargeMTU rejects a RoCE request whose packets would not fit the listener's
+// interface, and reports whether it did. Software RoCE leaves flow control off in its
+// requests. It is let through, since it finds the MTU by trial once connected.
+func (r *request) refuseLargeMTU() bool {
+	l := r.listener
+	if l.provider.network != RoCE || !r.flowControl {
+		return false
+	}
+	linkMTU, err := netinfo.LinkMTU(l.iface)
+	asked, supported := r.mtu(), maxPayload(RoCE, linkMTU)
+	if err != nil || asked <= supported {
+		return false
+	}
+	_ = r.Reject(verbs.MTUData(supported))
+	l.reportDropped(r, mtuError(asked, supported))
+	return true
+}
+
+// mtu returns the MTU that the dialer asks for, or zero once the request is answered.
+func (r *request) mtu() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.id == nil {
+		return 0
+	}
+	return mad.MTU(r.id.path().MTU).Bytes()
+}
 
 // answeredError says why a request has no identifier.
 func (r *request) answeredError() error {
@@ -114,14 +146,22 @@ func (r *request) Accept(ctx context.Context, p verbs.Params) error {
 		p.ResponderDepth = r.params.InitiatorDepth
 	}
 	return q.runHandshake(ctx, verbs.StageAccept, func(ctx context.Context) error {
-		if err := q.ifRunning(func() error { return r.sendReplyLocked(q, p) }); err != nil {
+		classRoute := r.routeForClass(ctx, q)
+		if err := q.ifRunning(func() error { return r.sendReplyLocked(q, p, classRoute) }); err != nil {
 			return err
 		}
-		if _, err := q.id.await(ctx); err != nil {
+		opened, err := q.id.await(ctx)
+		if err != nil {
 			return err
 		}
 		q.mu.Lock()
 		defer q.mu.Unlock()
+		if quirks := q.dev.quirks.cm; quirks.requestLacksDepths {
+			// The driver has negotiated the depths by itself, and reports them only now.
+			agreed := answerParams(opened, true, quirks, p)
+			q.info.InitiatorDepth = min(p.InitiatorDepth, agreed.ResponderDepth)
+			q.info.ResponderDepth = agreed.InitiatorDepth
+		}
 		if q.startTimer != nil {
 			q.startTimer.Stop()
 		}
@@ -130,9 +170,29 @@ func (r *request) Accept(ctx context.Context, p verbs.Params) error {
 	})
 }
 
+// routeForClass returns the kernel's route back to a RoCE dialer for this end's own class.
+// It has the service level, which becomes the VLAN priority. The result is nil if the
+// connection uses the dialer's class, or if the route cannot be found.
+func (r *request) routeForClass(ctx context.Context, q *queuePair) *ffi.PathRec {
+	p := r.listener.provider
+	if p.network != RoCE || q.options.Class == qos.DefaultClass {
+		return nil
+	}
+	back := &resolver{
+		provider: p,
+		// Without the dialer's port, one query serves all of its connections.
+		path:      provider.Path{Local: r.local.Addr(), Remote: netip.AddrPortFrom(r.remote.Addr(), 0)},
+		portSpace: ffi.PortSpaceTCP,
+		class:     q.options.Class,
+		timers:    q.timers,
+	}
+	route, _ := back.cachedRoute(ctx, q.dev, routeKey{sgid: r.local.Addr().As16()})
+	return route
+}
+
 // sendReplyLocked makes the queue pair ready and sends the acceptance. It needs q.mu.
-func (r *request) sendReplyLocked(q *queuePair, p verbs.Params) (err error) {
-	adjustAH := r.describeLocked(q)
+func (r *request) sendReplyLocked(q *queuePair, p verbs.Params, classRoute *ffi.PathRec) (err error) {
+	adjustAH := r.describeLocked(q, classRoute)
 	q.info.InitiatorDepth, q.info.ResponderDepth = p.InitiatorDepth, p.ResponderDepth
 	// On iWARP the kernel makes the queue pair ready.
 	if !q.dev.iwarp {
@@ -156,7 +216,7 @@ func (r *request) sendReplyLocked(q *queuePair, p verbs.Params) (err error) {
 
 // describeLocked fills in what the request says of the connection. It returns a
 // function that applies this end's class to its packets, or nil. It needs q.mu.
-func (r *request) describeLocked(q *queuePair) (adjustAH func(*ffi.AHAttr)) {
+func (r *request) describeLocked(q *queuePair, classRoute *ffi.PathRec) (adjustAH func(*ffi.AHAttr)) {
 	l := r.listener
 	info := &q.info
 	info.Local, info.Remote = r.local, r.remote
@@ -178,8 +238,10 @@ func (r *request) describeLocked(q *queuePair) (adjustAH func(*ffi.AHAttr)) {
 	case RoCE:
 		info.Path.Ethernet = &provider.EthernetPath{}
 		info.PeerClass = classOf(q.id.path().TrafficClass)
-		if class != qos.DefaultClass {
-			adjustAH = func(ah *ffi.AHAttr) { ah.TrafficClass = class.TrafficClass() }
+		if classRoute != nil {
+			adjustAH = func(ah *ffi.AHAttr) { ah.TrafficClass, ah.SL = classRoute.TrafficClass, classRoute.SL }
+		} else {
+			whyNot = "the kernel gave no route for it, so the dialer's class is used"
 		}
 	case IWARP:
 		info.Path.Ethernet = &provider.EthernetPath{}

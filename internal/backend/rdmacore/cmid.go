@@ -3,7 +3,6 @@
 package rdmacore
 
 import (
-	"context"
 	"fmt"
 	"net/netip"
 	"sync/atomic"
@@ -43,7 +42,7 @@ func (d *device) newID(portSpace uintptr) (*cmID, error) {
 
 // registerID returns a cmID that receives the events of raw.
 func (d *device) registerID(raw *ffi.CMID) *cmID {
-	id := &cmID{handshake: newHandshake(d.iwarp), dev: d, raw: raw}
+	id := &cmID{handshake: newHandshake(d.iwarp, d.quirks.cm), dev: d, raw: raw}
 	d.mu.Lock()
 	d.ids[raw] = id
 	d.mu.Unlock()
@@ -152,53 +151,6 @@ func (id *cmID) listen(onRequest func(*cmID, event)) syscall.Errno {
 	defer contextsMu.RUnlock()
 	// The kernel's backlog counts only the events that have not been read.
 	return ffi.Listen(id.raw, verbs.DefaultBacklog)
-}
-
-// resolve runs one step of resolution. start asks the kernel to begin it.
-func (id *cmID) resolve(ctx context.Context, p phase, timeout time.Duration, start func() syscall.Errno) error {
-	if err := context.Cause(ctx); err != nil {
-		return err
-	}
-	id.expect(p)
-	if errno := start(); errno != 0 {
-		if id.dev.removed() {
-			return verbs.ErrDeviceRemoved
-		}
-		return resolutionError(errno)
-	}
-	// The kernel enforces the timeout, but may extend it for a busy subnet manager.
-	ctx, cancel := context.WithTimeoutCause(ctx, 2*timeout+time.Second, resolutionError(syscall.ETIMEDOUT))
-	defer cancel()
-	_, err := id.await(ctx)
-	return err
-}
-
-func (id *cmID) resolveAddr(ctx context.Context, local netip.Addr, remote netip.AddrPort, timeout time.Duration) error {
-	from := ffi.NewSockaddr(netip.AddrPortFrom(local, 0))
-	to := ffi.NewSockaddr(remote)
-	err := id.resolve(ctx, resolvingAddr, timeout, func() syscall.Errno {
-		return ffi.ResolveAddr(id.raw, from, to, timeout)
-	})
-	if err != nil {
-		return err
-	}
-	return id.checkDevice()
-}
-
-func (id *cmID) resolveRoute(ctx context.Context, timeout time.Duration) error {
-	return id.resolve(ctx, resolvingRoute, timeout, func() syscall.Errno {
-		return ffi.ResolveRoute(id.raw, timeout)
-	})
-}
-
-// setPath gives the kernel a route, in place of resolveRoute.
-func (id *cmID) setPath(ctx context.Context, path *ffi.PathData) error {
-	id.expect(resolvingRoute)
-	if err := setOption(id, ffi.LevelIB, ffi.OptionPath, path); err != nil {
-		return err
-	}
-	_, err := id.await(ctx)
-	return err
 }
 
 // withZone adds the zone that a link-local IPv6 address needs.

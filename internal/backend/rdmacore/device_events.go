@@ -59,6 +59,7 @@ func (d *device) dispatchCMEvent(raw *ffi.CMEvent) {
 		data:           bytes.Clone(raw.PrivateData()),
 		initiatorDepth: int(raw.InitiatorDepth),
 		responderDepth: int(raw.ResponderDepth),
+		flowControl:    raw.FlowControl != 0,
 		ah:             raw.AH,
 		qpn:            raw.QPN,
 		qkey:           raw.QKey,

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -80,8 +81,8 @@ func (p *Provider) describeDialLocked(q *queuePair, path provider.Path) {
 	if p.network == InfiniBand {
 		info.SuggestedAckTimeout = qos.Timeout(qos.AckExponent(q.id.path().Lifetime))
 	}
-	if q.dev.iwarp && path.FlowLabel != 0 {
-		info.Unapplied = append(info.Unapplied, "Path.FlowLabel is not in force: an iWARP device cannot be given one")
+	if why := q.dev.quirks.whyNoFlowLabel; why != "" && path.FlowLabel != 0 && p.network != InfiniBand {
+		info.Unapplied = append(info.Unapplied, "Path.FlowLabel is not in force: "+why)
 	}
 
 	class := q.options.Class
@@ -101,6 +102,7 @@ func (q *queuePair) Connect(ctx context.Context, p verbs.Params) (answer verbs.P
 		return verbs.Params{}, verbs.AtStage(verbs.StageConnect, err)
 	}
 	p = clampDepths(p, &q.dev.limits, q.dev.iwarp)
+	began := time.Now()
 	err = q.runHandshake(ctx, verbs.StageConnect, func(ctx context.Context) error {
 		if err := q.ifRunning(func() error { return q.sendRequestLocked(p) }); err != nil {
 			return err
@@ -110,20 +112,40 @@ func (q *queuePair) Connect(ctx context.Context, p verbs.Params) (answer verbs.P
 		}
 		reply, err := q.id.await(ctx)
 		if err != nil {
-			return err
+			return q.explainNoAnswer(ctx, err, time.Since(began))
 		}
-		answer = verbs.Params{PrivateData: reply.data}
-		if q.dev.iwarp { // the event has the depths from the peer's point of view
-			answer.InitiatorDepth, answer.ResponderDepth = reply.initiatorDepth, reply.responderDepth
-		} else { // the event has them from this end's
-			answer.InitiatorDepth, answer.ResponderDepth = reply.responderDepth, reply.initiatorDepth
-		}
+		answer = answerParams(reply, q.dev.iwarp, q.dev.quirks.cm, p)
 		return q.establish(p, answer)
 	})
 	if errors.Is(err, verbs.ErrUnreachable) {
 		q.dev.routes.forget(q.Info().Remote)
 	}
 	return answer, err
+}
+
+// slowConnectCall is far longer than rdma_connect takes when it has nothing to wait for.
+const slowConnectCall = 250 * time.Millisecond
+
+// explainNoAnswer adds what is known to err, which ended the wait for the answer to a request.
+func (q *queuePair) explainNoAnswer(ctx context.Context, err error, waited time.Duration) error {
+	if path := q.Info().Path; path.Provider.Network() == RoCE {
+		return learnPeerMTU(err, path.Remote.Addr(), path.MTU.Value)
+	}
+	if q.connectCall == nil || waited < slowConnectCall || !errors.Is(err, context.Cause(ctx)) {
+		return err
+	}
+	select {
+	case <-q.connectCall.done:
+		return err
+	default:
+	}
+	// If iwpmd runs on this host, iw_cm_map has it ask the peer's, and waits 10 s for that.
+	detail := "iwpmd is waiting for the peer's port mapper, which takes 10s if there is none; " +
+		"run iwpmd there and open UDP port 3935, or raise FailureTimeout"
+	if q.dev.quirks.cm.connectsInCall {
+		detail = "TCP has not connected, or iwpmd is waiting for the peer's port mapper on UDP port 3935"
+	}
+	return &verbs.WaitError{Err: err, Detail: detail}
 }
 
 // reportPortOpen calls portOpen if call succeeds. siw returns from rdma_connect once it
@@ -149,10 +171,21 @@ func (q *queuePair) sendRequestLocked(p verbs.Params) error {
 		q.connectCall = q.id.connectInBackground(param)
 		return nil
 	}
-	if errno := ffi.Connect(q.id.raw, param); errno != 0 {
+	if q.info.Path.Provider.Network() == RoCE {
+		param.FlowControl = 1 // lets the listener reject the MTU: see refuseLargeMTU
+	}
+	switch errno := ffi.Connect(q.id.raw, param); {
+	case errno == 0:
+		return nil
+	case q.dev.refusesCalls(errno):
+		return q.dev.callError("rdma_connect", errno)
+	case errno == syscall.ENETUNREACH, errno == syscall.EHOSTUNREACH, errno == syscall.ETIMEDOUT:
+		return resolutionError(errno) // RoCE looks up the route again
+	case errno == syscall.ENOENT, errno == syscall.EINVAL: // cm_init_av_by_path
+		return fmt.Errorf("%w: the port has lost its GID or its partition key", verbs.ErrStalePath)
+	default:
 		return q.dev.callError("rdma_connect", errno)
 	}
-	return nil
 }
 
 // establish completes a handshake that the peer has accepted.
@@ -191,10 +224,14 @@ func (q *queuePair) confirmLocked() error {
 	if _, err := q.makeReadyLocked(nil); err != nil {
 		return err
 	}
-	if errno := ffi.Establish(q.id.raw); errno != 0 {
+	switch errno := ffi.Establish(q.id.raw); {
+	case errno == 0:
+		return nil
+	case errno == syscall.EINVAL && !q.dev.removed(): // a rejection has just arrived
+		return errPeerGaveUp
+	default:
 		return q.dev.callError("rdma_establish", errno)
 	}
-	return nil
 }
 
 // tcpConnectError describes an iWARP device's failure to make a TCP connection.
@@ -203,10 +240,11 @@ func (d *device) tcpConnectError(errno syscall.Errno) error {
 	case syscall.ECONNREFUSED:
 		return &verbs.RejectError{Reason: verbs.RejectNoListener}
 	case syscall.ECONNRESET, syscall.EPIPE:
-		return &verbs.RejectError{Reason: verbs.RejectApplication}
-	case syscall.EADDRINUSE, syscall.EADDRNOTAVAIL:
-		// The connection manager picks the source port without asking TCP.
-		return verbs.Transient(callError("rdma_connect", errno))
+		return errRejectedOrClosed()
+	case syscall.EADDRINUSE:
+		return portClashError(errno)
+	case syscall.EADDRNOTAVAIL:
+		return verbs.Transient(fmt.Errorf("the source address has gone, or %w", verbs.NoFreePort(errno)))
 	case syscall.ETIMEDOUT, syscall.EHOSTUNREACH, syscall.ENETUNREACH, syscall.ENETDOWN:
 		return unreachable(errno)
 	}

@@ -9,7 +9,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
-	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
+	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -37,8 +37,8 @@ func (q *queuePair) runHandshake(ctx context.Context, stage verbs.Stage, run fun
 		if err == nil {
 			err = run(ctx)
 		}
-		if err == errHandshakeTimeout {
-			err = noAnswerError(verbs.ErrUnreachable, timeout)
+		if errors.Is(err, errHandshakeTimeout) {
+			err = verbs.KeepDetail(err, noAnswerError(verbs.ErrUnreachable, timeout))
 		}
 		if err != nil {
 			q.fail(err)
@@ -108,7 +108,7 @@ func (p *Provider) describeRoute(path *provider.Path, id *cmID) {
 		return
 	}
 	route := id.path()
-	if mtu := mad.MTU(route.MTU).Bytes(); mtu > 0 {
+	if mtu := samad.MTU(route.MTU).Bytes(); mtu > 0 {
 		path.MTU = qos.Figure[int]{Value: mtu, Source: qos.Reported}
 	}
 	if p.network == InfiniBand && p.explicitPath(*path) == nil {

@@ -8,7 +8,6 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
-	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
 )
 
 // An event is a copy of what the connection manager reported.
@@ -18,6 +17,8 @@ type event struct {
 	status                         int32
 	data                           []byte
 	initiatorDepth, responderDepth int
+	// flowControl is the dialer's end-to-end flow control flag, in a request.
+	flowControl bool
 	// ah, qpn and qkey come with the answer to a SIDR request.
 	ah        ffi.AHAttr
 	qpn, qkey uint32
@@ -31,7 +32,8 @@ type phase uint8
 const (
 	idle phase = iota
 	resolvingAddr
-	resolvingRoute
+	resolvingRoute // on RoCE or iWARP
+	queryingSubnet // for a route on InfiniBand
 	connecting
 	accepting
 	querying // for the answer to a SIDR request
@@ -42,6 +44,7 @@ const (
 // phase gets at most one answer, and the identifier ends at most once.
 type handshake struct {
 	iwarp   bool
+	quirks  cmQuirks
 	answers chan event
 	ended   chan struct{}
 
@@ -51,8 +54,8 @@ type handshake struct {
 	onEnd func(error)
 }
 
-func newHandshake(iwarp bool) *handshake {
-	return &handshake{iwarp: iwarp, answers: make(chan event, 1), ended: make(chan struct{})}
+func newHandshake(iwarp bool, q cmQuirks) *handshake {
+	return &handshake{iwarp: iwarp, quirks: q, answers: make(chan event, 1), ended: make(chan struct{})}
 }
 
 // expect begins a phase. It must come before the call that the event will answer.
@@ -85,7 +88,7 @@ func (h *handshake) await(ctx context.Context) (event, error) {
 // handle takes the next event. It does not block.
 func (h *handshake) handle(e event) {
 	h.mu.Lock()
-	answered, err := classifyEvent(h.phase, h.iwarp, e)
+	answered, err := h.classifyLocked(e)
 	if answered && h.err == nil {
 		if h.phase == connecting || h.phase == accepting {
 			h.phase = established
@@ -136,31 +139,34 @@ var (
 	errPeerGaveUp = fmt.Errorf("%w: it gave up before the connection was accepted", verbs.ErrDisconnected)
 )
 
-// classifyEvent says whether e answers the phase, or ends the identifier with an
+// classifyLocked says whether e answers the phase, or ends the identifier with an
 // error. Any other event is late, repeated or irrelevant.
-func classifyEvent(p phase, iwarp bool, e event) (answered bool, err error) {
+func (h *handshake) classifyLocked(e event) (answered bool, err error) {
 	if e.kind == ffi.EventDeviceRemoval {
 		return false, verbs.ErrDeviceRemoved
 	}
 	refused := e.kind == ffi.EventRejected || e.kind == ffi.EventDisconnected
 	broken := e.kind == ffi.EventUnreachable || e.kind == ffi.EventConnectError
-	switch p {
+	switch h.phase {
 	case resolvingAddr:
 		if e.kind == ffi.EventAddrError {
 			err = resolutionError(e.errno())
 		}
 		return e.kind == ffi.EventAddrResolved, err
-	case resolvingRoute:
+	case resolvingRoute, queryingSubnet:
 		if e.kind == ffi.EventRouteError {
-			err = resolutionError(e.errno())
+			err = routeError(e.errno(), h.phase == queryingSubnet)
 		}
 		return e.kind == ffi.EventRouteResolved, err
 	case connecting:
-		if refused || broken {
-			err = connectError(iwarp, e)
-		}
-		if iwarp {
+		if h.iwarp {
+			if refused || broken {
+				err = iwarpConnectError(h.quirks, e)
+			}
 			return e.kind == ffi.EventEstablished, err
+		}
+		if refused || broken {
+			err = connectError(e)
 		}
 		return e.kind == ffi.EventConnectResponse, err
 	case querying:
@@ -169,6 +175,9 @@ func classifyEvent(p phase, iwarp bool, e event) (answered bool, err error) {
 		}
 		return e.kind == ffi.EventEstablished, err
 	case accepting:
+		if e.kind == ffi.EventEstablished && e.status != 0 { // qedr_iw_passive_complete reports a failure so
+			return false, fmt.Errorf("%w: the handshake failed: %s", verbs.ErrDisconnected, e.errno().Error())
+		}
 		if refused {
 			err = errPeerGaveUp
 		} else if broken {
@@ -183,57 +192,4 @@ func classifyEvent(p phase, iwarp bool, e event) (answered bool, err error) {
 		}
 	}
 	return false, err
-}
-
-// unreachable includes the text of errno, but does not wrap it, because callers
-// would take ETIMEDOUT for a temporary error.
-func unreachable(errno syscall.Errno) error {
-	if errno == 0 {
-		return verbs.ErrUnreachable
-	}
-	return fmt.Errorf("%w: %s", verbs.ErrUnreachable, errno.Error())
-}
-
-// resolutionError describes a failure to resolve an address or a route.
-func resolutionError(errno syscall.Errno) error {
-	switch errno {
-	case syscall.ETIMEDOUT:
-		return verbs.Transient(fmt.Errorf("%w: no answer in time", verbs.ErrUnreachable))
-	case syscall.EAGAIN, syscall.EBUSY, syscall.ENOMEM, syscall.EINTR:
-		return verbs.Transient(unreachable(errno))
-	case syscall.ENODEV, syscall.EADDRNOTAVAIL:
-		// A new address reaches the GID table a moment after its interface has it.
-		return verbs.Transient(fmt.Errorf("%w: the port has no GID for the source address", verbs.ErrNoDevice))
-	}
-	return unreachable(errno)
-}
-
-// connectError describes the event that ended a dial.
-func connectError(iwarp bool, e event) error {
-	switch {
-	case e.kind == ffi.EventDisconnected:
-		return errPeerClosed
-	case e.kind == ffi.EventRejected && !iwarp:
-		return &verbs.RejectError{Reason: int(e.status), Data: e.data}
-	case e.kind == ffi.EventRejected && e.errno() == syscall.ECONNREFUSED && len(e.data) == 0:
-		return &verbs.RejectError{Reason: verbs.RejectNoListener}
-	case e.kind == ffi.EventRejected:
-		return &verbs.RejectError{Reason: verbs.RejectApplication, Data: e.data}
-	case e.kind == ffi.EventConnectError && iwarp:
-		return mpaReplyError()
-	}
-	return unreachable(e.errno())
-}
-
-// queryError describes the event that ended a SIDR request.
-func queryError(e event) error {
-	switch {
-	case e.kind == ffi.EventAddrError:
-		return fmt.Errorf("%w: the peer's Q_Key is not the one for UDP ports", verbs.ErrProtocol)
-	case e.status == mad.SIDRNoListener:
-		return &verbs.RejectError{Reason: verbs.RejectNoListener}
-	case e.status > 0:
-		return &verbs.RejectError{Reason: verbs.RejectApplication, Data: e.data}
-	}
-	return unreachable(e.errno())
 }

@@ -15,7 +15,7 @@ func TestEventsInAnyOrder(t *testing.T) {
 	for _, iwarp := range []bool{false, true} {
 		for p := idle; p <= established; p++ {
 			for n := range ffi.EventType(kinds * kinds * kinds) {
-				h := newHandshake(iwarp)
+				h := newHandshake(iwarp, cmQuirks{})
 				sequence := []ffi.EventType{n % kinds, n / kinds % kinds, n / kinds / kinds}
 				var outcomes []error
 				h.notifyOnEnd(func(err error) { outcomes = append(outcomes, err) })

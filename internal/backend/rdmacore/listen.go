@@ -129,12 +129,12 @@ func (l *listener) bind(addr netip.AddrPort) (err error) {
 func (l *listener) handleRequest(id *cmID, e event) {
 	local, remote := id.addrs()
 	r := &request{
-		listener: l,
-		id:       id,
-		local:    withZone(local, l.iface),
-		remote:   withZone(remote, l.iface),
-		// The event has the depths from this end's point of view.
-		params: verbs.Params{PrivateData: e.data, InitiatorDepth: e.responderDepth, ResponderDepth: e.initiatorDepth},
+		listener:    l,
+		id:          id,
+		local:       withZone(local, l.iface),
+		remote:      withZone(remote, l.iface),
+		params:      requestParams(e, l.dev.quirks.cm, &l.dev.limits),
+		flowControl: e.flowControl,
 	}
 	err := id.checkDevice()
 	if err == nil {
@@ -202,6 +202,9 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 		r, err := l.dequeue()
 		if err != nil {
 			return nil, err
+		}
+		if r != nil && r.refuseLargeMTU() {
+			continue
 		}
 		if r != nil {
 			return r, nil

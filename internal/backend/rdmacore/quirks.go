@@ -13,6 +13,10 @@ import (
 type quirks struct {
 	// driver is for messages. Code elsewhere asks for a quirk, and not for the driver.
 	driver driver
+	// cm is zero except on iWARP.
+	cm cmQuirks
+	// whyNoFlowLabel says why a flow label does not choose the path, if it does not.
+	whyNoFlowLabel string
 
 	// The workarounds in this group are applied to every iWARP device.
 
@@ -66,7 +70,12 @@ type quirks struct {
 
 func quirksOf(iwarp bool, d driver) quirks {
 	q := quirks{driver: d}
+	if !flowLabelChoosesPath(d) {
+		q.whyNoFlowLabel = string(d) + " does not derive the UDP source port from it"
+	}
 	if iwarp {
+		q.cm = cmQuirksOf(d)
+		q.whyNoFlowLabel = "an iWARP device cannot be given one"
 		q.emptyKey = 1
 		q.zeroCopySends = true
 		q.connectBlocks = true

@@ -5,6 +5,9 @@ package rdmacore
 import (
 	"context"
 	"fmt"
+	"net/netip"
+	"syscall"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -55,50 +58,46 @@ func (r *resolver) resolveAddr(ctx context.Context, id *cmID) error {
 }
 
 func (r *resolver) resolveRoute(ctx context.Context, id *cmID) error {
-	network := r.provider.network
-	record := r.provider.explicitPath(r.path)
-	switch {
-	case record != nil:
+	if record := r.provider.explicitPath(r.path); record != nil {
 		if record.SourceGID.As16() != id.raw.SGID || record.DestinationGID.As16() != id.raw.DGID {
 			return fmt.Errorf("%w: %v is no longer at GID %v",
 				verbs.ErrStalePath, r.path.Remote.Addr(), record.DestinationGID)
 		}
-	case network == InfiniBand, network == RoCE && r.path.FlowLabel != 0:
-		// On InfiniBand the kernel would ask the subnet administrator for each
-		// connection. On RoCE it takes a flow label only as part of a whole path.
-		var err error
-		record, err = r.cachedRoute(ctx, id)
-		if err != nil {
-			return err
-		}
-	default:
+		return id.setPath(ctx, encodePath(record, r.path.FlowLabel))
+	}
+	// On InfiniBand the kernel would ask the subnet administrator for each connection.
+	// On RoCE it takes a flow label or an MTU only as part of a whole path.
+	network := r.provider.network
+	peerMTU, limited := peerMTUs.Get(r.path.Remote.Addr(), peerMTUMaxAge)
+	limited = limited && r.portSpace == ffi.PortSpaceTCP
+	if network == IWARP || (network == RoCE && r.path.FlowLabel == 0 && !limited) {
 		return r.askKernel(ctx, id)
 	}
-	return id.setPath(ctx, encodePath(record, r.path.FlowLabel))
+	cached, err := r.cachedRoute(ctx, id.dev, routeKey{sgid: id.raw.SGID, dgid: id.raw.DGID, pkey: id.raw.PKey})
+	if err != nil {
+		return err
+	}
+	route := *cached
+	if limited {
+		route.MTU = min(route.MTU, uint8(peerMTU))
+	}
+	return id.setPath(ctx, encodeRecord(&route, r.path.FlowLabel))
 }
 
-// cachedRoute returns the route that the kernel would resolve for id. It asks the
-// kernel only if no other dial has just done so.
-func (r *resolver) cachedRoute(ctx context.Context, id *cmID) (*provider.InfiniBandPath, error) {
-	d := id.dev
-	key := routeKey{
-		sgid:       id.raw.SGID,
-		dgid:       id.raw.DGID,
-		pkey:       id.raw.PKey,
-		remote:     r.path.Remote,
-		portSpace:  r.portSpace,
-		class:      r.class,
-		timers:     r.timers,
-		generation: d.addressGeneration.Load(),
-	}
-	return d.routes.get(ctx, key, func() (*provider.InfiniBandPath, error) {
+// cachedRoute returns the route that the kernel would resolve. It asks the kernel only if
+// no other connection has just done so. The caller fills in the GIDs and the P_Key of key.
+func (r *resolver) cachedRoute(ctx context.Context, d *device, key routeKey) (*ffi.PathRec, error) {
+	key.remote, key.portSpace = r.path.Remote, r.portSpace
+	key.class, key.timers = r.class, r.timers
+	key.generation = d.addressGeneration.Load()
+	return d.routes.get(ctx, key, func() (*ffi.PathRec, error) {
 		// Other dials may wait longer than this one. Each step has its own timeout.
 		return r.queryRoute(context.WithoutCancel(ctx), d)
 	})
 }
 
 // queryRoute resolves the route on a temporary identifier.
-func (r *resolver) queryRoute(ctx context.Context, d *device) (*provider.InfiniBandPath, error) {
+func (r *resolver) queryRoute(ctx context.Context, d *device) (*ffi.PathRec, error) {
 	if !d.retain() {
 		return nil, verbs.ErrDeviceRemoved
 	}
@@ -114,7 +113,7 @@ func (r *resolver) queryRoute(ctx context.Context, d *device) (*provider.InfiniB
 	if err := r.askKernel(ctx, id); err != nil {
 		return nil, err
 	}
-	return decodePath(id.path()), nil
+	return new(*id.path()), nil
 }
 
 // askKernel has the kernel resolve the route of id.
@@ -134,7 +133,81 @@ func (r *resolver) askKernel(ctx context.Context, id *cmID) error {
 	d.mu.Lock()
 	id.holdRouteEvent = d.quirks.connectBlocks
 	d.mu.Unlock()
-	return id.resolveRoute(ctx, r.timers.CM.ResolveTimeout)
+	return id.resolveRoute(ctx, r.provider.network == InfiniBand, r.timers.CM.ResolveTimeout)
+}
+
+// awaitResolution waits for the kernel's answer. The kernel enforces the timeout, but may
+// extend it for a busy subnet manager, so the wait ends with timedOut some time later.
+func (id *cmID) awaitResolution(ctx context.Context, timeout time.Duration, timedOut error) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, 2*timeout+time.Second, timedOut)
+	defer cancel()
+	_, err := id.await(ctx)
+	return err
+}
+
+func (id *cmID) resolveAddr(ctx context.Context, local netip.Addr, remote netip.AddrPort, timeout time.Duration) error {
+	if err := context.Cause(ctx); err != nil {
+		return err
+	}
+	id.expect(resolvingAddr)
+	errno := ffi.ResolveAddr(id.raw, ffi.NewSockaddr(netip.AddrPortFrom(local, 0)), ffi.NewSockaddr(remote), timeout)
+	switch {
+	case errno == 0:
+	case errno == syscall.EACCES && !id.isLockedOut():
+		return unreachableFor("its route is prohibited")
+	case id.dev.refusesCalls(errno):
+		return id.dev.callError("rdma_resolve_addr", errno)
+	case errno == syscall.EADDRNOTAVAIL:
+		return addrNotAvailableError(local)
+	default:
+		return resolutionError(errno)
+	}
+	if err := id.awaitResolution(ctx, timeout, resolutionError(syscall.ETIMEDOUT)); err != nil {
+		return err
+	}
+	return id.checkDevice()
+}
+
+// isLockedOut reports whether the kernel refuses every call on id, as it does after a
+// change of credentials. It sets an option that does not exist.
+func (id *cmID) isLockedOut() bool {
+	const noSuchLevel = 0xff
+	return ffi.SetOption(id.raw, noSuchLevel, 0, new(uint8)) == syscall.EACCES
+}
+
+// refusesCalls reports whether errno is about the device or the process, and so says
+// nothing of the call that gave it.
+func (d *device) refusesCalls(errno syscall.Errno) bool {
+	return d.removed() || errno == syscall.ENXIO || errno == syscall.EACCES
+}
+
+func (id *cmID) resolveRoute(ctx context.Context, infiniBand bool, timeout time.Duration) error {
+	if err := context.Cause(ctx); err != nil {
+		return err
+	}
+	if infiniBand {
+		id.expect(queryingSubnet)
+	} else {
+		id.expect(resolvingRoute)
+	}
+	switch errno := ffi.ResolveRoute(id.raw, timeout); {
+	case errno == 0:
+		return id.awaitResolution(ctx, timeout, routeError(syscall.ETIMEDOUT, infiniBand))
+	case id.dev.refusesCalls(errno):
+		return id.dev.callError("rdma_resolve_route", errno)
+	default:
+		return routeError(errno, infiniBand)
+	}
+}
+
+// setPath gives the kernel a route, in place of resolveRoute.
+func (id *cmID) setPath(ctx context.Context, path *ffi.PathData) error {
+	id.expect(resolvingRoute)
+	if err := setOption(id, ffi.LevelIB, ffi.OptionPath, path); err != nil {
+		return err
+	}
+	_, err := id.await(ctx)
+	return err
 }
 
 // ResolveGIDs returns route, a path from Route, with an InfiniBand that holds

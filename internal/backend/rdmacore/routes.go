@@ -5,8 +5,8 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/base/cache"
-	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
@@ -28,14 +28,14 @@ type routeKey struct {
 
 // A routeCache lets dials share the routes that the kernel has resolved.
 type routeCache struct {
-	routes cache.Cache[routeKey, *provider.InfiniBandPath]
+	routes cache.Cache[routeKey, *ffi.PathRec]
 }
 
 // get returns the route for key, which the caller must not change. If ctx ends
 // first, resolve carries on for other callers.
 func (c *routeCache) get(
-	ctx context.Context, key routeKey, resolve func() (*provider.InfiniBandPath, error),
-) (*provider.InfiniBandPath, error) {
+	ctx context.Context, key routeKey, resolve func() (*ffi.PathRec, error),
+) (*ffi.PathRec, error) {
 	return c.routes.Load(ctx, key, routeMaxAge, resolve)
 }
 

@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
-	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 func TestRouteCache(t *testing.T) {
@@ -25,10 +25,10 @@ func TestRouteCache(t *testing.T) {
 		)
 		key := routeKey{remote: netip.MustParseAddrPort("192.0.2.1:7471")}
 		get := func(ctx context.Context) error {
-			_, err := cache.get(ctx, key, func() (*provider.InfiniBandPath, error) {
+			_, err := cache.get(ctx, key, func() (*ffi.PathRec, error) {
 				queries.Add(1)
 				time.Sleep(time.Second)
-				return &provider.InfiniBandPath{}, failure
+				return &ffi.PathRec{}, failure
 			})
 			return err
 		}

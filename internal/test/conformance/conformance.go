@@ -25,6 +25,9 @@ type Setup struct {
 	// Cut, if not nil, silently drops everything between the two ends until t
 	// ends. Without it the detection of a dead peer goes unchecked.
 	Cut func(t *testing.T)
+	// ServerPicksDepths means that Server's driver negotiates read depths by itself, and
+	// does not report those of a request, as irdma does on iWARP.
+	ServerPicksDepths bool
 
 	virtual bool
 }

@@ -195,7 +195,9 @@ func testInfo(t *testing.T, s Setup) {
 	l := s.listen(t)
 	h := s.begin(t, l, Config(), verbs.Params{InitiatorDepth: 4, ResponderDepth: 2})
 	asked := h.request.Params()
-	require.Equal(t, []int{4, 2}, []int{asked.InitiatorDepth, asked.ResponderDepth}, "the requester's view of the depths")
+	if !s.ServerPicksDepths {
+		require.Equal(t, []int{4, 2}, []int{asked.InitiatorDepth, asked.ResponderDepth}, "the requester's view")
+	}
 	local, remote := h.request.Addrs()
 	h.newServer(t, Config())
 	clientCaps, serverCaps := h.client.Caps(), h.server.Caps()
@@ -216,10 +218,13 @@ func testInfo(t *testing.T, s Setup) {
 	if s.Server.Backend() == provider.Adapter && s.Server.Network() == "iwarp" && server.ResponderDepth == 4 {
 		served = 4 // siw serves as many Reads as were asked for
 	}
+	if s.ServerPicksDepths {
+		served = max(server.ResponderDepth, 4)
+	}
 	granted := []int{h.answer.InitiatorDepth, h.answer.ResponderDepth}
 	require.Equal(t, []int{2, served}, granted, "the acceptor's view, lowered")
 	require.Equal(t, []int{2, served}, []int{server.InitiatorDepth, server.ResponderDepth}, "the server's depths")
-	require.Equal(t, []int{served, 2}, []int{client.InitiatorDepth, client.ResponderDepth}, "the client's depths")
+	require.Equal(t, []int{min(served, 4), 2}, []int{client.InitiatorDepth, client.ResponderDepth}, "the client's")
 
 	for _, info := range []verbs.Info{client, server} {
 		require.Equal(t, info.Remote, info.Path.Remote)

@@ -100,6 +100,7 @@ type CMEvent struct {
 	DataLen        uint8     `c:"param.conn.private_data_len,param.ud.private_data_len"`
 	ResponderDepth uint8     `c:"param.conn.responder_resources"`
 	InitiatorDepth uint8     `c:"param.conn.initiator_depth"`
+	FlowControl    uint8     `c:"param.conn.flow_control"`
 	AH             AHAttr    `c:"param.ud.ah_attr"`
 	QPN            uint32    `c:"param.ud.qp_num"`
 	QKey           uint32    `c:"param.ud.qkey"`
