@@ -49,9 +49,6 @@ type QPConfig struct {
 	// MaxInline is the most bytes in an Inline request. A back end that copies
 	// anyway grants more than was asked.
 	MaxInline int
-	// Compact lets the back end grant about half of SendDepth, and a little less
-	// than MaxInline, if lockable memory is scarce and that saves much of it.
-	Compact bool
 	// Credited means that the owner sends only what the peer has posted receives
 	// for. A Send that goes unanswered then shows a dead peer, and not a slow one.
 	Credited bool

@@ -3,6 +3,7 @@
 package rdmacore
 
 import (
+	"fmt"
 	"os"
 	"syscall"
 	"time"
@@ -16,13 +17,8 @@ import (
 // setting noDeadline undoes that.
 var pastDeadline, noDeadline = time.Unix(1, 0), time.Time{}
 
-const (
-	// pinnedPerEntry is an estimate of the bytes that an adapter pins for each
-	// entry of a queue.
-	pinnedPerEntry = 256
-	// maxUnackedEvents keeps the library's 32-bit count of events from overflowing.
-	maxUnackedEvents = 1 << 30
-)
+// maxUnackedEvents keeps the library's 32-bit count of events from overflowing.
+const maxUnackedEvents = 1 << 30
 
 // A completionQueue has a channel of its own, so that the goroutine that wants a
 // completion is the one that Go's poller wakes. Its owner serialises its use.
@@ -36,6 +32,9 @@ type completionQueue struct {
 	armed bool
 	// unacked counts the events that have been read and not acknowledged.
 	unacked uintptr
+	// err is set once polling or arming has failed. Completions may have been lost, so
+	// the owner must end its queue pair.
+	err error
 
 	pollCall, armCall, eventCall ffi.HotCall
 	// C writes to these.
@@ -55,9 +54,13 @@ func (d *device) newCompletionQueue(entries int) (*completionQueue, error) {
 	// Queues use the device's interrupt vectors in turn.
 	vector := d.cqCount.Add(1) % uint32(max(d.ctx.CompVectors, 1))
 	cq, errno := ffi.CreateCQ(d.ctx, entries, channel, vector)
+	if errno != 0 && vector != 0 {
+		// mlx5 sets up a vector on its first use, and the host may have no interrupt left for it.
+		cq, errno = ffi.CreateCQ(d.ctx, entries, channel, 0)
+	}
 	if errno != 0 {
 		ffi.DestroyCompChannel(channel)
-		return nil, d.creationError("completion queue", errno, int64(entries)*pinnedPerEntry)
+		return nil, d.queueError("completion queue", errno, d.quirks.queueLayout.completionQueueMemory(entries))
 	}
 	q := &completionQueue{cq: cq, channel: channel}
 	_, err := unix.FcntlInt(uintptr(channel.FD), unix.F_SETFL, unix.O_NONBLOCK)
@@ -69,14 +72,28 @@ func (d *device) newCompletionQueue(entries int) (*completionQueue, error) {
 		q.destroy()
 		return nil, err
 	}
-	q.pollCall = ffi.PollCQCall(d.ctx, cq, q.wcs[:])
-	q.armCall = ffi.ReqNotifyCQCall(d.ctx, cq)
-	q.eventCall = ffi.GetCQEventCall(channel, &q.eventOut)
+	q.pollCall = d.hotCall(ffi.PollCQCall(d.ctx, cq, q.wcs[:]))
+	q.armCall = d.hotCall(ffi.ReqNotifyCQCall(d.ctx, cq))
+	q.eventCall = d.hotCall(ffi.GetCQEventCall(channel, &q.eventOut))
 	return q, nil
 }
 
-// poll returns completions, which are valid until the next call.
-func (q *completionQueue) poll() []ffi.WC { return q.wcs[:max(q.pollCall.Call(), 0)] }
+// hotCall returns call, made to go through Go's scheduler unless the driver is known not to wait.
+func (d *device) hotCall(call ffi.HotCall) ffi.HotCall {
+	call.MayWait = !d.quirks.neverWaits
+	return call
+}
+
+// poll returns completions, which are valid until the next call. If there are none, the
+// caller checks q.err.
+func (q *completionQueue) poll() []ffi.WC {
+	n := q.pollCall.Call()
+	if n < 0 { // drivers do not agree on what the number means
+		q.err = &deviceError{fmt.Sprintf("ibv_poll_cq failed with code %d", n)}
+		return nil
+	}
+	return q.wcs[:n]
+}
 
 // arm makes sure that the next completion makes the file readable. If it returns
 // true, a completion may have arrived just before, so the caller must poll again.
@@ -94,7 +111,11 @@ func (q *completionQueue) arm() bool {
 			q.ackEvents()
 		}
 	}
-	q.armed = q.armCall.Call() == 0
+	r := q.armCall.Call()
+	q.armed = r == 0
+	if !q.armed {
+		q.err = &deviceError{callError("ibv_req_notify_cq", ffi.Errno(r)).Error()}
+	}
 	return true
 }
 

@@ -145,9 +145,9 @@ func (q *datagramQP) open() (err error) {
 		return err
 	}
 	d := q.dev
-	q.sendCall = ffi.PostSendCall(d.ctx, q.qp, &q.badSend)
+	q.sendCall = d.hotCall(ffi.PostSendCall(d.ctx, q.qp, &q.badSend))
 	q.sendCall.SetWR(ffi.AddressOf(&q.sendWR))
-	q.recvCall = ffi.PostRecvCall(d.ctx, q.qp, &q.badRecv)
+	q.recvCall = d.hotCall(ffi.PostRecvCall(d.ctx, q.qp, &q.badRecv))
 	q.recvCall.SetWR(ffi.AddressOf(&q.recvWR))
 	q.pollSendsFunc = q.pollSendsOrArmLocked
 	for i := range uint64(datagramRecvs) {
@@ -189,7 +189,7 @@ func (q *datagramQP) createQP() (err error) {
 	if err != nil {
 		return err
 	}
-	qp, errno := ffi.CreateQP(q.domain.pd, &ffi.QPInitAttr{
+	attr := &ffi.QPInitAttr{
 		Type:      ffi.QPTypeUD,
 		SendCQ:    q.sendCQ.cq,
 		RecvCQ:    q.recvCQ.cq,
@@ -197,9 +197,10 @@ func (q *datagramQP) createQP() (err error) {
 		RecvDepth: datagramRecvs,
 		SendSGEs:  1,
 		RecvSGEs:  1,
-	})
+	}
+	qp, errno := ffi.CreateQP(q.domain.pd, attr)
 	if errno != 0 {
-		return d.creationError("queue pair", errno, (datagramSends+datagramRecvs)*pinnedPerEntry)
+		return d.queuePairError(attr, errno)
 	}
 	q.qp, q.qpn = qp, qp.Num
 	if err := d.transition(qp, q.id, ffi.StateInit, nil); err != nil {

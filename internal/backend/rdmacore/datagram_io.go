@@ -88,6 +88,10 @@ func (q *datagramQP) receiveLocked(op *receiveOp) bool {
 		if len(q.arrived) == 0 {
 			q.arrived = q.recvCQ.poll()
 		}
+		if q.recvCQ.err != nil {
+			op.err = q.failStopped()
+			return true
+		}
 		if len(q.arrived) == 0 {
 			return false
 		}
@@ -213,6 +217,11 @@ func (q *datagramQP) pollSendsOrArmLocked(uintptr) bool {
 // were any. It needs q.sendMu.
 func (q *datagramQP) pollSendsLocked() bool {
 	wcs := q.sendCQ.poll()
+	if q.sendCQ.err != nil {
+		_ = q.failStopped()
+		q.completed = q.sent // no completion will come
+		return true
+	}
 	for i := range wcs {
 		if wcs[i].Status != ffi.WCSuccess {
 			_ = q.failStopped()

@@ -331,24 +331,3 @@ func (d *device) callError(call string, errno syscall.Errno) error {
 	}
 	return callError(call, errno)
 }
-
-// creationError describes a failure to create an object that pins need bytes.
-func (d *device) creationError(what string, errno syscall.Errno, need int64) error {
-	if d.removed() {
-		return verbs.ErrDeviceRemoved
-	}
-	if errno == syscall.ENOMEM || errno == syscall.EPERM {
-		limit, used := memoryLimit(), memoryUsed()
-		if limit > 0 && need > 0 && used+need > limit {
-			return &verbs.MemoryLimitError{Limit: limit, Used: used, Need: need}
-		}
-	}
-	switch errno {
-	case syscall.EAGAIN:
-		return fmt.Errorf("%w: the rdma cgroup allows no further %s on %s; raise its rdma.max",
-			verbs.ErrNoQueuePairs, what, d.name)
-	case syscall.ENOMEM, syscall.ENOSPC, syscall.EBUSY:
-		return fmt.Errorf("%w: %s has no further %s to give (%s)", verbs.ErrNoQueuePairs, d.name, what, errno.Error())
-	}
-	return callError("new "+what+" on "+d.name, errno)
-}

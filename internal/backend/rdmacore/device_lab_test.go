@@ -114,7 +114,7 @@ func requireReceive(t *testing.T, done <-chan verbs.Completion) {
 func checkCompletionBeforeArming(t *testing.T, rail lab.Rail) {
 	q, send := quietPair(t, rail)
 	var sent error
-	q.cq.armCall.CallsGo = true
+	q.cq.armCall.MayWait = true
 	intercept(t, &q.cq.armCall.Func, func(_ [3]uintptr, arm func() uintptr) uintptr {
 		sent = send()
 		time.Sleep(100 * time.Millisecond)

@@ -16,11 +16,12 @@
 //   - Open devices: device, device_events, reader, borrowed, domain, memlock.
 //   - Connection management: cmid, handshake, resolve, routes, pathrecord, dial,
 //     listen, accept, establish, settings.
-//   - Connected queue pairs: qp, limits, post, sendqueue, poll, cq, teardown, failure.
-//   - Liveness: watchdog, liveness, proof, delivery.
+//   - Connected queue pairs: qp, creation, limits, queuesize, queuememory, post,
+//     sendqueue, poll, cq, teardown, status, failure.
+//   - Liveness: watchdog, liveness, transport, proof, delivery.
 //   - Datagrams: datagram, datagram_io, sidr, addresshandle.
-//   - Workarounds for particular drivers: quirks and quirks_*. No other file asks
-//     which driver it has.
+//   - Workarounds for particular drivers: driver, quirks and quirks_*. No other
+//     file asks which driver it has.
 //
 // # Locks
 //
@@ -44,5 +45,6 @@
 // Watch has one for hotplug messages. A queue pair has none: the goroutine that
 // calls Wait polls, and timers run the watchdog. Short-lived goroutines tear down
 // a failed queue pair, evict the resources of a removed device, resolve a shared
-// route, cancel a SIDR request, and run the waits in quirks_siw*.go.
+// route, cancel a SIDR request, ask a device how far it has got, and
+// run the waits in quirks_siw*.go.
 package rdmacore

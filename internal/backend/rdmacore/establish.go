@@ -90,7 +90,7 @@ func (q *queuePair) openLocked(r role) {
 	q.canRead = q.info.InitiatorDepth > 0
 	q.info.Timers = q.timers
 	q.initProofsLocked()
-	q.info.DetectionTime = detectionTime(q.timers, timeout)
+	q.info.DetectionTime = q.detectionTime()
 	q.watchdog = newWatchdog(time.Now(), q.timers, timeout)
 	q.delivery.clock.Start()
 	q.holding.Store(r == acceptor && q.dev.quirks.acceptorSendsEarly)

@@ -1,6 +1,8 @@
 package rdmacore
 
 import (
+	"math"
+
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -13,11 +15,14 @@ const (
 	maxInline = 1024
 	// maxReadDepth is the most that librdmacm takes literally.
 	maxReadDepth = 254
+	// unreportedMaxMessage stands in for a port's largest message if it reports none, as
+	// mana does in Linux 6.12. It is the figure that mana was later given.
+	unreportedMaxMessage = 16 << 20
 )
 
 // capsFor lowers the sizes in cfg to a device's limits, leaving room on the send
 // queue for reservedSends.
-func capsFor(cfg verbs.QPConfig, limits *ffi.DeviceAttr, iwarp bool) verbs.Caps {
+func capsFor(cfg verbs.QPConfig, limits *ffi.DeviceAttr, q *quirks, iwarp bool) verbs.Caps {
 	clamp := func(n, limit int) int { return max(min(n, limit), 1) }
 	depth := min(int(limits.MaxWR), int(limits.MaxCQE)/2)
 	caps := verbs.Caps{
@@ -25,13 +30,40 @@ func capsFor(cfg verbs.QPConfig, limits *ffi.DeviceAttr, iwarp bool) verbs.Caps 
 			SendDepth:   clamp(cfg.SendDepth, depth-reservedSends),
 			RecvDepth:   clamp(cfg.RecvDepth, depth),
 			MaxSegments: clamp(cfg.MaxSegments, int(limits.MaxSGE)),
-			MaxInline:   min(max(cfg.MaxInline, 0), maxInline),
 		},
 		Features: verbs.Features{Immediate: !iwarp, ReceiverNotReady: !iwarp, Offloaded: true, RealTime: true},
 		Quirks:   verbs.Quirks{EarlyCompletion: iwarp, HidesLastAck: iwarp, LateAck: !iwarp},
 	}
+	if q.copiesInline {
+		caps.MaxInline = min(max(cfg.MaxInline, 0), maxInline)
+	}
 	caps.MaxReadSegments = clamp(caps.MaxSegments, int(limits.MaxReadSGE))
 	return caps
+}
+
+// maxMessage returns the most bytes in one request on a port.
+func maxMessage(port *ffi.PortAttr) int {
+	if port.MaxMessage == 0 {
+		return unreportedMaxMessage
+	}
+	return int(min(int64(port.MaxMessage), 1<<31, math.MaxInt))
+}
+
+// completionsFor returns the size of a queue pair's completion queue. When a queue pair
+// fails, every request completes, whether or not it is signaled.
+func completionsFor(caps *verbs.Caps) int { return caps.SendDepth + reservedSends + caps.RecvDepth }
+
+// queuePairAttr describes a connected queue pair with the given sizes, but for its
+// completion queue.
+func queuePairAttr(caps *verbs.Caps) ffi.QPInitAttr {
+	return ffi.QPInitAttr{
+		Type:      ffi.QPTypeRC,
+		SendDepth: uint32(caps.SendDepth + reservedSends),
+		RecvDepth: uint32(caps.RecvDepth),
+		SendSGEs:  uint32(caps.MaxSegments),
+		RecvSGEs:  uint32(caps.MaxSegments),
+		Inline:    uint32(caps.MaxInline),
+	}
 }
 
 // clampDepths lowers read depths to a device's limits. iWARP gets at least one
@@ -46,19 +78,13 @@ func clampDepths(p verbs.Params, limits *ffi.DeviceAttr, iwarp bool) verbs.Param
 	return p
 }
 
-// reduceCaps lowers one of the sizes that a device may have refused. It returns
-// false if none can be lowered.
-func reduceCaps(caps *verbs.Caps) bool {
-	switch {
-	case caps.MaxInline > 16:
-		caps.MaxInline /= 2
-	case caps.MaxInline > 0:
-		caps.MaxInline = 0
-	case caps.MaxSegments > 1:
-		caps.MaxSegments /= 2
-		caps.MaxReadSegments = min(caps.MaxReadSegments, caps.MaxSegments)
-	default:
-		return false
+// roundReadDepths turns the read depths that the two ends agreed into ones that are safe to
+// give a device. Several devices round a depth to a power of two. So this end asks for no
+// more than was agreed, and serves as many as a peer that rounds up would send.
+func roundReadDepths(attr *ffi.QPAttr, limits *ffi.DeviceAttr, q *quirks) {
+	if q.roundsReadDepthUp {
+		attr.InitiatorDepth = uint8(floorPowerOfTwo(uint32(attr.InitiatorDepth)))
 	}
-	return true
+	served := min(ceilPowerOfTwo(uint32(attr.ResponderDepth)), uint32(limits.MaxResponder), math.MaxUint8)
+	attr.ResponderDepth = max(attr.ResponderDepth, uint8(served))
 }

@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
 
@@ -30,6 +29,7 @@ func (pathMember) Wake()                {}
 // checkLiveness runs on the watchdog's timer. It probes the peer or fails the
 // queue pair, as the watchdog decides.
 func (q *queuePair) checkLiveness() {
+	q.refreshTransport()
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.failed() {
@@ -37,10 +37,6 @@ func (q *queuePair) checkLiveness() {
 	}
 	if w := &q.watchdog.watch; !w.Joined() {
 		paths.Join(pathKey{q.dev, q.info.Local.Addr(), q.info.Remote.Addr(), q.info.Path.FlowLabel}, w, pathMember{})
-	}
-	var transport transportState
-	if q.watchdog.quiet {
-		transport = q.queryTransportLocked() // before the locks that the data path needs
 	}
 	q.pollMu.Lock()
 	defer q.pollMu.Unlock()
@@ -53,7 +49,7 @@ func (q *queuePair) checkLiveness() {
 		return
 	}
 	a := q.takeActivityLocked()
-	a.transport = transport
+	a.transport = q.query.latest
 	probe, next, err := q.watchdog.check(time.Now(), a)
 	if err != nil {
 		q.fail(err)
@@ -63,21 +59,6 @@ func (q *queuePair) checkLiveness() {
 		q.sendProbeLocked(q.bestProofLocked())
 	}
 	q.watchdogTimer.Reset(next)
-}
-
-// queryTransportLocked asks the device how far it has got within its requests. It
-// needs q.mu.
-func (q *queuePair) queryTransportLocked() transportState {
-	if socket := q.proofs.socket(); socket != nil {
-		s, ok := socket.state()
-		return transportState{known: ok, sent: s.acked, written: s.written, received: s.received}
-	}
-	if q.dev.iwarp {
-		return transportState{}
-	}
-	var attr ffi.QPAttr
-	errno := ffi.QueryQP(q.qp, &attr, ffi.MaskSendPSN|ffi.MaskRecvPSN)
-	return transportState{known: errno == 0, isPSN: true, sent: uint64(attr.SendPSN), received: uint64(attr.RecvPSN)}
 }
 
 // takeActivityLocked returns what has happened since it was last called. It needs
@@ -103,7 +84,8 @@ func (q *queuePair) takeActivityLocked() activity {
 	}
 	// Only the device can tell a dead receiver from one that is not ready, and only the
 	// device sees the packets that answer a Read.
-	leftToDevice := !q.dev.iwarp && (backlog.needsReceive || backlog.readBytes > maxPacket)
+	mayBeNotReady := backlog.needsReceive && !q.timesSends
+	leftToDevice := !q.dev.iwarp && (mayBeNotReady || backlog.readBytes > maxPacket)
 	a.suspended = leftToDevice || q.holding.Load()
 	return a
 }

@@ -29,7 +29,7 @@ type poller struct {
 	// ready[taken:] are the completions that the owner has not yet taken.
 	ready []verbs.Completion
 	taken int
-	// cqClosed means that the completion queue is about to be destroyed.
+	// cqClosed means that only teardown may still use the completion queue.
 	cqClosed bool
 
 	// peerAlive is set by any sign of life from the peer, and cleared by the watchdog.
@@ -56,11 +56,14 @@ type poller struct {
 
 // pollBatchLocked moves one batch of the device's completions to q.ready, and
 // reports whether there may be more. It needs q.pollMu, and may take q.sendMu.
-func (q *queuePair) pollBatchLocked() bool {
-	if q.cqClosed {
-		return false
-	}
+func (q *queuePair) pollBatchLocked() bool { return !q.cqClosed && q.takeBatchLocked() }
+
+// takeBatchLocked is pollBatchLocked without its check of q.cqClosed.
+func (q *queuePair) takeBatchLocked() bool {
 	wcs := q.cq.poll()
+	if q.cq.err != nil {
+		q.fail(q.cq.err)
+	}
 	for i := range wcs {
 		wc := &wcs[i]
 		if wc.Status != ffi.WCSuccess {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"syscall"
 	"unsafe"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
@@ -30,6 +31,8 @@ type sender struct {
 	sendWRs  []ffi.SendWR
 	sendSGEs []ffi.SGE
 	badSend  uintptr
+	// joined has a cell of MaxInline bytes for each request of a batch. See joinInlineLocked.
+	joined []byte
 	// posting keeps the buffers alive, and off the stack, while only integers
 	// point to them.
 	posting []verbs.SendWR
@@ -39,6 +42,8 @@ type sender struct {
 	opened  atomic.Bool
 	canRead bool
 	proofs  proofs
+	// readsMemory means that proofs.read has a length.
+	readsMemory atomic.Bool
 	// While holding is set, requests are kept in held. See maxSendHold.
 	holding atomic.Bool
 	held    []verbs.SendWR
@@ -75,7 +80,8 @@ func (q *queuePair) PostSend(wrs []verbs.SendWR) error {
 	return q.postLocked(wrs)
 }
 
-// postLocked gives wrs to the device as one chain, in one call. It needs q.sendMu.
+// postLocked gives wrs to the device, as one chain in one call if its driver allows.
+// It needs q.sendMu.
 func (q *queuePair) postLocked(wrs []verbs.SendWR) error {
 	seq := q.sends.posted.Load()
 	if int(seq-q.sends.retired.Load())+len(wrs) > q.caps.SendDepth {
@@ -99,35 +105,68 @@ func (q *queuePair) postLocked(wrs []verbs.SendWR) error {
 			q.posting = nil
 			return q.failPost(err)
 		}
+		if n > 1 && out.Flags&ffi.SendInline != 0 {
+			sges[0], out.NumSGEs = q.joinInlineLocked(wrs, i), 1
+		}
 		out.Next = ffi.AddressOf(out) + unsafe.Sizeof(*out)
-		sges = sges[n:]
+		if i > 0 && q.dev.quirks.mustBeginChain(&q.sendWRs[i-1], out, length) {
+			q.sendWRs[i-1].Next = 0
+		}
+		sges = sges[max(n, 1):]
 		size += length
 		seq++
 	}
 	q.sendWRs[len(wrs)-1].Next = 0
 	q.sends.posted.Store(seq)
-	err := q.postChainLocked(size)
+	err := q.postChainLocked(&q.sendWRs[0], size)
+	for i := 1; i < len(wrs) && err == nil; i++ {
+		if q.sendWRs[i-1].Next == 0 {
+			err = q.postChainLocked(&q.sendWRs[i], size)
+		}
+	}
 	q.posting = nil
 	return err
 }
 
-// postChainLocked posts the chain that begins at q.sendWRs[0] and has size bytes.
+// joinInlineLocked returns one segment with a copy of the inline data of wrs[i]. Releases
+// of irdma's and bnxt_re's libraries corrupt inline data of several segments. It needs q.sendMu.
+func (q *queuePair) joinInlineLocked(wrs []verbs.SendWR, i int) ffi.SGE {
+	q.joined = ensureLen(q.joined, len(wrs)*q.caps.MaxInline)
+	cell := q.joined[i*q.caps.MaxInline:]
+	n := 0
+	for _, s := range wrs[i].Segments {
+		n += copy(cell[n:], s.Buf)
+	}
+	return ffi.SGE{Addr: ffi.AddressOf(&cell[0]), Length: uint32(n)}
+}
+
+// postChainLocked posts the chain that begins at first and has at most size bytes.
 // It needs q.sendMu.
-func (q *queuePair) postChainLocked(size int) error {
-	q.sendCall.SetWR(ffi.AddressOf(&q.sendWRs[0]))
+func (q *queuePair) postChainLocked(first *ffi.SendWR, size int) error {
+	q.sendCall.SetWR(ffi.AddressOf(first))
 	var r int32
 	if size < slowPostSize {
 		r = q.sendCall.Call()
 	} else {
 		r = q.sendCall.CallViaScheduler()
 	}
-	switch {
-	case r == 0:
-		return nil
-	case q.dev.iwarp: // an iWARP queue pair refuses work once its stream is ending
-		return q.failPost(errStreamEnded)
+	if r != 0 {
+		return q.failPost(q.postError("ibv_post_send", r))
 	}
-	return q.failPost(q.dev.callError("ibv_post_send", ffi.Errno(r)))
+	return nil
+}
+
+// postError describes a post that the device refused. Most drivers refuse work once the
+// queue pair has stopped, so this must not hide the cause that a completion or event gives.
+func (q *queuePair) postError(call string, r int32) error {
+	errno := ffi.Errno(r)
+	switch {
+	case errno == syscall.EACCES: // the kernel refused the process, and not the work
+		return q.dev.callError(call, errno)
+	case q.dev.iwarp && errno != syscall.ENOMEM: // ENOMEM is for a full queue
+		return errStreamEnded
+	}
+	return &deviceError{callError(call, errno).Error()}
 }
 
 // ensureLen returns a slice of at least n elements, which is s if that is long
@@ -140,7 +179,8 @@ func ensureLen[T any](s []T, n int) []T {
 }
 
 // fillSGEs converts segments into sges, which has room for at least one. It
-// returns how many it used, and their total length.
+// returns how many it used, and their total length. If that is none, it clears the
+// first, which the caller must not use again: irdma and erdma read it whatever the count.
 func (q *queuePair) fillSGEs(sges []ffi.SGE, segments []verbs.Segment) (n, length int) {
 	for i := range segments {
 		// Empty segments are left out: to some adapters a length of zero means 2 GiB.
@@ -150,9 +190,13 @@ func (q *queuePair) fillSGEs(sges []ffi.SGE, segments []verbs.Segment) (n, lengt
 			length += len(s.Buf)
 		}
 	}
-	if n == 0 && q.dev.quirks.needsSegment {
+	switch {
+	case n > 0:
+	case q.dev.quirks.needsSegment:
 		sges[0] = placeholderSGE()
 		n = 1
+	default:
+		sges[0] = ffi.SGE{}
 	}
 	return n, length
 }
@@ -220,7 +264,7 @@ func (q *queuePair) postInternalLocked(tag uint64, p *proof) (ahead uint64) {
 	q.sendWRs = ensureLen(q.sendWRs, 1)
 	q.sendWRs[0] = ffi.SendWR{ID: tag | ahead&idMask}
 	p.fill(&q.sendWRs[0], true)
-	_ = q.postChainLocked(0) // a failure ends the queue pair
+	_ = q.postChainLocked(&q.sendWRs[0], 0) // a failure ends the queue pair
 	return ahead
 }
 
@@ -252,12 +296,12 @@ func (q *queuePair) PostRecv(wrs []verbs.RecvWR) error {
 			SGEs:    ffi.AddressOf(&sges[0]),
 			NumSGEs: int32(n),
 		}
-		sges = sges[n:]
+		sges = sges[max(n, 1):]
 	}
 	q.recvWRs[len(wrs)-1].Next = 0
 	q.recvCall.SetWR(ffi.AddressOf(&q.recvWRs[0]))
 	if r := q.recvCall.Call(); r != 0 {
-		return q.failPost(q.dev.callError("ibv_post_recv", ffi.Errno(r)))
+		return q.failPost(q.postError("ibv_post_recv", r))
 	}
 	return nil
 }

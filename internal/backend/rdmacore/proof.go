@@ -66,6 +66,7 @@ func (q *queuePair) ProveWith(sink verbs.Segment, addr uint64, key uint32) {
 	q.fillSGEs(read.sge[:], []verbs.Segment{sink})
 	read.numSGEs = 1
 	read.remote, read.key = addr, key
+	q.readsMemory.Store(len(sink.Buf) > 0)
 }
 
 // Proves implements verbs.Prover.
@@ -77,13 +78,10 @@ func (q *queuePair) Proves() bool {
 }
 
 // peerAnswersProbes reports whether only the peer can answer a probe. TCP's
-// acknowledgement could come from a proxy.
+// acknowledgement could come from a proxy. It needs no lock.
 func (q *queuePair) peerAnswersProbes() bool {
-	q.sendMu.Lock()
-	defer q.sendMu.Unlock()
 	// This does not ask bestProofLocked, which may have to look for the socket.
-	readsMemory := q.proofs.read.sge[0].Length > 0
-	return !q.dev.iwarp || (q.canRead && (readsMemory || !q.dev.quirks.usesKernelSocket))
+	return !q.dev.iwarp || (q.canRead && (q.readsMemory.Load() || !q.dev.quirks.usesKernelSocket))
 }
 
 // bestProofLocked returns the best proof that the connection has. It needs q.sendMu.

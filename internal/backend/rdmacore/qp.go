@@ -6,7 +6,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
@@ -38,10 +37,13 @@ type queuePair struct {
 	options verbs.Options
 	timers  qos.Timers
 	traits  verbs.Traits
-	qp      *ffi.QP
-	cq      *completionQueue
+	// timesSends means that the watchdog, and not only the device, limits the wait for a Send.
+	timesSends bool
+	qp         *ffi.QP
+	cq         *completionQueue
 
-	// mu is held during the handshake's calls, and guards this group of fields.
+	// mu guards this group of fields. It is held during the handshake's calls, and
+	// during no foreign call once the connection is open, but for the watchdog's poll.
 	mu   sync.Mutex
 	id   *cmID // nil until a request is accepted
 	info verbs.Info
@@ -51,6 +53,7 @@ type queuePair struct {
 	connectCall   *backgroundConnect
 	watchdog      watchdog
 	watchdogTimer *time.Timer
+	query         transportQuery
 	delivery      deliveryState
 	// startTimer drives the workarounds for the start of a connection.
 	startTimer *time.Timer
@@ -89,15 +92,17 @@ func (p *Provider) newQueuePair(id *cmID, cfg verbs.QPConfig) (*queuePair, error
 	}
 	q := &queuePair{
 		dev:     d,
-		caps:    capsFor(cfg, &d.limits, d.iwarp),
+		caps:    capsFor(cfg, &d.limits, &d.quirks, d.iwarp),
 		options: cfg.Options,
 		traits:  p.Traits(),
 		done:    make(chan struct{}),
 	}
 	q.caps.Quirks.SlowRevoke = d.quirks.slowRevoke
-	q.caps.MaxMessage = int(min(port.MaxMessage, 1<<31))
+	q.caps.MaxMessage = maxMessage(&port)
 	q.caps.MemoryLimit = memoryLimit()
 	q.timers, q.info.Unapplied = effectiveTimers(cfg.Options, p.network, &d.quirks)
+	// A user who asks for longer timers than the failure timeout gets them.
+	q.timesSends = cfg.Credited && q.timers.QP.GiveUp() <= q.timers.Patience(cfg.Timeout())
 	q.domain, err = d.acquireDomain(cfg.Domain)
 	if err != nil {
 		return nil, err
@@ -106,25 +111,39 @@ func (p *Provider) newQueuePair(id *cmID, cfg verbs.QPConfig) (*queuePair, error
 		q.free()
 		return nil, err
 	}
+	if err := q.register(); err != nil {
+		return nil, err
+	}
 	return q, nil
+}
+
+// register lets the device's events and its removal end q. If it fails, q is closed.
+func (q *queuePair) register() error {
+	q.dev.setAsyncHandler(q, ffi.AddressOf(q.qp), q.cq.cq)
+	err := q.dev.addResource(q)
+	if err != nil {
+		_ = q.Close() // and not free, because an event may already have started teardown
+	}
+	return err
 }
 
 // init creates the kernel objects. If it fails, the caller calls free.
 func (q *queuePair) init(id *cmID) (err error) {
 	d := q.dev
-	q.cq, err = d.newCompletionQueue(q.caps.SendDepth + reservedSends + q.caps.RecvDepth)
+	q.cq, err = d.newCompletionQueue(completionsFor(&q.caps))
 	if err != nil {
 		return err
 	}
-	if err := q.createQP(); err != nil {
+	q.qp, err = d.createQP(q.domain.pd, q.cq.cq, &q.caps)
+	if err != nil {
 		return err
 	}
 	if err := d.transition(q.qp, id, ffi.StateInit, nil); err != nil {
 		return err
 	}
 	q.sends.init(q.caps.SendDepth)
-	q.sendCall = ffi.PostSendCall(d.ctx, q.qp, &q.badSend)
-	q.recvCall = ffi.PostRecvCall(d.ctx, q.qp, &q.badRecv)
+	q.sendCall = d.hotCall(ffi.PostSendCall(d.ctx, q.qp, &q.badSend))
+	q.recvCall = d.hotCall(ffi.PostRecvCall(d.ctx, q.qp, &q.badRecv))
 	q.shouldWakeFunc = q.shouldWake
 
 	if err := q.domain.retain(); err != nil {
@@ -134,71 +153,7 @@ func (q *queuePair) init(id *cmID) (err error) {
 		q.domain.release()
 		d.dropResource(q)
 	})
-	d.setAsyncHandler(q, ffi.AddressOf(q.qp), q.cq.cq)
-	if err := d.addResource(q); err != nil {
-		q.releaseDomain()
-		return err
-	}
 	return nil
-}
-
-// createQP asks for less inline data, then fewer segments, until the device agrees.
-func (q *queuePair) createQP() error {
-	d, caps := q.dev, &q.caps
-	caps.MaxInline = min(caps.MaxInline, int(d.inlineLimit.Load()))
-	requested := *caps
-	for {
-		attr := &ffi.QPInitAttr{
-			Type:      ffi.QPTypeRC,
-			SendCQ:    q.cq.cq,
-			RecvCQ:    q.cq.cq,
-			SendDepth: uint32(caps.SendDepth + reservedSends),
-			RecvDepth: uint32(caps.RecvDepth),
-			SendSGEs:  uint32(caps.MaxSegments),
-			RecvSGEs:  uint32(caps.MaxSegments),
-			Inline:    uint32(caps.MaxInline),
-		}
-		qp, errno := ffi.CreateQP(q.domain.pd, attr)
-		if errno == 0 {
-			q.qp = qp
-			// What a device refuses with one segment, it refuses with any number.
-			if caps.MaxInline < requested.MaxInline && requested.MaxSegments == 1 {
-				d.inlineLimit.Store(int32(caps.MaxInline))
-			}
-			return nil
-		}
-		if errno != syscall.EINVAL || !reduceCaps(caps) {
-			return d.creationError("queue pair", errno, int64(attr.SendDepth+attr.RecvDepth)*pinnedPerEntry)
-		}
-	}
-}
-
-// transition moves qp to state, with the attributes that the connection manager
-// has for id. adjust may change them first, and may be nil.
-func (d *device) transition(qp *ffi.QP, id *cmID, state uint32, adjust func(*ffi.QPAttr)) error {
-	attr := &ffi.QPAttr{State: state}
-	mask, errno := ffi.InitQPAttr(id.raw, attr)
-	if errno == syscall.EINVAL && !d.removed() { // a rejection has just arrived
-		return errPeerGaveUp
-	}
-	if errno != 0 {
-		return d.callError("rdma_init_qp_attr", errno)
-	}
-	if adjust != nil {
-		adjust(attr)
-	}
-	return d.modifyQP(qp, attr, mask)
-}
-
-func (d *device) modifyQP(qp *ffi.QP, attr *ffi.QPAttr, mask int32) error {
-	switch errno := ffi.ModifyQP(qp, attr, mask); errno {
-	case 0:
-		return nil
-	case syscall.ETIMEDOUT, syscall.EHOSTUNREACH, syscall.ENETUNREACH: // RoCE looks up the neighbour
-		return resolutionError(errno)
-	default:
-		return d.callError("ibv_modify_qp", errno)
-	}
 }
 
 // takeID makes q the owner of id, unless q has failed.
@@ -219,6 +174,12 @@ func (q *queuePair) ifRunning(f func() error) error {
 		return q.err()
 	}
 	return f()
+}
+
+// detectionTime returns the longest that a dead peer goes unnoticed, provided that a live
+// one would answer probes.
+func (q *queuePair) detectionTime() time.Duration {
+	return detectionTime(q.timers, q.options.Timeout(), q.timesSends, &q.dev.quirks)
 }
 
 func (q *queuePair) Caps() verbs.Caps     { return q.caps }

@@ -13,6 +13,7 @@ import (
 type quirks struct {
 	// driver is for messages. Code elsewhere asks for a quirk, and not for the driver.
 	driver driver
+	queueQuirks
 	// cm is zero except on iWARP.
 	cm cmQuirks
 	// whyNoFlowLabel says why a flow label does not choose the path, if it does not.
@@ -69,7 +70,7 @@ type quirks struct {
 }
 
 func quirksOf(iwarp bool, d driver) quirks {
-	q := quirks{driver: d}
+	q := quirks{driver: d, queueQuirks: queueQuirksOf(d)}
 	if !flowLabelChoosesPath(d) {
 		q.whyNoFlowLabel = string(d) + " does not derive the UDP source port from it"
 	}

@@ -38,6 +38,9 @@ func effectiveTimers(o verbs.Options, network string, q *quirks) (t qos.Timers, 
 	reportIf(timeoutIgnored, "CM.ResponseTimeout", why)
 	reportIf(asked.CM.Retries != 0 && asked.CM.Retries != t.CM.Retries, "CM.Retries", why)
 
+	least := q.leastAckTimeout()
+	reportIf(asked.QP.AckTimeout != 0 && t.QP.AckTimeout < least, "QP.AckTimeout",
+		"ConnectX's firmware may raise it to "+least.Round(time.Millisecond).String())
 	t.QP.Retries, why = q.limitRetries(t.QP.Retries)
 	reportIf(why != "", "QP.Retries", why)
 	return t, unapplied
@@ -45,13 +48,18 @@ func effectiveTimers(o verbs.Options, network string, q *quirks) (t qos.Timers, 
 
 // detectionTime returns the longest that a dead peer goes unnoticed, provided that
 // a live one would answer probes.
-func detectionTime(t qos.Timers, failureTimeout time.Duration) time.Duration {
+func detectionTime(t qos.Timers, failureTimeout time.Duration, timesSends bool, q *quirks) time.Duration {
 	if t.Keepalive < 0 {
 		return 0
 	}
-	// Only the device can tell a dead receiver from one that is not ready, so its
-	// own timeout counts too.
-	return t.Keepalive + max(t.Patience(failureTimeout), t.QP.GiveUp())
+	wait := t.Patience(failureTimeout)
+	if !timesSends {
+		// Only the device can tell a dead receiver from one that is not ready, so its
+		// own timeout counts too.
+		t.QP.AckTimeout = q.slowestTry(t.QP.AckTimeout)
+		wait = max(wait, t.QP.GiveUp())
+	}
+	return t.Keepalive + wait
 }
 
 // typeOfService returns the value of ffi.OptionTOS that asks for a class, or why

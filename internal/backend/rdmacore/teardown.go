@@ -3,7 +3,6 @@
 package rdmacore
 
 import (
-	"fmt"
 	"net"
 	"time"
 
@@ -69,7 +68,7 @@ func (q *queuePair) teardown() {
 
 	// Taking each lock waits for a call that is under way. Later calls see the cause.
 	q.mu.Lock()
-	id, connectCall, iface := q.id, q.connectCall, q.info.Path.Interface
+	id, connectCall, info, query := q.id, q.connectCall, q.info, q.query.done
 	// The kernel keeps an iWARP identifier until its handshake is over, which
 	// may take ten seconds.
 	slowDestroy := q.dev.iwarp && q.handshakeStarted && !q.opened.Load()
@@ -88,25 +87,26 @@ func (q *queuePair) teardown() {
 	q.recvMu.Unlock()
 
 	if !q.closed.Load() {
-		q.refineCause(iface)
+		q.refineCause(&info)
 	}
 	q.causeMu.Lock()
 	q.causeFinal = true
 	q.causeMu.Unlock()
 
+	// The owner stops polling first, because cxgb4 would make it spin until the device has stopped.
+	q.pollMu.Lock()
+	q.cqClosed = true
+	q.pollMu.Unlock()
 	if id != nil {
 		id.end(q.err())
 		if q.dev.iwarp && q.opened.Load() {
 			ffi.Disconnect(id.raw) // ends the TCP stream with a FIN
 		}
 	}
-	_ = q.dev.modifyQP(q.qp, &ffi.QPAttr{State: ffi.StateError}, ffi.MaskState)
+	_ = ffi.ModifyQP(q.qp, &ffi.QPAttr{State: ffi.StateError}, ffi.MaskState)
 	if !q.closed.Load() {
-		q.drainCQ()
+		q.takeLastCompletions()
 	}
-	q.pollMu.Lock()
-	q.cqClosed = true
-	q.pollMu.Unlock()
 
 	if slowDestroy {
 		q.markStopped()
@@ -121,25 +121,39 @@ func (q *queuePair) teardown() {
 	if id != nil {
 		id.destroy()
 	}
-	q.free()
-}
-
-// refineCause looks for a more specific cause in each place where one may be waiting.
-func (q *queuePair) refineCause(iface string) {
-	q.dev.drainAsyncEvents()
-	q.dev.drainCMEvents()
-	q.drainCQ()
 	switch {
-	case q.dev.removed():
-		q.setCause(verbs.ErrDeviceRemoved)
-	case q.err() == errFlushed && interfaceIsDown(iface):
-		q.setCause(fmt.Errorf("%w: the local interface %s went down", verbs.ErrPeerLost, iface))
+	case query == nil:
+		q.free()
+	case q.dev.quirks.software: // it answers at once, and may touch buffers until it is destroyed
+		<-query
+		q.free()
+	default:
+		q.markStopped()
+		go func() {
+			<-query
+			q.free()
+		}()
 	}
 }
 
-func interfaceIsDown(name string) bool {
-	iface, err := net.InterfaceByName(name)
-	return err == nil && iface.Flags&net.FlagRunning == 0
+// takeLastCompletions empties the completion queue of a queue pair that has stopped.
+func (q *queuePair) takeLastCompletions() {
+	q.pollMu.Lock()
+	defer q.pollMu.Unlock()
+	for q.takeBatchLocked() {
+	}
+}
+
+// refineCause looks for a more specific cause in each place where one may be waiting.
+func (q *queuePair) refineCause(info *verbs.Info) {
+	q.dev.drainAsyncEvents()
+	q.dev.drainCMEvents()
+	q.drainCQ()
+	if q.dev.removed() {
+		q.setCause(verbs.ErrDeviceRemoved)
+	} else if fault := findLocalFault(q.err(), info); fault != nil {
+		q.setCause(fault)
+	}
 }
 
 // markStopped lets Poll and Wait report the cause.

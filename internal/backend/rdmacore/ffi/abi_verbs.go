@@ -236,6 +236,7 @@ const (
 // The bits that tell [ModifyQP] and [QueryQP] which fields of a QPAttr to use.
 const (
 	MaskState   = 1       // IBV_QP_STATE
+	MaskAddress = 1 << 7  // IBV_QP_AV
 	MaskRecvPSN = 1 << 12 // IBV_QP_RQ_PSN
 	MaskSendPSN = 1 << 16 // IBV_QP_SQ_PSN
 )
@@ -272,6 +273,7 @@ const (
 	WCLocalOperation   = 2  // IBV_WC_LOC_QP_OP_ERR
 	WCLocalProtection  = 4  // IBV_WC_LOC_PROT_ERR
 	WCFlushed          = 5  // IBV_WC_WR_FLUSH_ERR
+	WCBindError        = 6  // IBV_WC_MW_BIND_ERR
 	WCBadResponse      = 7  // IBV_WC_BAD_RESP_ERR
 	WCLocalAccess      = 8  // IBV_WC_LOC_ACCESS_ERR
 	WCInvalidRequest   = 9  // IBV_WC_REM_INV_REQ_ERR
@@ -279,6 +281,10 @@ const (
 	WCRemoteOperation  = 11 // IBV_WC_REM_OP_ERR
 	WCRetriesExceeded  = 12 // IBV_WC_RETRY_EXC_ERR
 	WCReceiverNotReady = 13 // IBV_WC_RNR_RETRY_EXC_ERR
+	WCInvalidRead      = 15 // IBV_WC_REM_INV_RD_REQ_ERR
+	WCRemoteAbort      = 16 // IBV_WC_REM_ABORT_ERR
+	WCFatal            = 19 // IBV_WC_FATAL_ERR
+	WCResponseTimeout  = 20 // IBV_WC_RESP_TIMEOUT_ERR
 )
 
 // The types of AsyncEvent.

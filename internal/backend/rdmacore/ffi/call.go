@@ -3,6 +3,7 @@
 package ffi
 
 import (
+	"cmp"
 	"runtime"
 	"syscall"
 	"unsafe"
@@ -29,8 +30,18 @@ func (l Limiter) Acquire(cancel <-chan struct{}) bool {
 // Release frees a slot.
 func (l Limiter) Release() { <-l }
 
-// objectCalls bounds the calls that create, change and destroy objects.
-var objectCalls = make(Limiter, 8)
+// Each kind of call has slots of its own, so that slow calls delay only their like.
+var (
+	// objectCalls create, change and destroy a device's objects. On an adapter most
+	// are commands to its firmware.
+	objectCalls = make(Limiter, 8)
+	// memoryCalls register and deregister memory, in a time that grows with its size.
+	memoryCalls = make(Limiter, 4)
+	// lookupCalls may wait a second or more for a neighbour, or for the iWARP port mapper.
+	lookupCalls = make(Limiter, 8)
+	// cmCalls are the connection manager's, some of which the readers of events make.
+	cmCalls = make(Limiter, 8)
+)
 
 // A function is the address of a C function.
 //
@@ -48,21 +59,32 @@ func (f function) callUnlimited(args ...uintptr) int32 {
 	return int32(r)
 }
 
-// call calls a function that returns an error number.
+// call calls a function that returns an error number, with a slot of objectCalls.
 //
 //go:uintptrescapes
-func (f function) call(args ...uintptr) syscall.Errno {
-	objectCalls.acquire()
-	defer objectCalls.Release()
+func (f function) call(args ...uintptr) syscall.Errno { return f.callWith(objectCalls, args...) }
+
+// callWith is call with a slot of l.
+//
+//go:uintptrescapes
+func (f function) callWith(l Limiter, args ...uintptr) syscall.Errno {
+	l.acquire()
+	defer l.Release()
 	return Errno(f.callUnlimited(args...))
 }
 
-// callErrno calls a function that fails by returning nonzero and setting errno.
+// callErrno calls a function that fails by returning nonzero and setting errno, as the
+// connection manager's do. It takes a slot of cmCalls.
 //
 //go:uintptrescapes
-func (f function) callErrno(args ...uintptr) syscall.Errno {
-	objectCalls.acquire()
-	defer objectCalls.Release()
+func (f function) callErrno(args ...uintptr) syscall.Errno { return f.callErrnoWith(cmCalls, args...) }
+
+// callErrnoWith is callErrno with a slot of l.
+//
+//go:uintptrescapes
+func (f function) callErrnoWith(l Limiter, args ...uintptr) syscall.Errno {
+	l.acquire()
+	defer l.Release()
 	return f.callErrnoUnlimited(args...)
 }
 
@@ -70,37 +92,47 @@ func (f function) callErrno(args ...uintptr) syscall.Errno {
 //
 //go:uintptrescapes
 func (f function) callErrnoUnlimited(args ...uintptr) syscall.Errno {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	if f.callUnlimited(args...) != 0 {
-		return threadErrno()
+	r, errno := f.callWithErrno(args...)
+	if int32(r) == 0 {
+		return 0
 	}
-	return 0
+	return cmp.Or(errno, syscall.EIO)
 }
 
-// create calls a function that returns an object, or returns NULL and sets errno.
+// create calls a function that returns an object, or returns NULL and sets errno. It
+// takes a slot of objectCalls.
 //
 //go:uintptrescapes
 func (f function) create(args ...uintptr) (uintptr, syscall.Errno) {
-	objectCalls.acquire()
-	defer objectCalls.Release()
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	object, _, _ := purego.SyscallN(uintptr(f), args...)
-	if object == 0 {
-		return 0, threadErrno()
-	}
-	return object, 0
+	return f.createWith(objectCalls, args...)
 }
 
-// threadErrno returns errno after a failure, which purego does not do on Linux.
-// The goroutine must have been locked to its thread since before the failed call.
-func threadErrno() syscall.Errno {
-	address, _, _ := purego.SyscallN(uintptr(lib.errnoLocation))
-	if errno := *At[int32](address); errno != 0 {
-		return Errno(errno)
+// createWith is create with a slot of l.
+//
+//go:uintptrescapes
+func (f function) createWith(l Limiter, args ...uintptr) (uintptr, syscall.Errno) {
+	l.acquire()
+	defer l.Release()
+	object, errno := f.callWithErrno(args...)
+	if object != 0 {
+		return object, 0
 	}
-	return syscall.EIO
+	// Some drivers set no errno when they refuse their arguments, as bnxt_re_create_qp does.
+	return 0, cmp.Or(errno, syscall.EINVAL)
+}
+
+// callWithErrno returns f's result and the errno that it set, which purego does not give
+// on Linux. errno is cleared first, because it keeps the value from any earlier failure.
+//
+//go:uintptrescapes
+func (f function) callWithErrno(args ...uintptr) (uintptr, syscall.Errno) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	address, _, _ := purego.SyscallN(uintptr(lib.errnoLocation))
+	errno := At[int32](address)
+	*errno = 0
+	r, _, _ := purego.SyscallN(uintptr(f), args...)
+	return r, Errno(*errno)
 }
 
 // Errno converts a returned error number, which some drivers negate.

@@ -48,7 +48,7 @@ func CreateID(channel *EventChannel, portSpace uintptr) (*CMID, syscall.Errno) {
 
 // DestroyID calls rdma_destroy_id, which waits until the events of id have been
 // acknowledged.
-func DestroyID(id *CMID) { DestroyIDLimited(id, objectCalls) }
+func DestroyID(id *CMID) { DestroyIDLimited(id, cmCalls) }
 
 // DestroyIDLimited is DestroyID with a slot of l, for a call that may take long.
 func DestroyIDLimited(id *CMID, l Limiter) {
@@ -69,7 +69,7 @@ func BindAddr(id *CMID, addr *Sockaddr) syscall.Errno {
 
 // Listen calls rdma_listen.
 func Listen(id *CMID, backlog int) syscall.Errno {
-	return lib.listen.callErrno(AddressOf(id), uintptr(backlog))
+	return lib.listen.callErrnoWith(lookupCalls, AddressOf(id), uintptr(backlog))
 }
 
 // ResolveAddr calls rdma_resolve_addr.
@@ -134,12 +134,12 @@ func Accept(id *CMID, p *ConnParam) syscall.Errno {
 // Reject calls rdma_reject. It fails only if the peer has gone, which needs no report.
 func Reject(id *CMID, privateData []byte) {
 	p := NewConnParam(0, privateData)
-	_ = lib.reject.call(AddressOf(id), uintptr(unsafe.Pointer(&p.buf)), uintptr(p.DataLen))
+	_ = lib.reject.callWith(cmCalls, AddressOf(id), uintptr(unsafe.Pointer(&p.buf)), uintptr(p.DataLen))
 }
 
 // NotifyEstablished calls rdma_notify, to say that data has arrived before the
 // handshake's last message.
-func NotifyEstablished(id *CMID) { _ = lib.notify.call(AddressOf(id), AsyncCommEstablish) }
+func NotifyEstablished(id *CMID) { _ = lib.notify.callWith(cmCalls, AddressOf(id), AsyncCommEstablish) }
 
 // Disconnect calls rdma_disconnect.
 func Disconnect(id *CMID) { _ = lib.disconnect.call(AddressOf(id)) }

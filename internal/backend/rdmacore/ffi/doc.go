@@ -21,6 +21,7 @@
 // # Locks
 //
 // The package has no mutex and keeps no goroutine. A call that creates, changes
-// or destroys an object first waits for one of a few process-wide slots, and so
-// may block behind slow calls such as [RegMR]. No lock is taken while a slot is held.
+// or destroys an object first waits for one of a few process-wide slots. Calls for
+// memory, for look-ups, for other objects and for the connection manager each have
+// their own (call.go). No lock is taken while a slot is held.
 package ffi

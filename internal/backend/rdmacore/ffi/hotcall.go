@@ -20,8 +20,9 @@ type HotCall struct {
 	Args [3]uintptr
 	// Count is how many calls have been made. Benchmarks report it.
 	Count uint64
-	// CallsGo means that a test has put a Go callback in Func.
-	CallsGo bool
+	// MayWait makes Call go through the scheduler. It must be set if the function may
+	// wait, because no garbage collection could begin meanwhile, or if it calls Go.
+	MayWait bool
 }
 
 // PostSendCall returns a call of ibv_post_send. The caller sets the first work

@@ -4,11 +4,11 @@ package ffi
 
 import "unsafe"
 
-// The data path's functions neither block nor call back into Go, so the scheduler
-// need not be told of them. Telling it costs more than an adapter's doorbell, and
-// in an idle process it also wakes the runtime's monitor thread. asmcgocall only
-// switches to the thread's own stack. It is private to the runtime, so the build
-// constraint admits only the releases of Go that this has been tested with.
+// The scheduler need not be told of a function that neither waits nor calls back
+// into Go, as in some drivers' data paths. Telling it costs more than an adapter's
+// doorbell, and in an idle process it also wakes the runtime's monitor thread.
+// asmcgocall only switches to the thread's own stack. It is private to the runtime, so
+// the build constraint admits only the releases of Go that this has been tested with.
 
 //go:linkname asmcgocall runtime.asmcgocall
 //go:noescape
@@ -18,10 +18,10 @@ func asmcgocall(fn, arg unsafe.Pointer) int32
 // makes the HotCall it is given.
 var trampoline unsafe.Pointer
 
-// Call makes the call without telling the scheduler. The function must return
-// within microseconds.
+// Call makes the call. Unless MayWait is set it does not tell the scheduler, and the
+// function must return within microseconds.
 func (h *HotCall) Call() int32 {
-	if h.CallsGo {
+	if h.MayWait {
 		return h.CallViaScheduler()
 	}
 	h.Count++

@@ -19,7 +19,7 @@ const (
 
 // lib holds the functions that the libraries export. Load sets it.
 var lib struct {
-	errnoLocation function
+	errnoLocation, unsetenv function
 
 	getDeviceList, freeDeviceList, openDevice, closeDevice function
 	queryDevice, queryPort, queryGIDTable                  function
@@ -53,6 +53,7 @@ func libraries() []library {
 		optional: "_ibv_query_gid_table",
 		symbols: map[string]*function{
 			"__errno_location":         &lib.errnoLocation,
+			"unsetenv":                 &lib.unsetenv,
 			"ibv_get_device_list":      &lib.getDeviceList,
 			"ibv_free_device_list":     &lib.freeDeviceList,
 			"ibv_open_device":          &lib.openDevice,

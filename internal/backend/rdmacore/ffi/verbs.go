@@ -20,6 +20,7 @@ import (
 // that name. libibverbs does not notice when a device is renamed, so the file's is the
 // better one. OpenDevice returns nil and no error if libibverbs does not list the device.
 func OpenDevice(name string) (ctx *Context, errno syscall.Errno) {
+	enableMLX5Locks()
 	// Listing the devices allocates objects that librdmacm later sorts by address,
 	// cut to 32 bits. The main thread's heap lies too far from the other threads'
 	// heaps for that to work.
@@ -41,6 +42,14 @@ func openDevice(name string) (ctx *Context, errno syscall.Errno) {
 		}
 	}
 	return nil, 0
+}
+
+// enableMLX5Locks removes MLX5_SINGLE_THREADED from the C library's environment, which mlx5
+// reads whenever a device is opened. With it, mlx5 takes no locks, and aborts the process
+// when two threads meet. Go's own copy of the environment, which children inherit, keeps it.
+func enableMLX5Locks() {
+	name := []byte("MLX5_SINGLE_THREADED\x00")
+	lib.unsetenv.callUnlimited(uintptr(unsafe.Pointer(&name[0])))
 }
 
 // offMainThread runs f on a thread other than the process's first.
@@ -106,12 +115,12 @@ func DeallocPD(pd uintptr) { _ = lib.deallocPD.call(pd) }
 
 // RegMR calls ibv_reg_mr. The caller has pinned the memory, if it is Go's.
 func RegMR(pd, addr uintptr, length int, access uintptr) (*MR, syscall.Errno) {
-	mr, errno := lib.regMR.create(pd, addr, uintptr(length), access)
+	mr, errno := lib.regMR.createWith(memoryCalls, pd, addr, uintptr(length), access)
 	return At[MR](mr), errno
 }
 
 // DeregMR calls ibv_dereg_mr.
-func DeregMR(mr *MR) syscall.Errno { return lib.deregMR.call(AddressOf(mr)) }
+func DeregMR(mr *MR) syscall.Errno { return lib.deregMR.callWith(memoryCalls, AddressOf(mr)) }
 
 // CreateCompChannel calls ibv_create_comp_channel.
 func CreateCompChannel(ctx *Context) (*CompChannel, syscall.Errno) {
@@ -141,7 +150,11 @@ func CreateQP(pd uintptr, attr *QPInitAttr) (*QP, syscall.Errno) {
 
 // ModifyQP calls ibv_modify_qp.
 func ModifyQP(qp *QP, attr *QPAttr, mask int32) syscall.Errno {
-	return lib.modifyQP.call(AddressOf(qp), uintptr(unsafe.Pointer(attr)), uintptr(mask))
+	slots := objectCalls
+	if mask&MaskAddress != 0 {
+		slots = lookupCalls
+	}
+	return lib.modifyQP.callWith(slots, AddressOf(qp), uintptr(unsafe.Pointer(attr)), uintptr(mask))
 }
 
 // QueryQP calls ibv_query_qp.
@@ -155,7 +168,7 @@ func DestroyQP(qp *QP) { _ = lib.destroyQP.call(AddressOf(qp)) }
 
 // CreateAH calls ibv_create_ah.
 func CreateAH(pd uintptr, attr *AHAttr) (ah uintptr, errno syscall.Errno) {
-	return lib.createAH.create(pd, uintptr(unsafe.Pointer(attr)))
+	return lib.createAH.createWith(lookupCalls, pd, uintptr(unsafe.Pointer(attr)))
 }
 
 // DestroyAH calls ibv_destroy_ah.
