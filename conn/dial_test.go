@@ -97,8 +97,8 @@ func TestDialEndsOnTime(t *testing.T) {
 		step func(context.Context, int) error
 		says string
 	}{
-		"silent host":  {nil, "connect: peer unreachable: its connection manager did not answer"},
-		"stuck stage":  {hangs, "resolve route: peer unreachable: no answer within 3s (see FailureTimeout)"},
+		"silent host":  {nil, "its connection manager did not answer in 2.147s [roce/simulated: connect]"},
+		"stuck stage":  {hangs, "no answer within 3s (see FailureTimeout) [roce/simulated: resolve route]"},
 		"lost queries": {failsWith(errLostQuery), "the query was lost"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -16,5 +16,8 @@ func MTUData(mtu int) []byte { return strconv.AppendInt([]byte(mtuPrefix), int64
 func ParseMTUData(data []byte) (mtu int, ok bool) {
 	digits, ok := bytes.CutPrefix(bytes.TrimRight(data, "\x00"), []byte(mtuPrefix))
 	n, err := strconv.ParseUint(string(digits), 10, 16)
-	return int(n), ok && err == nil
+	if !ok || err != nil {
+		return 0, false
+	}
+	return int(n), true
 }
