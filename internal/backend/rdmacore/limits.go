@@ -1,6 +1,7 @@
 package rdmacore
 
 import (
+	"cmp"
 	"math"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
@@ -25,11 +26,13 @@ const (
 func capsFor(cfg verbs.QPConfig, limits *ffi.DeviceAttr, q *quirks, iwarp bool) verbs.Caps {
 	clamp := func(n, limit int) int { return max(min(n, limit), 1) }
 	depth := min(int(limits.MaxWR), int(limits.MaxCQE)/2)
+	sendDepth := min(depth, cmp.Or(q.maxSendDepth, depth))
+	segments := cmp.Or(q.maxSegments, int(limits.MaxSGE))
 	caps := verbs.Caps{
 		Limits: verbs.Limits{
-			SendDepth:   clamp(cfg.SendDepth, depth-reservedSends),
+			SendDepth:   clamp(cfg.SendDepth, sendDepth-reservedSends),
 			RecvDepth:   clamp(cfg.RecvDepth, depth),
-			MaxSegments: clamp(cfg.MaxSegments, int(limits.MaxSGE)),
+			MaxSegments: clamp(cfg.MaxSegments, segments),
 		},
 		Features: verbs.Features{Immediate: !iwarp, ReceiverNotReady: !iwarp, Offloaded: true, RealTime: true},
 		Quirks:   verbs.Quirks{EarlyCompletion: iwarp, HidesLastAck: iwarp, LateAck: !iwarp},

@@ -66,7 +66,8 @@ func (q *queuePair) checkLiveness() {
 func (q *queuePair) takeActivityLocked() activity {
 	retired := q.sends.retired.Load()
 	a := activity{peerAlive: q.peerAlive, progressed: retired > q.lastRetired, probing: q.probe != noProbe}
-	limit := q.sends.posted.Load()
+	posted := q.sends.posted.Load()
+	limit := posted
 	if a.probing {
 		// Requests behind the probe do not count. When iWARP completes them, they
 		// have only reached a socket.
@@ -74,11 +75,16 @@ func (q *queuePair) takeActivityLocked() activity {
 		a.progressed = a.progressed && q.lastRetired < limit
 	}
 	q.peerAlive = false
-	q.lastRetired = retired
+	postedMore := posted > q.lastPosted
+	q.lastRetired, q.lastPosted = retired, posted
 
 	backlog := q.sends.backlogBefore(limit)
 	a.completionDue = backlog.signaled
 	a.sending = backlog.bytes > backlog.readBytes
+	if !q.dev.iwarp && postedMore && backlog.bytes <= unackedBytes {
+		// The new requests would advance the sequence numbers even if the peer were dead.
+		a.sending = false
+	}
 	if backlog.bytes > promptBytes && q.proofs.socket() == nil {
 		a.unseenBytes = backlog.bytes
 	}

@@ -41,8 +41,8 @@ type poller struct {
 	probe        probeState
 	// probePosition is how many of the owner's requests are ahead of the probe.
 	probePosition uint64
-	// lastRetired is sends.retired as of the watchdog's last check.
-	lastRetired uint64
+	// lastRetired and lastPosted are the send queue's counts as of the watchdog's last check.
+	lastRetired, lastPosted uint64
 	// awaitingTCPAck holds the IDs of the flushes and probes that the device has
 	// completed and TCP has not yet acknowledged.
 	awaitingTCPAck []uint64

@@ -98,7 +98,7 @@ func (q *queuePair) postLocked(wrs []verbs.SendWR) error {
 	size := 0
 	for i := range wrs {
 		wr, out := &wrs[i], &q.sendWRs[i]
-		n, length := q.fillSGEs(sges, wr.Segments)
+		n, length := q.fillSGEs(sges, wr.Segments, q.dev.quirks.sendsNeedSegment)
 		out.ID = tagSend | seq&idMask
 		out.SGEs, out.NumSGEs = ffi.AddressOf(&sges[0]), int32(n)
 		if err := q.translateLocked(wr, length, out, q.sends.slot(seq)); err != nil {
@@ -163,6 +163,8 @@ func (q *queuePair) postError(call string, r int32) error {
 	switch {
 	case errno == syscall.EACCES: // the kernel refused the process, and not the work
 		return q.dev.callError(call, errno)
+	case errno == syscall.EINVAL && q.dev.quirks.checksKeysInPost:
+		return fmt.Errorf("%w: local memory was named with a wrong key, range or right", verbs.ErrAccess)
 	case q.dev.iwarp && errno != syscall.ENOMEM: // ENOMEM is for a full queue
 		return errStreamEnded
 	}
@@ -181,7 +183,7 @@ func ensureLen[T any](s []T, n int) []T {
 // fillSGEs converts segments into sges, which has room for at least one. It
 // returns how many it used, and their total length. If that is none, it clears the
 // first, which the caller must not use again: irdma and erdma read it whatever the count.
-func (q *queuePair) fillSGEs(sges []ffi.SGE, segments []verbs.Segment) (n, length int) {
+func (q *queuePair) fillSGEs(sges []ffi.SGE, segments []verbs.Segment, needsOne bool) (n, length int) {
 	for i := range segments {
 		// Empty segments are left out: to some adapters a length of zero means 2 GiB.
 		if s := &segments[i]; len(s.Buf) > 0 {
@@ -192,8 +194,8 @@ func (q *queuePair) fillSGEs(sges []ffi.SGE, segments []verbs.Segment) (n, lengt
 	}
 	switch {
 	case n > 0:
-	case q.dev.quirks.needsSegment:
-		sges[0] = placeholderSGE()
+	case needsOne:
+		sges[0] = q.dev.quirks.emptySegment
 		n = 1
 	default:
 		sges[0] = ffi.SGE{}
@@ -286,7 +288,7 @@ func (q *queuePair) PostRecv(wrs []verbs.RecvWR) error {
 	sges := q.recvSGEs
 	for i := range wrs {
 		out := &q.recvWRs[i]
-		n, _ := q.fillSGEs(sges, wrs[i].Segments)
+		n, _ := q.fillSGEs(sges, wrs[i].Segments, q.dev.quirks.receivesNeedSegment)
 		if n > q.caps.MaxSegments {
 			return q.failPost(fmt.Errorf("receive of %d segments is over the limit of %d", n, q.caps.MaxSegments))
 		}

@@ -46,7 +46,7 @@ type proofs struct {
 // initProofsLocked is called before the connection opens. It needs q.mu.
 func (q *queuePair) initProofsLocked() {
 	empty := proof{opcode: ffi.WRWrite, key: q.dev.quirks.emptyKey}
-	n, _ := q.fillSGEs(empty.sge[:], nil)
+	n, _ := q.fillSGEs(empty.sge[:], nil, q.dev.quirks.sendsNeedSegment)
 	empty.numSGEs = int32(n)
 	q.proofs = proofs{
 		emptyWrite: empty,
@@ -63,7 +63,7 @@ func (q *queuePair) ProveWith(sink verbs.Segment, addr uint64, key uint32) {
 	q.sendMu.Lock()
 	defer q.sendMu.Unlock()
 	read := &q.proofs.read
-	q.fillSGEs(read.sge[:], []verbs.Segment{sink})
+	q.fillSGEs(read.sge[:], []verbs.Segment{sink}, true)
 	read.numSGEs = 1
 	read.remote, read.key = addr, key
 	q.readsMemory.Store(len(sink.Buf) > 0)

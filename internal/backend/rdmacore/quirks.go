@@ -34,9 +34,6 @@ type quirks struct {
 
 	// siw
 
-	// needsSegment: siw refuses a receive with no segment, and gives such a Read
-	// the segment of an older request. They get placeholderSGE.
-	needsSegment bool
 	// acceptorSendsEarly: as the acceptor, siw does not wait for the dialer to
 	// send first, as RFC 5044 requires. As the dialer, it fails if data is queued
 	// behind the MPA reply. See holdLocked.
@@ -84,7 +81,6 @@ func quirksOf(iwarp bool, d driver) quirks {
 	}
 	switch d {
 	case driverSIW:
-		q.needsSegment = true
 		q.acceptorSendsEarly = true
 		q.grantsRequestedDepth = true
 		q.slowRevoke = true
@@ -117,9 +113,6 @@ const zeroCopySize = 4096
 // Otherwise TCP could still be reading its pages after a later completion had
 // given the buffer back to its owner.
 func (q *quirks) mustSignal(length int) bool { return q.zeroCopySends && length >= zeroCopySize }
-
-// placeholderSGE is the empty segment for a device that has needsSegment.
-func placeholderSGE() ffi.SGE { return ffi.SGE{Key: 1} }
 
 // statusMeansStreamEnded reports whether the status of a completion only means
 // that the TCP connection has ended. If that happens while siw is sending, it

@@ -11,13 +11,26 @@ import (
 // value is safe for a driver of which nothing is known.
 type queueQuirks struct {
 	// copiesInline means that the driver's library is known to copy inline data and
-	// to ignore its key. mana grants any inline size, and then uses the key.
+	// to ignore its key. mana grants any inline size, and then uses the key. In
+	// rdma-core 47 to 56, bnxt_re corrupts inline data that it pushes to the adapter.
 	copiesInline bool
 	// neverWaits means that posting and polling are known not to wait for firmware or
 	// for a slow call, so they may bypass Go's scheduler. Other drivers do wait:
 	// bnxt_re for room in its doorbell queue, cxgb4 for a lock that ibv_modify_qp
 	// holds, and irdma, which flushes a stopped queue pair from inside a post.
 	neverWaits bool
+	// sendsNeedSegment and receivesNeedSegment mean that a request with no data gets
+	// emptySegment. siw refuses a receive with none, and gives such a Read the segment
+	// of an older request. Before rdma-core 49, irdma did the same to such a receive.
+	// mana's hardware needs one, which its library did not always supply.
+	sendsNeedSegment, receivesNeedSegment bool
+	emptySegment                          ffi.SGE
+	// maxSegments and maxSendDepth are limits that the device does not report, or zero.
+	// In rdma-core 53 to 60, mana repeats a request's first segment in place of the
+	// others. It also has room for only 128 Reads, however deep the queue.
+	maxSegments, maxSendDepth int
+	// checksKeysInPost means that ibv_post_send fails with EINVAL for a wrong local key.
+	checksKeysInPost bool
 	// emptyTakesLastLength: before rdma-core 50, bnxt_re gave a request that has no
 	// segment the length of the one before it in the chain.
 	emptyTakesLastLength bool
@@ -44,17 +57,25 @@ func queueQuirksOf(d driver) (q queueQuirks) {
 		q = queueQuirks{copiesInline: true, neverWaits: true, roundsReadDepthUp: true, stretchesAckTimeout: true}
 	case driverHNS, driverMTHCA:
 		q = queueQuirks{copiesInline: true, roundsReadDepthUp: true}
-	case driverIRDMA, driverQEDR, driverERDMA:
+	case driverIRDMA:
+		q = queueQuirks{copiesInline: true, receivesNeedSegment: true}
+	case driverMANA:
+		q = queueQuirks{sendsNeedSegment: true, receivesNeedSegment: true, emptySegment: ffi.SGE{Addr: 1}}
+		q.maxSegments, q.maxSendDepth = 1, 128
+	case driverQEDR, driverERDMA:
 		q = queueQuirks{copiesInline: true}
 	case driverBnxtRE:
-		q = queueQuirks{copiesInline: true, emptyTakesLastLength: true}
+		q = queueQuirks{emptyTakesLastLength: true}
 	case driverCXGB4:
 		q = queueQuirks{copiesInline: true, fusesWriteAndSend: true, queueLayout: kernelQueues}
 	case driverHFI1, driverQIB:
-		q = queueQuirks{software: true, queueLayout: kernelQueues}
-	case driverRXE, driverSIW:
+		q = queueQuirks{checksKeysInPost: true, software: true, queueLayout: kernelQueues}
+	case driverRXE:
 		q = queueQuirks{copiesInline: true, neverWaits: true, software: true, queueLayout: kernelQueues}
-		q.roundsReadDepthUp = d == driverRXE
+		q.roundsReadDepthUp = true
+	case driverSIW:
+		q = queueQuirks{copiesInline: true, neverWaits: true, software: true, queueLayout: kernelQueues}
+		q.sendsNeedSegment, q.receivesNeedSegment, q.emptySegment = true, true, ffi.SGE{Key: 1}
 	}
 	return q
 }

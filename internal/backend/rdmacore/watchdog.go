@@ -17,6 +17,9 @@ const (
 // maxPacket is the most payload in a packet of InfiniBand or RoCE.
 const maxPacket = 4096
 
+// unackedBytes is how much a device is taken to send without waiting for an acknowledgement.
+const unackedBytes = 256 << 10
+
 // A watchdog decides when to probe a peer, and asks package liveness when to declare it
 // dead. It checks a connection a few times in each failure timeout, so that the data path
 // needs no clock and no timer.
@@ -68,7 +71,8 @@ type activity struct {
 	completionDue bool
 	// suspended means that a live peer might not answer, so no timeout applies.
 	suspended bool
-	// sending means that this end has payload to send before the next completion.
+	// sending means that this end has payload to send before the next completion, and
+	// that the transport's progress in sending shows that the peer is taking it.
 	sending bool
 	// unseenBytes is how much must cross the wire before that completion, if the device may
 	// not show how far it has got.

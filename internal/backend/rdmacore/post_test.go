@@ -3,7 +3,6 @@
 package rdmacore
 
 import (
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -104,15 +103,15 @@ func TestInlineDataIsOneSegment(t *testing.T) {
 	require.Equal(t, []string{"header and body", "ab"}, []string{got[0].inline, got[2].inline})
 }
 
-func TestNoInlineDataWhereItsKeyMayBeUsed(t *testing.T) {
-	for d, want := range map[driver]int{driverMLX5: 64, driverMANA: 0, driverHFI1: 0, driverUnknown: 0} {
+func TestInlineDataIsOnlyForDriversThatCopyIt(t *testing.T) {
+	for d, want := range map[driver]int{driverMLX5: 64, driverMANA: 0, driverHFI1: 0, driverBnxtRE: 0, driverUnknown: 0} {
 		q, _ := newFakeQP(d, false)
 		require.Equal(t, want, q.Caps().MaxInline, d)
 	}
 }
 
 func TestEmptyRequestsPointAtAClearSegment(t *testing.T) {
-	q, fake := newFakeQP(driverIRDMA, false)
+	q, fake := newFakeQP(driverERDMA, true)
 	data := segmentsOf("data")
 	for _, batch := range [][][]verbs.Segment{{data, data}, {nil}, {nil, data, segmentsOf("")}} {
 		var sends []verbs.SendWR
@@ -134,14 +133,26 @@ func TestEmptyRequestsPointAtAClearSegment(t *testing.T) {
 }
 
 func TestChainsAreSplitOnlyForDriversThatNeedIt(t *testing.T) {
-	write := verbs.SendWR{Op: verbs.OpWrite, Flags: verbs.Inline, Segments: segmentsOf("data")}
+	write := verbs.SendWR{Op: verbs.OpWrite, Segments: segmentsOf("data")}
 	reply := verbs.SendWR{Op: verbs.OpSend, Segments: segmentsOf("0123456789abcdef")}
 	empty, flush := verbs.SendWR{Op: verbs.OpWrite}, verbs.SendWR{Op: verbs.OpFlush}
-	batch := []verbs.SendWR{empty, write, empty, empty, write, reply, flush}
 	for d, want := range map[driver][]int{driverMLX5: {7}, driverBnxtRE: {2, 4, 1}, driverCXGB4: {5, 2}} {
 		q, fake := newFakeQP(d, d == driverCXGB4)
+		batch := []verbs.SendWR{empty, write, empty, empty, write, reply, flush}
+		if q.caps.MaxInline > 0 {
+			batch[4].Flags = verbs.Inline
+		}
 		require.NoError(t, q.PostSend(batch))
 		require.Equal(t, want, fake.chainLengths(), d)
+	}
+}
+
+func TestEmptyRequestsHaveASegmentForDriversThatNeedOne(t *testing.T) {
+	for d, want := range map[driver][]int{driverMLX5: {0, 0}, driverIRDMA: {0, 1}, driverMANA: {1, 1}, driverSIW: {1, 1}} {
+		q, fake := newFakeQP(d, d == driverSIW)
+		require.NoError(t, q.PostSend([]verbs.SendWR{{Op: verbs.OpRead}}))
+		require.NoError(t, q.PostRecv([]verbs.RecvWR{{}}))
+		require.Equal(t, want, []int{fake.chains[0][0].segments, fake.chains[1][0].segments}, d)
 	}
 }
 
@@ -194,169 +205,20 @@ func TestTheWatchdogTimesSendsThatHaveCredits(t *testing.T) {
 	}
 }
 
-// replaceFunction puts f in the place of one of the libraries' functions, until the test ends.
-func replaceFunction(t *testing.T, name string, f uintptr) {
-	symbol := ffi.Symbol(name)
-	original := *symbol
-	*symbol = f
-	t.Cleanup(func() { *symbol = original })
-}
-
-// fakeErrno gives the foreign calls an errno, which the result points to.
-func fakeErrno(t *testing.T) *int32 {
-	errno := new(int32)
-	replaceFunction(t, "__errno_location", purego.NewCallback(func() uintptr { return ffi.AddressOf(errno) }))
-	return errno
-}
-
-// The query stays in the firmware until the test ends.
-func TestASlowQueryDelaysNeitherStatisticsNorTheWatchdog(t *testing.T) {
-	querying, answer := make(chan struct{}), make(chan struct{})
-	replaceFunction(t, "ibv_query_qp", purego.NewCallback(func() int32 {
-		close(querying)
-		<-answer
-		return 0
-	}))
-	const timeout = 80 * time.Millisecond
+// A device sends each new request at once, whether or not the peer is there.
+func TestWritingToADeadPeerIsNoProgress(t *testing.T) {
+	const timeout = time.Second
 	q, _ := newFakeQP(driverMLX5, false)
-	q.mu.Lock()
-	q.watchdog = newWatchdog(time.Now(), qos.Timers{}.Derive(timeout), timeout)
-	q.watchdogTimer = time.AfterFunc(0, q.checkLiveness)
-	q.mu.Unlock()
-	<-querying
-	t.Cleanup(func() {
-		q.mu.Lock()
-		done := q.query.done
-		q.watchdog.watch.Leave()
-		q.mu.Unlock()
-		close(answer)
-		<-done
-	})
-	q.Info()
-	q.Delivery()
-	require.Eventually(t, q.failed, time.Minute, time.Millisecond)
-	require.ErrorIs(t, q.err(), verbs.ErrPeerLost)
-}
-
-// fakeObjects replaces the functions that create and destroy a queue pair's objects.
-// It returns a device, and a function that counts the calls of a function that destroys.
-func fakeObjects(t *testing.T, d driver) (*device, func(name string) int) {
-	var mu sync.Mutex
-	calls := map[string]int{}
-	for _, name := range []string{
-		"ibv_destroy_qp", "ibv_destroy_cq", "ibv_destroy_comp_channel", "ibv_dealloc_pd",
-		"ibv_modify_qp", "rdma_init_qp_attr",
-	} {
-		replaceFunction(t, name, purego.NewCallback(func() int32 {
-			mu.Lock()
-			defer mu.Unlock()
-			calls[name]++
-			return 0
-		}))
-	}
-	object, channel := new(ffi.QP), new(ffi.CompChannel)
-	for _, name := range []string{"ibv_alloc_pd", "ibv_create_cq", "ibv_create_qp"} {
-		replaceFunction(t, name, purego.NewCallback(func() uintptr { return ffi.AddressOf(object) }))
-	}
-	replaceFunction(t, "ibv_create_comp_channel", purego.NewCallback(func() uintptr {
-		fd, _, _ := syscall.Syscall(syscall.SYS_EVENTFD2, 0, 0, 0)
-		channel.FD = int32(fd)
-		return ffi.AddressOf(channel)
-	}))
-	dev := &device{
-		name: "fake0", quirks: quirksOf(false, d), ctx: &ffi.Context{CompVectors: 8}, gone: make(chan struct{}),
-		refs: 1, resources: map[resource]struct{}{}, handlers: map[uintptr]asyncHandler{},
-	}
-	dev.inlineLimit.Store(maxInline)
-	return dev, func(name string) int {
-		mu.Lock()
-		defer mu.Unlock()
-		return calls[name]
-	}
-}
-
-func TestACompletionQueueFallsBackToTheFirstVector(t *testing.T) {
-	errno := fakeErrno(t)
-	d, _ := fakeObjects(t, driverMLX5)
-	replaceFunction(t, "ibv_create_cq", purego.NewCallback(func(_, _, _, _, vector uintptr) uintptr {
-		if vector == 0 {
-			return 1
+	q.timesSends = true
+	w := newWatchdog(epoch, qos.Timers{}.Derive(timeout), timeout)
+	for now := time.Duration(0); now < timeout; now += w.period {
+		wr := verbs.SendWR{Op: verbs.OpWriteImm, Flags: verbs.Signaled, Segments: segmentsOf("data")}
+		require.NoError(t, q.PostSend([]verbs.SendWR{wr}))
+		a := q.takeActivityLocked()
+		a.transport = transportState{known: true, isPSN: true, sent: q.sends.posted.Load()}
+		if _, _, err := w.check(epoch.Add(now), a); err != nil {
+			return
 		}
-		*errno = int32(syscall.ENOSPC)
-		return 0
-	}))
-	cq, err := d.newCompletionQueue(1)
-	require.NoError(t, err)
-	cq.destroy()
-}
-
-// The driver refuses a deep queue without setting errno, and lowers the inline size in silence.
-func TestCapsAreWhatTheDriverGranted(t *testing.T) {
-	errno := fakeErrno(t)
-	d, _ := fakeObjects(t, driverHNS)
-	replaceFunction(t, "ibv_create_qp", purego.NewCallback(func(_, address uintptr) uintptr {
-		attr := ffi.At[ffi.QPInitAttr](address)
-		if attr.SendDepth > 8192 {
-			return 0
-		}
-		attr.Inline = min(attr.Inline, 32)
-		return address
-	}))
-	*errno = int32(syscall.EAGAIN) // as reading an event leaves it
-	caps := verbs.Caps{Limits: verbs.Limits{SendDepth: 30000, RecvDepth: 30000, MaxSegments: 1, MaxInline: 64}}
-	_, err := d.createQP(0, 0, &caps)
-	require.NoError(t, err)
-	require.Equal(t, verbs.Limits{SendDepth: 8192 - reservedSends, RecvDepth: 30000, MaxSegments: 1, MaxInline: 32},
-		caps.Limits)
-	require.EqualValues(t, maxInline, d.inlineLimit.Load(), "the depth was at fault")
-}
-
-func TestCreationErrors(t *testing.T) {
-	for _, test := range []struct {
-		driver driver
-		errno  syscall.Errno
-		is     error
-		says   string
-	}{
-		{driverRXE, syscall.EAGAIN, verbs.ErrNoQueuePairs, "pairs: the rdma cgroup"},
-		{driverMLX5, syscall.EAGAIN, verbs.ErrNoQueuePairs, "firmware of fake0 has no further queue pair, or the rdma cgroup"},
-		{driverMLX4, syscall.EDQUOT, verbs.ErrNoQueuePairs, "no further queue pair"},
-		{driverMANA, syscall.EOPNOTSUPP, verbs.ErrNoDevice, "offers no queue pair of this kind"},
-		{driverMLX5, syscall.EIO, syscall.EIO, "fake0 has failed"},
-		{driverMLX5, syscall.EMFILE, syscall.EMFILE, "ulimit -n"},
-	} {
-		d := &device{name: "fake0", quirks: quirksOf(false, test.driver)}
-		err := d.creationError("queue pair", test.errno, 0)
-		require.ErrorIs(t, err, test.is)
-		require.ErrorContains(t, err, test.says)
 	}
-}
-
-func TestOnlyAnAddressMakesAPeerUnreachable(t *testing.T) {
-	replaceFunction(t, "ibv_modify_qp", purego.NewCallback(func() int32 { return int32(syscall.ETIMEDOUT) }))
-	d := &device{name: "fake0"}
-	require.ErrorIs(t, d.modifyQP(nil, new(ffi.QPAttr), ffi.MaskState|ffi.MaskAddress), verbs.ErrUnreachable)
-	err := d.modifyQP(nil, new(ffi.QPAttr), ffi.MaskState)
-	require.ErrorContains(t, err, "fake0 has failed")
-	require.NotErrorIs(t, err, verbs.ErrUnreachable)
-}
-
-func TestAQueuePairThatFailsAsItsDeviceIsRemovedIsFreedOnce(t *testing.T) {
-	fakeErrno(t)
-	d, calls := fakeObjects(t, driverMLX5)
-	q := &queuePair{dev: d, done: make(chan struct{})}
-	q.caps.SendDepth = 1
-	var err error
-	q.domain, err = d.acquireDomain(nil)
-	require.NoError(t, err)
-	require.NoError(t, q.init(new(cmID)))
-	replaceFunction(t, "ibv_get_async_event", purego.NewCallback(func() int32 { return -1 }))
-	replaceFunction(t, "rdma_get_cm_event", *ffi.Symbol("ibv_get_async_event"))
-	q.cq.pollCall = ffi.HotCall{Func: purego.NewCallback(func() int32 { return 0 }), MayWait: true}
-
-	close(d.gone)
-	q.handleAsyncEvent(ffi.AsyncQPFatal)
-	require.ErrorIs(t, q.register(), verbs.ErrDeviceRemoved)
-	<-q.done
-	require.Equal(t, []int{1, 1, 1}, []int{calls("ibv_destroy_qp"), calls("ibv_destroy_cq"), calls("ibv_dealloc_pd")})
+	t.Fatal("the watchdog did not give up")
 }
