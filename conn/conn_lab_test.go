@@ -13,10 +13,19 @@ import (
 // TestLabStreams runs nettest.TestConn, net/http, TLS and the other checks of a
 // stream with both ends on one device.
 func TestLabStreams(t *testing.T) {
-	for _, b := range labDevices {
+	eachDeviceInItsOwnGuest(t, func(t *testing.T, s conntest.Setup) {
+		conntest.Run(t, func(*testing.T) conntest.Setup { return s })
+	})
+}
+
+// eachDeviceInItsOwnGuest runs test on both kinds of device at once. The settings
+// join a guest to itself.
+func eachDeviceInItsOwnGuest(t *testing.T, test func(*testing.T, conntest.Setup)) {
+	for i, b := range labDevices {
 		t.Run(b.name, func(t *testing.T) {
-			if guest := lab.Guest(t, 1); guest.Enter(t) {
-				conntest.Run(t, func(*testing.T) conntest.Setup { return b.setup(netip.AddrPortFrom(guest.Addr(b.rail), 0)) })
+			t.Parallel()
+			if guest := lab.Guest(t, 1+i); guest.Enter(t) {
+				test(t, b.setup(netip.AddrPortFrom(guest.Addr(b.rail), 0)))
 			}
 		})
 	}

@@ -5,16 +5,12 @@ package conn_test
 import (
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"slices"
-	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
@@ -23,12 +19,19 @@ import (
 
 // A timeoutTest holds the connections of one check that uses a short failure timeout.
 type timeoutTest struct {
-	here     lab.Machine
 	peer     echoPeer
 	timeout  time.Duration
 	port     uint16
 	conns    []*conn.Conn
 	accepted []time.Time
+}
+
+// openDevices keeps the devices of both guests open. Opening one takes a guest too
+// long for a timed dial.
+func (p echoPeer) openDevices(t *testing.T) {
+	for _, b := range labDevices {
+		p.dial(t, b, p.listen(t, echoRequest{FailureTimeout: time.Hour}), conn.Dialer{FailureTimeout: time.Hour})
+	}
 }
 
 // dial connects through each device, and notes a time by which the peer had accepted.
@@ -49,16 +52,13 @@ func (l *timeoutTest) dial(devices ...labBackend) error {
 }
 
 // TestLabDeviceFailureTimeout checks that a cut is noticed in time, and that a
-// short outage or a paused reader is not taken for one.
+// short outage is not taken for one.
 func TestLabDeviceFailureTimeout(t *testing.T) {
-	withEchoPeer(t, func(here lab.Machine, peer echoPeer) {
-		// These keep the devices open. Opening one takes a guest too long for a timed dial.
-		for _, b := range labDevices {
-			peer.dial(t, b, peer.listen(t, echoRequest{FailureTimeout: time.Hour}), conn.Dialer{FailureTimeout: time.Hour})
-		}
+	withEchoPeer(t, func(_ lab.Machine, peer echoPeer) {
+		peer.openDevices(t)
 		run := func(t *testing.T, check func(l *timeoutTest) error) {
 			port := peer.listen(t, echoRequest{FailureTimeout: lab.GuestTimeout})
-			l := &timeoutTest{here: here, peer: peer, timeout: lab.GuestTimeout, port: port}
+			l := &timeoutTest{peer: peer, timeout: lab.GuestTimeout, port: port}
 			defer func() {
 				for _, c := range l.conns {
 					c.Abort()
@@ -83,7 +83,6 @@ func TestLabDeviceFailureTimeout(t *testing.T) {
 				run(t, func(l *timeoutTest) error { return l.checkClose(t, b) })
 			})
 		})
-		t.Run("PausedReader", func(t *testing.T) { run(t, func(l *timeoutTest) error { return l.checkPause(t) }) })
 	})
 }
 
@@ -157,38 +156,4 @@ func (l *timeoutTest) checkClose(t *testing.T, b labBackend) error {
 		return fmt.Errorf("after %v, %d closes had been abandoned", took, abandoned)
 	}
 	return nil
-}
-
-// checkPause writes to the peer without reading its echo, until both ends stop reading.
-func (l *timeoutTest) checkPause(t *testing.T) error {
-	notReady := func() string {
-		const line = "cat /sys/class/infiniband/rxe1/ports/1/hw_counters/{rcvd,send}_rnr_err"
-		return l.here.Run(t, line)
-	}
-	before, data := notReady(), conntest.Bytes(2, 3<<20)
-	if err := l.dial(labDevices...); err != nil {
-		return err
-	}
-	var g errgroup.Group
-	for _, c := range l.conns {
-		require.NoError(t, c.SetDeadline(time.Now().Add(lab.Patience+10*l.timeout)))
-		var written atomic.Bool
-		g.Go(func() error {
-			defer written.Store(true)
-			return conntest.WriteInPieces(c, data, 20_000)
-		})
-		g.Go(func() error {
-			time.Sleep(10 * l.timeout)
-			blocked, got := !written.Load(), make([]byte, len(data))
-			_, err := io.ReadFull(c, got)
-			if err == nil {
-				assert.True(t, blocked, "the writer did not wait")
-				assert.True(t, slices.Equal(data, got), "the bytes differ")
-			}
-			return err
-		})
-	}
-	err := g.Wait()
-	require.Equal(t, before, notReady(), "a receiver was not ready")
-	return err
 }

@@ -17,17 +17,11 @@ import (
 )
 
 func TestLabEndpoints(t *testing.T) {
-	for _, b := range labDevices {
-		t.Run(b.name, func(t *testing.T) {
-			if !lab.InGuest(t, 1) {
-				return
-			}
-			s := b.setup(netip.AddrPortFrom(lab.Guest(t, 1).Addr(b.rail), 0))
-			s.Dialer.FailureTimeout, s.Listen.FailureTimeout = time.Minute, time.Minute
-			checkEndpoints(t, func(*testing.T) conntest.Setup { return s })
-			newEndpointTest(t, s).run("MappedMemory", checkMappedMemory)
-		})
-	}
+	eachDeviceInItsOwnGuest(t, func(t *testing.T, s conntest.Setup) {
+		s.Dialer.FailureTimeout, s.Listen.FailureTimeout = time.Minute, time.Minute
+		checkEndpoints(t, func(*testing.T) conntest.Setup { return s })
+		newEndpointTest(t, s).run("MappedMemory", checkMappedMemory)
+	})
 }
 
 // ucmatose's server sends its messages first, takes as many back, and disconnects.

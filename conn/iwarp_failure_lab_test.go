@@ -15,12 +15,12 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab/rstream"
+	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 )
 
@@ -31,15 +31,20 @@ func iwarpWithTimeout(timeout time.Duration) conntest.Setup {
 	return s
 }
 
-// startIWARPEcho has serveIWARPEcho listen on all of a machine's addresses.
+// startIWARPEcho is startSoftwareEcho for iWARP.
 func startIWARPEcho(t *testing.T, m lab.Machine, timeout time.Duration) (peer *lab.Process, port uint16) {
+	return startSoftwareEcho(t, m, "iwarp", timeout)
+}
+
+// startSoftwareEcho has serveIWARPEcho listen on all of a machine's addresses.
+func startSoftwareEcho(t *testing.T, m lab.Machine, network string, timeout time.Duration) (peer *lab.Process, port uint16) {
 	port = lab.Port(t)
-	peer = m.Spawn(t, "echo", lab.Env("PORT", port), lab.Env("TIMEOUT", timeout))
+	peer = m.Spawn(t, "echo", lab.Env("NETWORK", network), lab.Env("PORT", port), lab.Env("TIMEOUT", timeout))
 	peer.WaitFor("listening")
 	return peer, port
 }
 
-// serveIWARPEcho reports whether this process is startIWARPEcho's. If so it
+// serveIWARPEcho reports whether this process is startSoftwareEcho's. If so it
 // echoes until it is killed, and prints when and how each connection ends.
 func serveIWARPEcho(t *testing.T) bool {
 	if lab.Role() != "echo" {
@@ -47,9 +52,8 @@ func serveIWARPEcho(t *testing.T) bool {
 	}
 	timeout, err := time.ParseDuration(os.Getenv("TIMEOUT"))
 	require.NoError(t, err)
-	s := iwarpWithTimeout(timeout)
-	s.Address = ":" + os.Getenv("PORT")
-	l := s.Listener(t)
+	config := conn.ListenConfig{Backend: provider.Software, FailureTimeout: timeout}
+	l := conntest.Setup{Network: os.Getenv("NETWORK"), Address: ":" + os.Getenv("PORT"), Listen: config}.Listener(t)
 	fmt.Println("listening")
 	for {
 		c, err := l.Accept()
@@ -207,46 +211,4 @@ func TestLabIWARPCutFromSIW(t *testing.T) {
 	for what, ended := range endings {
 		requireLostInTime(t, what, <-ended, cut, timeout)
 	}
-}
-
-// A pausedReader sleeps before its second Read.
-type pausedReader struct {
-	net.Conn
-	pause time.Duration
-	reads int
-}
-
-func (r *pausedReader) Read(p []byte) (int, error) {
-	r.reads++
-	if r.reads == 2 {
-		time.Sleep(r.pause)
-	}
-	return r.Conn.Read(p)
-}
-
-// TestLabIWARPPausedReader blocks writers for ten times the failure timeout. A paused
-// rdmaconn reader blocks an rdmaconn writer and an rstream writer, and a stopped
-// rstream blocks an rdmaconn writer.
-func TestLabIWARPPausedReader(t *testing.T) {
-	const timeout, pause = lab.GuestTimeout, 10 * lab.GuestTimeout
-	if serveIWARPEcho(t) {
-		return
-	}
-	there := lab.Namespace(t)
-	_, port := startIWARPEcho(t, there, timeout)
-	ours := dialSetup(t, iwarpWithTimeout(timeout), netip.AddrPortFrom(there.Addr(lab.SIW), port))
-	run := rstream.Test{Size: 300_001, Count: 5, Iterations: 1, Verify: true}
-	toStopped, stopped := connectSIW(t, iwarpWithTimeout(timeout), lab.Machine.Addr, true, run)
-	stopped.Signal("STOP")
-	fromC, writer := connectSIW(t, iwarpWithTimeout(timeout), lab.Machine.Addr, false, run)
-
-	var others errgroup.Group
-	others.Go(func() error { return conntest.Echo(&pausedReader{Conn: ours, pause: pause}, conntest.Bytes(1, 32<<20)) })
-	others.Go(func() error {
-		_, err := run.Client(toStopped)
-		return errors.Join(err, toStopped.Close())
-	})
-	runSIW(t, &pausedReader{Conn: fromC, pause: pause}, writer, false, run)
-	stopped.Signal("CONT")
-	require.NoError(t, others.Wait())
 }

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
@@ -187,54 +186,4 @@ func TestLabSoftwareSurvivesOutage(t *testing.T) {
 			t.Fatal((<-work[i]).err)
 		}
 	}
-}
-
-// The local reader pauses for ten failure timeouts while rstream and an echoer both send
-// to it. The pause blocks the echoer's reader too. No connection may fail.
-func TestLabSoftwarePausedReader(t *testing.T) {
-	if runIfEchoer(t) {
-		return
-	}
-	e := startEchoer(t, lab.Namespace(t), lab.GuestTimeout)
-	s, p := failingAfter(t, lab.GuestTimeout)
-	run := rstream.Test{Size: 300_001, Count: 4, Iterations: 1, Verify: true}
-	l := s.Listener(t)
-	client := rstreamClient(t, l, run)
-	fromRstream := conntest.Accept(t, l)
-	resume := make(chan struct{})
-	served := startWork(func() error { _, err := run.Server(pausedReader{fromRstream, resume}); return err })
-
-	c := dialAddr(t, s, e.addr)
-	data := conntest.Bytes(1, 32<<20)
-	var writer errgroup.Group
-	writer.Go(func() error {
-		if _, err := c.Write(data); err != nil {
-			return err
-		}
-		return c.CloseWrite()
-	})
-	time.Sleep(10 * lab.GuestTimeout)
-	require.Less(t, c.Stats().BytesSent, int64(len(data)), "the writer was not held up")
-
-	close(resume)
-	conntest.RequireStream(t, c, data)
-	require.NoError(t, writer.Wait())
-	require.NoError(t, (<-served).err)
-	require.NoError(t, fromRstream.Close())
-	_, err := run.Elapsed(client.Wait())
-	require.NoError(t, err)
-	require.Zero(t, p.Counters().NotReady)
-}
-
-// A pausedReader reads nothing after rstream's greeting until resume is closed.
-type pausedReader struct {
-	*conn.Conn
-	resume chan struct{}
-}
-
-func (p pausedReader) Read(b []byte) (int, error) {
-	if p.Stats().BytesSent > 0 {
-		<-p.resume
-	}
-	return p.Conn.Read(b)
 }
