@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"strconv"
 	"syscall"
 )
 
@@ -48,36 +49,22 @@ func portableLinks() (links, error) {
 	return ls, nil
 }
 
-// portableLookUp connects a UDP socket, which sends nothing, and sees which
-// source address it gets. It cannot choose the interface, so it accepts via only
-// if the peer is on that link.
+// portableLookUp finds a route from the source address that a socket gets. It cannot
+// choose the interface, so it accepts via only if the peer is on that link.
 func portableLookUp(local, remote netip.Addr, via *link) (route, error) {
 	containsPeer := func(p netip.Prefix) bool { return p.Contains(remote.WithZone("")) }
 	if via != nil && !slices.ContainsFunc(via.addrs, containsPeer) {
 		return route{}, syscall.ENETUNREACH
 	}
-	var from *net.UDPAddr
-	if local.IsValid() {
-		from = net.UDPAddrFromAddrPort(netip.AddrPortFrom(local, 0))
-	}
-	const discardPort = 9
-	c, err := net.DialUDP("udp", from, net.UDPAddrFromAddrPort(netip.AddrPortFrom(remote, discardPort)))
-	var call *os.SyscallError
-	if errors.As(err, &call) && call.Syscall == "connect" && !isShortage(err) {
-		return route{}, noRoute(remote, call.Err)
-	}
-	if call != nil {
-		err = call
-	}
-	if err != nil {
-		return route{}, fmt.Errorf("look up the route to %v: %w", remote, err)
-	}
-	defer c.Close()
-	r := route{source: c.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()}
-	r.link, err = linkWithAddr(r.source)
+	source, err := socketSource(local, remote)
 	if err != nil {
 		return route{}, err
 	}
+	l, err := linkWithAddr(source)
+	if err != nil {
+		return route{}, err
+	}
+	r := route{link: l, source: l.addr(netip.PrefixFrom(source, 0))}
 	// Most peers are not this host, so that is no reason to list the links again.
 	ls, err := cachedLinks()
 	if err != nil {
@@ -85,4 +72,39 @@ func portableLookUp(local, remote netip.Addr, via *link) (route, error) {
 	}
 	r.toSelf = remote.IsUnspecified() || remote == r.source || ls.holding(remote) != nil
 	return r, nil
+}
+
+// socketSource connects a UDP socket, which sends nothing, and returns its address.
+func socketSource(local, remote netip.Addr) (netip.Addr, error) {
+	const discardPort = 9
+	var from *net.UDPAddr
+	if local.IsValid() {
+		from = net.UDPAddrFromAddrPort(netip.AddrPortFrom(NumberZone(local), 0))
+	}
+	c, err := net.DialUDP("udp", from, net.UDPAddrFromAddrPort(netip.AddrPortFrom(NumberZone(remote), discardPort)))
+	if call, ok := errors.AsType[*os.SyscallError](err); ok {
+		if call.Syscall == "connect" && !isShortage(call) {
+			return netip.Addr{}, noRoute(remote, call.Err)
+		}
+		err = call
+	}
+	if err != nil {
+		return netip.Addr{}, fmt.Errorf("look up the route to %v: %w", remote, err)
+	}
+	defer c.Close()
+	return c.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap(), nil
+}
+
+// NumberZone replaces the interface's name in an address's zone with its index.
+// Package net cannot do that on Linux without netlink. It leaves a zone that it cannot
+// find as it is.
+func NumberZone(addr netip.Addr) netip.Addr {
+	if addr.Zone() == "" {
+		return addr
+	}
+	l, _ := findLink(func(l *link) bool { return l.inZone(addr.Zone()) })
+	if l == nil {
+		return addr
+	}
+	return addr.WithZone(strconv.Itoa(l.index))
 }

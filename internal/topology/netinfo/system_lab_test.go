@@ -69,6 +69,7 @@ func TestLabWithoutNetlink(t *testing.T) {
 		return
 	}
 	lab.Host.Run(t, `for i in {1..100}; do echo addr add 10.9.$i.1/24 dev far; done | ip -batch -`)
+	lab.Host.Run(t, "ip addr add fe80::1/64 dev va nodad")
 	changer := lab.Host.Start(t, "read -r; ip addr add 10.3.0.1/24 dev va")
 	lab.DenyNetlink(t)
 	require.ErrorIs(t, NetlinkError(), syscall.EAFNOSUPPORT)
@@ -92,6 +93,9 @@ func TestLabWithoutNetlink(t *testing.T) {
 	detour, err := Detour(path)
 	require.NoError(t, err)
 	assert.False(t, detour)
+	path, err = Route(nil, verbs.Query{Local: netip.MustParseAddr("fe80::1%va"), Remote: to("fe80::2%va").Remote})
+	require.NoError(t, err)
+	assert.Equal(t, "fe80::1%va", path.Local.String())
 	_, err = Route(nil, to("10.77.0.1"))
 	require.ErrorIs(t, err, verbs.ErrUnreachable)
 
