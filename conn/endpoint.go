@@ -19,7 +19,8 @@ import (
 //
 // Work owns its local memory until its call returns or its [Completion] is
 // reported, and never touches it afterwards. That can be any memory that the
-// host's processor can address. On a device, a [Region] is fastest.
+// host's processor can address. On a device, a [Region] is fastest. A Read or a
+// receive into memory that cannot be written fails with [syscall.EFAULT].
 //
 // The endpoint ends if the connection fails, or if either end refuses the other's
 // work. It must still be closed. One that becomes unreachable is closed by the garbage
@@ -49,6 +50,7 @@ type EndpointLimits struct {
 	Immediate bool
 	// Invalidate means that the peer may revoke an [Exposure] by a Send with
 	// invalidate. If it is false, a protocol must not ask the peer to do that.
+	// It is false once the endpoint's protection domain is shared.
 	Invalidate bool
 	// ReceiverNotReady means that a message is retransmitted later if the peer has
 	// no receive posted. If it is false, as on iWARP, such a message ends the

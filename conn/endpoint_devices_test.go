@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/base/memcheck"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -103,6 +104,8 @@ type minimalDevice struct {
 	registrations int
 	// full makes every registration fail.
 	full bool
+	// iwarp makes the memory of a Read need the right RemoteWrite. It is set before use.
+	iwarp bool
 }
 
 type minimalRegion struct {
@@ -124,7 +127,7 @@ func onMinimalDevice(t *testing.T, s conntest.Setup) (conntest.Setup, *minimalDe
 	return s, d
 }
 
-func (d *minimalDevice) check(domain verbs.Domain, segments []verbs.Segment, incoming bool) {
+func (d *minimalDevice) check(domain verbs.Domain, segments []verbs.Segment, need verbs.Access) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if len(segments) > 1 {
@@ -133,7 +136,7 @@ func (d *minimalDevice) check(domain verbs.Domain, segments []verbs.Segment, inc
 	for _, s := range segments {
 		r := d.regions[s.Key]
 		at := int(reflect.ValueOf(s.Buf).Pointer() - reflect.ValueOf(r.buf).Pointer())
-		if at < 0 || at+len(s.Buf) > len(r.buf) || r.domain != domain || (incoming && r.access&verbs.LocalWrite == 0) {
+		if at < 0 || at+len(s.Buf) > len(r.buf) || r.domain != domain || r.access&need != need {
 			d.t.Errorf("key %#x does not cover a segment of %d bytes", s.Key, len(s.Buf))
 		}
 	}
@@ -200,6 +203,7 @@ func (q minimalQP) Info() verbs.Info {
 func (q minimalQP) Caps() verbs.Caps {
 	caps := q.QP.Caps()
 	caps.MaxSegments, caps.MaxReadSegments, caps.MaxInline, caps.Unregistered = 1, 1, 0, false
+	caps.Quirks.ReadSinkNeedsRemoteWrite = q.provider.device.iwarp
 	return caps
 }
 
@@ -207,14 +211,18 @@ func (q minimalQP) Domain() verbs.Domain { return minimalDomain{q.QP.Domain(), q
 
 func (q minimalQP) PostSend(wrs []verbs.SendWR) error {
 	for _, wr := range wrs {
-		q.provider.device.check(q.QP.Domain(), wr.Segments, wr.Op == verbs.OpRead)
+		var need verbs.Access
+		if wr.Op == verbs.OpRead {
+			need = q.Caps().Quirks.ReadSinkAccess()
+		}
+		q.provider.device.check(q.QP.Domain(), wr.Segments, need)
 	}
 	return q.QP.PostSend(wrs)
 }
 
 func (q minimalQP) PostRecv(wrs []verbs.RecvWR) error {
 	for _, wr := range wrs {
-		q.provider.device.check(q.QP.Domain(), wr.Segments, true)
+		q.provider.device.check(q.QP.Domain(), wr.Segments, verbs.LocalWrite)
 	}
 	return q.QP.PostRecv(wrs)
 }
@@ -231,9 +239,22 @@ func (m minimalDomain) Register(buf []byte, access verbs.Access) (*verbs.Region,
 	if d.full {
 		return nil, &verbs.MemoryLimitError{Need: int64(len(buf))}
 	}
+	check := memcheck.Readable
+	if access&verbs.LocalWrite != 0 {
+		check = memcheck.Writable
+	}
+	if err := check(buf); err != nil {
+		return nil, err
+	}
 	r, err := m.Domain.Register(buf, access)
 	if err != nil {
 		return nil, err
+	}
+	if access&verbs.RemoteWrite != 0 {
+		access |= verbs.LocalWrite
+	}
+	if access&verbs.RemoteOnly != 0 {
+		buf = nil
 	}
 	d.regions[r.LocalKey] = minimalRegion{buf, access, m.Domain}
 	d.registrations++
@@ -251,6 +272,19 @@ func (d *minimalDevice) counts() (registrations, live int) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.registrations, len(d.regions)
+}
+
+// bytesOpenToWrites returns the size of the regions within b that a peer may write.
+func (d *minimalDevice) bytesOpenToWrites(b []byte) (n int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, r := range d.regions {
+		at := reflect.ValueOf(r.buf).Pointer() - reflect.ValueOf(b).Pointer()
+		if r.access&verbs.RemoteWrite != 0 && at < uintptr(len(b)) {
+			n += len(r.buf)
+		}
+	}
+	return n
 }
 
 func (d *minimalDevice) setFull(full bool) {

@@ -1,7 +1,9 @@
 package conn
 
 import (
+	"context"
 	"fmt"
+	"os"
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint/regions"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -29,7 +31,8 @@ const (
 // A Region is memory that stays registered with a device, so that work on any
 // part of it needs no copy and no system call. Work on other memory is slower on a
 // device: up to 4 KiB is copied, and more than that is registered for each Work.
-// Software back ends treat all memory alike.
+// Software back ends treat all memory alike. So do Reads on an iWARP adapter, whose
+// memory has to be open to the peer while they last.
 //
 // A region gives peers no rights. On a device it counts against the process's
 // limit on locked memory.
@@ -61,7 +64,14 @@ func (x *Exposure) Remote() Remote { return Remote{Addr: x.exposure.Addr, Key: x
 //
 // On siw, Linux's software iWARP driver, revoking RemoteRead waits for a round trip
 // to each peer, because that driver finishes the Read responses that it has begun.
-func (x *Exposure) Revoke() error { return opError("revoke", x.network, nil, nil, x.exposure.Close()) }
+func (x *Exposure) Revoke() error { return x.RevokeContext(context.Background()) }
+
+// RevokeContext is like [Exposure.Revoke], but stops waiting for peers when ctx ends.
+// No new access begins after that, and the endpoints carry on. But a Read that had
+// begun may still see the memory, until a later call returns nil.
+func (x *Exposure) RevokeContext(ctx context.Context) error {
+	return opError("revoke", x.network, nil, nil, x.exposure.Revoke(ctx))
+}
 
 // A Domain is a handle on a protection domain, the scope within which memory is
 // registered. Endpoints share one by naming it in their [EndpointConfig]. All of
@@ -90,7 +100,7 @@ func (d *Domain) wrapRegion(r *regions.Region, err error) (*Region, error) {
 // Expose is like [Endpoint.Expose], but the exposure lasts until d is closed.
 func (d *Domain) Expose(b []byte, rights Rights) (*Exposure, error) {
 	if rights == 0 || rights&^(RemoteRead|RemoteWrite) != 0 {
-		err := fmt.Errorf("rights %#x are not RemoteRead, RemoteWrite or both", uint8(rights))
+		err := fmt.Errorf("%w: rights %#x are not RemoteRead, RemoteWrite or both", os.ErrInvalid, uint8(rights))
 		return nil, d.opError("expose", err)
 	}
 	var access verbs.Access
@@ -135,7 +145,8 @@ func (e *Endpoint) Register(b []byte) (*Region, error) {
 }
 
 // Expose gives the peer rights to exactly the bytes of b, until the exposure is
-// revoked or the endpoint is closed. b need not be in a [Region].
+// revoked or the endpoint is closed. b need not be in a [Region], and must stay
+// mapped until then. If it is read-only, RemoteWrite fails with [syscall.EFAULT].
 func (e *Endpoint) Expose(b []byte, rights Rights) (*Exposure, error) {
 	if err := e.Err(); err != nil {
 		return nil, err
@@ -144,7 +155,8 @@ func (e *Endpoint) Expose(b []byte, rights Rights) (*Exposure, error) {
 }
 
 // ShareDomain returns a handle on the endpoint's protection domain. The handle stays
-// valid after the endpoint is closed, until the caller closes it.
+// valid after the endpoint is closed, until the caller closes it. From then on
+// no peer may invalidate a key of the domain.
 func (e *Endpoint) ShareDomain() (*Domain, error) {
 	if err := e.Err(); err != nil {
 		return nil, err

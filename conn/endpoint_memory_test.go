@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"testing"
 	"time"
 
@@ -216,4 +217,66 @@ func TestDelayedReadSeesNothingAfterRevoke(t *testing.T) {
 		requireFatal(t.T, t.collect(client, 1)[0].Err, "read", conn.ErrAccess)
 		require.Equal(t, "...", string(got))
 	})
+}
+
+func TestReadsOnAnIWARPAdapter(tt *testing.T) {
+	const size = 50_000
+	s, device := onMinimalDevice(tt, simulated(tt, simfabric.Ethernet))
+	device.iwarp = true
+	t := newEndpointTest(tt, s)
+	client, server := t.pair()
+	want := conntest.Bytes(1, size)
+	remote := t.expose(server, want, conn.RemoteRead).Remote()
+	for _, memory := range [][]byte{t.alloc(client, size), make([]byte, size)} {
+		for _, n := range []int{1, size} {
+			for _, bufs := range [][][]byte{{memory[:n]}, slicesOf(memory[:n], 3)} {
+				clear(memory)
+				require.NoError(t, client.Read(t.ctx, remote, bufs...))
+				t.requireSame(want[:n], memory[:n])
+				require.Zero(t, device.bytesOpenToWrites(memory), "after the Read")
+			}
+		}
+	}
+
+	memory := t.alloc(client, size)
+	require.NoError(t, client.Post(conn.Work{Op: conn.OpRead, Remote: remote, Buf: memory}))
+	require.NoError(t, t.collect(client, 1)[0].Err)
+	require.Zero(t, device.bytesOpenToWrites(memory), "after the completion")
+	require.NoError(t, client.Post(conn.Work{Op: conn.OpRead, Remote: remote, Buf: memory}))
+	require.Equal(t, size, device.bytesOpenToWrites(memory))
+	require.NoError(t, client.Close())
+	require.Zero(t, device.bytesOpenToWrites(memory), "after Close")
+}
+
+func TestInvalidMemoryArguments(tt *testing.T) {
+	t := newEndpointTest(tt, simulated(tt, simfabric.Ethernet))
+	ep, _ := t.pair()
+	for name, call := range map[string]func() (any, error){
+		"Alloc(-1)":     func() (any, error) { return ep.Alloc(-1) },
+		"Alloc(0)":      func() (any, error) { return ep.Alloc(0) },
+		"Register(nil)": func() (any, error) { return ep.Register(nil) },
+		"Expose(nil)":   func() (any, error) { return ep.Expose(nil, conn.RemoteRead) },
+		"no rights":     func() (any, error) { return ep.Expose(make([]byte, 1), 0) },
+		"no work":       func() (any, error) { return ep.Do(t.ctx, conn.Work{}) },
+	} {
+		_, err := call()
+		require.ErrorIs(t, err, os.ErrInvalid, name)
+	}
+}
+
+// Only a peer that is not rdmaconn sends with invalidate, so the back ends' own tests
+// cover the wire.
+func TestSharingADomainEndsInvalidation(tt *testing.T) {
+	for name, s := range map[string]conntest.Setup{"iwarp": softwareIWARP(), "roce": simulated(tt, simfabric.Ethernet)} {
+		newEndpointTest(tt, s).run(name, func(t endpointTest) {
+			_, first := t.pair()
+			require.True(t, first.Limits().Invalidate)
+			domain, err := first.ShareDomain()
+			require.NoError(t, err)
+			defer domain.Close()
+			require.False(t, first.Limits().Invalidate)
+			_, second := t.pairWith(conn.EndpointConfig{}, conn.EndpointConfig{Domain: domain})
+			require.False(t, second.Limits().Invalidate)
+		})
+	}
 }

@@ -31,7 +31,8 @@ type Features struct {
 	// posted. Without it, such a Send ends the connection.
 	ReceiverNotReady bool
 	// Invalidate means that a peer's Send with invalidate can revoke a region.
-	// Devices allow that only for kinds of region that this library does not use.
+	// Its Domain is then an [Invalidator]. Most devices allow it only for kinds of
+	// region that this library does not use.
 	Invalidate bool
 	// Unregistered means that local segments need no Key.
 	Unregistered bool
@@ -61,4 +62,16 @@ type Quirks struct {
 	// keeps reading its region after the region is closed. It has stopped when
 	// an OpFlush that was posted later completes.
 	SlowRevoke bool
+	// ReadSinkNeedsRemoteWrite means that the answer to a Read is placed as a Write
+	// of the peer's would be, as on iWARP adapters. The memory that it lands in
+	// then needs the right RemoteWrite, and the peer can change it at any time.
+	ReadSinkNeedsRemoteWrite bool
+}
+
+// ReadSinkAccess returns the right that the local memory of an RDMA Read needs.
+func (q Quirks) ReadSinkAccess() Access {
+	if q.ReadSinkNeedsRemoteWrite {
+		return RemoteWrite
+	}
+	return LocalWrite
 }

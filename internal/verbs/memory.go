@@ -1,6 +1,10 @@
 package verbs
 
-import "sync/atomic"
+import (
+	"fmt"
+	"os"
+	"sync/atomic"
+)
 
 // RegisteredBytes is the total size of the open regions in the process. Each
 // Domain adds and subtracts its own.
@@ -11,19 +15,35 @@ type Access uint8
 
 // The rights. RemoteWrite implies LocalWrite.
 const (
-	LocalWrite Access = 1 << iota // receives and RDMA Reads may land in it
+	LocalWrite Access = 1 << iota // receives may land in it; for Reads see Quirks.ReadSinkAccess
 	RemoteRead
 	RemoteWrite
+	// RemoteOnly gives up the right to name the region in local work. In return, its
+	// Addr and RemoteKey are most unlikely to name another region after it is closed.
+	RemoteOnly
 )
+
+// ErrEmptyRegion is the error for a region of no bytes.
+var ErrEmptyRegion = fmt.Errorf("%w: the buffer is empty", os.ErrInvalid)
 
 // A Domain is a protection domain: a key works on all of its queue pairs and on
 // no others. It lives as long as one of its queue pairs or regions does, and is
 // safe for concurrent use.
 type Domain interface {
-	// Register registers the caller's memory, which must not be empty.
+	// Register registers the caller's memory, which must not be empty. The error
+	// matches syscall.EFAULT if a peer would fault on it.
 	Register(buf []byte, access Access) (*Region, error)
 	// Alloc registers n zeroed bytes that are freed with the region.
 	Alloc(n int, access Access) (*Region, error)
+}
+
+// An Invalidator is a Domain whose regions a peer can revoke, by a Send with
+// invalidate. That ends once the domain is shared, so that no peer can take a region
+// from the others (RFC 5040, section 8.1.1).
+type Invalidator interface {
+	// RefuseInvalidation is for a domain that is about to be shared. Naming it in
+	// a QPConfig has the same effect.
+	RefuseInvalidation()
 }
 
 // A Region is registered memory.

@@ -14,7 +14,9 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/memcheck"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -23,6 +25,7 @@ var (
 	ErrKey    = fmt.Errorf("%w: unknown key", verbs.ErrAccess)
 	ErrBounds = fmt.Errorf("%w: out of bounds", verbs.ErrAccess)
 	ErrRights = fmt.Errorf("%w: the region lacks that right", verbs.ErrAccess)
+	ErrShared = fmt.Errorf("%w: a peer cannot invalidate a key of a shared domain", verbs.ErrAccess)
 )
 
 // minKey is the lowest key of a region. Lower keys are left to zero-length operations.
@@ -32,6 +35,7 @@ const minKey = 1 << 8
 type Domain struct {
 	mu      sync.RWMutex
 	regions map[uint32]*region
+	shared  atomic.Bool
 }
 
 // A region is one registered buffer.
@@ -50,6 +54,7 @@ func Use(d verbs.Domain) (*Domain, error) {
 	case nil:
 		return new(Domain), nil
 	case *Domain:
+		d.RefuseInvalidation()
 		return d, nil
 	}
 	return nil, verbs.ErrForeignDomain
@@ -58,7 +63,7 @@ func Use(d verbs.Domain) (*Domain, error) {
 // Alloc implements verbs.Domain.
 func (d *Domain) Alloc(n int, access verbs.Access) (*verbs.Region, error) {
 	buf, free := allocate(max(n, 0))
-	r, err := d.Register(buf, access)
+	r, err := d.register(buf, access)
 	if err == nil && free != nil {
 		revoke := r.Close
 		r.Close = sync.OnceValue(func() error { return errors.Join(revoke(), free()) })
@@ -66,12 +71,27 @@ func (d *Domain) Alloc(n int, access verbs.Access) (*verbs.Region, error) {
 	return r, err
 }
 
-// Register implements verbs.Domain. The key and the address are drawn from the
-// runtime's ChaCha8 generator, so a peer can guess neither, and learns nothing of
-// the process's memory layout.
+// Register implements verbs.Domain. Like a device, it refuses memory on which a
+// peer's access would fault.
 func (d *Domain) Register(buf []byte, access verbs.Access) (*verbs.Region, error) {
+	var err error
+	switch {
+	case access&verbs.RemoteWrite != 0:
+		err = memcheck.Writable(buf)
+	case access&verbs.RemoteRead != 0:
+		err = memcheck.Readable(buf)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return d.register(buf, access)
+}
+
+// register draws the key and the address from the runtime's ChaCha8 generator, so a
+// peer can guess neither, and learns nothing of the process's memory layout.
+func (d *Domain) register(buf []byte, access verbs.Access) (*verbs.Region, error) {
 	if len(buf) == 0 {
-		return nil, errors.New("cannot register an empty buffer")
+		return nil, verbs.ErrEmptyRegion
 	}
 	if access&verbs.RemoteWrite != 0 {
 		access |= verbs.LocalWrite
@@ -122,9 +142,15 @@ func (d *Domain) find(key uint32) *region {
 	return d.regions[key]
 }
 
+// RefuseInvalidation implements verbs.Invalidator.
+func (d *Domain) RefuseInvalidation() { d.shared.Store(true) }
+
 // Invalidate revokes a key at a peer's request. A peer may revoke only a key that
-// allows remote reads or writes.
+// allows remote reads or writes, in a domain that is not shared.
 func (d *Domain) Invalidate(key uint32) error {
+	if d.shared.Load() {
+		return ErrShared
+	}
 	r := d.find(key)
 	if r == nil {
 		return ErrKey

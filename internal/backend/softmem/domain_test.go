@@ -145,3 +145,13 @@ func TestLeaseAllocatesNothing(t *testing.T) {
 	r := alloc(t, &d, 8, verbs.RemoteRead)
 	require.Zero(t, testing.AllocsPerRun(100, func() { _ = tryLease(&d, r, verbs.RemoteRead) }))
 }
+
+func TestNoInvalidationInASharedDomain(t *testing.T) {
+	d, err := softmem.Use(nil)
+	require.NoError(t, err)
+	exposed := alloc(t, d, 8, verbs.RemoteRead)
+	_, err = softmem.Use(d)
+	require.NoError(t, err)
+	require.ErrorIs(t, d.Invalidate(exposed.RemoteKey), softmem.ErrShared)
+	require.NoError(t, tryLease(d, exposed, verbs.RemoteRead))
+}

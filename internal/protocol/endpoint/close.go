@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
@@ -50,7 +51,7 @@ func (e *Endpoint) Close() error {
 func (e *Endpoint) Abort() error {
 	e.driver.Lock()
 	e.closed = true
-	e.release()
+	e.releaseMayUnlock()
 	e.driver.Unlock()
 	return e.freeMemory()
 }
@@ -66,10 +67,18 @@ func (e *Endpoint) AwaitUnused() {
 	}
 }
 
-// release closes the queue pair of an endpoint that is closed, and drops unread messages.
-func (e *Endpoint) release() {
-	e.fail(net.ErrClosed)
+// releaseMayUnlock closes the queue pair of an endpoint that is closed, drops unread
+// messages, and deregisters what its work has used.
+func (e *Endpoint) releaseMayUnlock() {
+	e.failMayUnlock(net.ErrClosed)
 	e.inbox = inbox{}
+	// Other goroutines may be closing some of these, or may be about to.
+	unused := slices.Clone(e.unused)
+	for t := e.completed.first; t != nil; t = t.next {
+		unused = append(unused, t.memory.Unused...)
+	}
+	e.deregisterMayUnlock(unused)
+	e.unused = nil
 }
 
 // freeMemory closes the endpoint's regions and exposures, unless that has been
@@ -87,13 +96,13 @@ func (e *Endpoint) freeMemory() error {
 func (e *Endpoint) disconnectMayUnlock() error {
 	switch {
 	case e.sends.hasCallersWork():
-		// That work must fail before the lock is released. Otherwise Poll could report
-		// the end of the endpoint ahead of its completions.
-		e.release()
+		// That work must begin to fail before the lock is released. Otherwise Poll could
+		// report the end of the endpoint ahead of its completions.
+		e.releaseMayUnlock()
 		return nil
 	case e.sends.unproven == 0 || e.arrivedLongAgo():
 		e.awaitLateAckMayUnlock()
-		e.release()
+		e.releaseMayUnlock()
 		return nil
 	}
 	options := closing.Options{InterruptedRead: e.waiters.count > 0, HoldsMemory: e.receives.posted.n > 0}
@@ -183,7 +192,7 @@ func (c *closer) Release() {
 	e := (*Endpoint)(c)
 	e.driver.Lock()
 	defer e.driver.Unlock()
-	e.release()
+	e.releaseMayUnlock()
 }
 
 // A closedError is the error of an endpoint that failed and was then closed. It reads
@@ -194,28 +203,37 @@ func (e closedError) Error() string        { return e.cause.Error() }
 func (e closedError) Unwrap() error        { return e.cause }
 func (e closedError) Is(target error) bool { return target == net.ErrClosed }
 
-// fail closes the queue pair and fails all unfinished work. Messages in the inbox
-// can still be received. Only the first call has any effect.
-func (e *Endpoint) fail(err error) {
+// failMayUnlock closes the queue pair and fails all unfinished work. Messages in the
+// inbox can still be received. A later call only waits until that work has failed.
+func (e *Endpoint) failMayUnlock(err error) {
+	for e.stopping {
+		e.driver.Sleep()
+	}
 	if e.err != nil {
 		return
 	}
-	e.err = err
+	e.stopping = true
 	e.driver.Stop()
+	e.driver.Unlock()
 	e.qp.Close()
+	e.driver.Lock()
+	e.stopping = false
+	e.err = err
 	e.failAll(&e.sends.posted, err)
 	e.failAll(&e.receives.posted, err)
 	e.dispatch()
+	e.driver.Wake()
 
-	e.mapper.Close()
 	e.memory.Domain().RemoveFlusher((*readFlusher)(e))
-	if e.inbox.region != nil {
-		_ = e.inbox.region.Close() // the endpoint already has an error to report
-	}
 	if e.pacer != nil {
 		e.pacer.timer.Stop()
 	}
 	for i := range e.waiters.watches {
 		e.waiters.watches[i].clear()
 	}
+	e.unused = e.mapper.Close()
+	if e.inbox.region != nil {
+		e.unused = append(e.unused, e.inbox.region)
+	}
+	e.deregisterMayUnlock(e.unused)
 }

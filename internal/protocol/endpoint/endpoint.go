@@ -27,6 +27,10 @@
 // The driver releases it while it polls or waits, so Do, Poll, Wait and Close do not
 // hold it throughout. Package regions gives the order between this lock and its own.
 //
+// A device can take long to register memory, deregister it or close a queue pair, so
+// the lock is released for those too. The call that submits a task registers its
+// memory, and the call that reports it deregisters that.
+//
 // # Goroutines
 //
 // The package starts none itself. A caller that waits polls the queue pair, and
@@ -101,13 +105,13 @@ type Endpoint struct {
 	conn  Connection
 	pacer *pacer // nil if the rate is not capped
 
-	tasks     taskPool
-	batch     taskList // tasks that the Post in progress has checked
-	sends     sendQueue
-	receives  receiveQueue
-	completed taskList // tasks for Poll and Wait to report
-	inbox     inbox
-	waiters   waiters
+	tasks      taskPool
+	spareBatch *taskList // an empty list for the next Post, or nil
+	sends      sendQueue
+	receives   receiveQueue
+	completed  taskList // tasks for Poll and Wait to report
+	inbox      inbox
+	waiters    waiters
 
 	// postFailed means that the queue pair has refused a post. The next poll will
 	// say why.
@@ -115,8 +119,12 @@ type Endpoint struct {
 	// closed means that Close or Abort has been called. The queue pair stays open
 	// for as long as Close waits for the peer, also in the background.
 	closed bool
-	// err is why the queue pair was closed, or nil while it is open.
+	// stopping means that the queue pair is being closed, without the lock.
+	stopping bool
+	// err is why the queue pair was closed, or nil until it has been.
 	err error
+	// unused holds the endpoint's own registrations, once err is set.
+	unused regions.Unused
 }
 
 // New returns an endpoint that owns qp, whose handshake has not begun. Until Start
@@ -132,7 +140,6 @@ func New(qp verbs.QP, cfg Config) *Endpoint {
 		qp:     qp,
 		quirks: caps.Quirks,
 		memory: regions.NewOwner(domain),
-		mapper: regions.NewMapper(domain, caps),
 		limits: Limits{
 			SendDepth:        caps.SendDepth,
 			ReceiveDepth:     caps.RecvDepth,
@@ -144,6 +151,7 @@ func New(qp verbs.QP, cfg Config) *Endpoint {
 			ReceiverNotReady: caps.ReceiverNotReady,
 		},
 	}
+	e.mapper = regions.NewMapper(domain, caps, &e.driver)
 	e.driver.Init(qp, (*completionHandler)(e))
 	return e
 }
@@ -187,7 +195,9 @@ func (e *Endpoint) Connection() Connection {
 func (e *Endpoint) Limits() Limits {
 	e.driver.Lock()
 	defer e.driver.Unlock()
-	return e.limits
+	limits := e.limits
+	limits.Invalidate = limits.Invalidate && !e.memory.Domain().Shared()
+	return limits
 }
 
 // Info returns the queue pair's description of the connection.

@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -22,7 +23,9 @@ type fakeQP struct {
 	caps      verbs.Caps
 	readDepth int
 	delivery  verbs.Delivery
-	domain    softmem.Domain
+	domain    slowDomain
+	// closing is passed by Close.
+	closing gate
 	// onSend, if not nil, is called for each request, and an error fails the post.
 	onSend func(verbs.SendWR) error
 
@@ -34,6 +37,48 @@ type fakeQP struct {
 	sends    []verbs.SendWR
 	receives [][]byte // the posted buffers that no message has filled
 	err      error
+}
+
+// A gate makes calls wait, as a device may.
+type gate struct{ opened atomic.Pointer[chan struct{}] }
+
+// shut makes pass wait until the result is called.
+func (g *gate) shut() (open func()) {
+	opened := make(chan struct{})
+	g.opened.Store(&opened)
+	return sync.OnceFunc(func() { close(opened) })
+}
+
+func (g *gate) pass() {
+	if opened := g.opened.Load(); opened != nil {
+		<-*opened
+	}
+}
+
+// A slowDomain counts its regions, and has a gate for making and for closing them.
+type slowDomain struct {
+	softmem.Domain
+	registering, deregistering gate
+	regions                    atomic.Int64
+}
+
+func (d *slowDomain) Register(buf []byte, access verbs.Access) (*verbs.Region, error) {
+	d.registering.pass()
+	r, err := d.Domain.Register(buf, access)
+	if err != nil {
+		return nil, err
+	}
+	d.regions.Add(1)
+	deregister := r.Close
+	once := sync.OnceValue(func() error {
+		d.regions.Add(-1)
+		return deregister()
+	})
+	r.Close = func() error {
+		d.deregistering.pass()
+		return once()
+	}
+	return r, nil
 }
 
 func newFakeQP() *fakeQP {
@@ -110,6 +155,7 @@ func (q *fakeQP) Interrupt() {
 }
 
 func (q *fakeQP) Close() error {
+	q.closing.pass()
 	q.fail(net.ErrClosed)
 	return nil
 }

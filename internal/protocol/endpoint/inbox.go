@@ -19,9 +19,7 @@ type inbox struct {
 // holds. The caller calls it once, straight after New, and only without direct
 // receives.
 func (e *Endpoint) OpenInbox(size int) error {
-	e.driver.Lock()
-	defer e.driver.Unlock()
-	depth := e.limits.ReceiveDepth
+	depth := e.Limits().ReceiveDepth
 	region, err := e.qp.Domain().Register(make([]byte, depth*size), verbs.LocalWrite)
 	if err != nil {
 		return err
@@ -32,6 +30,8 @@ func (e *Endpoint) OpenInbox(size int) error {
 		buffers[i] = region.Segment(i*size, size)
 		requests[i].Segments = buffers[i : i+1]
 	}
+	e.driver.Lock()
+	defer e.driver.Unlock()
 	e.inbox = inbox{region: region, buffers: buffers, completions: make([]verbs.Completion, depth)}
 	e.postReceives(requests)
 	return nil
@@ -62,13 +62,18 @@ func (e *Endpoint) deliverFromInbox() {
 		t := e.receives.waiting.first
 		message := &in.completions[in.oldest]
 		size := int(message.Len)
-		// A Write with immediate data uses up a buffer, but puts nothing in it.
-		if message.Op != verbs.OpRecvWriteImm && size > t.memory.Len {
+		if message.Op == verbs.OpRecvWriteImm {
+			size = 0 // it uses up a buffer, but puts nothing in it
+		}
+		if size > t.memory.Len {
 			e.finish(t, &verbs.SizeError{What: "message", Size: size, Limit: t.memory.Len})
 			continue
 		}
+		if err := t.memory.Fill(in.buffers[in.oldest].Buf[:size]); err != nil {
+			e.finish(t, err)
+			continue
+		}
 		t.result.setReceived(message)
-		t.memory.Fill(in.buffers[in.oldest].Buf[:t.result.Len])
 		e.finish(t, nil)
 
 		requests = append(requests, verbs.RecvWR{Segments: in.buffers[in.oldest : in.oldest+1]})

@@ -67,7 +67,7 @@ func (e *Endpoint) dispatch() {
 		e.failAll(&e.sends.waiting, e.endedErr())
 		return
 	}
-	if e.postFailed {
+	if e.postFailed || e.stopping {
 		return
 	}
 	if e.config.DirectReceives {
@@ -162,7 +162,7 @@ func (e *Endpoint) postReceives(requests []verbs.RecvWR) {
 // these methods, which need the lock, are not among the Endpoint's.
 type completionHandler Endpoint
 
-func (h *completionHandler) Fail(err error) { (*Endpoint)(h).fail(err) }
+func (h *completionHandler) Fail(err error) { (*Endpoint)(h).failMayUnlock(err) }
 
 func (h *completionHandler) Complete(cs []verbs.Completion) {
 	e := (*Endpoint)(h)

@@ -13,20 +13,24 @@ func (e *Endpoint) revokeNeedsFlush() bool { return e.quirks.SlowRevoke }
 // flush.
 type readFlusher Endpoint
 
-// FlushReads returns once a flush has succeeded or the queue pair is closed. Either
+// FlushReads returns nil once a flush has succeeded or the queue pair is closed. Either
 // proves that the responses to the peer's earlier Reads have stopped. It takes the
 // lock, and releases it while it waits.
-func (f *readFlusher) FlushReads() {
+func (f *readFlusher) FlushReads(ctx context.Context) error {
 	e := (*Endpoint)(f)
-	flushed := e.Do(context.Background(), &Work{Op: OpFlush}, nil)
+	flushed := e.Do(ctx, &Work{Op: OpFlush}, nil)
 	if flushed.Err == nil {
-		return
+		return nil
 	}
 	e.driver.Lock()
 	defer e.driver.Unlock()
-	// Close may be waiting for an acknowledgement, which failing now would lose.
-	for e.closed && e.err == nil {
-		e.driver.Sleep()
+	if e.closed {
+		// Close may be waiting for an acknowledgement, which failing now would lose.
+		e.await(ctx, func() bool { return e.err != nil })
 	}
-	e.fail(fmt.Errorf("cannot revoke memory: %w", flushed.Err))
+	if e.err == nil && ctx.Err() != nil {
+		return e.config.ContextError(ctx.Err())
+	}
+	e.failMayUnlock(fmt.Errorf("cannot revoke memory: %w", flushed.Err))
+	return nil
 }

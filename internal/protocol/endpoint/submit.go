@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 
+	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint/regions"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -32,9 +34,13 @@ func (e *Endpoint) Do(ctx context.Context, w *Work, more [][]byte) Completion {
 	case ctx.Err() != nil:
 		return e.failed(w, e.config.ContextError(ctx.Err()))
 	}
-	t, err := e.newTask(w, more, toCaller)
+	t, err := e.newTaskMayUnlock(w, more, toCaller)
 	if err != nil {
 		return e.failed(w, err)
+	}
+	if ctx.Err() != nil { // it ended while the memory was being registered
+		e.discardMayUnlock(t)
+		return e.failed(w, e.config.ContextError(ctx.Err()))
 	}
 	e.enqueue(t)
 	e.dispatchAndWake()
@@ -46,11 +52,12 @@ func (e *Endpoint) Do(ctx context.Context, w *Work, more [][]byte) Completion {
 		e.driver.Poll()
 	}
 	if !t.finished() {
-		e.cancel(t)
+		e.cancelMayUnlock(t)
 		return e.failed(w, e.config.ContextError(ctx.Err()))
 	}
-	c := t.result
-	e.tasks.put(t)
+	var unused regions.Unused
+	c := e.retire(t, &unused)
+	e.deregisterMayUnlock(unused)
 	return c
 }
 
@@ -59,50 +66,71 @@ func (e *Endpoint) failed(w *Work, err error) Completion {
 	return Completion{ID: w.ID, Op: w.Op, Err: e.opError(w.Op.String(), err)}
 }
 
-// cancel makes sure that an unfinished task of Do no longer uses its memory.
-func (e *Endpoint) cancel(t *task) {
-	if t.list != &e.sends.posted {
+// cancelMayUnlock makes sure that an unfinished task of Do no longer uses its memory.
+func (e *Endpoint) cancelMayUnlock(t *task) {
+	switch {
+	case t.list != &e.sends.posted:
 		e.withdraw(t)
 		e.dispatchAndWake() // t may have held back the work behind it
+	case t.op == verbs.OpFlush:
+		t.reportTo = toNobody // it has no memory, so it can be left to finish
 		return
+	default:
+		e.failMayUnlock(errPostedCanceled) // only closing the queue pair stops posted work
 	}
-	t.reportTo = toNobody
-	// Only closing the queue pair stops posted work. A flush has no memory, so it
-	// can be left to finish.
-	if t.op != verbs.OpFlush {
-		e.fail(errPostedCanceled)
-	}
+	e.discardMayUnlock(t)
 }
 
-// Post starts all of works without waiting. If it returns an error, it has started
-// none of them.
+// discardMayUnlock frees a task that is on no list, and reports nothing.
+func (e *Endpoint) discardMayUnlock(t *task) {
+	e.mapper.Unmap(&t.memory, 0)
+	var unused regions.Unused
+	e.retire(t, &unused)
+	e.deregisterMayUnlock(unused)
+}
+
+// Post starts all of works without waiting for the peer. If it returns an error, it
+// has started none of them. It releases the lock while it registers memory.
 func (e *Endpoint) Post(works []Work) error {
 	e.driver.Lock()
 	defer e.driver.Unlock()
-	for i := range works {
-		t, err := e.newTask(&works[i], works[i].More, toPoll)
+	batch := e.spareBatch
+	e.spareBatch = nil
+	if batch == nil {
+		batch = new(taskList)
+	}
+	err := e.fillBatchMayUnlock(batch, works)
+	for batch.first != nil {
+		t := batch.first
+		batch.remove(t)
 		if err != nil {
-			for e.batch.first != nil {
-				e.withdraw(e.batch.first)
-			}
+			e.discardMayUnlock(t)
+		} else {
+			e.enqueue(t)
+		}
+	}
+	e.spareBatch = batch
+	e.dispatchAndWake()
+	return e.opError("post", err)
+}
+
+// fillBatchMayUnlock adds a task to batch for each of works, up to the first that fails.
+func (e *Endpoint) fillBatchMayUnlock(batch *taskList, works []Work) error {
+	for i := range works {
+		t, err := e.newTaskMayUnlock(&works[i], works[i].More, toPoll)
+		if err != nil {
 			if len(works) > 1 && e.endedErr() == nil {
 				err = fmt.Errorf("work %d of %d: %w", i+1, len(works), err)
 			}
-			return e.opError("post", err)
+			return err
 		}
-		e.batch.push(t)
+		batch.push(t)
 	}
-	for e.batch.first != nil {
-		t := e.batch.first
-		e.batch.remove(t)
-		e.enqueue(t)
-	}
-	e.dispatchAndWake()
 	return nil
 }
 
-// newTask checks w and maps its memory. The task that it returns is on no list.
-func (e *Endpoint) newTask(w *Work, more [][]byte, reportTo recipient) (*task, error) {
+// newTaskMayUnlock checks w and maps its memory. The task that it returns is on no list.
+func (e *Endpoint) newTaskMayUnlock(w *Work, more [][]byte, reportTo recipient) (*task, error) {
 	if err := e.check(w); err != nil {
 		return nil, err
 	}
@@ -112,31 +140,40 @@ func (e *Endpoint) newTask(w *Work, more [][]byte, reportTo recipient) (*task, e
 	}
 	err := verbs.CheckSize("message", t.memory.Len, e.limits.MaxMessage)
 	if err == nil && e.err == nil {
-		err = verbs.AtStage(verbs.StageMemory, e.mapper.Map(&t.memory, t.op))
+		err = verbs.AtStage(verbs.StageMemory, e.mapper.MapMayUnlock(&t.memory, t.op))
+		if refusal := e.refusal(); refusal != nil { // the endpoint has ended meanwhile
+			err = refusal
+		}
 	}
 	if err != nil {
-		e.mapper.Unmap(&t.memory, 0)
-		e.tasks.put(t)
+		e.discardMayUnlock(t)
 		return nil, err
 	}
 	return t, nil
 }
 
+// refusal returns the reason why no work is accepted any more, or nil.
+func (e *Endpoint) refusal() error {
+	if !e.closed && e.inbox.unread > 0 {
+		return nil // messages can still be received after a failure
+	}
+	return e.endedErr()
+}
+
 // check returns the reason why w cannot be accepted, or nil.
 func (e *Endpoint) check(w *Work) error {
+	if err := e.refusal(); err != nil {
+		return err
+	}
 	switch {
-	case e.closed:
-		return net.ErrClosed
-	case e.err != nil && e.inbox.unread == 0: // messages can still be received after a failure
-		return e.err
 	case !w.Op.valid():
-		return fmt.Errorf("%v is no kind of work", w.Op)
+		return fmt.Errorf("%w: %v is no kind of work", os.ErrInvalid, w.Op)
 	case w.HasImmediate && w.Op != OpSend && w.Op != OpWrite:
-		return fmt.Errorf("a %v has no immediate data", w.Op)
+		return fmt.Errorf("%w: a %v has no immediate data", os.ErrInvalid, w.Op)
 	case w.HasImmediate && !e.limits.Immediate:
 		return fmt.Errorf("%w: this connection has no immediate data", errors.ErrUnsupported)
 	case w.Op == OpFlush && (w.Buf != nil || w.More != nil):
-		return errors.New("a flush has no memory")
+		return fmt.Errorf("%w: a flush has no memory", os.ErrInvalid)
 	case w.Op != OpReceive && !e.open:
 		return errors.New("only receives can be posted during EndpointConfig.Prepare")
 	case w.Op == OpRead && e.limits.InitiatorDepth == 0:

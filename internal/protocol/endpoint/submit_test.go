@@ -25,7 +25,7 @@ func TestOutstandingWorkIsBounded(t *testing.T) {
 func TestPostTakesAllOrNothing(t *testing.T) {
 	qp := newFakeQP()
 	e := start(t, qp)
-	require.ErrorContains(t, e.Post([]Work{{Op: OpSend}, {Op: 99}}), "work 2 of 2: Op(99) is no kind of work")
+	require.ErrorContains(t, e.Post([]Work{{Op: OpSend}, {Op: 99}}), "work 2 of 2: invalid argument: Op(99) is no kind of work")
 	require.Empty(t, qp.postedSends())
 	require.Zero(t, e.tasks.inUse)
 }

@@ -25,7 +25,7 @@ type recipient uint8
 const (
 	toPoll   recipient = iota // Poll or Wait reports it
 	toCaller                  // a goroutine is blocked in Do
-	toNobody                  // the caller has left, or the endpoint made the task itself
+	toNobody                  // a flush whose caller has left, or that the endpoint made itself
 )
 
 // finished reports whether a task of Do has its outcome. Such a task leaves its
@@ -92,14 +92,13 @@ func (p *taskPool) get(w *Work, more [][]byte, reportTo recipient) *task {
 	return t
 }
 
-// put takes back a task that is on no list and whose memory has been unmapped.
+// put takes back a task that is on no list, and has nothing mapped or to deregister.
 func (p *taskPool) put(t *task) {
 	p.inUse--
 	p.free = append(p.free, t)
 }
 
-// finish removes t from its list, gives its memory back to the caller, and
-// reports the outcome.
+// finish removes t from its list, unmaps its memory, and reports the outcome.
 func (e *Endpoint) finish(t *task, err error) {
 	t.list.remove(t)
 	received := 0
@@ -130,12 +129,32 @@ func (e *Endpoint) failAll(l *taskList, err error) {
 	}
 }
 
-// withdraw drops a task that has not been posted, and reports nothing.
+// withdraw takes a task that has not been posted off its list, and unmaps its memory.
 func (e *Endpoint) withdraw(t *task) {
 	if e.pacer != nil {
 		e.pacer.refund(t)
 	}
 	t.list.remove(t)
 	e.mapper.Unmap(&t.memory, 0)
+}
+
+// retire frees a task that is unmapped and on no list, and returns its outcome. It adds
+// to unused what the caller must pass to deregisterMayUnlock before it reports that.
+func (e *Endpoint) retire(t *task, unused *regions.Unused) Completion {
+	if len(t.memory.Unused) > 0 {
+		*unused = append(*unused, t.memory.Unused...)
+		t.memory.Unused = nil
+	}
 	e.tasks.put(t)
+	return t.result
+}
+
+// deregisterMayUnlock closes unused, without the lock. That fails only on a device
+// that has stopped working, and the work already has its outcome.
+func (e *Endpoint) deregisterMayUnlock(unused regions.Unused) {
+	if len(unused) > 0 {
+		e.driver.Unlock()
+		defer e.driver.Lock()
+		_ = unused.Close()
+	}
 }

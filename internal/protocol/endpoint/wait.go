@@ -3,6 +3,8 @@ package endpoint
 import (
 	"context"
 	"errors"
+
+	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint/regions"
 )
 
 // Poll fills cs with the completions of posted work that are ready, and returns
@@ -15,7 +17,7 @@ func (e *Endpoint) Poll(cs []Completion) (int, error) {
 		e.driver.StopBackgroundPolling()
 		e.driver.Poll()
 	}
-	return e.report("poll", cs)
+	return e.reportMayUnlock("poll", cs)
 }
 
 // Wait is like Poll, but waits until there is a completion or ctx ends. It releases
@@ -33,27 +35,28 @@ func (e *Endpoint) Wait(ctx context.Context, cs []Completion) (int, error) {
 	if !ready {
 		return 0, e.opError("wait", e.config.ContextError(ctx.Err()))
 	}
-	return e.report("wait", cs)
+	return e.reportMayUnlock("wait", cs)
 }
 
 // noMoreCompletions reports whether all work has finished for good. That can be so
 // while Close is still waiting for the peer.
 func (e *Endpoint) noMoreCompletions() bool {
-	return e.err != nil || (e.closed && e.receives.len() == 0)
+	return e.err != nil || (e.closed && !e.stopping && e.receives.len() == 0)
 }
 
-// report moves the results of completed tasks to cs.
-func (e *Endpoint) report(op string, cs []Completion) (int, error) {
+// reportMayUnlock moves the results of completed tasks to cs.
+func (e *Endpoint) reportMayUnlock(op string, cs []Completion) (int, error) {
 	if e.completed.n == 0 && e.noMoreCompletions() {
 		return 0, e.opError(op, e.endedErr())
 	}
 	n := min(len(cs), e.completed.n)
+	var unused regions.Unused
 	for i := range n {
 		t := e.completed.first
-		cs[i] = t.result
 		e.completed.remove(t)
-		e.tasks.put(t)
+		cs[i] = e.retire(t, &unused)
 	}
+	e.deregisterMayUnlock(unused)
 	return n, nil
 }
 

@@ -82,7 +82,7 @@ func scatter(e *End, data []byte, count int) []verbs.Segment {
 		if i < count-1 {
 			n = []int{1, n/3 + 1, 7}[i%3]
 		}
-		segs = append(segs, whole(e.Register(slices.Clone(data[:n]), verbs.LocalWrite))...)
+		segs = append(segs, whole(e.registerSink(slices.Clone(data[:n])))...)
 		data = data[n:]
 	}
 	return segs
@@ -264,7 +264,7 @@ func testBothWaysAtOnce(t *testing.T, s Setup) {
 	for i, e := range ends {
 		src[i] = e.Register(Pattern(i, n), verbs.RemoteRead)
 		written[i] = e.Register(make([]byte, n), verbs.RemoteWrite)
-		read[i] = e.Register(make([]byte, n), verbs.LocalWrite)
+		read[i] = e.registerSink(make([]byte, n))
 	}
 	for i, e := range ends {
 		for range rounds {

@@ -64,6 +64,12 @@ func (e *End) Register(buf []byte, access verbs.Access) *verbs.Region {
 	return register(e.tb, e.QP, buf, access)
 }
 
+// registerSink is like Register, for memory that RDMA Reads and receives land in.
+func (e *End) registerSink(buf []byte) *verbs.Region {
+	e.tb.Helper()
+	return e.Register(buf, e.QP.Caps().Quirks.ReadSinkAccess())
+}
+
 func register(tb testing.TB, qp verbs.QP, buf []byte, access verbs.Access) *verbs.Region {
 	tb.Helper()
 	r, err := qp.Domain().Register(buf, access)

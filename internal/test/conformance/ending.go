@@ -67,7 +67,7 @@ func testCloseUnconnected(t *testing.T, s Setup) {
 func testCloseAbandonsWork(t *testing.T, s Setup) {
 	const n, count = 1 << 18, 16
 	client, server := Connect(t, s)
-	mine := client.Register(make([]byte, 2*n), verbs.LocalWrite)
+	mine := client.registerSink(make([]byte, 2*n))
 	theirs := server.Register(Pattern(1, n), verbs.RemoteRead)
 	client.PostRecv(0)
 	for range count {

@@ -41,7 +41,7 @@ func testRegions(t *testing.T, s Setup) {
 	outer, inner := server.Register(buf, verbs.RemoteRead), server.Register(buf[1:n-1], verbs.RemoteRead)
 	require.NotEqual(t, outer.RemoteKey, inner.RemoteKey)
 	require.NoError(t, outer.Close())
-	dst := client.Register(make([]byte, n-2), verbs.LocalWrite)
+	dst := client.registerSink(make([]byte, n-2))
 	client.Do(rdma(verbs.OpRead, whole(dst), inner, 0))
 	requireBytes(t, buf[1:n-1], dst.Buf, "a region inside a revoked one")
 }
@@ -83,7 +83,7 @@ func testAccess(t *testing.T, s Setup) {
 				client, server := Connect(t, s)
 				memory := Pattern(1, 3*size)
 				region := server.Register(memory[size:2*size], both)
-				local := client.Register(Pattern(2, n), verbs.LocalWrite)
+				local := client.registerSink(Pattern(2, n))
 				exchange(client, server)
 
 				wr := rdma(op.op, whole(local), region, 0)

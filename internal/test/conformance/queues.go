@@ -74,7 +74,7 @@ func testOrder(t *testing.T, s Setup) {
 	const n = 200_000
 	client, server := Connect(t, s)
 	first, second := client.Register(Pattern(1, n), 0), client.Register(Pattern(2, 100), 0)
-	back := client.Register(make([]byte, n), verbs.LocalWrite)
+	back := client.registerSink(make([]byte, n))
 	remote := server.Register(make([]byte, n), verbs.RemoteRead|verbs.RemoteWrite)
 	server.PostRecv(1)
 	wrs := []verbs.SendWR{
@@ -109,7 +109,7 @@ func testReadsBeyondDepth(t *testing.T, s Setup) {
 		client, server := h.drive(t)
 		wrs := make([]verbs.SendWR, min(client.QP.Caps().SendDepth, 48))
 		src := server.Register(Pattern(depth, n*len(wrs)), verbs.RemoteRead)
-		dst := client.Register(make([]byte, len(src.Buf)), verbs.LocalWrite)
+		dst := client.registerSink(make([]byte, len(src.Buf)))
 		for i := range wrs {
 			wrs[i] = rdma(verbs.OpRead, part(dst, i*n, n), src, i*n)
 			wrs[i].ID, wrs[i].Flags = uint64(i), verbs.Signaled
@@ -130,7 +130,7 @@ func testReadWithNoDepth(t *testing.T, s Setup) {
 	client.Do(verbs.SendWR{Op: verbs.OpFlush})
 
 	src := server.Register(Pattern(1, 8), verbs.RemoteRead)
-	wr := rdma(verbs.OpRead, whole(client.Register(make([]byte, 8), verbs.LocalWrite)), src, 0)
+	wr := rdma(verbs.OpRead, whole(client.registerSink(make([]byte, 8))), src, 0)
 	if client.QP.Info().InitiatorDepth > 0 {
 		client.Do(wr) // some devices cannot go below 1
 		return

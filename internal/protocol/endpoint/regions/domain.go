@@ -15,10 +15,13 @@
 //
 // They are taken in this order:
 //
-//  1. Owner.closeMu keeps registrations from overlapping Owner.Close.
+//  1. Owner.closeMu makes a second Owner.Close wait for the first.
 //  2. An endpoint's lock guards its Mapper. Owner.Close takes it through a [Flusher].
 //  3. Owner.mu guards the owner's set of registrations, and Domain.mu guards the
 //     index of regions and the flushers. Neither is held while another is taken.
+//
+// A device can take long to register or deregister memory, so no lock is held
+// meanwhile, except closeMu.
 //
 // # Goroutines
 //
@@ -26,11 +29,14 @@
 package regions
 
 import (
+	"context"
 	"math/bits"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"unsafe"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -42,6 +48,7 @@ type Domain struct {
 	needsNoLocalKeys bool
 	// exposures counts the exposures that have not been revoked.
 	exposures atomic.Int64
+	shared    atomic.Bool
 
 	mu      sync.RWMutex
 	buckets map[bucket][]*Region
@@ -61,11 +68,15 @@ func (d *Domain) Verbs() verbs.Domain { return d.verbs }
 // HasExposures reports whether peers can reach any memory of the domain.
 func (d *Domain) HasExposures() bool { return d.exposures.Load() > 0 }
 
+// Shared reports whether [Owner.Share] has been called for the domain.
+func (d *Domain) Shared() bool { return d.shared.Load() }
+
 // A Flusher represents a queue pair with the SlowRevoke quirk, which can go on
 // reading revoked memory to finish a response to the peer's RDMA Read.
 type Flusher interface {
-	// FlushReads returns once the responses that had begun are over.
-	FlushReads()
+	// FlushReads returns nil once the responses that had begun are over, or an
+	// error if ctx ends first.
+	FlushReads(ctx context.Context) error
 }
 
 // AddFlusher makes each revocation of read rights wait for f, until RemoveFlusher.
@@ -86,14 +97,14 @@ func (d *Domain) RemoveFlusher(f Flusher) {
 }
 
 // flushReads runs all flushers in parallel, since each takes a round trip.
-func (d *Domain) flushReads() {
-	var flushing sync.WaitGroup
+func (d *Domain) flushReads(ctx context.Context) error {
+	var flushing errgroup.Group
 	d.mu.RLock()
 	for f := range d.flushers {
-		flushing.Go(f.FlushReads)
+		flushing.Go(func() error { return f.FlushReads(ctx) })
 	}
 	d.mu.RUnlock()
-	flushing.Wait()
+	return flushing.Wait()
 }
 
 // A bucket holds the regions of at most 1<<sizeClass bytes that start in one

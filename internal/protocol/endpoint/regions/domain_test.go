@@ -1,6 +1,7 @@
 package regions
 
 import (
+	"context"
 	"slices"
 	"testing"
 
@@ -46,7 +47,7 @@ func TestIndexAgreesWithAList(t *testing.T) {
 					require.False(t, slices.ContainsFunc(order, covers))
 				} else {
 					require.True(t, covers(r))
-					require.NoError(t, r.release())
+					r.release(new(Unused))
 				}
 			},
 		})
@@ -57,7 +58,10 @@ func TestIndexAgreesWithAList(t *testing.T) {
 
 type countingFlusher struct{ flushes *int }
 
-func (f countingFlusher) FlushReads() { *f.flushes++ }
+func (f countingFlusher) FlushReads(context.Context) error {
+	*f.flushes++
+	return nil
+}
 
 func TestRevokingReadRightsFlushesReads(t *testing.T) {
 	d := &Domain{verbs: new(softmem.Domain)}

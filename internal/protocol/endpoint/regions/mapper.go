@@ -1,6 +1,11 @@
 package regions
 
-import "github.com/rdmaconn/rdmaconn/internal/verbs"
+import (
+	"sync"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/memcheck"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
 
 // Copying a page costs far less than registering it, so a Mapper keeps up to
 // maxBounceBuffers registered buffers of bounceSize bytes for small work on
@@ -18,6 +23,9 @@ type Mapping struct {
 	Len      int
 	// Inline means that the request needs the verbs.Inline flag.
 	Inline bool
+	// Unused is filled by Unmap. The caller closes and clears it before it gives the
+	// memory back, because a peer may be able to write there until then.
+	Unused Unused
 
 	// acquired are the regions that cover Segments.
 	acquired []*Region
@@ -42,8 +50,42 @@ func (m *Mapping) add(buf []byte) {
 	}
 }
 
-// Fill copies data to memory that has not been passed to Map. The data must fit.
-func (m *Mapping) Fill(data []byte) { scatter(m.Segments, data) }
+// Fill copies data to memory that has not been passed to Map. The data must fit. It
+// copies nothing if the memory cannot be written.
+func (m *Mapping) Fill(data []byte) error {
+	left := len(data)
+	for i := range m.Segments {
+		buf := m.Segments[i].Buf
+		n := min(left, len(buf))
+		if err := memcheck.Buffer(buf[:n], n); err != nil {
+			return err
+		}
+		left -= n
+	}
+	scatter(m.Segments, data)
+	return nil
+}
+
+// checkIncoming checks the memory of an op whose data this process will write there
+// itself, since that would crash where a device would refuse.
+func (m *Mapping) checkIncoming(op verbs.Op) error {
+	if !isIncoming(op) {
+		return nil
+	}
+	for i := range m.Segments {
+		buf := m.Segments[i].Buf
+		filled := 0
+		if op == verbs.OpRead {
+			filled = len(buf)
+		}
+		if err := memcheck.Buffer(buf, filled); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func isIncoming(op verbs.Op) bool { return op == verbs.OpRead || op.IsRecv() }
 
 // scatter copies data to segments.
 func scatter(segments []verbs.Segment, data []byte) {
@@ -62,49 +104,64 @@ func gather(data []byte, segments []verbs.Segment) {
 }
 
 // A Mapper makes any memory usable by one queue pair, for the duration of a piece
-// of work. It is not safe for concurrent use.
+// of work. Its methods need its lock.
 type Mapper struct {
 	domain *Domain
 	caps   verbs.Caps
+	lock   sync.Locker
 	// lastUsed is tried first, because it is likely to cover the next segment too.
 	lastUsed *Region
 
-	freeBounces []*Region
-	// bounceCount counts the bounce buffers of bounceSize bytes, free or in use.
-	bounceCount int
+	// A peer can write to the buffers in readSinks, so they hold nothing but what it
+	// has sent. They are used only with the quirk ReadSinkNeedsRemoteWrite.
+	bounces, readSinks bouncePool
+	closed             bool
+}
+
+// A bouncePool holds bounce buffers of bounceSize bytes.
+type bouncePool struct {
+	free  []*Region
+	count int // of those that are free, in use or being registered
 }
 
 // NewMapper returns a Mapper for a queue pair of d.
-func NewMapper(d *Domain, caps verbs.Caps) Mapper { return Mapper{domain: d, caps: caps} }
+func NewMapper(d *Domain, caps verbs.Caps, lock sync.Locker) Mapper {
+	return Mapper{domain: d, caps: caps, lock: lock}
+}
 
-// Map prepares m for op. In order of preference it uses inline data, the regions
-// that cover the segments, a bounce buffer if the segments are small or too many,
-// and a registration for this work alone. The caller must call Unmap, even after
-// an error.
-func (p *Mapper) Map(m *Mapping, op verbs.Op) error {
-	incoming := op == verbs.OpRead || op.IsRecv()
+// MapMayUnlock prepares m for op. In order of preference it uses inline data, the
+// regions that cover the segments, a bounce buffer if the segments are small or too
+// many, and a registration for this work alone. It drops the lock to register memory.
+// The caller must call Unmap, even after an error.
+func (p *Mapper) MapMayUnlock(m *Mapping, op verbs.Op) error {
 	maxSegments := p.caps.MaxSegments
-	if op == verbs.OpRead {
+	var access verbs.Access
+	switch {
+	case op == verbs.OpRead:
 		maxSegments = min(maxSegments, p.caps.MaxReadSegments)
+		access = p.caps.Quirks.ReadSinkAccess()
+	case op.IsRecv():
+		access = verbs.LocalWrite
 	}
 	switch {
 	case len(m.Segments) > maxSegments:
-		return p.useBounceBuffer(m, incoming)
+		return p.bounceMayUnlock(m, op, access)
 	case p.domain.needsNoLocalKeys:
-		return nil
-	case !incoming && m.Len <= p.caps.MaxInline:
+		return m.checkIncoming(op)
+	case !isIncoming(op) && m.Len <= p.caps.MaxInline:
 		m.Inline = m.Len > 0
 		return nil
 	}
 	for i := range m.Segments {
 		s := &m.Segments[i]
-		region := p.acquire(s.Buf, incoming)
+		region := p.acquire(s.Buf, access)
 		if region == nil {
-			if m.Len <= bounceSize && (len(p.freeBounces) > 0 || p.bounceCount < maxBounceBuffers) {
-				return p.useBounceBuffer(m, incoming)
+			pool := p.poolFor(access)
+			if m.Len <= bounceSize && (len(pool.free) > 0 || pool.count < maxBounceBuffers) {
+				return p.bounceMayUnlock(m, op, access)
 			}
 			var err error
-			region, err = p.domain.register(s.Buf, incoming)
+			region, err = p.registerMayUnlock(s.Buf, access)
 			if err != nil {
 				return err
 			}
@@ -115,22 +172,42 @@ func (p *Mapper) Map(m *Mapping, op verbs.Op) error {
 	return nil
 }
 
+func (p *Mapper) registerMayUnlock(buf []byte, access verbs.Access) (*Region, error) {
+	p.lock.Unlock()
+	defer p.lock.Lock()
+	return p.domain.register(buf, access)
+}
+
 // acquire returns a region that covers buf, which the caller must release, or nil.
-func (p *Mapper) acquire(buf []byte, writable bool) *Region {
+func (p *Mapper) acquire(buf []byte, access verbs.Access) *Region {
+	if access == verbs.RemoteWrite {
+		return nil // a region gives peers no rights
+	}
+	writable := access == verbs.LocalWrite
 	if p.lastUsed == nil || !p.lastUsed.acquire(buf, writable) {
 		p.lastUsed = p.domain.acquire(buf, writable)
 	}
 	return p.lastUsed
 }
 
-// useBounceBuffer replaces the segments of m with one bounce buffer.
-func (p *Mapper) useBounceBuffer(m *Mapping, incoming bool) error {
-	bounce, err := p.getBounceBuffer(m.Len)
+func (p *Mapper) poolFor(access verbs.Access) *bouncePool {
+	if access == verbs.RemoteWrite {
+		return &p.readSinks
+	}
+	return &p.bounces
+}
+
+// bounceMayUnlock replaces the segments of m with one bounce buffer.
+func (p *Mapper) bounceMayUnlock(m *Mapping, op verbs.Op, access verbs.Access) error {
+	if err := m.checkIncoming(op); err != nil {
+		return err
+	}
+	bounce, err := p.getBounceBufferMayUnlock(m.Len, access)
 	if err != nil {
 		return err
 	}
 	segment := bounce.verbs.Segment(0, m.Len)
-	if !incoming {
+	if !isIncoming(op) {
 		gather(segment.Buf, m.Segments)
 	}
 	m.bounce = bounce
@@ -140,53 +217,55 @@ func (p *Mapper) useBounceBuffer(m *Mapping, incoming bool) error {
 	return nil
 }
 
-// getBounceBuffer returns a bounce buffer of at least size bytes.
-func (p *Mapper) getBounceBuffer(size int) (*Region, error) {
-	if size > bounceSize {
-		return p.domain.register(make([]byte, size), true)
+// getBounceBufferMayUnlock returns a bounce buffer of at least size bytes.
+func (p *Mapper) getBounceBufferMayUnlock(size int, access verbs.Access) (*Region, error) {
+	if access == 0 {
+		access = verbs.LocalWrite // the next work to use it may be incoming
 	}
-	if last := len(p.freeBounces) - 1; last >= 0 {
-		bounce := p.freeBounces[last]
-		p.freeBounces = p.freeBounces[:last]
+	if size > bounceSize {
+		return p.registerMayUnlock(make([]byte, size), access)
+	}
+	pool := p.poolFor(access)
+	if last := len(pool.free) - 1; last >= 0 {
+		bounce := pool.free[last]
+		pool.free = pool.free[:last]
 		return bounce, nil
 	}
-	bounce, err := p.domain.register(make([]byte, bounceSize), true)
+	pool.count++
+	bounce, err := p.registerMayUnlock(make([]byte, bounceSize), access)
 	if err != nil {
-		return nil, err
+		pool.count--
 	}
-	p.bounceCount++
-	return bounce, nil
+	return bounce, err
 }
 
-// putBounceBuffer keeps a bounce buffer for reuse, or frees it if it is too large
-// or there are too many.
-func (p *Mapper) putBounceBuffer(bounce *Region) {
+// putBounceBuffer keeps a bounce buffer for reuse, or adds it to unused if it is too
+// large or there are too many.
+func (p *Mapper) putBounceBuffer(bounce *Region, unused *Unused) {
+	pool := p.poolFor(bounce.access)
 	switch {
 	case len(bounce.buf) > bounceSize:
-		_ = bounce.release()
-	case p.bounceCount > maxBounceBuffers:
-		_ = bounce.release()
-		p.bounceCount--
+		bounce.release(unused)
+	case pool.count > maxBounceBuffers || p.closed:
+		bounce.release(unused)
+		pool.count--
 	default:
-		p.freeBounces = append(p.freeBounces, bounce)
+		pool.free = append(pool.free, bounce)
 	}
 }
 
-// Unmap ends the work on m and empties m. received is the number of bytes that the
-// work brought in, which are copied to the caller's memory if they are in a bounce
-// buffer.
-//
-// A failure to deregister is ignored, because no peer has rights to these regions
-// and the work already has its outcome.
+// Unmap ends the work on m, and empties all of m but Unused. received is the number of
+// bytes that the work brought in, which are copied to the caller's memory if they are
+// in a bounce buffer.
 func (p *Mapper) Unmap(m *Mapping, received int) {
 	for i, region := range m.acquired {
-		_ = region.release()
+		region.release(&m.Unused)
 		m.acquired[i] = nil
 	}
 	m.acquired = m.acquired[:0]
 	if m.bounce != nil {
 		scatter(m.original, m.bounce.buf[:received])
-		p.putBounceBuffer(m.bounce)
+		p.putBounceBuffer(m.bounce, &m.Unused)
 		m.bounce = nil
 		clear(m.original)
 		m.original = m.original[:0]
@@ -199,12 +278,17 @@ func (p *Mapper) Unmap(m *Mapping, received int) {
 	m.Inline = false
 }
 
-// Close frees the bounce buffers. Every mapping must have been unmapped.
-func (p *Mapper) Close() {
-	for _, bounce := range p.freeBounces {
-		_ = bounce.release()
-	}
-	p.freeBounces = nil
-	p.bounceCount = 0
+// Close returns the free bounce buffers, for the caller to close. Unmap gives up those
+// that are in use.
+func (p *Mapper) Close() (unused Unused) {
+	p.closed = true
 	p.lastUsed = nil
+	for _, pool := range []*bouncePool{&p.bounces, &p.readSinks} {
+		for _, bounce := range pool.free {
+			bounce.release(&unused)
+		}
+		pool.count -= len(pool.free)
+		pool.free = nil
+	}
+	return unused
 }

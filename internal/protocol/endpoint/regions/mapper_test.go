@@ -1,6 +1,7 @@
 package regions
 
 import (
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -32,15 +33,22 @@ func (d *countingDomain) Register(buf []byte, access verbs.Access) (*verbs.Regio
 func newTestMapper() (*Mapper, *countingDomain) {
 	device := new(countingDomain)
 	caps := verbs.Caps{Limits: verbs.Limits{MaxSegments: 2, MaxReadSegments: 1, MaxInline: 8}}
-	mapper := NewMapper(&Domain{verbs: device}, caps)
+	lock := new(sync.Mutex)
+	lock.Lock()
+	mapper := NewMapper(&Domain{verbs: device}, caps, lock)
 	return &mapper, device
+}
+
+func mustUnmap(t *testing.T, p *Mapper, m *Mapping) {
+	p.Unmap(m, 0)
+	require.NoError(t, m.Unused.Close())
 }
 
 func mustMap(t *testing.T, p *Mapper, op verbs.Op, bufs ...[]byte) *Mapping {
 	t.Helper()
 	m := new(Mapping)
 	m.Set(nil, bufs)
-	require.NoError(t, p.Map(m, op))
+	require.NoError(t, p.MapMayUnlock(m, op))
 	return m
 }
 
@@ -60,7 +68,7 @@ func TestMapPrefersTheCheapestWay(t *testing.T) {
 	large := mustMap(t, p, verbs.OpSend, make([]byte, bounceSize+1))
 	require.Nil(t, large.bounce)
 	require.Equal(t, 3, device.open)
-	p.Unmap(large, 0)
+	mustUnmap(t, p, large)
 	require.Equal(t, 2, device.open)
 }
 
@@ -81,9 +89,41 @@ func TestBounceBuffersAreBounded(t *testing.T) {
 		mappings = append(mappings, mustMap(t, p, verbs.OpRead, make([]byte, 1), make([]byte, 1)))
 	}
 	for _, m := range mappings {
-		p.Unmap(m, 0)
+		mustUnmap(t, p, m)
 	}
 	require.Equal(t, maxBounceBuffers, device.open)
-	p.Close()
+	require.NoError(t, p.Close().Close())
 	require.Zero(t, device.open)
+}
+
+func TestOnlyAReadsOwnMemoryIsOpenToThePeer(t *testing.T) {
+	p, device := newTestMapper()
+	p.caps.Quirks.ReadSinkNeedsRemoteWrite = true
+	// openBytes returns how many bytes the peer can write with the key of m.
+	openBytes := func(r *Region) int {
+		lease, err := device.Lease(r.verbs.RemoteKey, r.verbs.Addr, len(r.buf), verbs.RemoteWrite)
+		if err != nil {
+			return 0
+		}
+		lease.Release()
+		return len(r.buf)
+	}
+	region, err := NewOwner(p.domain).Alloc(4 * bounceSize)
+	require.NoError(t, err)
+
+	large := mustMap(t, p, verbs.OpRead, region.Bytes()[1:][:bounceSize+1])
+	sink := large.acquired[0]
+	require.Equal(t, bounceSize+1, openBytes(sink))
+	require.Zero(t, openBytes(region))
+	mustUnmap(t, p, large)
+	require.Zero(t, openBytes(sink))
+
+	for _, bufs := range [][][]byte{{region.Bytes()[:1]}, {make([]byte, 1)}, {make([]byte, bounceSize), make([]byte, 1)}} {
+		m := mustMap(t, p, verbs.OpRead, bufs...)
+		require.Positive(t, openBytes(m.bounce))
+		mustUnmap(t, p, m)
+	}
+	for _, op := range []verbs.Op{verbs.OpSend, verbs.OpRecv} {
+		require.Zero(t, openBytes(mustMap(t, p, op, make([]byte, 100)).bounce), "the buffer of a Read was used again")
+	}
 }

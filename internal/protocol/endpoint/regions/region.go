@@ -1,17 +1,20 @@
 package regions
 
 import (
+	"context"
+	"errors"
 	"sync/atomic"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// A Region is memory that is registered for local work. No peer can reach it.
+// A Region is memory that is registered for local work. No peer can reach one that
+// an Owner made.
 type Region struct {
-	buf      []byte
-	owner    *Owner        // nil if a Mapper made the region
-	verbs    *verbs.Region // nil if the domain needs no local keys
-	writable bool
+	buf    []byte
+	owner  *Owner        // nil if a Mapper made the region
+	verbs  *verbs.Region // nil if the domain needs no local keys
+	access verbs.Access
 
 	closed atomic.Bool
 	// refs counts the mappings that use the registration, and its creator.
@@ -19,16 +22,12 @@ type Region struct {
 }
 
 // register returns a new region, which is not in the index.
-func (d *Domain) register(b []byte, writable bool) (*Region, error) {
-	var access verbs.Access
-	if writable {
-		access = verbs.LocalWrite
-	}
+func (d *Domain) register(b []byte, access verbs.Access) (*Region, error) {
 	registered, err := d.verbs.Register(b, access)
 	if err != nil {
 		return nil, err
 	}
-	r := &Region{buf: b, verbs: registered, writable: writable}
+	r := &Region{buf: b, verbs: registered, access: access}
 	r.refs.Store(1)
 	return r, nil
 }
@@ -44,7 +43,7 @@ func (r *Region) acquire(b []byte, writable bool) bool {
 	if offset > size || uintptr(len(b)) > size-offset {
 		return false
 	}
-	if (writable && !r.writable) || r.closed.Load() {
+	if (writable && r.access == 0) || r.closed.Load() {
 		return false
 	}
 	for {
@@ -58,12 +57,23 @@ func (r *Region) acquire(b []byte, writable bool) bool {
 	}
 }
 
-// release drops a reference, and deregisters the memory if that was the last.
-func (r *Region) release() error {
-	if r.refs.Add(-1) > 0 {
-		return nil
+// release drops a reference. If that was the last, it adds the registration to unused.
+func (r *Region) release(unused *Unused) {
+	if r.refs.Add(-1) == 0 {
+		*unused = append(*unused, r.verbs)
 	}
-	return r.verbs.Close()
+}
+
+// Unused holds registrations that no work needs any more. They are collected with an
+// endpoint's lock held, and closed without it.
+type Unused []*verbs.Region
+
+// Close deregisters the memory. If another goroutine is doing so, it waits for that.
+func (u Unused) Close() (err error) {
+	for _, r := range u {
+		err = errors.Join(err, r.Close())
+	}
+	return err
 }
 
 // Close ends the registration, as soon as no unfinished work uses it.
@@ -74,7 +84,9 @@ func (r *Region) Close() error {
 	}
 	r.owner.untrack(r)
 	r.owner.domain.remove(r)
-	return r.release()
+	var unused Unused
+	r.release(&unused)
+	return unused.Close()
 }
 
 // An Exposure is memory that peers can reach. It has a registration of its own,
@@ -90,12 +102,18 @@ type Exposure struct {
 }
 
 // Close revokes the exposure.
-func (x *Exposure) Close() error {
+func (x *Exposure) Close() error { return x.Revoke(context.Background()) }
+
+// Revoke is like Close, but stops waiting for flushers when ctx ends, and then returns
+// their error.
+func (x *Exposure) Revoke(ctx context.Context) error {
 	if err := x.region.Close(); err != nil {
 		return err
 	}
 	if x.readable {
-		x.owner.domain.flushReads()
+		if err := x.owner.domain.flushReads(ctx); err != nil {
+			return err
+		}
 	}
 	tracked := x.owner.untrack(x)
 	if tracked {
