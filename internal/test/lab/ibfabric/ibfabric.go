@@ -2,7 +2,8 @@
 
 // Package ibfabric runs tests on a host of a simulated InfiniBand subnet (ibsim)
 // that a real OpenSM manages. Only management datagrams are simulated: there are
-// no verbs, IP addresses or data.
+// no verbs, IP addresses or data. A [Shared] subnet serves the guests, where package
+// adapters supplies those.
 //
 // The script beside this file starts the subnet, fattree.net describes it, and
 // qos-policy.conf holds its classes. It needs Debian's opensm, ibsim-utils,
@@ -27,7 +28,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-//go:embed ibfabric fattree.net opensm.conf qos-policy.conf
+//go:embed ibfabric fattree.net opensm.conf qos-policy.conf relay
 var files embed.FS
 
 // Device is the name of a simulated host's adapter. Only its port 1 can be
