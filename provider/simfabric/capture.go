@@ -108,13 +108,13 @@ func frameInfiniBand(p *packet, now time.Time) []byte {
 	b := littleEndian32(fraction, uint32(now.Unix()))
 	b = appendUint16s(b, typeInfiniBand<<8|varyingLength, headerLen+size, 0, size)
 
-	ib.SealLocal(p.data, nil)
 	lrh := ib.LRH{
 		ServiceLevel: p.route.ServiceLevel,
 		DestLID:      p.route.RemoteLID,
 		SourceLID:    p.route.LocalLID,
 		Length:       ib.LRHLen + len(p.data),
 	}
+	ib.SealLocal(p.data, lrh, nil)
 	b = lrh.Append(b)
 	b = append(b, p.data...)
 	return append(b, 0, 0) // The link's own CRC, the VCRC, is not computed.

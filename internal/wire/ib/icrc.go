@@ -174,23 +174,28 @@ func inversePower(n int) uint32 {
 	return result
 }
 
-// SealLocal writes the ICRC of a packet that crosses an InfiniBand subnet,
+// SealLocal writes the ICRC of a packet that crosses an InfiniBand subnet after lrh, and
 // after grh if that is not nil. It changes nothing else.
-func SealLocal(packet []byte, grh *GRH) {
-	binary.LittleEndian.PutUint32(trailer(packet), sumLocal(packet, grh))
+func SealLocal(packet []byte, lrh LRH, grh *GRH) {
+	binary.LittleEndian.PutUint32(trailer(packet), sumLocal(packet, lrh, grh))
 }
 
 // VerifyLocal reports whether packet has the ICRC that SealLocal gives it.
-func VerifyLocal(packet []byte, grh *GRH) bool {
-	return binary.LittleEndian.Uint32(trailer(packet)) == sumLocal(packet, grh)
+func VerifyLocal(packet []byte, lrh LRH, grh *GRH) bool {
+	return binary.LittleEndian.Uint32(trailer(packet)) == sumLocal(packet, lrh, grh)
 }
 
-func sumLocal(packet []byte, grh *GRH) uint32 {
-	b := be.AppendUint64(make([]byte, 0, LRHLen+GRHLen), maskedLRH)
-	if grh != nil {
+func sumLocal(packet []byte, lrh LRH, grh *GRH) uint32 {
+	b := make([]byte, 0, LRHLen+GRHLen)
+	if grh == nil {
+		// The packet stays in the subnet, where switches change only its virtual lane.
+		lrh.VirtualLane = 0xf
+		b = lrh.Append(b)
+	} else {
+		// A router replaces the whole LRH.
 		masked := *grh
 		masked.TrafficClass, masked.FlowLabel, masked.HopLimit = 0xff, MaxFlowLabel, 0xff
-		b = masked.Append(b)
+		b = masked.Append(be.AppendUint64(b, maskedLRH))
 	}
 	return finish(crc32.ChecksumIEEE(b), packet)
 }

@@ -1,6 +1,8 @@
 package ib_test
 
 import (
+	"encoding/binary"
+	"hash/crc32"
 	"net/netip"
 	"testing"
 
@@ -68,10 +70,27 @@ func TestDamageIsCaught(t *testing.T) {
 
 func TestLocalICRCSkipsWhatRoutersChange(t *testing.T) {
 	packet, grh := (&ib.Packet{Opcode: ib.SendOnly}).Append(nil), ib.GRH{Source: source6.Addr(), Dest: dest6}
-	ib.SealLocal(packet, &grh)
+	ib.SealLocal(packet, ib.LRH{DestLID: 1, Global: true}, &grh)
+	lrh := ib.LRH{DestLID: 2, Global: true}
 	grh.HopLimit, grh.TrafficClass, grh.FlowLabel = 1, 2, 3
-	require.True(t, ib.VerifyLocal(packet, &grh))
-	require.False(t, ib.VerifyLocal(packet, nil))
+	require.True(t, ib.VerifyLocal(packet, lrh, &grh))
+	require.False(t, ib.VerifyLocal(packet, lrh, nil))
 	grh.Dest = grh.Source
-	require.False(t, ib.VerifyLocal(packet, &grh))
+	require.False(t, ib.VerifyLocal(packet, lrh, &grh))
+}
+
+func TestICRCWithoutAGRHCoversAllOfTheLRHButItsLane(t *testing.T) {
+	packet := (&ib.Packet{Opcode: ib.SendOnly}).Append(nil)
+	lrh := ib.LRH{VirtualLane: 1, ServiceLevel: 2, DestLID: 3, SourceLID: 4, Length: ib.LRHLen + len(packet)}
+	ib.SealLocal(packet, lrh, nil)
+
+	covered := append(lrh.Append(nil), packet[:ib.BTHLen]...)
+	covered[0] |= 0xf0
+	covered[ib.LRHLen+4] = 0xff
+	require.Equal(t, crc32.ChecksumIEEE(covered), binary.LittleEndian.Uint32(packet[ib.BTHLen:]))
+
+	lrh.VirtualLane++
+	require.True(t, ib.VerifyLocal(packet, lrh, nil))
+	lrh.DestLID++
+	require.False(t, ib.VerifyLocal(packet, lrh, nil))
 }
