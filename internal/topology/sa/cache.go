@@ -119,7 +119,7 @@ func (c *Client) fill(r request, e *entry) {
 	defer c.mu.Unlock()
 	c.pending--
 	unavailable := errors.Is(e.err, ErrUnavailable)
-	if unavailable {
+	if unavailable && !isTopology(r.attribute) {
 		signal(c.resubscribe) // the subnet manager may be restarting
 	}
 	if c.entries[r] != e {

@@ -20,7 +20,8 @@
 //   - sa.go has the Client and its limits, and transport.go its way to the SA.
 //   - paths.go lists paths, and trace.go follows their routes through the switches.
 //   - query.go asks for records through the cache in cache.go. exchange.go sends
-//     and retransmits the requests, and rmpp.go reassembles the answers.
+//     and retransmits the requests, and rmpp.go reassembles the answers. breaker.go
+//     decides when to stop asking for a kind of record.
 //   - subscribe.go subscribes to traps, and watch.go acts on them.
 //   - stale.go remembers enough to tell that a listed path has gone.
 //

@@ -15,6 +15,10 @@ import (
 // ErrUnavailable means that the SA is silent or busy. It is [verbs.Retryable].
 var ErrUnavailable = verbs.Transient(errors.New("the subnet administrator is unavailable"))
 
+// ErrNotSent means that a request could not leave this host. It matches [ErrUnavailable],
+// but another way to the SA may work.
+var ErrNotSent = fmt.Errorf("%w: nothing can be sent to it", ErrUnavailable)
+
 // maxTransferTime bounds an answer that keeps arriving, but slowly.
 const maxTransferTime = time.Minute
 
@@ -53,15 +57,15 @@ type exchanges struct {
 
 	// No new request is sent before busyUntil, since the SA has said it is busy.
 	busyUntil time.Time
-	// Until backoffUntil, requests fail with backoffErr. backoffDelay is the length
-	// of the latest such period, or zero once the SA has answered.
-	backoffDelay time.Duration
-	backoffUntil time.Time
-	backoffErr   error
+	breakers  map[samad.Attribute]*breaker
 }
 
 func newExchanges() exchanges {
-	return exchanges{lastTID: rand.Uint32(), transactions: map[uint32]*transaction{}}
+	return exchanges{
+		lastTID:      rand.Uint32(),
+		transactions: map[uint32]*transaction{},
+		breakers:     map[samad.Attribute]*breaker{},
+	}
 }
 
 // jitter varies d at random by a quarter either way, so that the hosts of a subnet
@@ -71,6 +75,12 @@ func jitter(d time.Duration) time.Duration { return backoff.Between(d*3/4, d*5/4
 // exchange makes a request within the limits that protect the SA. It waits while
 // too many are in flight or the SA is busy, and fails at once during a backoff.
 func (c *Client) exchange(ctx context.Context, r request) (answer, error) {
+	if isTopology(r.attribute) {
+		if err := c.topologyInFlight.Acquire(ctx, 1); err != nil {
+			return answer{}, context.Cause(ctx)
+		}
+		defer c.topologyInFlight.Release(1)
+	}
 	if err := c.inFlight.Acquire(ctx, 1); err != nil {
 		return answer{}, context.Cause(ctx)
 	}
@@ -78,11 +88,10 @@ func (c *Client) exchange(ctx context.Context, r request) (answer, error) {
 
 	c.mu.Lock()
 	busyFor := time.Until(c.busyUntil)
-	backingOff := time.Now().Before(c.backoffUntil)
-	backoffErr := c.backoffErr
+	err := c.breakerLocked(r.attribute).check()
 	c.mu.Unlock()
-	if backingOff {
-		return answer{}, backoffErr
+	if err != nil {
+		return answer{}, err
 	}
 	if busyFor > 0 {
 		if err := backoff.Sleep(ctx, busyFor); err != nil {
@@ -90,24 +99,10 @@ func (c *Client) exchange(ctx context.Context, r request) (answer, error) {
 		}
 	}
 	a, err := c.transact(ctx, r)
-	c.updateBackoff(err)
-	return a, err
-}
-
-// updateBackoff takes the error with which a request ended. It starts a backoff if
-// the SA was unavailable and none is running.
-func (c *Client) updateBackoff(err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	now := time.Now()
-	switch {
-	case !errors.Is(err, ErrUnavailable):
-		c.backoffDelay = 0
-	case !now.Before(c.backoffUntil):
-		c.backoffDelay = backoff.Next(c.backoffDelay, firstBackoff, maxBackoff)
-		c.backoffUntil = now.Add(jitter(c.backoffDelay))
-		c.backoffErr = err
-	}
+	c.breakerLocked(r.attribute).record(err)
+	return a, err
 }
 
 // transact sends r, and retransmits it until the SA answers or the attempts are used
@@ -125,7 +120,12 @@ func (c *Client) transact(ctx context.Context, r request) (answer, error) {
 	}()
 
 	start := time.Now()
-	why := "it did not answer"
+	const silent = "it did not answer"
+	why := silent
+	var topologyExpired <-chan time.Time
+	if isTopology(r.attribute) {
+		topologyExpired = time.After(topologyWait)
+	}
 	var segments uint32
 	// timeouts counts the attempts since the last new segment.
 	for timeouts := 0; time.Since(start) < maxTransferTime; timeouts++ {
@@ -155,10 +155,11 @@ func (c *Client) transact(ctx context.Context, r request) (answer, error) {
 			}
 		}
 		c.mu.Unlock()
-		// A send fails while the port is down or the subnet manager is unknown. That
-		// may pass, so it counts as a lost packet.
 		if err := c.transport.Send(m.Marshal()); err != nil {
-			why = err.Error()
+			if len(tids) == 1 && segments == 0 {
+				return answer{}, fmt.Errorf("%w: %w", ErrNotSent, err)
+			}
+			why = err.Error() // an earlier attempt may still be answered
 		}
 
 		expired := time.After(jitter(firstTimeout << timeouts))
@@ -172,6 +173,13 @@ func (c *Client) transact(ctx context.Context, r request) (answer, error) {
 				c.mu.Lock()
 				c.busyUntil = time.Now().Add(jitter(firstTimeout))
 				c.mu.Unlock()
+			case <-topologyExpired:
+				c.mu.Lock()
+				begun := c.mostSegmentsLocked(tids).segments > 0
+				c.mu.Unlock()
+				if why == silent && !begun {
+					return answer{}, withheldError{r.attribute}
+				}
 			case <-expired:
 				waiting = false
 			case <-ctx.Done():

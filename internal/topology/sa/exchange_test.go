@@ -27,7 +27,7 @@ func TestRequestsAreBounded(t *testing.T) {
 	simulate(t, 0, func(t *testing.T, s *subnet, c *Client) {
 		s.set(func() { s.toSA = dropAll })
 		ask := func(i int) (*entry, error) {
-			return c.entryFor(newRequest(samad.Get, samad.NodeLID, samad.NodeRecord{LID: uint16(i)}))
+			return c.entryFor(newRequest(samad.Get, samad.PathDLID, samad.PathRecord{DLID: uint16(i)}))
 		}
 		var last *entry
 		for i := range maxPending {
@@ -40,7 +40,7 @@ func TestRequestsAreBounded(t *testing.T) {
 
 		<-last.done
 		require.ErrorIs(t, last.err, ErrUnavailable)
-		assert.Len(t, s.sendTimes(samad.AttrNode), maxInFlight*maxAttempts, "those that waited were never sent")
+		assert.Len(t, s.sendTimes(samad.AttrPath), maxInFlight*maxAttempts, "those that waited were never sent")
 	})
 }
 

@@ -15,17 +15,23 @@ import (
 // The client's limits.
 const (
 	// maxInFlight bounds the requests that the SA has yet to answer.
+	// maxTopologyInFlight is the part of them that may be for the topology, so that paths
+	// are served even if those get no answer.
 	// maxPending bounds the distinct requests, including those not yet sent.
-	maxInFlight = 8
-	maxPending  = 16384
+	maxInFlight         = 8
+	maxTopologyInFlight = 6
+	maxPending          = 16384
 
 	// A request is sent up to maxAttempts times. Its timeout doubles each time.
 	maxAttempts  = 4
 	firstTimeout = 500 * time.Millisecond
-	// When a request has used up its attempts, new requests fail at once for a
-	// while. That time doubles from firstBackoff to maxBackoff.
+	// When a request has used up its attempts, new ones of its kind fail at once for
+	// a while. That time doubles from firstBackoff to maxBackoff.
 	firstBackoff = time.Second
 	maxBackoff   = 30 * time.Second
+	// A request for the topology is given up if nothing at all comes for it in
+	// topologyWait. That allows for three attempts.
+	topologyWait = 2 * time.Second
 
 	// maxAnswer is in bytes, and holds the 16,384 paths of the largest LMC.
 	maxAnswer = 2 << 20
@@ -62,8 +68,10 @@ type Client struct {
 	queriesAllowed chan struct{} // closed when queries need not wait for the subscriptions
 	trapArrived    chan struct{} // wakes settleLoop
 	resubscribe    chan struct{} // wakes subscribeLoop when the subscriptions may have been lost
-	inFlight       *semaphore.Weighted
 	closeOnce      func() error
+
+	// A request for the topology takes topologyInFlight, and then inFlight.
+	inFlight, topologyInFlight *semaphore.Weighted
 
 	mu sync.Mutex
 	exchanges
@@ -80,14 +88,15 @@ type Client struct {
 // New returns a client that owns t, and begins to subscribe to traps.
 func New(t Transport) *Client {
 	c := &Client{
-		transport:      t,
-		receiveDone:    make(chan struct{}),
-		queriesAllowed: make(chan struct{}),
-		trapArrived:    make(chan struct{}, 1),
-		resubscribe:    make(chan struct{}, 1),
-		inFlight:       semaphore.NewWeighted(maxInFlight),
-		exchanges:      newExchanges(),
-		cache:          cache{entries: map[request]*entry{}},
+		transport:        t,
+		receiveDone:      make(chan struct{}),
+		queriesAllowed:   make(chan struct{}),
+		trapArrived:      make(chan struct{}, 1),
+		resubscribe:      make(chan struct{}, 1),
+		inFlight:         semaphore.NewWeighted(maxInFlight),
+		topologyInFlight: semaphore.NewWeighted(maxTopologyInFlight),
+		exchanges:        newExchanges(),
+		cache:            cache{entries: map[request]*entry{}},
 		subnetState: subnetState{
 			listings:    map[listingKey]*listing{},
 			downSince:   map[netip.Addr]time.Time{},

@@ -64,8 +64,7 @@ func (c *Client) Reset() {
 	for _, l := range c.listings {
 		l.invalidate()
 	}
-	c.backoffDelay = 0
-	c.backoffUntil = time.Time{}
+	clear(c.breakers)
 	signal(c.resubscribe)
 	signal(c.trapArrived)
 }
