@@ -1,4 +1,4 @@
-//go:build linux && (cgo || rdmadevice)
+//go:build linux && (amd64 || arm64) && (cgo || rdmadevice)
 
 package umad
 
@@ -25,8 +25,8 @@ const (
 	pollTimeout = 100 * time.Millisecond
 	// drainTimeout bounds Close's wait for outstanding responses.
 	drainTimeout = time.Second
-	// statMaxAge is how long the subnet manager is assumed not to have moved.
-	statMaxAge = time.Second
+	// managerMaxAge is how long the subnet manager is assumed not to have moved.
+	managerMaxAge = time.Second
 	// maxMessage bounds a response. A message cannot be skipped without reading
 	// it, so a longer one makes the port unusable.
 	maxMessage = 64 << 20
@@ -51,9 +51,12 @@ type Port struct {
 	// Close takes both locks, so that no call is using the descriptor when it closes.
 	sendMu, recvMu sync.Mutex
 
-	infoMu sync.Mutex
-	info   PortInfo
-	infoAt time.Time
+	// manager is read again when it is older than managerMaxAge. managerReadAt is when
+	// that last began, in Unix nanoseconds.
+	manager       atomic.Pointer[managerAddress]
+	managerReadAt atomic.Int64
+	// needsGRH means that the port sends nothing without a global route header.
+	needsGRH atomic.Bool
 }
 
 // openMu guards the globals that umad_open_port sets.
@@ -61,50 +64,75 @@ var openMu sync.Mutex
 
 // Open opens a port of a device such as "mlx5_0".
 func Open(device string, port int) (*Port, error) {
-	openMu.Lock()
-	defer openMu.Unlock()
-	info, err := Stat(device, port)
+	manager, err := readManagerAddress(devices, device, port)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
+	}
+	l, err := load()
 	if err != nil {
 		return nil, err
 	}
-	l, _ := load()
-	p := &Port{lib: l, device: device, number: port, info: info, infoAt: time.Now()}
-	p.fd = l.openPort(device, int32(port))
-	if p.fd < 0 {
-		return nil, fmt.Errorf("%w: cannot open the umad device of %q port %d; "+
-			"load the module ib_umad, and allow reading and writing /dev/infiniband/umad*", ErrUnavailable, device, port)
+	p := &Port{lib: l, device: device, number: port}
+	p.manager.Store(&manager)
+	p.managerReadAt.Store(time.Now().UnixNano())
+	if err := p.open(); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
+	}
+	return p, nil
+}
+
+func (p *Port) String() string { return fmt.Sprintf("port %d of %s", p.number, p.device) }
+
+// open opens the port's umad device, and registers an agent for the SA's class.
+func (p *Port) open() error {
+	openMu.Lock()
+	defer openMu.Unlock()
+	l := p.lib
+	var errno syscall.Errno
+	p.fd, errno = l.check(func() int32 { return l.openPort(p.device, int32(p.number)) })
+	switch errno {
+	case 0:
+	case syscall.EACCES, syscall.EPERM:
+		return fmt.Errorf("%w; allow reading and writing /dev/infiniband/umad*", errno)
+	case syscall.ENOENT:
+		return fmt.Errorf("/dev/infiniband has no umad device for %v", p)
+	case syscall.EOPNOTSUPP, syscall.EINVAL:
+		// libibumad gives these for any failure to read that directory.
+		return fmt.Errorf("%v is not in /sys/class/infiniband_mad, or that cannot be read; "+
+			"is the module ib_umad loaded?", p)
+	default:
+		return fmt.Errorf("%w, opening the umad device of %v", errno, p)
 	}
 	p.header = int(l.size())
 
-	// The kernel gives a port's Reports to one agent only.
-	methods := &[2]uint64{1 << mad.MethodReport}
-	p.agent = l.register(p.fd, mad.ClassSA, samad.ClassVersion, rmppVersion, methods)
-	if p.agent < 0 {
-		p.reportsErr = fmt.Errorf("another process has those of %q port %d", device, port)
-		p.agent = l.register(p.fd, mad.ClassSA, samad.ClassVersion, rmppVersion, nil)
+	register := func(methods *[2]uint64) (int32, syscall.Errno) {
+		return l.check(func() int32 { return l.register(p.fd, mad.ClassSA, samad.ClassVersion, rmppVersion, methods) })
 	}
-	if p.agent < 0 {
+	p.agent, errno = register(&[2]uint64{1 << mad.MethodReport})
+	if errno == syscall.EINVAL { // the kernel gives a port's Reports to one agent only
+		p.reportsErr = fmt.Errorf("another process has those of %v", p)
+		p.agent, errno = register(nil)
+	}
+	if errno != 0 {
 		l.closePort(p.fd)
-		return nil, fmt.Errorf("%w: the kernel refused an agent on %q port %d", ErrUnavailable, device, port)
+		return fmt.Errorf("%w, registering an agent on %v", errno, p)
 	}
-	return p, nil
+	return nil
 }
 
 // Reports returns nil if the SA's Reports come to this Port, or else the reason.
 func (p *Port) Reports() error { return p.reportsErr }
 
-// stat returns the port's state. It reads the state again if it is older than
-// maxAge, and keeps the old one if that fails.
-func (p *Port) stat(maxAge time.Duration) PortInfo {
-	p.infoMu.Lock()
-	defer p.infoMu.Unlock()
-	if time.Since(p.infoAt) >= maxAge {
-		if info, err := Stat(p.device, p.number); err == nil {
-			p.info = info
+// currentManager returns the subnet manager's address. One caller reads it again if it
+// is old, and the others do not wait for that. If it cannot be read, the old one stays.
+func (p *Port) currentManager() *managerAddress {
+	now, readAt := time.Now().UnixNano(), p.managerReadAt.Load()
+	if time.Duration(now-readAt).Abs() >= managerMaxAge && p.managerReadAt.CompareAndSwap(readAt, now) {
+		if manager, err := readManagerAddress(devices, p.device, p.number); err == nil {
+			p.manager.Store(&manager)
 		}
-		p.infoAt = time.Now()
 	}
-	return p.info
+	return p.manager.Load()
 }
 
 // Send sends one MAD to the SA.
@@ -116,28 +144,51 @@ func (p *Port) Send(b []byte) error {
 	if m.RMPP.Flags&samad.Active != 0 {
 		return nil // an RMPP acknowledgement, which the kernel has already sent
 	}
-	info := p.stat(statMaxAge)
-	if info.managerLID == 0 {
-		return fmt.Errorf("%q port %d knows of no subnet manager", p.device, p.number)
+	manager := p.currentManager()
+	if manager.lid == 0 {
+		return fmt.Errorf("%v knows of no subnet manager", p)
 	}
 	buf := append(make([]byte, p.header, p.header+len(b)), b...)
-	p.lib.setAddr(&buf[0], int32(info.managerLID), mad.QPN, int32(info.managerSL), mad.QKey)
-	p.lib.setPKey(&buf[0], int32(info.partition))
+	p.lib.setAddr(&buf[0], int32(manager.lid), mad.QPN, int32(manager.serviceLevel), mad.QKey)
+	p.lib.setPKey(&buf[0], int32(manager.partition))
+	isRequest := !m.Method.IsResponse()
+
+	// A virtual function's port refuses a packet without a GRH. Only a verbs context could
+	// tell that in advance.
+	if !p.needsGRH.Load() {
+		if err := p.write(buf, isRequest); !errors.Is(err, syscall.EINVAL) {
+			return err
+		}
+	}
+	buf[hasGRHOffset] = 1
+	buf[hopLimitOffset] = 1 // the SA is in this subnet
+	copy(buf[gidOffset:], manager.gid[:])
+	if err := p.write(buf, isRequest); err != nil {
+		return err
+	}
+	p.needsGRH.Store(true)
+	return nil
+}
+
+// write gives the kernel a buffer that holds a header and a MAD.
+func (p *Port) write(buf []byte, isRequest bool) error {
 	var timeout, requests int64
-	if !m.Method.IsResponse() {
+	if isRequest {
 		timeout = responseTimeout.Milliseconds()
 		requests = 1
 	}
-
 	p.sendMu.Lock()
 	defer p.sendMu.Unlock()
 	if p.closed.Load() {
 		return net.ErrClosed
 	}
 	p.outstanding.Add(requests)
-	if status := p.lib.send(p.fd, p.agent, &buf[0], int32(len(b)), int32(timeout), 0); status < 0 {
+	_, errno := p.lib.check(func() int32 {
+		return p.lib.send(p.fd, p.agent, &buf[0], int32(len(buf)-p.header), int32(timeout), 0)
+	})
+	if errno != 0 {
 		p.outstanding.Add(-requests)
-		return fmt.Errorf("sending on %q port %d: %w", p.device, p.number, syscall.Errno(-status))
+		return fmt.Errorf("%w, on %v", errno, p)
 	}
 	return nil
 }
@@ -172,7 +223,7 @@ func (p *Port) readLocked(timeout time.Duration) ([]byte, error) {
 		case errno == syscall.EAGAIN || errno == syscall.EINTR:
 			return nil, errNoMessage
 		case errno != syscall.ENOSPC || p.header+int(length) <= len(buf) || length > maxMessage:
-			return nil, fmt.Errorf("receiving on %q port %d: %w", p.device, p.number, errno)
+			return nil, fmt.Errorf("%w, receiving on %v", errno, p)
 		}
 		// The message is still queued, and recv has set length to its size.
 	}
@@ -191,8 +242,8 @@ func (p *Port) filter(buf []byte) []byte {
 		return nil
 	}
 	from := int(binary.BigEndian.Uint16(buf[lidOffset:]))
-	if h.Method == mad.MethodReport && from != p.stat(statMaxAge).managerLID {
-		return nil // a new manager sends its Report again, and by then stat will name it
+	if h.Method == mad.MethodReport && from != p.currentManager().lid {
+		return nil // a new manager sends its Report again, and by then its address is known
 	}
 	return b
 }

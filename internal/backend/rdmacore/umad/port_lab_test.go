@@ -1,4 +1,4 @@
-//go:build lab && linux && (cgo || rdmadevice)
+//go:build lab && linux && (amd64 || arm64) && (cgo || rdmadevice)
 
 package umad
 
@@ -8,7 +8,6 @@ import (
 	"os/exec"
 	"strings"
 	"testing"
-	"unsafe"
 
 	"github.com/stretchr/testify/require"
 
@@ -17,21 +16,13 @@ import (
 )
 
 func TestLabLayoutMatchesTheHeader(t *testing.T) {
-	var p cPort
 	source := "#include <stddef.h>\n#include <infiniband/umad.h>\n"
 	for expression, want := range map[string]uintptr{
-		"sizeof(umad_port_t)":               unsafe.Sizeof(p),
-		"offsetof(umad_port_t, base_lid)":   unsafe.Offsetof(p.lid),
-		"offsetof(umad_port_t, lmc)":        unsafe.Offsetof(p.lmc),
-		"offsetof(umad_port_t, sm_lid)":     unsafe.Offsetof(p.smLID),
-		"offsetof(umad_port_t, sm_sl)":      unsafe.Offsetof(p.smSL),
-		"offsetof(umad_port_t, state)":      unsafe.Offsetof(p.state),
-		"offsetof(umad_port_t, gid_prefix)": unsafe.Offsetof(p.gid),
-		"offsetof(umad_port_t, port_guid)":  unsafe.Offsetof(p.gid) + 8,
-		"offsetof(umad_port_t, pkeys_size)": unsafe.Offsetof(p.numPKeys),
-		"offsetof(umad_port_t, pkeys)":      unsafe.Offsetof(p.pkeys),
-		"offsetof(ib_user_mad_t, status)":   statusOffset,
-		"offsetof(ib_user_mad_t, addr.lid)": lidOffset,
+		"offsetof(ib_user_mad_t, status)":           statusOffset,
+		"offsetof(ib_user_mad_t, addr.lid)":         lidOffset,
+		"offsetof(ib_user_mad_t, addr.grh_present)": hasGRHOffset,
+		"offsetof(ib_user_mad_t, addr.hop_limit)":   hopLimitOffset,
+		"offsetof(ib_user_mad_t, addr.gid)":         gidOffset,
 	} {
 		source += fmt.Sprintf("_Static_assert(%s == %d, %[1]q);\n", expression, want)
 	}
@@ -45,7 +36,6 @@ func TestLabPort(t *testing.T) {
 	ibfabric.Run(t, "h1", func(t *testing.T) {
 		info, err := Stat(ibfabric.Device, 1)
 		require.NoError(t, err)
-		require.Equal(t, ibfabric.GID(t, "h1", 1), info.GID)
 		require.True(t, info.Active && info.Owns(info.LID+3) && !info.Owns(info.LID+4))
 		_, err = Open(ibfabric.Device, 2)
 		require.ErrorIs(t, err, ErrUnavailable)

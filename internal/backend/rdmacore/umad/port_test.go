@@ -1,4 +1,4 @@
-//go:build linux && (cgo || rdmadevice)
+//go:build linux && (amd64 || arm64) && (cgo || rdmadevice)
 
 package umad
 
@@ -7,7 +7,6 @@ import (
 	"encoding/binary"
 	"syscall"
 	"testing"
-	"time"
 	"unsafe"
 
 	"github.com/stretchr/testify/require"
@@ -46,7 +45,21 @@ func mock(queue ...[]byte) *Port {
 			return 0
 		},
 	}
-	return &Port{lib: lib, header: headerSize, info: PortInfo{managerLID: manager}, infoAt: time.Now().Add(time.Hour)}
+	var errno int32
+	lib.errnoLocation = func() *int32 { return &errno }
+	lib.setAddr = func(*byte, int32, int32, int32, uint32) int32 { return 0 }
+	lib.setPKey = func(*byte, int32) int32 { return 0 }
+	lib.size = func() uintptr { return headerSize }
+	lib.closePort = func(int32) int32 { return 0 }
+	p := &Port{lib: lib, header: headerSize, device: "mock0", number: 1} // sysfs has no such device
+	p.manager.Store(&managerAddress{lid: manager, gid: [16]byte{0xfe, 0x80, 8: 2, 15: 2}})
+	return p
+}
+
+// fail is how libibumad reports a failed system call.
+func (l *library) fail(returned, cause syscall.Errno) int32 {
+	*l.errnoLocation() = int32(cause)
+	return -int32(returned)
 }
 
 func TestReceive(t *testing.T) {
@@ -65,4 +78,51 @@ func TestReceive(t *testing.T) {
 	}
 	_, err := p.Receive()
 	require.ErrorIs(t, err, syscall.EIO)
+}
+
+func TestSendAddsAGRHOnceThePortRefusesPacketsWithout(t *testing.T) {
+	p := mock()
+	var gids [][]byte
+	p.lib.send = func(_, _ int32, buf *byte, _, _, _ int32) int32 {
+		header := unsafe.Slice(buf, headerSize)
+		if header[hasGRHOffset] == 0 {
+			gids = append(gids, nil)
+			return p.lib.fail(syscall.EIO, syscall.EINVAL)
+		}
+		gids = append(gids, header[gidOffset:][:16])
+		return 0
+	}
+	for range 2 {
+		require.NoError(t, p.Send(samad.Message{Method: samad.Get}.Marshal()))
+	}
+	sa := p.manager.Load().gid[:]
+	require.Equal(t, [][]byte{nil, sa, sa}, gids)
+	require.EqualValues(t, 2, p.outstanding.Load())
+}
+
+func TestErrorsNameTheSystemCallsCause(t *testing.T) {
+	p := mock()
+	p.lib.send = func(_, _ int32, _ *byte, _, _, _ int32) int32 { return p.lib.fail(syscall.EIO, syscall.ENOMEM) }
+	require.ErrorIs(t, p.Send(samad.Message{Method: samad.Get}.Marshal()), syscall.ENOMEM)
+
+	for _, cause := range []syscall.Errno{syscall.EMFILE, syscall.EACCES} {
+		p.lib.openPort = func(string, int32) int32 { return p.lib.fail(syscall.EIO, cause) }
+		err := p.open()
+		require.ErrorIs(t, err, cause)
+		require.NotContains(t, err.Error(), "ib_umad")
+	}
+
+	// Only EINVAL means that another process has the Reports.
+	p.lib.openPort = func(string, int32) int32 { return 3 }
+	for cause, want := range map[syscall.Errno]error{syscall.ENOMEM: syscall.ENOMEM, syscall.EINVAL: nil} {
+		p.reportsErr = nil
+		p.lib.register = func(_, _, _ int32, _ uint8, methods *[2]uint64) int32 {
+			if methods == nil {
+				return 0
+			}
+			return p.lib.fail(syscall.EPERM, cause)
+		}
+		require.ErrorIs(t, p.open(), want)
+		require.Equal(t, want == nil, p.Reports() != nil)
+	}
 }

@@ -1,4 +1,4 @@
-//go:build !linux || !(cgo || rdmadevice)
+//go:build !linux || !(amd64 || arm64) || !(cgo || rdmadevice)
 
 package umad
 
@@ -11,9 +11,6 @@ type Port struct{}
 
 // Open fails in this build.
 func Open(string, int) (*Port, error) { return nil, errUnsupported }
-
-// Stat fails in this build.
-func Stat(string, int) (PortInfo, error) { return PortInfo{}, errUnsupported }
 
 // Send fails in this build.
 func (*Port) Send([]byte) error { return errUnsupported }
