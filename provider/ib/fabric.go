@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"time"
 
 	"golang.org/x/sync/singleflight"
@@ -45,10 +44,7 @@ type fabric struct {
 	sessions
 	// kernelQueries lets concurrent callers share a query for the kernel's path.
 	kernelQueries singleflight.Group
-
-	// statMu makes concurrent checks wait for one reading of a port's state.
-	statMu sync.Mutex
-	stats  cache.Cache[port, umad.PortInfo]
+	stats         cache.Cache[port, umad.PortInfo]
 }
 
 // A port is one port of a local device.
@@ -60,8 +56,11 @@ type port struct {
 // Paths asks the subnet administrator (SA) of route's port for the paths to route's
 // destination. If the SA cannot be asked, it returns the kernel's path.
 func (f *fabric) Paths(ctx context.Context, route provider.Path, class qos.Class) ([]provider.Path, error) {
-	s, err := f.acquire(route)
+	s, err := f.acquire(ctx, route)
 	if err != nil {
+		if ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
 		return f.fallBack(ctx, route, class, err)
 	}
 	defer f.release(s)
@@ -70,8 +69,10 @@ func (f *fabric) Paths(ctx context.Context, route provider.Path, class qos.Class
 		Source: ib.SourceGID, Destination: ib.DestinationGID, PartitionKey: ib.PartitionKey,
 		ServiceID: sa.ServiceID(route.Remote.Port()), QoSClass: class.QoSClass(),
 	})
-	// In these cases the kernel could do no better, since it asks the same SA.
-	if err == nil || ctx.Err() != nil || errors.Is(err, verbs.ErrUnreachable) || errors.Is(err, sa.ErrUnavailable) {
+	// If the SA has no path or is silent, the kernel could do no better, since it asks
+	// the same one.
+	silent := errors.Is(err, sa.ErrUnavailable) && !errors.Is(err, sa.ErrNotSent)
+	if err == nil || ctx.Err() != nil || errors.Is(err, verbs.ErrUnreachable) || silent {
 		return paths, err
 	}
 	return f.fallBack(ctx, route, class, err)
@@ -107,9 +108,9 @@ func (f *fabric) fallBack(
 
 // Check returns an error if p is known to be stale, judging by the local port's state
 // and by what its session has learned. It sends nothing.
-func (f *fabric) Check(_ context.Context, p provider.Path) error {
+func (f *fabric) Check(ctx context.Context, p provider.Path) error {
 	at := port{p.Device, p.Port}
-	if err := f.checkLocal(at, p.InfiniBand.SourceLID); err != nil {
+	if err := f.checkLocal(ctx, at, p.InfiniBand.SourceLID); err != nil {
 		return err
 	}
 	if s := f.touch(at); s != nil {
@@ -120,17 +121,14 @@ func (f *fabric) Check(_ context.Context, p provider.Path) error {
 
 // checkLocal returns an error if a local port is down or no longer has lid. Only a
 // good result is taken from the cache.
-func (f *fabric) checkLocal(at port, lid uint16) error {
-	f.statMu.Lock()
-	defer f.statMu.Unlock()
+func (f *fabric) checkLocal(ctx context.Context, at port, lid uint16) error {
 	if info, ok := f.stats.Get(at, statLifetime); ok && info.Active && info.Owns(lid) {
 		return nil
 	}
-	info, err := f.stat(at.device, at.number)
+	info, err := f.stats.Load(ctx, at, 0, func() (umad.PortInfo, error) { return f.stat(at.device, at.number) })
 	if err != nil {
-		return nil // without libibumad, there is no evidence that the path is stale
+		return ctx.Err() // a port that cannot be read is no evidence that the path is stale
 	}
-	f.stats.Put(at, info)
 	switch {
 	case !info.Active:
 		return fmt.Errorf("%w: port %d of %s is down", verbs.ErrStalePath, at.number, at.device)

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -158,6 +159,50 @@ func TestKernelIsNotAskedWhatTheSAHasSettled(t *testing.T) {
 		_, err = h.Paths(t.Context(), route, 0)
 		require.True(t, verbs.Retryable(err))
 		assert.Zero(t, h.kernelQueries.Load())
+	})
+}
+
+func TestKernelIsAskedAtOnceIfNothingCanBeSent(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		h.open = func(string, int) (sa.Transport, error) {
+			return sa.NewQueue(func([]byte) error { return syscall.EINVAL }), nil
+		}
+		for range 3 {
+			start := time.Now()
+			paths := h.list(t)
+			assert.Less(t, time.Since(start), 10*time.Millisecond)
+			require.Len(t, paths, 1)
+			assert.Contains(t, paths[0].Notes[0], "nothing can be sent to it: invalid argument")
+		}
+	})
+}
+
+func TestSlowPortsHoldUpNoDeadlineAndNoWatcher(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		kept := h.list(t)[0]
+		synctest.Wait()
+		release := make(chan struct{})
+		defer close(release)
+		h.open = func(string, int) (sa.Transport, error) { <-release; return nil, umad.ErrUnavailable }
+		h.stat = func(string, int) (umad.PortInfo, error) { <-release; return umad.PortInfo{}, syscall.EIO }
+
+		other := route
+		other.Port = 2
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		var wg sync.WaitGroup
+		for range 500 {
+			wg.Go(func() { assert.ErrorIs(t, h.Check(ctx, kept), context.DeadlineExceeded) })
+			wg.Go(func() {
+				_, err := h.Paths(ctx, other, 0)
+				assert.ErrorIs(t, err, context.DeadlineExceeded)
+			})
+		}
+		wg.Wait()
+		assert.Len(t, h.list(t), 4, "the open session serves meanwhile")
+		stop, err := h.Watch(func(verbs.Change) {})
+		require.NoError(t, err)
+		stop()
 	})
 }
 

@@ -1,8 +1,12 @@
 package ib
 
 import (
+	"context"
+	"fmt"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/singleflight"
 
 	"github.com/rdmaconn/rdmaconn/internal/topology/sa"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -29,6 +33,13 @@ type session struct {
 // sessions holds a session for each port whose paths were recently listed or dialed,
 // and for every port while there is a watcher.
 type sessions struct {
+	// openMu is held while a session opens or closes, which can take seconds. A new session
+	// on a port would get no traps until the old one has closed. It is taken before mu.
+	openMu sync.Mutex
+	// opening lets concurrent callers share one attempt to open a port's session.
+	opening singleflight.Group
+
+	// mu is never held for long, since each dial and each watcher's stop takes it.
 	mu     sync.Mutex
 	byPort map[port]*session
 	// wake wakes maintenanceLoop. It is nil while that is not running.
@@ -45,15 +56,31 @@ type sessions struct {
 	changedLinks sync.Map
 }
 
-// acquire returns the session of route's port, which stays open until release.
-func (f *fabric) acquire(route provider.Path) (*session, error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	s, err := f.openSessionLocked(port{route.Device, route.Port}, route.Interface)
-	if err == nil {
-		s.users++
+// acquire returns the session of route's port, which stays open until release. If ctx
+// ends while the session is opening, the opening carries on.
+func (f *fabric) acquire(ctx context.Context, route provider.Path) (*session, error) {
+	at := port{route.Device, route.Port}
+	for opened := false; ; opened = true {
+		f.mu.Lock()
+		s := f.byPort[at]
+		// A session that fails as soon as it opens is used, and gives its error.
+		if s != nil && (opened || s.Err() == nil) {
+			s.interfaces[route.Interface] = true
+			s.users++
+			f.mu.Unlock()
+			return s, nil
+		}
+		f.mu.Unlock()
+		shared := f.opening.DoChan(fmt.Sprint(at), func() (any, error) { return nil, f.openSession(at, time.Now()) })
+		select {
+		case result := <-shared:
+			if result.Err != nil {
+				return nil, result.Err
+			}
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
 	}
-	return s, err
 }
 
 func (f *fabric) release(s *session) {
@@ -74,54 +101,62 @@ func (f *fabric) touch(at port) *session {
 	return s
 }
 
-// openSessionLocked returns the session of a port, and opens one if there is none or
-// it has failed. The caller holds f.mu.
-func (f *fabric) openSessionLocked(at port, iface string) (*session, error) {
-	s := f.byPort[at]
-	if s != nil && s.Err() != nil {
-		f.closeSessionLocked(at)
-		s = nil
-	}
-	if s == nil {
-		t, err := f.open(at.device, at.number)
-		if err != nil {
-			return nil, err
+// openSession opens a session on a port, unless it has one that works. Its idle timeout
+// runs from lastUsed.
+func (f *fabric) openSession(at port, lastUsed time.Time) error {
+	f.openMu.Lock()
+	defer f.openMu.Unlock()
+	f.mu.Lock()
+	old := f.byPort[at]
+	f.mu.Unlock()
+	if old != nil {
+		if old.Err() == nil {
+			return nil
 		}
-		s = &session{Client: sa.New(t), interfaces: map[string]bool{}}
-		s.Watch(f.notify)
-		if f.byPort == nil {
-			f.byPort = map[port]*session{}
-		}
-		f.byPort[at] = s
-		f.requestMaintenanceLocked()
+		_ = old.Close()
 	}
-	s.interfaces[iface] = true
-	return s, nil
+	t, err := f.open(at.device, at.number)
+	if err != nil {
+		return err
+	}
+	s := &session{Client: sa.New(t), interfaces: map[string]bool{}, lastUsed: lastUsed}
+	s.Watch(f.notify)
+
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.byPort == nil {
+		f.byPort = map[port]*session{}
+	}
+	f.byPort[at] = s
+	f.requestMaintenanceLocked()
+	return nil
 }
 
-// closeSessionLocked closes a port's session. The caller holds f.mu throughout,
-// because a new session on the port would get no traps until the old one has closed.
-func (f *fabric) closeSessionLocked(at port) {
-	_ = f.byPort[at].Close()
-	delete(f.byPort, at)
-}
-
-// closeIdleLocked closes the sessions that have failed and, if there is no watcher,
-// those that have been unused for idle or longer. The caller holds f.mu.
-func (f *fabric) closeIdleLocked(idle time.Duration) {
+// closeIdle closes the sessions that have failed and, if there is no watcher, those that
+// have been unused for idle or longer.
+func (f *fabric) closeIdle(idle time.Duration) {
+	f.openMu.Lock()
+	defer f.openMu.Unlock()
+	var closing []*session
+	f.mu.Lock()
 	for at, s := range f.byPort {
 		unused := f.watching == 0 && s.users == 0 && time.Since(s.lastUsed) >= idle
 		if s.Err() != nil || unused {
-			f.closeSessionLocked(at)
+			closing = append(closing, s)
+			delete(f.byPort, at)
 		}
+	}
+	f.mu.Unlock()
+	for _, s := range closing {
+		_ = s.Close()
 	}
 }
 
 // closeUnused closes every session that is not in use.
 func (f *fabric) closeUnused() {
+	f.closeIdle(0)
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.closeIdleLocked(0)
 	if f.wake != nil {
 		signal(f.wake)
 	}
@@ -216,9 +251,27 @@ func (f *fabric) maintenanceLoop(wake chan struct{}) {
 // maintain opens, resets and closes sessions. It reports whether maintenanceLoop is
 // still needed.
 func (f *fabric) maintain() bool {
+	f.resetChanged()
+	f.closeIdle(idleTimeout)
+
+	f.mu.Lock()
+	watched := f.watching > 0
+	needed := watched || len(f.byPort) > 0
+	if !needed {
+		f.wake = nil
+	}
+	f.mu.Unlock()
+	if watched {
+		f.openAll()
+	}
+	return needed
+}
+
+// resetChanged resets the sessions of the links that have come up, since a port that has
+// been down has missed traps.
+func (f *fabric) resetChanged() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	// A port that has been down has missed traps.
 	for iface := range f.changedLinks.Range {
 		f.changedLinks.Delete(iface)
 		for _, s := range f.byPort {
@@ -227,16 +280,21 @@ func (f *fabric) maintain() bool {
 			}
 		}
 	}
-	f.closeIdleLocked(idleTimeout)
-	if f.watching > 0 {
-		devices, _ := f.devices()
-		for _, d := range devices {
-			if d.Up {
-				_, _ = f.openSessionLocked(port{d.Name, d.Port}, d.Interface) // Paths reports the error
-			}
+}
+
+// openAll opens a session on each port that is up. What fails is tried again at the next
+// maintenance, and Paths reports the error.
+func (f *fabric) openAll() {
+	devices, _ := f.devices()
+	for _, d := range devices {
+		at := port{d.Name, d.Port}
+		if !d.Up || f.openSession(at, time.Time{}) != nil {
+			continue
 		}
-	} else if len(f.byPort) == 0 {
-		f.wake = nil
+		f.mu.Lock()
+		if s := f.byPort[at]; s != nil {
+			s.interfaces[d.Interface] = true
+		}
+		f.mu.Unlock()
 	}
-	return f.wake != nil
 }
