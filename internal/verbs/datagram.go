@@ -38,9 +38,20 @@ type Destination struct {
 	GID          netip.Addr
 	LID          uint16
 	ServiceLevel uint8
-	QPN, QKey    uint32
+	// Rate is the code of the path's speed on InfiniBand, or zero for the port's own.
+	Rate uint8
+	// GRH is the global route header that datagrams on InfiniBand need.
+	GRH       GRH
+	QPN, QKey uint32
 	// MTU is the largest payload that reaches it.
 	MTU int
+}
+
+// A GRH holds the fields of a global route header other than the GIDs. A HopLimit of
+// zero means that the path needs no such header.
+type GRH struct {
+	HopLimit, TrafficClass uint8
+	FlowLabel              uint32
 }
 
 // A Datagram describes a received datagram.

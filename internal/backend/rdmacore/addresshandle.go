@@ -198,7 +198,8 @@ func (q *datagramQP) gidIndex() (uint8, error) {
 		return 0, fmt.Errorf("%w: RoCE datagrams need rdma-core 32 or later", verbs.ErrNoDevice)
 	}
 	if iface, err := net.InterfaceByName(q.path.Interface); err == nil {
-		for _, e := range ffi.GIDTable(q.dev.ctx) {
+		entries, _ := ffi.GIDTable(q.dev.ctx)
+		for _, e := range entries {
 			onInterface := int(e.Port) == q.path.Port && int(e.IfIndex) == iface.Index
 			if onInterface && e.Type == ffi.GIDRoCEv2 && e.GID == q.addr.Addr().As16() && e.Index <= 0xff {
 				return uint8(e.Index), nil

@@ -59,8 +59,10 @@ type PortAttr struct {
 	_          uint32
 	MaxMessage uint32 `c:"max_msg_sz"`
 	_          [10]byte
-	LID        uint16   `c:"lid"`
-	_          [20]byte // newer releases use four bytes more than v44's 52
+	LID        uint16 `c:"lid"`
+	_          [11]byte
+	Flags      uint8   `c:"flags"`
+	_          [8]byte // newer releases use four bytes more than v44's 52
 }
 
 // A GIDEntry is a struct ibv_gid_entry, an entry in a port's table of addresses.
@@ -175,7 +177,8 @@ type AHAttr struct {
 	_            uint8
 	DLID         uint16 `c:"dlid"`
 	SL           uint8  `c:"sl"`
-	_            [2]uint8
+	_            uint8
+	Rate         uint8 `c:"static_rate"`
 	Global       uint8 `c:"is_global"`
 	Port         uint8 `c:"port_num"`
 }
@@ -208,6 +211,10 @@ type AsyncEvent struct {
 	Element uintptr `c:"element.qp,element.cq"`
 	Type    uint32  `c:"event_type"`
 }
+
+// PortRequiresGRH is the flag of a PortAttr whose packets must all have a global
+// route header.
+const PortRequiresGRH = 1 // IBV_QPF_GRH_REQUIRED
 
 // GIDRoCEv2 is the type of a GIDEntry for RoCE over UDP.
 const GIDRoCEv2 = 2 // IBV_GID_TYPE_ROCE_V2

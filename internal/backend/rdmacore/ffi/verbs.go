@@ -82,19 +82,20 @@ func QueryPort(ctx *Context, port int, attr *PortAttr) syscall.Errno {
 // HasGIDTable reports whether libibverbs is new enough for [GIDTable].
 func HasGIDTable() bool { return lib.queryGIDTable != 0 }
 
-// GIDTable returns the entries in use on all of a device's ports, or nil if they
-// cannot be read.
-func GIDTable(ctx *Context) []GIDEntry {
-	// The call fails if the entries do not fit.
-	for size := 32; size <= 1<<15; size *= 4 {
+// GIDTable returns the entries in use on all of a device's ports.
+func GIDTable(ctx *Context) ([]GIDEntry, syscall.Errno) {
+	// The call fails with EINVAL if the entries do not fit.
+	errno := syscall.EINVAL
+	for size := 32; size <= 1<<15 && errno == syscall.EINVAL; size *= 4 {
 		entries := make([]GIDEntry, size)
 		n, _, _ := purego.SyscallN(uintptr(lib.queryGIDTable), AddressOf(ctx),
 			uintptr(unsafe.Pointer(&entries[0])), uintptr(size), 0, unsafe.Sizeof(entries[0]))
 		if int(n) >= 0 {
-			return entries[:n]
+			return entries[:n], 0
 		}
+		errno = Errno(int32(n))
 	}
-	return nil
+	return nil, errno
 }
 
 // GetAsyncEvent calls ibv_get_async_event, and reports whether there was an event.
