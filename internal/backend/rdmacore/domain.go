@@ -3,14 +3,13 @@
 package rdmacore
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"net"
-	"os"
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -36,17 +35,19 @@ func (d *device) acquireDomain(shared verbs.Domain) (*domain, error) {
 		if !ok {
 			return nil, verbs.ErrForeignDomain
 		}
+		if m.dev.removed() {
+			return nil, removedDomainError(m.dev.name)
+		}
 		// A domain of the same device that has since been closed is not foreign.
 		// retain reports that it has been freed.
-		sameDevice := m.dev == d || (m.dev.name == d.name && !m.dev.removed())
-		if !sameDevice {
+		if m.dev != d && m.dev.name != d.name {
 			return nil, verbs.ErrForeignDomain
 		}
 		return m, m.retain()
 	}
 	pd, errno := ffi.AllocPD(d.ctx)
 	if errno != 0 {
-		return nil, d.creationError("protection domain", errno, 0)
+		return nil, d.domainError(errno)
 	}
 	m := &domain{dev: d, pd: pd, refs: 1, regions: map[*region]struct{}{}}
 	if err := d.addResource(m); err != nil {
@@ -101,7 +102,7 @@ func (m *domain) Register(buf []byte, access verbs.Access) (*verbs.Region, error
 // count towards the next garbage collection, and shares no page with anything else.
 func (m *domain) Alloc(n int, access verbs.Access) (*verbs.Region, error) {
 	if n <= 0 {
-		return nil, errEmptyRegion
+		return nil, verbs.ErrEmptyRegion
 	}
 	buf, err := unix.Mmap(-1, 0, n, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
@@ -113,8 +114,6 @@ func (m *domain) Alloc(n int, access verbs.Access) (*verbs.Region, error) {
 	}
 	return r, err
 }
-
-var errEmptyRegion = errors.New("cannot register an empty buffer")
 
 // A region is a registered memory region.
 type region struct {
@@ -130,31 +129,24 @@ type region struct {
 // register registers buf. mapped means that closing the region unmaps it.
 func (m *domain) register(buf []byte, access verbs.Access, mapped bool) (*verbs.Region, error) {
 	if len(buf) == 0 {
-		return nil, errEmptyRegion
+		return nil, verbs.ErrEmptyRegion
 	}
 	if err := m.retain(); err != nil {
 		return nil, err
 	}
 	r := &region{domain: m, size: int64(len(buf))}
 	r.pinner.Pin(&buf[0])
-	addr := ffi.AddressOf(&buf[0])
-	mr, errno := ffi.RegMR(m.pd, addr, len(buf), accessFlags(access))
+	mr, remoteAddr, errno := m.regMR(buf, access)
 	if errno != 0 {
 		r.pinner.Unpin()
 		defer m.release()
-		if errno == syscall.EFAULT {
-			return nil, fmt.Errorf("register %d bytes: they are not all mapped with the access asked for: %w",
-				len(buf), errno)
-		}
-		page := uintptr(os.Getpagesize())
-		pages := (addr%page + uintptr(len(buf)) + page - 1) / page
-		return nil, m.dev.creationError("memory region", errno, int64(pages*page))
+		return nil, m.dev.registrationError(buf, access, errno)
 	}
 	r.mr = mr
 	verbs.RegisteredBytes.Add(r.size)
 	result := &verbs.Region{
 		Buf:       buf,
-		Addr:      uint64(addr),
+		Addr:      remoteAddr,
 		LocalKey:  mr.LocalKey,
 		RemoteKey: mr.RemoteKey,
 		Close:     r.close,
@@ -170,6 +162,37 @@ func (m *domain) register(buf []byte, access verbs.Access, mapped bool) (*verbs.
 		return nil, verbs.ErrDeviceRemoved
 	}
 	return result, nil
+}
+
+// regMR registers buf, and returns the address by which peers name it.
+func (m *domain) regMR(buf []byte, access verbs.Access) (*ffi.MR, uint64, syscall.Errno) {
+	addr := ffi.AddressOf(&buf[0])
+	if access&verbs.RemoteOnly != 0 && m.dev.quirks.reusesKeys && ffi.HasRegMRAt() {
+		remoteAddr := unusedAddress(addr, len(buf))
+		mr, errno := ffi.RegMRAt(m.pd, addr, len(buf), remoteAddr, accessFlags(access))
+		return mr, remoteAddr, errno
+	}
+	mr, errno := ffi.RegMR(m.pd, addr, len(buf), accessFlags(access))
+	return mr, uint64(addr), errno
+}
+
+// addressBlocks counts the blocks of addresses that unusedAddress has given out.
+var addressBlocks atomic.Uint64
+
+// unusedAddress returns an address by which peers can name the n bytes at addr, and
+// by which they have named nothing before. A revoked key that the device hands out again
+// is then of no use to a peer that kept it. Addresses repeat after four billion calls.
+func unusedAddress(addr uintptr, n int) uint64 {
+	const (
+		// An address keeps its offset in a block, so that a device can still use huge pages.
+		blockSize = 1 << 30
+		blocks    = 1 << 32
+		first     = 1 << 56 // above every address of the process
+	)
+	offset := uint64(addr) % blockSize
+	needed := (offset + uint64(n) + blockSize - 1) / blockSize
+	block := (addressBlocks.Add(needed) - needed) % blocks
+	return first + block*blockSize + offset
 }
 
 func accessFlags(access verbs.Access) (flags uintptr) {

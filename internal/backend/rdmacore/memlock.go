@@ -9,6 +9,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
 // memoryLimit returns how many bytes the process may lock, or zero if there is no limit.
@@ -36,11 +38,14 @@ func exemptFromMemoryLimit() bool {
 	return err != nil || namespace.Ino == initialUserNamespace
 }
 
-// memoryUsed returns how many bytes the process has pinned.
+// memoryUsed returns how many bytes the process has pinned. If the kernel's count cannot
+// be read, as when no descriptor is free, it returns the size of the regions alone.
 func memoryUsed() int64 {
 	status, _ := os.ReadFile("/proc/self/status")
 	_, value, _ := bytes.Cut(status, []byte("\nVmPin:"))
 	var kib int64
-	_, _ = fmt.Sscan(string(value), &kib)
+	if _, err := fmt.Sscan(string(value), &kib); err != nil {
+		return verbs.RegisteredBytes.Load()
+	}
 	return kib << 10
 }

@@ -14,6 +14,7 @@ type quirks struct {
 	// driver is for messages. Code elsewhere asks for a quirk, and not for the driver.
 	driver driver
 	queueQuirks
+	memoryQuirks
 	// cm is zero except on iWARP.
 	cm cmQuirks
 	// whyNoFlowLabel says why a flow label does not choose the path, if it does not.
@@ -67,7 +68,7 @@ type quirks struct {
 }
 
 func quirksOf(iwarp bool, d driver) quirks {
-	q := quirks{driver: d, queueQuirks: queueQuirksOf(d)}
+	q := quirks{driver: d, queueQuirks: queueQuirksOf(d), memoryQuirks: memoryQuirksOf(iwarp, d)}
 	if !flowLabelChoosesPath(d) {
 		q.whyNoFlowLabel = string(d) + " does not derive the UDP source port from it"
 	}

@@ -4,6 +4,7 @@ package ffi
 
 import (
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/ebitengine/purego"
@@ -24,7 +25,7 @@ var lib struct {
 	getDeviceList, freeDeviceList, openDevice, closeDevice function
 	queryDevice, queryPort, queryGIDTable                  function
 	getAsyncEvent, ackAsyncEvent                           function
-	allocPD, deallocPD, regMR, deregMR                     function
+	allocPD, deallocPD, regMR, regMRAt, deregMR            function
 	createCompChannel, destroyCompChannel                  function
 	createCQ, destroyCQ, getCQEvent, ackCQEvents           function
 	createAH, destroyAH                                    function
@@ -42,15 +43,15 @@ type library struct {
 	// packages tells the user what to install.
 	packages string
 	symbols  map[string]*function
-	// optional is the one symbol that old releases may lack.
-	optional string
+	// optional are the symbols that old releases may lack.
+	optional []string
 }
 
 func libraries() []library {
 	return []library{{
 		name:     VerbsLibrary,
 		packages: "libibverbs1 and ibverbs-providers on Debian, libibverbs on Red Hat",
-		optional: "_ibv_query_gid_table",
+		optional: []string{"_ibv_query_gid_table", "ibv_reg_mr_iova"},
 		symbols: map[string]*function{
 			"__errno_location":         &lib.errnoLocation,
 			"unsetenv":                 &lib.unsetenv,
@@ -66,6 +67,7 @@ func libraries() []library {
 			"ibv_alloc_pd":             &lib.allocPD,
 			"ibv_dealloc_pd":           &lib.deallocPD,
 			"ibv_reg_mr":               &lib.regMR,
+			"ibv_reg_mr_iova":          &lib.regMRAt,
 			"ibv_dereg_mr":             &lib.deregMR,
 			"ibv_create_comp_channel":  &lib.createCompChannel,
 			"ibv_destroy_comp_channel": &lib.destroyCompChannel,
@@ -113,7 +115,7 @@ func (l library) load() error {
 	}
 	for name, f := range l.symbols {
 		address, err := purego.Dlsym(handle, name)
-		if err != nil && name != l.optional {
+		if err != nil && !slices.Contains(l.optional, name) {
 			return fmt.Errorf("%w: %s lacks %s; install a newer rdma-core", verbs.ErrNoDevice, l.name, name)
 		}
 		*f = function(Interpose(name, address))
