@@ -3,9 +3,8 @@
 package rdmacore
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
-	"io/fs"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -18,49 +17,87 @@ import (
 // errBuild is nil, because this build supports adapters.
 var errBuild error
 
-// cmNode is the connection manager's device file.
-const cmNode = "/dev/infiniband/rdma_cm"
-
 // accessChecked is set once checkAccess has succeeded.
 var accessChecked atomic.Bool
 
 // checkAccess loads the libraries, and returns what keeps this process from
 // using the kernel's devices, if anything does.
 func checkAccess() error {
+	if credentialsChanged.Load() {
+		return errCredentials
+	}
 	if accessChecked.Load() {
 		return nil
 	}
-	for _, library := range ffi.Load() {
-		if library.Err != nil {
-			return library.Err
-		}
+	libraries, err := loadLibraries()
+	for _, library := range libraries {
+		err = cmp.Or(err, library.Err)
 	}
-	err := checkCMNode()
+	if err == nil {
+		err = checkCMNode()
+	}
 	accessChecked.Store(err == nil)
 	return err
+}
+
+// loadLibraries returns a finding for each library, or an error if it cannot try them now.
+func loadLibraries() ([]Finding, error) {
+	if err := checkSpareDescriptors("load rdma-core"); err != nil {
+		return nil, err
+	}
+	var findings []Finding
+	for _, library := range ffi.Load() {
+		findings = append(findings, Finding(library))
+	}
+	return findings, nil
+}
+
+// checkSpareDescriptors returns EMFILE or ENFILE unless a few descriptors are free, which
+// is fewer than a device needs. rdma-core takes a file that it cannot open for one that
+// is not there, and looks for its drivers only once.
+func checkSpareDescriptors(purpose string) error {
+	const spare = 4
+	for range spare {
+		fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
+		if verbs.DescriptorShortage(err) != nil {
+			return fmt.Errorf("%w: cannot %s", err, purpose)
+		}
+		if err == nil {
+			defer unix.Close(fd)
+		}
+	}
+	return nil
 }
 
 // checkNode returns why a device file cannot be used. module is the kernel module
 // that creates it.
 func checkNode(name, module string) error {
-	err := unix.Faccessat(unix.AT_FDCWD, name, unix.R_OK|unix.W_OK, unix.AT_EACCESS)
+	fd, err := unix.Open(name, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	switch {
 	case err == nil:
-		return nil
-	case errors.Is(err, fs.ErrNotExist):
+		return unix.Close(fd)
+	case err == unix.ENOENT:
 		return fmt.Errorf("%w: %s is missing; run modprobe %s, or give the container /dev/infiniband",
 			verbs.ErrNoDevice, name, module)
+	case err == unix.EACCES:
+		return fmt.Errorf("%w: cannot use %s: %w; let this user read and write it", verbs.ErrNoDevice, name, err)
+	case err == unix.EPERM: // from the devices cgroup, or from ib_uverbs_open
+		return fmt.Errorf("%w: cannot use %s: %w; allow the device in the container or unit, "+
+			"or move it to this network namespace", verbs.ErrNoDevice, name, err)
+	case err == unix.ENXIO, err == unix.ENODEV:
+		return fmt.Errorf("%w: %s belongs to no device; make the file again, or restart the container",
+			verbs.ErrNoDevice, name)
 	}
-	return fmt.Errorf("%w: cannot use %s: %w", verbs.ErrNoDevice, name, err)
+	return fmt.Errorf("%w: cannot open %s", err, name)
 }
 
 func checkCMNode() error { return checkNode(cmNode, "rdma_ucm") }
 
-// checkVerbsNode checks the file by which a device is opened.
-func checkVerbsNode(device string) Finding {
-	node, ok := sysfs.Host.VerbsNode(device)
-	if !ok {
-		err := fmt.Errorf("%w: %s has no file in /dev/infiniband; run modprobe ib_uverbs", verbs.ErrNoDevice, device)
+// checkVerbsNode checks the file by which a device is opened. node is as in sysfs.Port.
+func checkVerbsNode(device, node string) Finding {
+	if node == "" {
+		err := fmt.Errorf("%w: /sys/class/infiniband_verbs shows no file for %s; run modprobe ib_uverbs",
+			verbs.ErrNoDevice, device)
 		return Finding{Name: device, Err: err}
 	}
 	name := "/dev/infiniband/" + node
@@ -68,13 +105,14 @@ func checkVerbsNode(device string) Finding {
 }
 
 // inspectAccess fills in the libraries, the device files and the memory figures.
-func (d *Diagnosis) inspectAccess() {
-	for _, library := range ffi.Load() {
-		d.Libraries = append(d.Libraries, Finding(library))
-	}
+func (d *Diagnosis) inspectAccess(ports []sysfs.Port) {
+	libraries, err := loadLibraries()
+	d.Libraries, d.Err = libraries, cmp.Or(d.Err, verbs.ExplainShortage(err))
 	d.Nodes = []Finding{{Name: cmNode, Err: checkCMNode()}}
-	for _, device := range sysfs.Host.Devices() {
-		d.Nodes = append(d.Nodes, checkVerbsNode(device))
+	for i, p := range ports {
+		if i == 0 || ports[i-1].Device != p.Device {
+			d.Nodes = append(d.Nodes, checkVerbsNode(p.Device, p.Node))
+		}
 	}
 	d.MemoryLimit, d.MemoryUsed = memoryLimit(), memoryUsed()
 }

@@ -3,11 +3,14 @@
 package rdmacore
 
 import (
+	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 )
 
 // librdmacm opens a verbs context for each device that an identifier uses. It
@@ -25,14 +28,23 @@ import (
 // context, and write-locked while a context's descriptors are replaced.
 var contextsMu sync.RWMutex
 
-// detachedContexts holds the contexts that have placeholders, by device. The lock
-// of openDevices guards it.
-var detachedContexts = map[*ffi.Device]borrowedContext{}
+// lockContexts write-locks contextsMu. Lock would keep new readers out for as long as
+// one is in a slow call, and the readers include the events of every device.
+func lockContexts() {
+	for !contextsMu.TryLock() {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+// detachedContexts holds the contexts that have placeholders. contextsMu guards it.
+var detachedContexts []borrowedContext
 
 // A borrowedContext holds the descriptors of a context that librdmacm opened. The
 // zero value means that there is none.
 type borrowedContext struct {
-	device         *ffi.Device
+	device *ffi.Device
+	// guid is the device's, if another device with that GUID can use the context.
+	guid           uint64
 	cmdFD, asyncFD int
 	// file is the file that cmdFD last referred to.
 	file fileID
@@ -46,25 +58,32 @@ func fileOf(fd int) fileID {
 	return fileID{stat.Dev, stat.Ino}
 }
 
-func borrowContext(ctx *ffi.Context) borrowedContext {
+// borrowContext takes charge of the context that librdmacm has for d.
+func (d *device) borrowContext(ctx *ffi.Context) borrowedContext {
 	if ffi.CMIsShared() { // other code may be using the context
 		return borrowedContext{}
 	}
-	return borrowedContext{
+	b := borrowedContext{
 		device:  ctx.Device,
 		cmdFD:   int(ctx.CmdFD),
 		asyncFD: int(ctx.AsyncFD),
 		file:    fileOf(int(ctx.CmdFD)),
 	}
+	// Without netlink, librdmacm knows devices only by GUID, and takes one that was added
+	// again for the old one. An adapter's library holds objects in a context, and would
+	// destroy those of the new device when it closed the old.
+	if d.quirks.contextBlocksRemoval && netinfo.NetlinkError() != nil {
+		b.guid = d.guid
+	}
+	return b
 }
 
 // stillOpen reports whether there is a context, and librdmacm has not closed it.
 func (b borrowedContext) stillOpen() bool { return b.device != nil && fileOf(b.cmdFD) == b.file }
 
-// detach replaces the descriptors with placeholders. It needs the lock of
-// openDevices, and contextsMu for writing.
+// detach replaces the descriptors with placeholders.
 func (b borrowedContext) detach() {
-	if !b.stillOpen() {
+	if b.device == nil {
 		return
 	}
 	placeholder, err := unix.MemfdCreate("librdmacm placeholder", unix.MFD_CLOEXEC)
@@ -72,23 +91,45 @@ func (b borrowedContext) detach() {
 		return
 	}
 	defer unix.Close(placeholder)
+	lockContexts()
+	if !b.stillOpen() {
+		contextsMu.Unlock()
+		return
+	}
+	// Closing the last descriptor frees the context, which is too slow to do under the lock.
+	last, err := unix.FcntlInt(uintptr(b.cmdFD), unix.F_DUPFD_CLOEXEC, 0)
+	if err == nil {
+		defer unix.Close(last)
+	}
+	defer contextsMu.Unlock()
 	_ = unix.Dup3(placeholder, b.cmdFD, unix.O_CLOEXEC)
 	_ = unix.Dup3(placeholder, b.asyncFD, unix.O_CLOEXEC)
 	b.file = fileOf(b.cmdFD)
-	detachedContexts[b.device] = b
+	detachedContexts = append(detachedContexts, b)
 }
 
-// restoreContext makes the detached context of ctx's device work again, if there
-// is one. It needs the lock of openDevices.
-func restoreContext(ctx *ffi.Context) borrowedContext {
-	contextsMu.Lock()
-	defer contextsMu.Unlock()
-	b := detachedContexts[ctx.Device]
-	delete(detachedContexts, ctx.Device)
-	if !b.stillOpen() {
+// restoreContext makes the detached context of d work again, if there is one.
+func (d *device) restoreContext() borrowedContext {
+	isOurs := func(b borrowedContext) bool {
+		return b.device == d.ctx.Device || (b.guid != 0 && b.guid == d.guid)
+	}
+	contextsMu.RLock()
+	detached := slices.ContainsFunc(detachedContexts, isOurs)
+	contextsMu.RUnlock()
+	if !detached {
 		return borrowedContext{}
 	}
-	_ = unix.Dup3(int(ctx.CmdFD), b.cmdFD, unix.O_CLOEXEC)
+
+	lockContexts()
+	defer contextsMu.Unlock()
+	detachedContexts = slices.DeleteFunc(detachedContexts, func(b borrowedContext) bool { return !b.stillOpen() })
+	i := slices.IndexFunc(detachedContexts, isOurs)
+	if i < 0 {
+		return borrowedContext{}
+	}
+	b := detachedContexts[i]
+	detachedContexts = slices.Delete(detachedContexts, i, i+1)
+	_ = unix.Dup3(int(d.ctx.CmdFD), b.cmdFD, unix.O_CLOEXEC)
 	b.file = fileOf(b.cmdFD)
 	return b
 }

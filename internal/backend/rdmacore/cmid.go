@@ -3,6 +3,7 @@
 package rdmacore
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"sync/atomic"
@@ -103,43 +104,72 @@ func setOption[T uint8 | ffi.PathData](id *cmID, level, name uintptr, value *T) 
 
 // checkDevice returns an error unless the kernel put the identifier on id.dev.
 func (id *cmID) checkDevice() error {
-	other := "none"
-	if ctx := id.raw.Verbs; ctx != nil {
-		if ctx.Device == id.dev.ctx.Device {
-			return nil
-		}
-		other = unix.ByteSliceToString(ctx.Device.Name[:])
+	d, ctx := id.dev, id.raw.Verbs
+	if ctx == nil {
+		// That is the one case in which librdmacm succeeds without naming a device.
+		return fmt.Errorf("%w: the node GUID of %s is 0, which librdmacm takes for no device; "+
+			"set the virtual function's GUID or MAC address, and bind its driver again", verbs.ErrNoDevice, d.name)
 	}
-	return fmt.Errorf("%w: the kernel gives %v to another device than %s: %s",
-		verbs.ErrNoDevice, id.raw.Local.AddrPort().Addr(), id.dev.name, other)
+	if ctx.Device.Node == d.ctx.Device.Node || ctx.Device == d.borrowed.device {
+		return nil
+	}
+	d.handleAddressChange()
+	return verbs.Transient(fmt.Errorf("%w: Linux has given %v to %s, not to %s", verbs.ErrNoDevice,
+		id.raw.Local.AddrPort().Addr(), unix.ByteSliceToString(ctx.Device.Name[:]), d.name))
 }
-
-// A new address reaches the GID table a moment after its interface has it, so
-// bind tries several times.
-const (
-	gidRetryDelay = 10 * time.Millisecond
-	gidTries      = 20
-)
 
 func (id *cmID) bind(addr netip.AddrPort) error {
 	sa := ffi.NewSockaddr(addr)
-	for try := 1; ; try++ {
-		contextsMu.RLock()
-		errno := ffi.BindAddr(id.raw, sa)
-		contextsMu.RUnlock()
-		noGID := errno == syscall.ENODEV || errno == syscall.EADDRNOTAVAIL
-		switch {
-		case errno == 0:
-			return id.checkDevice()
-		case errno == syscall.EAGAIN: // from librdmacm's own context or protection domain
-			return id.dev.creationError("protection domain", errno, 0)
-		case !noGID || id.dev.removed():
-			return id.dev.callError("rdma_bind_addr", errno)
-		case try == gidTries:
-			return fmt.Errorf("%w: %s has no GID for %v; is its link up?", verbs.ErrNoDevice, id.dev.name, addr.Addr())
-		}
-		time.Sleep(gidRetryDelay)
+	contextsMu.RLock()
+	errno := ffi.BindAddr(id.raw, sa)
+	contextsMu.RUnlock()
+	if errno != 0 {
+		return id.dev.bindError(addr, errno)
 	}
+	return id.checkDevice()
+}
+
+// firstUnprivilegedPort is fixed for the connection manager. It does not follow the
+// sysctl ip_unprivileged_port_start, as TCP does.
+const firstUnprivilegedPort = 1024
+
+// bindError describes a failure of rdma_bind_addr. Linux's errors are those of
+// rdma_bind_addr_dst. librdmacm then opens the device, and adds its own.
+func (d *device) bindError(addr netip.AddrPort, errno syscall.Errno) error {
+	ip, port := addr.Addr(), addr.Port()
+	switch {
+	case d.removed():
+		return verbs.ErrDeviceRemoved
+	case errno == syscall.EAGAIN || errno == syscall.ENOMEM: // from librdmacm's protection domain
+		return d.creationError("protection domain", errno, 0)
+	case errno == syscall.EACCES && port != 0 && port < firstUnprivilegedPort:
+		return fmt.Errorf("%w: on an RDMA device, port %d needs CAP_NET_BIND_SERVICE on the host; use one from %d",
+			errno, port, firstUnprivilegedPort)
+	case errno == syscall.EINVAL && ip.Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "":
+		return fmt.Errorf("%w: the link-local address %v needs a zone", errno, ip)
+	case errno == syscall.EADDRNOTAVAIL:
+		if has, _ := hostHasAddr(ip); has && port != 0 { // cma_check_port
+			return fmt.Errorf("%w: an RDMA program holds port %d on all addresses", syscall.EADDRINUSE, port)
+		}
+		return addrNotAvailableError(ip)
+	case errno == syscall.ENODEV:
+		return d.noDeviceError(ip)
+	}
+	return d.callError("rdma_bind_addr", errno)
+}
+
+// noDeviceError describes ENODEV from rdma_bind_addr, which is also all that librdmacm
+// says when it cannot open its own context.
+func (d *device) noDeviceError(addr netip.Addr) error {
+	host.invalidate()
+	if _, err := host.ask(addr); errors.Is(err, syscall.ENODEV) {
+		return verbs.Transient(fmt.Errorf("%w: %v has just left %s", verbs.ErrNoDevice, addr, d.name))
+	}
+	if err := checkSpareDescriptors("open " + d.name); err != nil {
+		return err
+	}
+	return fmt.Errorf("%w: librdmacm cannot open %s a second time; raise hca_handle in the cgroup's rdma.max, "+
+		"or close other programs that use the device", verbs.ErrNoDevice, d.name)
 }
 
 // listen passes the requests for a bound identifier to onRequest, which owns them.
@@ -147,8 +177,6 @@ func (id *cmID) listen(onRequest func(*cmID, event)) syscall.Errno {
 	id.dev.mu.Lock()
 	id.onRequest = onRequest
 	id.dev.mu.Unlock()
-	contextsMu.RLock()
-	defer contextsMu.RUnlock()
 	// The kernel's backlog counts only the events that have not been read.
 	return ffi.Listen(id.raw, verbs.DefaultBacklog)
 }

@@ -13,18 +13,20 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
-	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// idleTimeout is how long a device stays open after its last use, so that a run
-// of short connections opens it once.
+// idleTimeout is how long a device that has contextBlocksRemoval stays open after its
+// last use, so that a run of short connections opens it once. Any other stays open.
 const idleTimeout = 100 * time.Millisecond
 
 // A device is an open RDMA device, with the one event channel that serves all of
-// its connections. It is open while something holds a reference.
+// its connections. It is open at least while something holds a reference.
 type device struct {
-	name   string
+	// name, node and guid are those of sysfs.Port when the device was opened. See currentName.
+	name, node string
+	guid       uint64
+
 	iwarp  bool
 	quirks quirks
 	ctx    *ffi.Context
@@ -47,17 +49,26 @@ type device struct {
 	// paddingCQ is zero unless the device has needsPaddingCQ.
 	paddingCQ uintptr
 
-	cmReader, asyncReader, hotplugReader *reader
+	cmReader, asyncReader *reader
+	stopHotplug           func() // may be nil
 	// These are held while each kind of event is drained. When a drain returns,
 	// an event that another goroutine had already read has been handled too.
 	cmEventsMu, asyncEventsMu sync.Mutex
 	// gone is closed when the device is removed.
 	gone chan struct{}
+	// opened is closed when the attempt to open the device with firstAddr has ended.
+	// openErr is set before that.
+	opened    chan struct{}
+	firstAddr netip.Addr
+	openErr   error
+	// freed is closed once the device has been closed, and can be opened again.
+	freed chan struct{}
 
 	mu        sync.Mutex
 	refs      int
 	closed    bool
 	idleTimer *time.Timer
+	bindings  bindingCheck
 	resources map[resource]struct{}
 	ids       map[*ffi.CMID]*cmID
 	handlers  map[uintptr]asyncHandler // by the address of a queue pair or completion queue
@@ -70,129 +81,6 @@ type resource interface {
 	// Removal blocks until every process has freed its objects, and the
 	// application may be slow to call Close.
 	evict()
-}
-
-// openDevices holds the open devices by name. Its lock is held while a device
-// opens or closes.
-var openDevices struct {
-	sync.Mutex
-	byName map[string]*device
-}
-
-// acquireDevice returns a reference to the device of a port that holds addr.
-func acquireDevice(p sysfs.Port, addr netip.Addr) (*device, error) {
-	openDevices.Lock()
-	defer openDevices.Unlock()
-	if d := openDevices.byName[p.Device]; d != nil && d.retain() {
-		return d, nil
-	}
-	d := &device{
-		name:      p.Device,
-		iwarp:     p.Network == IWARP,
-		gone:      make(chan struct{}),
-		refs:      1,
-		resources: map[resource]struct{}{},
-		ids:       map[*ffi.CMID]*cmID{},
-		handlers:  map[uintptr]asyncHandler{},
-		ports:     map[int]ffi.PortAttr{},
-	}
-	d.inlineLimit.Store(maxInline)
-	if err := d.open(addr); err != nil {
-		d.close()
-		sysfs.Host.Invalidate()
-		return nil, err
-	}
-	if openDevices.byName == nil {
-		openDevices.byName = make(map[string]*device)
-	}
-	openDevices.byName[d.name] = d
-	return d, nil
-}
-
-// open needs the lock of openDevices. If it fails, the caller calls close.
-func (d *device) open(addr netip.Addr) error {
-	if err := d.openContext(); err != nil {
-		return err
-	}
-	if errno := ffi.QueryDevice(d.ctx, &d.limits); errno != 0 {
-		return callError("ibv_query_device", errno)
-	}
-	d.quirks = quirksOf(d.iwarp, driverOf(d.limits.Vendor, d.limits.Part))
-	if d.quirks.needsPaddingCQ {
-		d.paddingCQ = createPaddingCQ(d.ctx)
-	}
-	channel, errno := ffi.CreateEventChannel()
-	if errno != 0 {
-		if err := checkCMNode(); err != nil {
-			return err
-		}
-		return callError("rdma_create_event_channel", errno)
-	}
-	d.channel = channel
-	if err := d.startReaders(); err != nil {
-		return err
-	}
-	return d.bindRemovalID(addr)
-}
-
-func (d *device) openContext() error {
-	ctx, errno := ffi.OpenDevice(d.name)
-	if ctx != nil {
-		d.ctx = ctx
-		return nil
-	}
-	if errno == syscall.EAGAIN || errno == syscall.EMFILE {
-		return d.creationError("context", errno, 0)
-	}
-	if node := checkVerbsNode(d.name); node.Err != nil {
-		return node.Err
-	}
-	if errno != 0 {
-		return fmt.Errorf("%w: %w", verbs.ErrNoDevice, callError("open "+d.name, errno))
-	}
-	return fmt.Errorf("%w: libibverbs has no driver for %s; install ibverbs-providers", verbs.ErrNoDevice, d.name)
-}
-
-// bindRemovalID needs the lock of openDevices.
-func (d *device) bindRemovalID(addr netip.Addr) error {
-	d.borrowed = restoreContext(d.ctx)
-	// No IP service uses this port space, so the identifier takes nobody's port.
-	id, err := d.newID(ffi.PortSpaceIB)
-	if err != nil {
-		return err
-	}
-	d.removalID = id
-	if err := id.bind(netip.AddrPortFrom(addr, 0)); err != nil {
-		return err
-	}
-	d.borrowed = borrowContext(id.raw.Verbs)
-	return nil
-}
-
-// close frees what open made. It needs the lock of openDevices.
-func (d *device) close() {
-	d.cmReader.stop()
-	d.asyncReader.stop()
-	d.hotplugReader.stop()
-	contextsMu.Lock()
-	if d.removalID != nil {
-		d.removalID.destroy()
-	}
-	// From here on nothing listens for the device's removal, so librdmacm's context
-	// must not be left to block it.
-	if d.removed() || d.quirks.contextBlocksRemoval {
-		d.borrowed.detach()
-	}
-	contextsMu.Unlock()
-	if d.channel != nil {
-		ffi.DestroyEventChannel(d.channel)
-	}
-	if d.paddingCQ != 0 {
-		ffi.DestroyCQ(d.paddingCQ)
-	}
-	if d.ctx != nil {
-		ffi.CloseDevice(d.ctx)
-	}
 }
 
 // retain adds a reference, unless the device is closed or being removed.
@@ -220,8 +108,13 @@ func (d *device) scheduleCloseLocked() {
 		return
 	}
 	wait := idleTimeout
-	if d.removed() {
+	switch {
+	case d.removed(), credentialsChanged.Load():
 		wait = 0
+	case !d.quirks.contextBlocksRemoval:
+		// Opening an adapter takes many commands to its firmware. librdmacm keeps a
+		// context anyway, and only an open device hears that it must give that up.
+		return
 	}
 	if d.idleTimer == nil {
 		d.idleTimer = time.AfterFunc(wait, d.closeIfIdle)
@@ -231,8 +124,6 @@ func (d *device) scheduleCloseLocked() {
 }
 
 func (d *device) closeIfIdle() {
-	openDevices.Lock()
-	defer openDevices.Unlock()
 	d.mu.Lock()
 	if d.refs != 0 || d.closed {
 		d.mu.Unlock()
@@ -240,9 +131,6 @@ func (d *device) closeIfIdle() {
 	}
 	d.closed = true
 	d.mu.Unlock()
-	if openDevices.byName[d.name] == d {
-		delete(openDevices.byName, d.name)
-	}
 	d.close()
 }
 
@@ -291,7 +179,7 @@ func (d *device) handleRemoval() {
 	d.scheduleCloseLocked()
 	d.mu.Unlock()
 
-	sysfs.Host.Invalidate()
+	host.invalidate()
 	for _, id := range ids {
 		id.end(verbs.ErrDeviceRemoved)
 	}
@@ -312,13 +200,16 @@ func (d *device) cachedPort(num int) (ffi.PortAttr, error) {
 }
 
 func (d *device) queryPort(num int) (ffi.PortAttr, error) {
+	generation := d.addressGeneration.Load()
 	var attr ffi.PortAttr
 	if errno := ffi.QueryPort(d.ctx, num, &attr); errno != 0 {
 		return attr, d.callError("ibv_query_port", errno)
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.ports[num] = attr
+	if d.addressGeneration.Load() == generation { // otherwise an event has outdated the answer
+		d.ports[num] = attr
+	}
 	return attr, nil
 }
 
@@ -328,6 +219,10 @@ func (d *device) callError(call string, errno syscall.Errno) error {
 	// which it may do before the event is read.
 	if d.removed() || errno == syscall.ENXIO {
 		return verbs.ErrDeviceRemoved
+	}
+	if isCredentialsError(call, errno) {
+		d.handleChangedCredentials()
+		return errCredentials
 	}
 	return callError(call, errno)
 }

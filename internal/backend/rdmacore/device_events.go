@@ -24,15 +24,14 @@ func (d *device) startReaders() (err error) {
 		return err
 	}
 	// Depending on the order in which modules were loaded, the kernel waits for
-	// this process before it tells the connection manager of a removal. Without a
-	// hotplug socket that one case goes unnoticed, so the error is ignored.
+	// this process before it tells the connection manager of a removal.
 	node := unix.ByteSliceToString(d.ctx.Device.Node[:])
-	d.hotplugReader, _ = watchHotplug(func(h hotplug) {
+	d.stopHotplug, err = watchHotplug(func(h hotplug) {
 		if h.removed && h.name == node {
 			d.handleRemoval()
 		}
 	})
-	return nil
+	return err
 }
 
 // drainCMEvents passes each event of the connection manager to its identifier.
@@ -44,6 +43,9 @@ func (d *device) drainCMEvents() {
 		contextsMu.RLock()
 		errno := ffi.GetCMEvent(d.channel, &next)
 		contextsMu.RUnlock()
+		if isCredentialsError("rdma_get_cm_event", errno) {
+			d.handleChangedCredentials()
+		}
 		if errno != 0 {
 			return
 		}
@@ -90,6 +92,12 @@ func (d *device) dispatchCMEvent(raw *ffi.CMEvent) {
 	switch {
 	case e.kind == ffi.EventDeviceRemoval:
 		d.handleRemoval()
+	case e.kind == ffi.EventAddrChange:
+		// A bond has failed over. Connections stay on their port for as long as it works.
+		if onRequest != nil {
+			d.handleAddressChange()
+			broadcast(verbs.Change{Kind: verbs.AddressChanged})
+		}
 	case e.kind != ffi.EventConnectRequest:
 		if id != nil {
 			id.handle(e)
@@ -145,6 +153,7 @@ func (d *device) dispatchAsyncEvent(kind uint32, h asyncHandler) {
 		// other ports too.
 		change.Kind = verbs.LinkChanged
 	case ffi.AsyncGIDChange:
+		d.handleAddressChange()
 		change.Kind = verbs.AddressChanged
 	case ffi.AsyncLIDChange, ffi.AsyncPKeyChange, ffi.AsyncSMChange, ffi.AsyncReregister:
 		change.Kind = verbs.PathChanged
@@ -156,7 +165,7 @@ func (d *device) dispatchAsyncEvent(kind uint32, h asyncHandler) {
 	}
 	d.mu.Lock()
 	clear(d.ports)
-	d.mu.Unlock()
 	d.addressGeneration.Add(1)
+	d.mu.Unlock()
 	broadcast(change)
 }

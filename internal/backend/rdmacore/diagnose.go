@@ -1,9 +1,14 @@
 package rdmacore
 
 import (
+	"cmp"
+	"errors"
+	"fmt"
 	"net/netip"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
@@ -20,6 +25,10 @@ type Diagnosis struct {
 	MemoryLimit, MemoryUsed int64
 	// Ports are those that the kernel has, whether or not they can be used.
 	Ports []PortStatus
+	// Unsupported has a finding for each device that is of a kind that cannot be used.
+	Unsupported []Finding
+	// Err says why Ports may be incomplete. It is nil on a host that has no device.
+	Err error
 }
 
 // A Finding names something that adapters need. Err says what is wrong with it,
@@ -36,20 +45,51 @@ type PortStatus struct {
 	Network string
 	// GIDs are the distinct entries of the port's table.
 	GIDs []netip.Addr
+	// NodeGUID is zero on a virtual function that has not been given one.
+	NodeGUID uint64
+	// Err says why the port can carry no address at all, if that is so.
+	Err error
 }
 
 // Diagnose examines the host. It loads the libraries, but opens no device.
 func Diagnose() Diagnosis {
 	d := Diagnosis{Build: errBuild}
-	sysfs.Host.Invalidate()
-	ports, _ := sysfs.Host.Ports()
-	for i, p := range ports {
-		devices, _ := devicesOn(ports[i : i+1])
-		gids := sysfs.Host.GIDs(p)
-		for _, device := range devices {
-			d.Ports = append(d.Ports, PortStatus{Device: device, Network: p.Network, GIDs: gids})
+	host.invalidate()
+	listing, err := host.sysfs.List()
+	if err == nil {
+		err = d.inspectPorts(host, listing)
+	}
+	if !errors.Is(err, verbs.ErrNoDevice) {
+		d.Err = verbs.ExplainShortage(err)
+	}
+	d.inspectAccess(listing.Ports)
+	return d
+}
+
+// inspectPorts fills in Ports and Unsupported. It returns what could not be read.
+func (d *Diagnosis) inspectPorts(l *locator, listing sysfs.Listing) error {
+	for _, s := range listing.Skipped {
+		if s.Err == nil {
+			err := fmt.Errorf("%s is not InfiniBand, RoCE or iWARP, and has no connection manager; "+
+				"use another adapter, or software iWARP", s.Kind)
+			d.Unsupported = append(d.Unsupported, Finding{Name: s.Device, Err: err})
 		}
 	}
-	d.inspectAccess()
-	return d
+	devices, devicesErr := l.devicesOn(listing.Ports, time.Now().Add(gidPatience))
+	errs := []error{listing.Err(), devicesErr}
+	for _, p := range listing.Ports {
+		gids, err := l.sysfs.GIDs(p)
+		errs = append(errs, err)
+		status := PortStatus{Network: p.Network, GIDs: gids, NodeGUID: p.NodeGUID}
+		if p.NoGID && len(gids) == 0 {
+			status.Err = noGIDError(p)
+		}
+		for _, device := range devices {
+			if device.Name == p.Device && device.Port == p.Num {
+				status.Device = device
+				d.Ports = append(d.Ports, status)
+			}
+		}
+	}
+	return cmp.Or(errs...)
 }

@@ -4,12 +4,19 @@ package rdmacore
 
 import (
 	"bytes"
+	"cmp"
+	"context"
 	"os"
 	"path"
+	"slices"
+	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
+	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
 // A hotplug is the kernel's report that an RDMA device, or its file in
@@ -30,8 +37,60 @@ func parseHotplug(message []byte) (h hotplug, ok bool) {
 	return hotplug{name: name, removed: string(action) == "remove"}, ok
 }
 
-// watchHotplug calls notify for each hotplug.
-func watchHotplug(notify func(hotplug)) (*reader, error) {
+// watchHotplug calls notify for each hotplug, until stop returns.
+func watchHotplug(notify func(hotplug)) (stop func(), err error) {
+	invalidateAndNotify := func(h hotplug) {
+		host.invalidate()
+		notify(h)
+	}
+	r, err := readHotplugMessages(invalidateAndNotify)
+	switch {
+	case err == nil:
+		return r.stop, nil
+	case verbs.DescriptorShortage(err) != nil:
+		return nil, err
+	}
+	// A sandbox may deny netlink.
+	return pollHotplug(host.sysfs, invalidateAndNotify), nil
+}
+
+// hotplugPollInterval is how often sysfs is listed when the kernel's messages cannot be read.
+const hotplugPollInterval = time.Second
+
+// pollHotplug reports the changes between listings of sysfs, until stop returns.
+func pollHotplug(inventory *sysfs.Inventory, notify func(hotplug)) (stop func()) {
+	list := func() ([]string, error) {
+		devices, devicesErr := inventory.Devices()
+		nodes, nodesErr := inventory.Nodes()
+		return append(devices, nodes...), cmp.Or(devicesErr, nodesErr)
+	}
+	notifyMissing := func(names, from []string, removed bool) {
+		for _, name := range names {
+			if !slices.Contains(from, name) {
+				notify(hotplug{name: name, removed: removed})
+			}
+		}
+	}
+	before, _ := list() // after an error, the next listing reports every device as new
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() {
+		for backoff.Sleep(ctx, hotplugPollInterval) == nil {
+			if after, err := list(); err == nil {
+				notifyMissing(before, after, true)
+				notifyMissing(after, before, false)
+				before = after
+			}
+		}
+	})
+	return func() {
+		cancel()
+		running.Wait()
+	}
+}
+
+// readHotplugMessages calls notify for each of the kernel's messages that is about RDMA.
+func readHotplugMessages(notify func(hotplug)) (*reader, error) {
 	const socketType = unix.SOCK_DGRAM | unix.SOCK_CLOEXEC | unix.SOCK_NONBLOCK
 	fd, err := unix.Socket(unix.AF_NETLINK, socketType, unix.NETLINK_KOBJECT_UEVENT)
 	if err != nil {
@@ -51,7 +110,6 @@ func watchHotplug(notify func(hotplug)) (*reader, error) {
 				return
 			}
 			if h, ok := parseHotplug(buf[:max(n, 0)]); ok || lost {
-				sysfs.Host.Invalidate()
 				notify(h)
 			}
 		}

@@ -115,14 +115,26 @@ func (l *listener) bind(addr netip.AddrPort) (err error) {
 	}
 	local, _ := l.id.addrs()
 	l.addr = netip.AddrPortFrom(addr.Addr(), local.Port())
-	errno := l.id.listen(l.handleRequest)
-	switch {
-	case errno == syscall.EADDRINUSE && d.iwarp:
-		return fmt.Errorf("%s needs TCP port %d for iWARP, and a TCP socket holds it: %w", d.name, local.Port(), errno)
-	case errno != 0:
-		return d.callError("rdma_listen", errno)
+	if errno := l.id.listen(l.handleRequest); errno != 0 {
+		return d.listenError(local, errno)
 	}
 	return nil
+}
+
+// listenError describes a failure of rdma_listen. On iWARP most come from the driver,
+// and siw's are those of binding a TCP socket.
+func (d *device) listenError(addr netip.AddrPort, errno syscall.Errno) error {
+	switch {
+	case errno == syscall.EADDRINUSE && d.iwarp:
+		return fmt.Errorf("%s needs TCP port %d for iWARP, and a TCP socket holds it: %w", d.name, addr.Port(), errno)
+	case errno == syscall.EADDRNOTAVAIL:
+		return fmt.Errorf("%w: %s cannot bind %v, which has gone or is not yet usable", errno, d.name, addr.Addr())
+	case errno == syscall.EINVAL && !d.iwarp: // ib_cm_insert_listen
+		return fmt.Errorf("%w: a kernel service holds the service ID of port %d", syscall.EADDRINUSE, addr.Port())
+	case errno == syscall.ENOSYS:
+		return fmt.Errorf("%w: %s has no connection manager", verbs.ErrNoDevice, d.name)
+	}
+	return d.callError("rdma_listen", errno)
 }
 
 // handleRequest queues a connection request, or rejects it if the queue is full.

@@ -1,14 +1,15 @@
 package rdmacore
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
-	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
@@ -20,48 +21,96 @@ func (p *Provider) ports() ([]sysfs.Port, error) {
 	if errBuild != nil {
 		return nil, errBuild
 	}
-	all, err := sysfs.Host.Ports()
+	listing, err := host.sysfs.List()
 	if err != nil {
 		return nil, err
 	}
-	matching := slices.DeleteFunc(slices.Clone(all), func(port sysfs.Port) bool { return port.Network != p.network })
-	if len(matching) == 0 {
-		var others []string
-		for _, port := range all {
-			others = append(others, fmt.Sprintf("%s (%s)", port.Device, titles[port.Network]))
-		}
-		return nil, fmt.Errorf("%w: this host has no %s port, only %s",
-			verbs.ErrNoDevice, titles[p.network], abridge(slices.Compact(others)))
+	ports, err := portsOn(listing, p.network)
+	if err != nil {
+		return nil, err
 	}
-	return matching, checkAccess()
+	return ports, checkAccess()
 }
 
-// portOf returns the port and the interface that hold a local address.
-func (p *Provider) portOf(ports []sysfs.Port, addr netip.Addr) (sysfs.Port, string, error) {
-	iface, err := netinfo.InterfaceOf(addr)
+// portsOn returns the ports of one interconnect, or the reason that there are none.
+func portsOn(listing sysfs.Listing, network string) ([]sysfs.Port, error) {
+	matching := slices.DeleteFunc(slices.Clone(listing.Ports), func(port sysfs.Port) bool {
+		return port.Network != network
+	})
+	if len(matching) > 0 {
+		return matching, nil
+	}
+	if err := listing.Err(); err != nil {
+		return nil, err
+	}
+	var others []string
+	for _, port := range listing.Ports {
+		others = append(others, describeDevice(port))
+	}
+	for _, s := range listing.Skipped {
+		others = append(others, fmt.Sprintf("%s (%s, which is not supported)", s.Device, s.Kind))
+	}
+	err := fmt.Errorf("%w: this host has no %s port", verbs.ErrHostHasNone, titles[network])
+	if len(others) > 0 {
+		err = fmt.Errorf("%w, only %s", err, abridge(slices.Compact(others)))
+	}
+	return nil, err
+}
+
+func describeDevice(port sysfs.Port) string {
+	return fmt.Sprintf("%s (%s)", port.Device, titles[port.Network])
+}
+
+// portOf returns the port and the interface that hold a local address. ports are the provider's.
+func (p *Provider) portOf(ctx context.Context, ports []sysfs.Port, addr netip.Addr) (sysfs.Port, string, error) {
+	local, err := localAddrOf(addr)
 	if err != nil {
 		return sysfs.Port{}, "", err
 	}
-	found, ok := sysfs.Host.Find(ports, iface)
-	if !ok {
-		return sysfs.Port{}, "", &unservedError{network: p.network, addr: addr, iface: iface, ports: ports}
+	at, err := host.find(ctx, local)
+	switch {
+	case err != nil:
+		return sysfs.Port{}, "", err
+	case !at.found || at.port.Network != p.network:
+		return sysfs.Port{}, "", &unservedError{locator: host, local: local, at: at, ports: ports}
 	}
-	return found, iface, nil
+	return at.port, local.iface, nil
 }
 
-// An unservedError is for a local address that is on no RDMA port. The addresses
-// that are on one are looked up only when Error is called, because most dials
-// move on to another provider without reading the text.
+// An unservedError is for a local address that is on none of a provider's ports. The
+// reason is looked for only when Error is called, because most dials move on to another
+// provider without reading the text.
 type unservedError struct {
-	network, iface string
-	addr           netip.Addr
-	ports          []sysfs.Port
+	locator *locator
+	local   localAddr
+	at      place
+	ports   []sysfs.Port // not empty
 }
 
 func (e *unservedError) Unwrap() error { return verbs.ErrNoDevice }
 
-func (e *unservedError) Error() string {
-	devices, _ := devicesOn(e.ports)
+func (e *unservedError) Error() string { return verbs.ErrNoDevice.Error() + ": " + e.reason() }
+
+func (e *unservedError) reason() string {
+	addr, iface, network := e.local.addr, e.local.iface, e.ports[0].Network
+	beneath, _ := e.locator.sysfs.Beneath(e.ports, iface) // without it the reason is only less exact
+	switch {
+	case len(beneath) == 0:
+		return fmt.Sprintf("%v is on interface %s, which has no %s port; %s", addr, iface, titles[network], e.remedy())
+	case e.at.found:
+		return fmt.Sprintf("Linux gives %v to %s, not to %s; put only one device on %s",
+			addr, describeDevice(e.at.port), beneath[0].Device, iface)
+	case addr.IsLoopback():
+		return fmt.Sprintf("Linux puts the loopback address %v on no device; %s", addr, e.remedy())
+	case network == RoCE:
+		return fmt.Sprintf("%s has no GID for %v; its table may be full, or %s may be down", beneath[0].Device, addr, iface)
+	}
+	return fmt.Sprintf("Linux does not let %s use %v on %s; %s", beneath[0].Device, addr, iface, e.remedy())
+}
+
+// remedy lists the addresses that would work.
+func (e *unservedError) remedy() string {
+	devices, err := e.locator.devicesOn(e.ports, time.Now())
 	var served []string
 	for _, d := range devices {
 		for _, addr := range d.Addrs {
@@ -70,12 +119,22 @@ func (e *unservedError) Error() string {
 			}
 		}
 	}
-	remedy := "no " + titles[e.network] + " port has an address"
-	if len(served) > 0 {
-		remedy = "these addresses have one: " + abridge(served)
+	withoutGID := slices.IndexFunc(e.ports, func(p sysfs.Port) bool { return p.NoGID })
+	switch {
+	case err != nil:
+		return "use an address of one"
+	case len(served) > 0:
+		return "these addresses have one: " + abridge(served)
+	case withoutGID >= 0:
+		return noGIDError(e.ports[withoutGID]).Error()
 	}
-	return fmt.Sprintf("%v: %v is on interface %s, which has no %s port; %s",
-		verbs.ErrNoDevice, e.addr, e.iface, titles[e.network], remedy)
+	return "no " + titles[e.ports[0].Network] + " port has an address"
+}
+
+// noGIDError describes a port that has NoGID.
+func noGIDError(port sysfs.Port) error {
+	return fmt.Errorf("%s has no GID at all, so RoCE is off there or it is a bond's standby member; "+
+		"to turn RoCE on, see devlink's enable_roce", port.Device)
 }
 
 // abridge joins items with commas, and leaves out all but the first few.
@@ -93,13 +152,16 @@ func (p *Provider) sourcePort(path provider.Path) (sysfs.Port, error) {
 	ports, err := p.ports()
 	var found sysfs.Port
 	if err == nil {
-		found, _, err = p.portOf(ports, path.Local)
+		found, _, err = p.portOf(context.Background(), ports, path.Local)
 	}
+	// A path outlives its device's name.
+	renamed := !slices.ContainsFunc(ports, func(port sysfs.Port) bool { return port.Device == path.Device })
+	sameDevice := found.Device == path.Device || renamed
 	switch {
 	case path.Device == "" || errBuild != nil:
 	case errors.Is(err, verbs.ErrNoDevice):
 		err = fmt.Errorf("%w: %w", verbs.ErrStalePath, err)
-	case err == nil && (found.Device != path.Device || found.Num != path.Port):
+	case err == nil && (!sameDevice || found.Num != path.Port):
 		err = fmt.Errorf("%w: %v is now on port %d of %s", verbs.ErrStalePath, path.Local, found.Num, found.Device)
 	}
 	return found, err
@@ -115,5 +177,5 @@ func (p *Provider) listenPort(addr netip.Addr) (sysfs.Port, string, error) {
 		return sysfs.Port{}, "", fmt.Errorf("%w: a device listens on one of its own addresses, not on %v",
 			verbs.ErrNoDevice, addr)
 	}
-	return p.portOf(ports, addr)
+	return p.portOf(context.Background(), ports, addr)
 }

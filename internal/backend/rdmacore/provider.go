@@ -1,9 +1,12 @@
 package rdmacore
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/base/sealed"
@@ -74,37 +77,54 @@ func (p *Provider) Traits() verbs.Traits {
 // Devices implements provider.Provider. A port appears once for each interface
 // on it, such as a VLAN or an IPoIB partition.
 func (p *Provider) Devices() ([]provider.Device, error) {
-	sysfs.Host.Invalidate()
+	host.invalidate()
 	ports, err := p.ports()
 	if err != nil {
 		return nil, err
 	}
-	return devicesOn(ports)
+	return host.devicesOn(ports, time.Now().Add(gidPatience))
 }
 
 // devicesOn returns an entry for each interface on each port, and one for a port
-// that has no interface.
-func devicesOn(ports []sysfs.Port) ([]provider.Device, error) {
+// that has no interface. It waits for the GIDs of new addresses until deadline.
+func (l *locator) devicesOn(ports []sysfs.Port, deadline time.Time) ([]provider.Device, error) {
 	links, err := netinfo.Devices()
 	if err != nil {
 		return nil, err
 	}
+	return l.matchLinks(ports, links, deadline)
+}
+
+// matchLinks is devicesOn for the given interfaces.
+func (l *locator) matchLinks(
+	ports []sysfs.Port, links []provider.Device, deadline time.Time,
+) ([]provider.Device, error) {
+	carried := make([]map[portID][]netip.Addr, len(links))
+	for i, link := range links {
+		var err error
+		carried[i], err = l.addrsByPort(ports, link, deadline)
+		if err != nil {
+			return nil, err
+		}
+	}
 	var devices []provider.Device
 	for _, port := range ports {
-		base := provider.Device{Name: port.Device, Port: port.Num, Up: sysfs.Host.Active(port)}
+		active, err := l.sysfs.Active(port)
+		if err != nil {
+			return nil, err
+		}
+		base := provider.Device{Name: port.Device, Port: port.Num, Up: active}
 		if port.Network == InfiniBand {
-			base.Rate = sysfs.Host.Rate(port)
+			base.Rate = l.sysfs.Rate(port)
 		}
 		before := len(devices)
-		for _, link := range links {
-			if sysfs.Host.Serves(port, link.Interface) {
+		for i, link := range links {
+			if addrs, ok := carried[i][idOf(port)]; ok {
 				d := base
-				d.Interface, d.Addrs = link.Interface, link.Addrs
+				d.Interface, d.Addrs = link.Interface, addrs
 				d.Up = d.Up && link.Up
 				d.MTU = maxPayload(port.Network, link.MTU)
-				if d.Rate == 0 {
-					d.Rate = link.Rate
-				}
+				d.Rate = cmp.Or(d.Rate, link.Rate)
 				devices = append(devices, d)
 			}
 		}
@@ -113,6 +133,39 @@ func devicesOn(ports []sysfs.Port) ([]provider.Device, error) {
 		}
 	}
 	return devices, nil
+}
+
+type portID struct {
+	device string
+	num    int
+}
+
+func idOf(port sysfs.Port) portID { return portID{port.Device, port.Num} }
+
+// addrsByPort returns the addresses of link that each port carries. Those of ports that
+// are beneath link have an entry even if they carry none.
+func (l *locator) addrsByPort(
+	ports []sysfs.Port, link provider.Device, deadline time.Time,
+) (map[portID][]netip.Addr, error) {
+	// The kernel's answers do not depend on this, so only a shortage is fatal.
+	beneath, err := l.sysfs.Beneath(ports, link.Interface)
+	if verbs.DescriptorShortage(err) != nil {
+		return nil, err
+	}
+	addrs := make(map[portID][]netip.Addr)
+	for _, port := range beneath {
+		addrs[idOf(port)] = nil
+	}
+	for _, addr := range link.Addrs {
+		at, err := l.findBy(localAddr{addr, link.Interface}, deadline)
+		if err != nil {
+			return nil, err
+		}
+		if at.found {
+			addrs[idOf(at.port)] = append(addrs[idOf(at.port)], addr)
+		}
+	}
+	return addrs, nil
 }
 
 // maxPayload returns the largest payload of a packet on a link with the given MTU.
@@ -132,8 +185,8 @@ func maxPayload(network string, mtu int) int {
 }
 
 // addPort adds to an IP route the port that holds its source address.
-func (p *Provider) addPort(ports []sysfs.Port, path provider.Path) (provider.Path, error) {
-	port, iface, err := p.portOf(ports, path.Local)
+func (p *Provider) addPort(ctx context.Context, ports []sysfs.Port, path provider.Path) (provider.Path, error) {
+	port, iface, err := p.portOf(ctx, ports, path.Local)
 	if err != nil {
 		return provider.Path{}, err
 	}
@@ -144,14 +197,14 @@ func (p *Provider) addPort(ports []sysfs.Port, path provider.Path) (provider.Pat
 	if p.network == InfiniBand {
 		path.Ethernet = nil
 	} else {
-		path.Ethernet.FlowLabels = p.network == RoCE
+		path.Ethernet.FlowLabels = p.network == RoCE && flowLabelChoosesPath(driverOf(port.Vendor, port.Part))
 	}
 	return path, nil
 }
 
 // Route implements verbs.Provider. On InfiniBand it leaves the choice among the
 // subnet's paths to the kernel, when the path is dialed.
-func (p *Provider) Route(_ context.Context, q verbs.Query) (provider.Path, error) {
+func (p *Provider) Route(ctx context.Context, q verbs.Query) (provider.Path, error) {
 	ports, err := p.ports()
 	if err != nil {
 		return provider.Path{}, err
@@ -160,7 +213,7 @@ func (p *Provider) Route(_ context.Context, q verbs.Query) (provider.Path, error
 	if err != nil {
 		return provider.Path{}, err
 	}
-	return p.addPort(ports, path)
+	return p.addPort(ctx, ports, path)
 }
 
 // Paths implements verbs.Provider.
@@ -176,7 +229,7 @@ func (p *Provider) Paths(ctx context.Context, q verbs.Query) ([]provider.Path, e
 	var paths []provider.Path
 	var errs []error
 	for _, route := range routes {
-		route, err := p.addPort(ports, route)
+		route, err := p.addPort(ctx, ports, route)
 		found := []provider.Path{route}
 		if err == nil && p.network == InfiniBand {
 			found, err = p.subnetPaths(ctx, route, q.Class)

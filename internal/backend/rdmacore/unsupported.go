@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"runtime"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -25,7 +26,7 @@ var errBuild = func() error {
 
 func checkAccess() error { return errBuild }
 
-func (d *Diagnosis) inspectAccess() {}
+func (d *Diagnosis) inspectAccess([]sysfs.Port) {}
 
 // NewQP implements verbs.Provider.
 func (p *Provider) NewQP(context.Context, provider.Path, verbs.QPConfig) (verbs.ActiveQP, error) {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -47,16 +46,22 @@ func (p *Provider) WatchHost(notify func(verbs.Change)) (stop func(), err error)
 
 func (p *Provider) watch(fabric Fabric, notify func(verbs.Change)) (stop func(), err error) {
 	w := &watcher{notify: notify}
-	stopLinks, err := netinfo.Watch(w.deliver)
+	stopLinks, err := netinfo.Watch(func(c verbs.Change) {
+		if c.Kind == verbs.AddressChanged && !c.Down {
+			// It may have come from another interface, which only RoCE devices report.
+			for _, d := range listOpenDevices() {
+				d.checkBindingsSoon()
+			}
+		}
+		w.deliver(c)
+	})
 	if err != nil {
 		return nil, err
 	}
-	hotplugs, err := watchHotplug(func(h hotplug) {
+	stopHotplug, err := watchHotplug(func(h hotplug) {
 		w.deliver(verbs.Change{Kind: verbs.DeviceChanged, Down: h.removed})
 	})
-	// A sandbox may have no hotplug socket. That matters only if it has devices.
-	_, portsErr := sysfs.Host.Ports()
-	if err != nil && portsErr == nil {
+	if err != nil {
 		stopLinks()
 		return nil, fmt.Errorf("watch RDMA devices: %w", err)
 	}
@@ -65,7 +70,7 @@ func (p *Provider) watch(fabric Fabric, notify func(verbs.Change)) (stop func(),
 		stopFabric, err = fabric.Watch(w.deliver)
 		if err != nil {
 			stopLinks()
-			hotplugs.stop()
+			stopHotplug()
 			return nil, err
 		}
 	}
@@ -74,7 +79,7 @@ func (p *Provider) watch(fabric Fabric, notify func(verbs.Change)) (stop func(),
 		watchers.Delete(w)
 		stopLinks()
 		stopFabric()
-		hotplugs.stop()
+		stopHotplug()
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		w.notify = nil

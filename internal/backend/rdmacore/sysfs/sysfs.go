@@ -1,17 +1,25 @@
 // Package sysfs lists the host's RDMA devices and ports by reading /sys/class.
-// It loads no library and opens no device, so it works in every build and costs
-// a host without RDMA one system call.
+// It loads no library and opens no device, so it works in every build, and a
+// host without RDMA needs no descriptor to learn that.
 //
-// An [Inventory] has one lock, which guards its cached list of ports. The
-// package starts no goroutine.
+// A file that is not there is an answer. Any other failure to read one is returned
+// as an error that does not match verbs.ErrNoDevice, and is never cached.
+//
+// # Files
+//
+//   - sysfs.go lists the devices, and port.go reads a port's attributes.
+//   - interfaces.go infers which port carries an interface's addresses.
+//   - read.go reads files and directories.
+//
+// An [Inventory] has one lock, which guards its cached listing. The package
+// starts no goroutine.
 package sysfs
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
-	"net/netip"
 	"os"
-	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -19,7 +27,6 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
-	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // The interconnects that a Port can belong to.
@@ -35,25 +42,34 @@ const (
 	portsMaxAge = time.Second
 	// devicesMaxAge lets a burst of dials share one listing of the devices.
 	devicesMaxAge = 100 * time.Millisecond
-	// maxStacking bounds the search through VLANs, bonds and the like.
-	maxStacking = 8
 )
 
-// A Port is one port of an RDMA device.
-type Port struct {
-	Device string
-	// Num counts from 1.
-	Num int
-	// Network is InfiniBand, RoCE or IWARP.
-	Network string
-
-	// link is the interface beneath an Ethernet port, if the kernel names one.
-	link string
-	// guid is the low half of an InfiniBand port's GID, in hexadecimal.
-	guid string
+// A Listing is what sysfs showed at one moment. Its slices must not be changed.
+type Listing struct {
+	Ports []Port
+	// Skipped are the devices that have no entry in Ports.
+	Skipped []Skipped
 }
 
-func (p Port) dir() string { return fmt.Sprintf("infiniband/%s/ports/%d", p.Device, p.Num) }
+// A Skipped is a device that this library cannot use, or could not read about.
+type Skipped struct {
+	Device string
+	// Kind names a device that is neither InfiniBand, RoCE nor iWARP, such as
+	// "EFA". It is empty if Err is set.
+	Kind string
+	// Err says why the device's attributes could not be read.
+	Err error
+}
+
+// Err returns why a device could not be read about, or nil if all could.
+func (l Listing) Err() error {
+	for _, s := range l.Skipped {
+		if s.Err != nil {
+			return s.Err
+		}
+	}
+	return nil
+}
 
 // An Inventory reads ports from a sysfs tree, and caches the list briefly. It is
 // safe for concurrent use.
@@ -61,190 +77,183 @@ type Inventory struct {
 	class fs.FS // /sys/class
 
 	mu sync.Mutex
-	// devices are the names that ports was read for, or nil if ports is invalid.
+	// devices are the names that listing was read for, or nil if it is invalid.
 	devices       []string
-	ports         []Port
+	listing       Listing
 	devicesListed time.Time
 	portsRead     time.Time
 }
 
-// Host is the inventory of this host.
-var Host = &Inventory{class: os.DirFS("/sys/class")}
+// New returns the inventory of a tree that is laid out as /sys/class is.
+func New(class fs.FS) *Inventory { return &Inventory{class: class} }
 
-var errNoDevices = fmt.Errorf("%w: this host has none (nothing is in /sys/class/infiniband)", verbs.ErrNoDevice)
+// Host is the inventory of this host.
+var Host = New(os.DirFS("/sys/class"))
+
+var (
+	errNoDevices = fmt.Errorf("%w: this host has none (nothing is in /sys/class/infiniband)", verbs.ErrHostHasNone)
+	// libibverbs cannot open a device without sysfs either.
+	errNoSysfs = fmt.Errorf("%w: /sys is not mounted, so none can be found; mount it", verbs.ErrHostHasNone)
+)
 
 // Devices returns the names of the devices. They are not cached.
-func (v *Inventory) Devices() []string { return v.readDir("infiniband") }
+func (v *Inventory) Devices() ([]string, error) { return v.list("infiniband") }
 
-// Ports returns the ports of every device, or an error if there is no device.
-// The caller must not change the slice.
+// Nodes returns the names of the devices' files in /dev/infiniband, such as
+// "uverbs0". They are not cached.
+func (v *Inventory) Nodes() ([]string, error) {
+	names, err := v.list("infiniband_verbs")
+	return slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, "uverbs") }), err
+}
+
+// list returns the names in a class. It needs no descriptor if there is no such class.
+func (v *Inventory) list(class string) ([]string, error) {
+	if v.lacks(class) {
+		return nil, nil
+	}
+	r := v.newReader()
+	names := r.dir(class)
+	return names, r.err
+}
+
+func (v *Inventory) lacks(name string) bool {
+	_, err := fs.Stat(v.class, name)
+	return errors.Is(err, fs.ErrNotExist)
+}
+
+// Ports returns the ports of [Inventory.List].
 func (v *Inventory) Ports() ([]Port, error) {
+	l, err := v.List()
+	return l.Ports, err
+}
+
+// List returns every device. If there is none, the error is verbs.ErrNoDevice.
+func (v *Inventory) List() (Listing, error) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	if v.devices != nil && time.Since(v.devicesListed) < devicesMaxAge {
-		return v.ports, nil
+		return v.listing, nil
 	}
-	devices := v.Devices()
+	previous := v.devices
+	v.devices = nil
+	devices, err := v.Devices()
+	switch {
+	case err != nil:
+		return Listing{}, err
+	case len(devices) == 0 && v.lacks("."):
+		return Listing{}, errNoSysfs
+	case len(devices) == 0:
+		return Listing{}, errNoDevices
+	}
 	v.devicesListed = time.Now()
-	if len(devices) == 0 {
-		v.devices = nil
-		return nil, errNoDevices
-	}
-	if slices.Equal(devices, v.devices) && time.Since(v.portsRead) < portsMaxAge {
-		return v.ports, nil
+	if slices.Equal(devices, previous) && time.Since(v.portsRead) < portsMaxAge {
+		v.devices = devices
+		return v.listing, nil
 	}
 
-	v.devices, v.ports, v.portsRead = devices, nil, time.Now()
-	for _, device := range devices {
-		ports := v.readPorts(device)
-		if len(ports) == 0 {
-			// The kernel is still registering the device, so the list is not cached.
-			v.devices = nil
-		}
-		v.ports = append(v.ports, ports...)
+	listing, complete, err := v.read(devices)
+	if complete {
+		v.devices, v.listing, v.portsRead = devices, listing, time.Now()
 	}
-	return v.ports, nil
+	return listing, err
 }
 
-// Invalidate makes the next call of Ports read everything again.
+// Invalidate makes the next call of List read everything again.
 func (v *Inventory) Invalidate() {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	v.devices = nil
 }
 
-func (v *Inventory) readPorts(device string) []Port {
-	var ports []Port
-	for _, name := range v.readDir("infiniband/" + device + "/ports") {
-		if num, err := strconv.Atoi(name); err == nil {
-			ports = append(ports, v.readPort(device, num))
+// read describes devices. complete is false if reading again might show more.
+func (v *Inventory) read(devices []string) (l Listing, complete bool, err error) {
+	// libibverbs can find a device by its name alone, so only a shortage is fatal here.
+	nodes, err := v.nodesByDevice()
+	if verbs.DescriptorShortage(err) != nil {
+		return Listing{}, false, err
+	}
+	complete = err == nil
+	for _, device := range devices {
+		r := v.newReader()
+		ports, kind := r.device(device, nodes[device])
+		switch {
+		case verbs.DescriptorShortage(r.err) != nil:
+			return Listing{}, false, r.err
+		case r.err != nil:
+			l.Skipped = append(l.Skipped, Skipped{Device: device, Err: r.err})
+			complete = false
+		case len(ports) > 0:
+			l.Ports = append(l.Ports, ports...)
+		case kind != "":
+			l.Skipped = append(l.Skipped, Skipped{Device: device, Kind: kind})
+		default: // the kernel is still registering the device
+			complete = false
 		}
 	}
-	return ports
+	return l, complete, nil
 }
 
-func (v *Inventory) readPort(device string, num int) Port {
-	p := Port{Device: device, Num: num, Network: RoCE}
+// nodesByDevice maps the name of each device to that of its file in /dev/infiniband.
+func (v *Inventory) nodesByDevice() (map[string]string, error) {
+	names, err := v.Nodes()
+	if err != nil {
+		return nil, err
+	}
+	r := v.newReader()
+	nodes := make(map[string]string, len(names))
+	for _, node := range names {
+		nodes[r.file("infiniband_verbs", node, "ibdev")] = node
+	}
+	return nodes, r.err
+}
+
+// device returns a device's ports. If its kind is why it has none, it names the kind.
+func (r *reader) device(name, node string) (ports []Port, kind string) {
+	dir := "infiniband/" + name
+	// The file holds text such as "1: CA".
+	_, nodeType, _ := strings.Cut(r.file(dir, "node_type"), ": ")
 	switch {
-	case strings.HasSuffix(v.readFile("infiniband", device, "node_type"), "RNIC"):
-		p.Network = IWARP
-	case v.readFile(p.dir(), "link_layer") == "InfiniBand":
-		p.Network = InfiniBand
-		p.guid = guidOf(v.readFile(p.dir(), "gids/0"))
-		return p
+	case strings.HasPrefix(nodeType, "usNIC"):
+		return nil, "usNIC"
+	case nodeType == "unspecified": // no other driver says so
+		return nil, "EFA"
 	}
-	p.link = v.readFile(p.dir(), "gid_attrs/ndevs/0")
-	if p.link != "" {
-		return p
+	common := Port{
+		Device:   name,
+		Node:     node,
+		NodeGUID: parseHex(r.file(dir, "node_guid")),
+		Vendor:   uint32(parseHex(r.file(dir, "device/vendor"))),
+		Part:     uint32(parseHex(r.file(dir, "device/device"))),
 	}
-	// Some drivers name no interface in the GID table. The interface then belongs
-	// to the same PCI device, and its dev_port counts from 0.
-	siblings := path.Join("infiniband", device, "device/net")
-	for _, name := range v.readDir(siblings) {
-		if v.readFile(siblings, name, "dev_port") == strconv.Itoa(num-1) {
-			p.link = name
-		}
-	}
-	return p
-}
-
-// guidOf returns the last eight bytes of a GID or an IPoIB link address.
-func guidOf(address string) string {
-	digits := strings.ReplaceAll(address, ":", "")
-	if len(digits) < 32 {
-		return ""
-	}
-	return digits[len(digits)-16:]
-}
-
-// Serves reports whether p carries the addresses of an interface, which is true
-// of the port's own interface and of any that is stacked on it.
-func (v *Inventory) Serves(p Port, iface string) bool {
-	if p.Network == InfiniBand {
-		return p.guid != "" && guidOf(v.readFile("net", iface, "address")) == p.guid
-	}
-	return p.link != "" && v.stackedOn(iface, p.link, maxStacking)
-}
-
-// stackedOn reports whether iface is link, or is at most depth levels above it.
-func (v *Inventory) stackedOn(iface, link string, depth int) bool {
-	if iface == link {
-		return true
-	}
-	if depth == 0 {
-		return false
-	}
-	return slices.ContainsFunc(v.readDir("net/"+iface), func(name string) bool {
-		lower, ok := strings.CutPrefix(name, "lower_")
-		return ok && v.stackedOn(lower, link, depth-1)
-	})
-}
-
-// Find returns the one of ports that serves an interface. It prefers a port
-// whose own interface that is.
-func (v *Inventory) Find(ports []Port, iface string) (Port, bool) {
-	i := slices.IndexFunc(ports, func(p Port) bool { return p.link == iface })
-	if i < 0 {
-		i = slices.IndexFunc(ports, func(p Port) bool { return v.Serves(p, iface) })
-	}
-	if i < 0 {
-		return Port{}, false
-	}
-	return ports[i], true
-}
-
-// Active reports whether a port is up and configured.
-func (v *Inventory) Active(p Port) bool {
-	return strings.HasSuffix(v.readFile(p.dir(), "state"), "ACTIVE")
-}
-
-// Rate returns a port's speed, or zero if it is unknown.
-func (v *Inventory) Rate(p Port) qos.Rate {
-	// The file holds text such as "100 Gb/sec (4X EDR)".
-	number, _, _ := strings.Cut(v.readFile(p.dir(), "rate"), " ")
-	gbps, _ := strconv.ParseFloat(number, 64)
-	return qos.Rate(gbps * float64(qos.Gbps))
-}
-
-// GIDs returns the distinct entries of a port's GID table, which may be sparse.
-func (v *Inventory) GIDs(p Port) []netip.Addr {
-	var gids []netip.Addr
-	for _, name := range v.readDir(p.dir() + "/gids") {
-		gid, err := netip.ParseAddr(v.readFile(p.dir(), "gids", name))
+	for _, entry := range r.dir(dir + "/ports") {
+		num, err := strconv.Atoi(entry)
 		if err != nil {
 			continue
 		}
-		unused := [8]byte(gid.AsSlice()[8:]) == [8]byte{}
-		if !unused && !slices.Contains(gids, gid) {
-			gids = append(gids, gid)
+		p := common
+		p.Num = num
+		switch layer := r.file(p.dir(), "link_layer"); {
+		case nodeType == "RNIC":
+			p.Network = IWARP
+		case layer == "InfiniBand":
+			p.Network = InfiniBand
+		case layer == "Ethernet":
+			p.Network = RoCE
+		case layer == "": // the kernel is still registering the port
+			continue
+		default:
+			kind = "unknown link layer"
+			continue
 		}
+		r.readLink(&p)
+		ports = append(ports, p)
 	}
-	return gids
+	return ports, kind
 }
 
-// VerbsNode returns the name of the file in /dev/infiniband by which a device is
-// opened, such as "uverbs0".
-func (v *Inventory) VerbsNode(device string) (string, bool) {
-	for _, node := range v.readDir("infiniband_verbs") {
-		if v.readFile("infiniband_verbs", node, "ibdev") == device {
-			return node, true
-		}
-	}
-	return "", false
-}
-
-// readFile returns a file's text, or "" if it cannot be read.
-func (v *Inventory) readFile(elem ...string) string {
-	b, _ := fs.ReadFile(v.class, path.Join(elem...))
-	return strings.TrimSpace(string(b))
-}
-
-// readDir returns the names in a directory, or none if it cannot be read.
-func (v *Inventory) readDir(dir string) []string {
-	entries, _ := fs.ReadDir(v.class, dir)
-	var names []string
-	for _, e := range entries {
-		names = append(names, e.Name())
-	}
-	return names
+// parseHex parses text such as "0x15b3" or "0002:c903:0000:0001". Other text gives zero.
+func parseHex(text string) uint64 {
+	digits := strings.ReplaceAll(strings.TrimPrefix(text, "0x"), ":", "")
+	n, _ := strconv.ParseUint(digits, 16, 64)
+	return n
 }

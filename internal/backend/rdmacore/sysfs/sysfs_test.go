@@ -45,51 +45,58 @@ func fakeTree() fstest.MapFS {
 	return class
 }
 
-func TestInventory(t *testing.T) {
-	v := &Inventory{class: fakeTree()}
+func find(t *testing.T, v *Inventory, iface, addr string) (Port, bool) {
+	t.Helper()
 	ports, err := v.Ports()
 	require.NoError(t, err)
+	port, ok, err := v.Find(ports, iface, netip.MustParseAddr(addr))
+	require.NoError(t, err)
+	return port, ok
+}
+
+func TestInventory(t *testing.T) {
+	v := New(fakeTree())
 	for iface, want := range map[string]string{
 		"ib0.8001": InfiniBand, "eth0": RoCE, "bond0.7": RoCE, "eth2": IWARP, "eth1": "", "loop": "",
 	} {
-		found, ok := v.Find(ports, iface)
+		found, ok := find(t, v, iface, "10.0.0.1")
 		require.Equal(t, want, found.Network, iface)
 		require.Equal(t, want != "", ok, iface)
 	}
-	ib, _ := v.Find(ports, "ib0.8001")
+	ib, _ := find(t, v, "ib0.8001", "10.0.0.1")
+	require.Equal(t, "uverbs1", ib.Node)
 	require.Equal(t, 100*qos.Gbps, v.Rate(ib))
-	require.Equal(t, []netip.Addr{netip.MustParseAddr("fe80::2:c903:0:1")}, v.GIDs(ib))
-	require.True(t, v.Active(ib))
-	roce, _ := v.Find(ports, "eth0")
-	require.False(t, v.Active(roce))
+	gids, err := v.GIDs(ib)
+	require.NoError(t, err)
+	require.Equal(t, []netip.Addr{netip.MustParseAddr("fe80::2:c903:0:1")}, gids)
+	active, err := v.Active(ib)
+	require.NoError(t, err)
+	require.True(t, active)
+
+	roce, _ := find(t, v, "eth0", "10.0.0.1")
+	active, err = v.Active(roce)
+	require.NoError(t, err)
+	require.False(t, active)
 	require.Zero(t, v.Rate(roce))
+	iwarp, _ := find(t, v, "eth2", "10.0.0.1")
+	require.Empty(t, iwarp.Node)
 
-	_, err = (&Inventory{class: fstest.MapFS{}}).Ports()
+	_, err = New(fstest.MapFS{}).Ports()
 	require.ErrorIs(t, err, verbs.ErrNoDevice)
-}
-
-func TestVerbsNode(t *testing.T) {
-	v := &Inventory{class: fakeTree()}
-	node, ok := v.VerbsNode("mlx5_0")
-	require.True(t, ok)
-	require.Equal(t, "uverbs1", node)
-	_, ok = v.VerbsNode("cxgb4_0")
-	require.False(t, ok)
 }
 
 func TestPortsAreCachedBriefly(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		class := fakeTree()
-		v := &Inventory{class: class}
+		v := New(class)
 		served := func(iface string) bool {
-			ports, err := v.Ports()
-			require.NoError(t, err)
-			_, ok := v.Find(ports, iface)
+			_, ok := find(t, v, iface, "10.0.0.1")
 			return ok
 		}
 		const link = "infiniband/new0/ports/1/gid_attrs/ndevs/0"
 		require.False(t, served("added"))
 
+		class["infiniband/new0/ports/1/link_layer"] = file("Ethernet")
 		class[link] = file("added")
 		require.False(t, served("added"))
 		time.Sleep(devicesMaxAge)
@@ -108,6 +115,7 @@ func TestPortsAreCachedBriefly(t *testing.T) {
 		class["infiniband/new1/node_type"] = file("1: CA")
 		v.Invalidate()
 		require.False(t, served("late"))
+		class["infiniband/new1/ports/1/link_layer"] = file("Ethernet")
 		class["infiniband/new1/ports/1/gid_attrs/ndevs/0"] = file("late")
 		require.True(t, served("late"), "a device without ports is not cached")
 	})
