@@ -73,15 +73,20 @@ func (a *advertiser) addresses() []probe.Address {
 	if a.list != nil && time.Since(a.listedAt) <= addressesLifetime {
 		return a.list
 	}
-	a.list = nil
+	bindings := slices.DeleteFunc(slices.Clone(a.bindings()), func(b dial.Attempt) bool { return b.Err != nil })
 	devices := make(map[provider.Provider][]provider.Device)
-	for _, b := range a.bindings() {
-		if b.Err != nil {
+	for _, b := range bindings {
+		if devices[b.Provider] != nil {
 			continue
 		}
-		if devices[b.Provider] == nil {
-			devices[b.Provider], _ = b.Provider.Devices() // after an error there is nothing to advertise
+		var err error
+		devices[b.Provider], err = b.Provider.Devices()
+		if isFailure(err) && a.list != nil {
+			return a.list // a peer would take a shorter list to mean that addresses have gone
 		}
+	}
+	a.list = nil
+	for _, b := range bindings {
 		a.addBindingLocked(b, devices[b.Provider])
 	}
 	a.listedAt = time.Now()

@@ -53,6 +53,8 @@ type Binder[S Socket] struct {
 	mu        sync.Mutex
 	providers []verbs.Provider
 	bindings  []*binding[S]
+	// outdated means that the last listing of some provider's addresses failed.
+	outdated bool
 	// snapshot is a copy of bindings that can be read without mu.
 	snapshot atomic.Pointer[[]dial.Attempt]
 }
@@ -194,17 +196,44 @@ func (b *Binder[S]) followChanges(ctx context.Context, mustPoll bool) {
 func (b *Binder[S]) hasFailure() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.anyLocked(isFailure)
+	return b.outdated || b.anyLocked(isFailure)
 }
 
 // isFailure reports whether a binding's error is worth reporting and retrying. A
 // missing device is not: it is normal, and its arrival is announced. Other causes,
 // such as a port in use, may pass without any announcement.
-func isFailure(err error) bool { return err != nil && !errors.Is(err, verbs.ErrNoDevice) }
+func isFailure(err error) bool {
+	return err != nil && (!errors.Is(err, verbs.ErrNoDevice) || verbs.Retryable(err))
+}
 
 // reconcileLocked closes and opens sockets until the bindings match planTargets.
 func (b *Binder[S]) reconcileLocked() {
-	targets := planTargets(b.providers, b.addr.Addr())
+	// Whether software may have an adapter's address shows only when the adapter tries it.
+	before := b.refusedLocked()
+	b.applyPlanLocked()
+	if !slices.Equal(before, b.refusedLocked()) {
+		b.applyPlanLocked()
+	}
+}
+
+// refusedLocked returns the addresses of the bindings that are refused.
+func (b *Binder[S]) refusedLocked() []netip.Addr {
+	var addrs []netip.Addr
+	for _, bd := range b.bindings {
+		if bd.refused {
+			addrs = append(addrs, bd.addr)
+		}
+	}
+	return addrs
+}
+
+func (b *Binder[S]) applyPlanLocked() {
+	current := make([]target, len(b.bindings))
+	for i, bd := range b.bindings {
+		current[i] = bd.target
+	}
+	targets, complete := planTargets(b.providers, b.addr.Addr(), current)
+	b.outdated = !complete
 	// Unbinding comes first, because a new device may need the port that software has.
 	for _, bd := range b.bindings {
 		wanted := slices.ContainsFunc(targets, func(t target) bool { return t.err == nil && t.samePlace(bd.target) })
@@ -230,12 +259,12 @@ func (b *Binder[S]) bindingForLocked(t target) *binding[S] {
 		return previous
 	}
 	bd := &binding[S]{target: t}
-	if t.err != nil {
-		return bd
+	if t.err == nil {
+		b.bindLocked(bd)
 	}
-	b.bindLocked(bd)
 	// A failure that repeats on each retry is reported only once.
-	if isFailure(bd.err) && (previous == nil || previous.err.Error() != bd.err.Error()) {
+	worthReporting := isFailure(bd.err) || bd.refused
+	if worthReporting && (previous == nil || previous.err.Error() != bd.err.Error()) {
 		b.tracer.Bound(b.attempt(bd))
 	}
 	return bd
@@ -248,6 +277,8 @@ func (b *Binder[S]) bindLocked(bd *binding[S]) {
 		// The host may have no IPv6.
 		bd.socket, bd.err = b.open(bd.provider, netip.AddrPortFrom(netip.IPv4Unspecified(), port))
 	}
+	bd.err = verbs.ExplainShortage(bd.err)
+	bd.refused = ownsAddresses(bd.provider) && bd.err != nil && !isFailure(bd.err)
 	if bd.err == nil && port == 0 {
 		b.addr = netip.AddrPortFrom(b.addr.Addr(), bd.socket.Addr().Port())
 	}

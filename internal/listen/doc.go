@@ -4,7 +4,8 @@
 // An RDMA port number belongs to one provider and often to one address, so
 // listening on ":7471" takes many sockets. A binding is one of them: a provider,
 // an address, and either a socket or the reason why there is none. A [Binder]
-// keeps the bindings up to date as devices and addresses come and go.
+// keeps the bindings up to date as devices and addresses come and go. A provider whose
+// addresses cannot be listed for the moment keeps the bindings that it has.
 //
 // [Requests] passes connection requests to its caller, and answers probes from
 // package pathsel itself. [Streams] builds on it: it completes each handshake and

@@ -94,6 +94,13 @@ func (p *fakeProvider) setAddrs(addrs ...string) {
 	}
 }
 
+// failListing makes Devices fail with err, unless that is nil.
+func (p *fakeProvider) failListing(err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.devicesErr = err
+}
+
 func (p *fakeProvider) announce(kind verbs.ChangeKind) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -14,6 +14,8 @@ type target struct {
 	provider verbs.Provider
 	addr     netip.Addr // unspecified for a wildcard socket
 	err      error      // why there is no socket
+	// refused means that the provider lists addr, but has no device that can bind it.
+	refused bool
 }
 
 func (t *target) samePlace(other target) bool {
@@ -21,25 +23,32 @@ func (t *target) samePlace(other target) bool {
 }
 
 // ownsAddresses reports whether p can bind only the addresses of its devices, and
-// displaces later providers of its network from those.
+// displaces later providers of its network from those that it can bind.
 func ownsAddresses(p verbs.Provider) bool { return p.Backend() == provider.Adapter }
 
-// planTargets lists what should be bound now in order to listen on want. A provider
-// that has nothing to bind appears once, with the reason.
-func planTargets(providers []verbs.Provider, want netip.Addr) []target {
-	var targets []target
+// planTargets lists what should be bound now in order to listen on want, given what is.
+// A provider that has nothing to bind appears once, with the reason. complete is false
+// if some provider's addresses could not be listed. It then keeps those that it has.
+func planTargets(providers []verbs.Provider, want netip.Addr, current []target) (targets []target, complete bool) {
+	complete = true
 	owned := make(map[string][]netip.Addr) // by network
 	for _, p := range providers {
 		taken := owned[p.Network()]
 		// A wildcard socket would cover the addresses that are taken.
 		addrs, err := bindableAddrs(p, want, len(taken) == 0)
-		if ownsAddresses(p) {
-			owned[p.Network()] = append(taken, addrs...)
+		if isFailure(err) {
+			complete = false
+			addrs = addrsOf(current, p, func(t target) bool { return t.err == nil })
 		}
+		refused := addrsOf(current, p, func(t target) bool { return t.refused })
 		before := len(targets)
 		for _, addr := range addrs {
-			if !slices.Contains(taken, addr) {
-				targets = append(targets, target{provider: p, addr: addr})
+			if slices.Contains(taken, addr) {
+				continue
+			}
+			targets = append(targets, target{provider: p, addr: addr})
+			if ownsAddresses(p) && !slices.Contains(refused, addr) {
+				owned[p.Network()] = append(owned[p.Network()], addr)
 			}
 		}
 		if len(targets) > before {
@@ -48,9 +57,20 @@ func planTargets(providers []verbs.Provider, want netip.Addr) []target {
 		if err == nil {
 			err = fmt.Errorf("%w that has the address to itself", verbs.ErrNoDevice)
 		}
-		targets = append(targets, target{provider: p, addr: want, err: err})
+		targets = append(targets, target{provider: p, addr: want, err: verbs.ExplainShortage(err)})
 	}
-	return targets
+	return targets, complete
+}
+
+// addrsOf returns the addresses of those of p's targets that match.
+func addrsOf(targets []target, p verbs.Provider, match func(target) bool) []netip.Addr {
+	var addrs []netip.Addr
+	for _, t := range targets {
+		if t.provider == p && match(t) {
+			addrs = append(addrs, t.addr)
+		}
+	}
+	return addrs
 }
 
 // bindableAddrs returns the addresses that p must bind in order to listen on want.

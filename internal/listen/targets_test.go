@@ -56,7 +56,9 @@ func TestPlanTargets(t *testing.T) {
 		},
 	} {
 		var got []string
-		for _, target := range planTargets(tc.providers, ip(tc.want)) {
+		targets, complete := planTargets(tc.providers, ip(tc.want), nil)
+		assert.True(t, complete, name)
+		for _, target := range targets {
 			line := fmt.Sprint(verbs.Name(target.provider), " ", target.addr)
 			if target.err != nil {
 				assert.ErrorIs(t, target.err, verbs.ErrNoDevice, name)
@@ -71,7 +73,8 @@ func TestPlanTargets(t *testing.T) {
 func TestFailingToListDevicesIsNotAMissingDevice(t *testing.T) {
 	p := adapter("roce")
 	p.devicesErr = errors.New("permission denied")
-	targets := planTargets([]verbs.Provider{p}, wildcard.Addr())
+	targets, complete := planTargets([]verbs.Provider{p}, wildcard.Addr(), nil)
+	assert.False(t, complete)
 	require.Len(t, targets, 1)
 	assert.Equal(t, p.devicesErr, targets[0].err)
 }
