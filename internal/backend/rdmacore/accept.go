@@ -222,7 +222,7 @@ func (r *request) describeLocked(q *queuePair, classRoute *ffi.PathRec) (adjustA
 	info.Local, info.Remote = r.local, r.remote
 	info.Path = provider.Path{
 		Provider:  l.provider,
-		Device:    q.dev.name,
+		Device:    q.dev.currentName(),
 		Port:      int(q.id.raw.Port),
 		Interface: l.iface,
 		Local:     r.local.Addr(),

@@ -3,7 +3,6 @@
 package rdmacore
 
 import (
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"

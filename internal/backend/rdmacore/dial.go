@@ -64,7 +64,7 @@ func (p *Provider) acquireDeviceFor(ctx context.Context, path provider.Path) (*d
 			return nil, err
 		}
 	}
-	return acquireDevice(port, path.Local)
+	return acquireDeviceContext(ctx, port, path.Local)
 }
 
 // describeDialLocked fills in what is known of a connection before its handshake.
@@ -76,7 +76,7 @@ func (p *Provider) describeDialLocked(q *queuePair, path provider.Path) {
 	info.Remote = path.Remote
 	info.Path = path
 	info.Path.Provider = p
-	info.Path.Device, info.Path.Port = q.dev.name, int(q.id.raw.Port)
+	info.Path.Device, info.Path.Port = q.dev.currentName(), int(q.id.raw.Port)
 	p.describeRoute(&info.Path, q.id)
 	if p.network == InfiniBand {
 		info.SuggestedAckTimeout = qos.Timeout(qos.AckExponent(q.id.path().Lifetime))

@@ -74,7 +74,7 @@ func (r *reader) isNamesake(p Port) bool {
 func (v *Inventory) Find(ports []Port, iface string, addr netip.Addr) (_ Port, ok bool, _ error) {
 	r := v.newReader()
 	candidates := r.beneath(ports, iface)
-	if len(candidates) == 1 {
+	if len(candidates) == 1 && r.err == nil {
 		return candidates[0], true, nil
 	}
 	// Of a bond's members, only those in use have the address as a GID. The GID is also

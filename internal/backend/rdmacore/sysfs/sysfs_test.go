@@ -1,7 +1,12 @@
 package sysfs
 
 import (
+	"errors"
+	"io/fs"
 	"net/netip"
+	"os"
+	"path/filepath"
+	"syscall"
 	"testing"
 	"testing/fstest"
 	"testing/synctest"
@@ -26,6 +31,7 @@ func fakeTree() fstest.MapFS {
 		"infiniband/mlx5_0/ports/1/gids/1":            "fe80:0000:0000:0000:0000:0000:0000:0000",
 		"infiniband/mlx5_0/ports/2/link_layer":        "Ethernet",
 		"infiniband/mlx5_0/ports/2/gid_attrs/ndevs/0": "eth0",
+		"infiniband/mlx5_0/ports/2/gids/0":            "fe80:0000:0000:0000:0202:c9ff:fe00:0002",
 		"infiniband/cxgb4_0/node_type":                "4: RNIC",
 		"infiniband/cxgb4_0/ports/2/link_layer":       "Ethernet",
 		"infiniband/cxgb4_0/device/net/eth1/dev_port": "0",
@@ -119,4 +125,88 @@ func TestPortsAreCachedBriefly(t *testing.T) {
 		class["infiniband/new1/ports/1/gid_attrs/ndevs/0"] = file("late")
 		require.True(t, served("late"), "a device without ports is not cached")
 	})
+}
+
+// A failingFS fails the nth file that is opened.
+type failingFS struct {
+	files     fs.FS
+	n, opened int
+	err       error
+}
+
+func (f *failingFS) Open(name string) (fs.File, error) {
+	f.opened++
+	if f.opened == f.n {
+		return nil, &fs.PathError{Op: "open", Path: name, Err: f.err}
+	}
+	return f.files.Open(name)
+}
+
+// Stat needs no descriptor.
+func (f *failingFS) Stat(name string) (fs.FileInfo, error) { return fs.Stat(f.files, name) }
+
+func TestNoFailedReadIsTakenForAnAnswer(t *testing.T) {
+	type answers struct {
+		listing Listing
+		port    Port
+		gids    []netip.Addr
+		active  bool
+	}
+	ask := func(v *Inventory) (a answers, err error) {
+		var errs [4]error
+		a.listing, errs[0] = v.List()
+		if errs[0] != nil {
+			return a, errs[0]
+		}
+		a.port, _, errs[1] = v.Find(a.listing.Ports, "bond0.7", netip.MustParseAddr("10.0.0.1"))
+		a.gids, errs[2] = v.GIDs(a.port)
+		a.active, errs[3] = v.Active(a.port)
+		return a, errors.Join(errs[:]...)
+	}
+	counter := &failingFS{files: fakeTree()}
+	want, err := ask(New(counter))
+	require.NoError(t, err)
+	require.Greater(t, counter.opened, 20)
+
+	for n := 1; n <= counter.opened; n++ {
+		v := New(&failingFS{files: fakeTree(), n: n, err: syscall.EMFILE})
+		_, err := ask(v)
+		require.ErrorIs(t, err, syscall.EMFILE, n)
+		require.NotErrorIs(t, err, verbs.ErrNoDevice, n)
+		got, err := ask(v)
+		require.NoError(t, err, n)
+		require.Equal(t, want, got, "after failure %d", n)
+	}
+}
+
+func TestRoCEDeviceOf(t *testing.T) {
+	const port = "infiniband/mlx5_0/ports/2/"
+	class := fakeTree()
+	class["infiniband/mlx5_0/device/driver"] = &fstest.MapFile{Mode: fs.ModeSymlink, Data: []byte("../drivers/mlx5_core")}
+	class[port+"gids/1"] = file("::")
+	class[port+"gids/2"] = file("::ffff:10.0.0.9")
+	class[port+"gid_attrs/ndevs/2"] = file("net1")
+	deviceOf := func(iface, addr string) string {
+		name, driver, err := New(class).RoCEDeviceOf(iface, netip.MustParseAddr(addr))
+		require.NoError(t, err)
+		return name + " " + driver
+	}
+	require.Equal(t, "mlx5_0 mlx5_core", deviceOf("bond0.7", "10.0.0.1"))
+	require.Equal(t, "mlx5_0 mlx5_core", deviceOf("net1", "10.0.0.9"), "a macvlan in a container")
+	require.Equal(t, " ", deviceOf("net1", "10.0.0.1"), "another container's interface has the name")
+	require.Equal(t, " ", deviceOf("eth2", "10.0.0.1"), "iWARP")
+
+	class["net/eth0/address"] = file("00:02:c9:00:00:02")
+	require.Equal(t, "mlx5_0 mlx5_core", deviceOf("eth0", "10.0.0.1"))
+	class["net/eth0/address"] = file("02:42:ac:11:00:05")
+	require.Equal(t, " ", deviceOf("eth0", "10.0.0.1"), "a container's eth0 is not the host's")
+
+	name, _, err := New(fstest.MapFS{}).RoCEDeviceOf("eth0", netip.MustParseAddr("10.0.0.1"))
+	require.NoError(t, err)
+	require.Empty(t, name)
+}
+
+func TestAMissingSysfsIsNamed(t *testing.T) {
+	_, err := New(os.DirFS(filepath.Join(t.TempDir(), "class"))).List()
+	require.ErrorContains(t, err, "/sys is not mounted")
 }
