@@ -71,7 +71,9 @@ func causeOf(err error, outranked bool) cause {
 		c.stage = staged.Stage
 		c.text = strings.TrimPrefix(c.text, string(staged.Stage)+": ")
 	}
-	switch r := rankOf(err); {
+	switch r, shortage := rankOf(err), verbs.DescriptorShortage(err); {
+	case shortage != nil: // it does not matter which call came upon it
+		return cause{text: verbs.ExplainShortage(shortage).Error()}
 	case outranked && r == rankUnreachable:
 		c.text = verbs.ErrUnreachable.Error()
 	case outranked && r == rankNoListener:

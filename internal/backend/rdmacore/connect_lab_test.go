@@ -25,6 +25,11 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
+var (
+	vlanAddr   = netip.MustParseAddr("198.18.77.1")
+	prohibited = netip.MustParseAddr("198.18.1.99")
+)
+
 func TestLabConnecting(t *testing.T) {
 	if !lab.InGuest(t, 1, adapters.Layer(t)) {
 		return
@@ -43,10 +48,18 @@ func TestLabConnecting(t *testing.T) {
 		require.Regexp(t, "FlowLabel is not in force: bnxt_re", newDialer(t, path, verbs.Options{}).Info().Unapplied)
 	})
 	adapters.Each(t, []adapters.Profile{adapters.Plain}, func(t *testing.T, _ adapters.Profile) {
+		// Each command costs a second, so one sets up for all of these.
+		guest := lab.Guest(t, 1)
+		guest.Run(t, `ip -batch - <<END
+			link add vlan77 link %s up type vlan id 77 egress-qos-map 0:1 6:5
+			address add %v/24 dev vlan77
+			rule add to %v prohibit
+END`, lab.RXE1.Interface(), vlanAddr, prohibited)
+		defer guest.Run(t, "ip link delete vlan77 && ip rule delete to %v prohibit", prohibited)
 		t.Run("NoFreePort", checkNoFreePort)
 		t.Run("BadRoutes", checkBadRoutes)
-		t.Run("AddressRemoved", checkAddressRemoved)
 		t.Run("AcceptorsClass", checkAcceptorsClass)
+		t.Run("AddressRemoved", checkAddressRemoved)
 	})
 }
 
@@ -159,9 +172,9 @@ func checkNoFreePort(t *testing.T) {
 	const setting = "/proc/sys/net/ipv4/ip_local_port_range" // the guest's
 	usual, err := os.ReadFile(setting)
 	require.NoError(t, err)
-	require.NoError(t, os.WriteFile(setting, []byte("50000 50002"), 0))
+	require.NoError(t, os.WriteFile(setting, []byte("50000 50003"), 0))
 	defer func() { require.NoError(t, os.WriteFile(setting, usual, 0)) }()
-	for range 4 {
+	for range 5 {
 		var qp verbs.QP
 		qp, err = path.Provider.(*Provider).NewQP(t.Context(), path, conformance.Config())
 		if err != nil {
@@ -177,30 +190,15 @@ func checkNoFreePort(t *testing.T) {
 // The kernel gives a prohibited route the number that it gives a process whose user has changed.
 func checkBadRoutes(t *testing.T) {
 	path := listenOn(t, lab.RXE1).path(t)
-	path.Remote = netip.MustParseAddrPort("[fd00:99::1]:9")
-	path.Local = lab.Guest(t, 1).Addr6(lab.RXE1)
-	lab.Guest(t, 1).Run(t, "ip -6 rule add to fd00:99::1 prohibit")
-	defer lab.Guest(t, 1).Run(t, "ip -6 rule delete to fd00:99::1 prohibit")
+	path.Remote = netip.AddrPortFrom(prohibited, 9)
 	_, err := path.Provider.(*Provider).NewQP(t.Context(), path, conformance.Config())
 	require.ErrorIs(t, err, verbs.ErrUnreachable)
 	require.ErrorContains(t, err, "its route is prohibited")
 }
 
-// addVLAN gives guest 1 the address on a new interface over rxe1's, which it returns.
-func addVLAN(t *testing.T, addr netip.Addr, options string) string {
-	const name = "vlan77"
-	guest := lab.Guest(t, 1)
-	guest.Run(t, "ip link add %s link %s up type vlan id 77 %s && ip address add %v/24 dev %[1]s",
-		name, lab.RXE1.Interface(), options, addr)
-	t.Cleanup(func() { guest.Run(t, "ip link delete %s", name) })
-	return name
-}
-
 func checkAddressRemoved(t *testing.T) {
-	addr := netip.MustParseAddr("198.18.77.1")
-	iface := addVLAN(t, addr, "")
-	client, _ := listenAt(t, RoCE, addr).connect(t, verbs.Params{}, verbs.Options{})
-	lab.Guest(t, 1).Run(t, "ip address delete %v/24 dev %s", addr, iface)
+	client, _ := listenAt(t, RoCE, vlanAddr).connect(t, verbs.Params{}, verbs.Options{})
+	lab.Guest(t, 1).Run(t, "ip address delete %v/24 dev vlan77", vlanAddr)
 	require.NoError(t, client.PostSend([]verbs.SendWR{{Op: verbs.OpWrite, Flags: verbs.Signaled}}))
 	q := client.(*queuePair)
 	require.Eventually(t, func() bool {
@@ -213,8 +211,6 @@ func checkAddressRemoved(t *testing.T) {
 
 // Adapters take a packet's VLAN priority from the service level.
 func checkAcceptorsClass(t *testing.T) {
-	addr := netip.MustParseAddr("198.18.78.1")
-	addVLAN(t, addr, "egress-qos-map 0:1 2:5 4:5 6:5")
 	const class = qos.Class(4)   // Linux gives this DSCP the priority 6, and the default one 0
 	var levels [256]atomic.Int32 // by traffic class
 	intercept(t, ffi.Symbol("ibv_modify_qp"), func(args [3]uintptr, call func() uintptr) uintptr {
@@ -223,7 +219,7 @@ func checkAcceptorsClass(t *testing.T) {
 		}
 		return call()
 	})
-	_, server := listenAt(t, RoCE, addr).connect(t, verbs.Params{}, verbs.Options{Class: class})
+	_, server := listenAt(t, RoCE, vlanAddr).connect(t, verbs.Params{}, verbs.Options{Class: class})
 	require.True(t, server.Info().ClassApplied)
 	require.EqualValues(t, 1, levels[0].Load(), "the dialer's")
 	require.EqualValues(t, 5, levels[class.TrafficClass()].Load(), "the acceptor's")
