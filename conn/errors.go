@@ -100,8 +100,8 @@ type AttemptsError struct {
 	Attempts []Attempt
 }
 
-// Error lists the attempts, the most informative first. It leaves out providers
-// that have no device, unless there are no others.
+// Error gives the first few causes, the most informative first, each with the attempts
+// that had it. It leaves out providers that have no device, unless there are no others.
 func (e *AttemptsError) Error() string { return e.internal().Error() }
 
 // Unwrap returns the most informative errors.

@@ -239,9 +239,11 @@ func (r *request) describeLocked(q *queuePair, classRoute *ffi.PathRec) (adjustA
 		info.Path.Ethernet = &provider.EthernetPath{}
 		info.PeerClass = classOf(q.id.path().TrafficClass)
 		if classRoute != nil {
-			adjustAH = func(ah *ffi.AHAttr) { ah.TrafficClass, ah.SL = classRoute.TrafficClass, classRoute.SL }
-		} else {
-			whyNot = "the kernel gave no route for it, so the dialer's class is used"
+			adjustAH = func(ah *ffi.AHAttr) { ah.TrafficClass, ah.SL = class.TrafficClass(), classRoute.SL }
+		} else if class != qos.DefaultClass {
+			adjustAH = func(ah *ffi.AHAttr) { ah.TrafficClass = class.TrafficClass() }
+			info.Unapplied = append(info.Unapplied,
+				"Class's VLAN priority is not in force: the kernel gave no route for it, so the dialer's is used")
 		}
 	case IWARP:
 		info.Path.Ethernet = &provider.EthernetPath{}

@@ -155,6 +155,8 @@ func (id *cmID) resolveAddr(ctx context.Context, local netip.Addr, remote netip.
 	case errno == 0:
 	case errno == syscall.EACCES && !id.isLockedOut():
 		return unreachableFor("its route is prohibited")
+	case errno == syscall.EPERM:
+		return unreachableFor("an IPsec policy of this host blocks it")
 	case id.dev.refusesCalls(errno):
 		return id.dev.callError("rdma_resolve_addr", errno)
 	case errno == syscall.EADDRNOTAVAIL:
