@@ -130,7 +130,8 @@ const DefaultBacklog = 1024
 // A Listener receives connection requests.
 type Listener interface {
 	// Next waits for a request. A handshake that fails is never Next's error:
-	// it fails only with ctx's error, net.ErrClosed or ErrDeviceRemoved.
+	// it fails only with ctx's error, net.ErrClosed, ErrDeviceRemoved or, if the
+	// device no longer serves the address, ErrNoDevice.
 	Next(ctx context.Context) (Request, error)
 	// Addr returns the address and port that are bound.
 	Addr() netip.AddrPort

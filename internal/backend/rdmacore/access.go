@@ -3,7 +3,6 @@
 package rdmacore
 
 import (
-	"cmp"
 	"fmt"
 	"sync/atomic"
 
@@ -29,38 +28,25 @@ func checkAccess() error {
 	if accessChecked.Load() {
 		return nil
 	}
-	libraries, err := loadLibraries()
-	for _, library := range libraries {
-		err = cmp.Or(err, library.Err)
+	for _, library := range ffi.Load() {
+		if library.Err != nil {
+			return library.Err
+		}
 	}
-	if err == nil {
-		err = checkCMNode()
-	}
+	err := checkCMNode()
 	accessChecked.Store(err == nil)
 	return err
-}
-
-// loadLibraries returns a finding for each library, or an error if it cannot try them now.
-func loadLibraries() ([]Finding, error) {
-	if err := checkSpareDescriptors("load rdma-core"); err != nil {
-		return nil, err
-	}
-	var findings []Finding
-	for _, library := range ffi.Load() {
-		findings = append(findings, Finding(library))
-	}
-	return findings, nil
 }
 
 // checkSpareDescriptors returns EMFILE or ENFILE unless a few descriptors are free, which
 // is fewer than a device needs. rdma-core takes a file that it cannot open for one that
 // is not there, and looks for its drivers only once.
-func checkSpareDescriptors(purpose string) error {
+func checkSpareDescriptors(device string) error {
 	const spare = 4
 	for range spare {
 		fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
 		if verbs.DescriptorShortage(err) != nil {
-			return fmt.Errorf("%w: cannot %s", err, purpose)
+			return fmt.Errorf("%w: cannot open %s", err, device)
 		}
 		if err == nil {
 			defer unix.Close(fd)
@@ -106,8 +92,9 @@ func checkVerbsNode(device, node string) Finding {
 
 // inspectAccess fills in the libraries, the device files and the memory figures.
 func (d *Diagnosis) inspectAccess(ports []sysfs.Port) {
-	libraries, err := loadLibraries()
-	d.Libraries, d.Err = libraries, cmp.Or(d.Err, verbs.ExplainShortage(err))
+	for _, library := range ffi.Load() {
+		d.Libraries = append(d.Libraries, Finding{library.Name, verbs.ExplainShortage(library.Err)})
+	}
 	d.Nodes = []Finding{{Name: cmNode, Err: checkCMNode()}}
 	for i, p := range ports {
 		if i == 0 || ports[i-1].Device != p.Device {

@@ -164,7 +164,7 @@ func (d *device) noDeviceError(addr netip.Addr) error {
 	if _, err := host.ask(addr); errors.Is(err, syscall.ENODEV) {
 		return verbs.Transient(fmt.Errorf("%w: %v has just left %s", verbs.ErrNoDevice, addr, d.name))
 	}
-	if err := checkSpareDescriptors("open " + d.name); err != nil {
+	if err := checkSpareDescriptors(d.name); err != nil {
 		return err
 	}
 	return fmt.Errorf("%w: librdmacm cannot open %s a second time; raise hca_handle in the cgroup's rdma.max, "+

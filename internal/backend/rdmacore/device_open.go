@@ -41,11 +41,10 @@ func (d *device) has(port sysfs.Port) bool {
 
 // currentName returns the device's name, which may have changed since it was opened.
 func (d *device) currentName() string {
-	ports, _ := host.sysfs.Ports() // after an error the old name has to do
-	if i := slices.IndexFunc(ports, d.has); i >= 0 && !d.removed() {
-		return ports[i].Device
+	if d.removed() { // another device may have its file by now
+		return d.name
 	}
-	return d.name
+	return cmp.Or(host.sysfs.NameOf(d.node), d.name)
 }
 
 // acquireDevice returns a reference to the device of a port that holds addr.
@@ -160,7 +159,7 @@ func (d *device) open() error {
 		d.paddingCQ = createPaddingCQ(d.ctx)
 	}
 	// The first channel makes librdmacm list the devices, and try the kernel's features.
-	if err := checkSpareDescriptors("open " + d.name); err != nil {
+	if err := checkSpareDescriptors(d.name); err != nil {
 		return err
 	}
 	channel, errno := ffi.CreateEventChannel()
@@ -175,7 +174,7 @@ func (d *device) open() error {
 }
 
 func (d *device) openContext() error {
-	if err := checkSpareDescriptors("open " + d.name); err != nil {
+	if err := checkSpareDescriptors(d.name); err != nil {
 		return err
 	}
 	ctx, errno := ffi.OpenDevice(cmp.Or(d.node, d.name))

@@ -12,10 +12,11 @@
 //
 // # Files
 //
-//   - Ports and paths: provider, ports, watch, hotplug, diagnose, access.
-//   - Open devices: device, device_events, reader, borrowed, domain, memlock.
+//   - Ports and paths: provider, ports, locate, watch, hotplug, diagnose, release, access.
+//   - Open devices: device, device_open, device_events, device_bindings, reader,
+//     borrowed, credentials, domain, memlock.
 //   - Connection management: cmid, handshake, resolve, routes, pathrecord, dial,
-//     listen, accept, establish, settings.
+//     listen, accept, establish, settings, depths, mtu, refusal, localaddr.
 //   - Connected queue pairs: qp, creation, limits, queuesize, queuememory, post,
 //     sendqueue, poll, cq, teardown, status, failure.
 //   - Liveness: watchdog, liveness, transport, proof, delivery.
@@ -29,7 +30,7 @@
 //
 //	request.mu, queuePair.mu, pollMu, sendMu, recvMu, causeMu
 //	datagramQP.sendMu, recvMu
-//	openDevices, contextsMu, device.mu
+//	openDevices, device.mu
 //	device.cmEventsMu, contextsMu
 //	device.cmEventsMu, request.mu
 //	device.asyncEventsMu, watcher.mu
@@ -37,13 +38,14 @@
 //
 // device.mu, domain.mu, listener.mu, handshake.mu, causeMu and staleMu are
 // innermost: no other of these locks is taken while one is held. No function
-// releases a lock that its caller holds.
+// releases a lock that its caller holds. No lock is held while a device opens or closes.
 //
 // # Goroutines
 //
 // An open device has three, which read its events (device_events.go), and each
 // Watch has one for hotplug messages. A queue pair has none: the goroutine that
-// calls Wait polls, and timers run the watchdog. Short-lived goroutines tear down
+// calls Wait polls, and timers run the watchdog. Short-lived goroutines open a
+// device, find the port of an address, check that listeners are still on it, tear down
 // a failed queue pair, evict the resources of a removed device, resolve a shared
 // route, cancel a SIDR request, ask a device how far it has got, and
 // run the waits in quirks_siw*.go.

@@ -3,9 +3,12 @@
 package ffi
 
 import (
+	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
+	"syscall"
 
 	"github.com/ebitengine/purego"
 
@@ -110,6 +113,10 @@ func libraries() []library {
 
 func (l library) load() error {
 	handle, err := purego.Dlopen(l.name, purego.RTLD_NOW|purego.RTLD_LOCAL)
+	// The loader gives only text. That for ENFILE begins the same.
+	if err != nil && strings.Contains(err.Error(), "Too many open files") {
+		return fmt.Errorf("%w: cannot load %s", syscall.EMFILE, l.name)
+	}
 	if err != nil {
 		return fmt.Errorf("%w: cannot load %s (%w); install %s", verbs.ErrNoDevice, l.name, err, l.packages)
 	}
@@ -129,25 +136,37 @@ type LoadResult struct {
 	Err  error
 }
 
-var sharedCM bool
-
-var load = sync.OnceValue(func() (results []LoadResult) {
+var sharedCM = sync.OnceValue(func() bool {
 	const noLoad = 4 // RTLD_NOLOAD
 	_, err := purego.Dlopen(CMLibrary, purego.RTLD_NOW|noLoad)
-	sharedCM = err == nil
-	for _, l := range libraries() {
-		results = append(results, LoadResult{Name: l.name, Err: l.load()})
-	}
-	return results
+	return err == nil
 })
 
-// Load loads the libraries, once, and returns a result for each. No C function
-// may be called unless every library was loaded.
-func Load() []LoadResult { return load() }
+var loaded struct {
+	sync.Mutex
+	results []LoadResult
+}
+
+// Load loads the libraries, and returns a result for each. It tries again only if it
+// lacked descriptors. No C function may be called unless every library was loaded.
+func Load() []LoadResult {
+	loaded.Lock()
+	defer loaded.Unlock()
+	lackedDescriptors := func(r LoadResult) bool { return errors.Is(r.Err, syscall.EMFILE) }
+	if loaded.results != nil && !slices.ContainsFunc(loaded.results, lackedDescriptors) {
+		return loaded.results
+	}
+	sharedCM() // which only shows before the first attempt
+	loaded.results = nil
+	for _, l := range libraries() {
+		loaded.results = append(loaded.results, LoadResult{Name: l.name, Err: l.load()})
+	}
+	return loaded.results
+}
 
 // CMIsShared reports whether other code in this process had loaded librdmacm
 // before Load did.
-func CMIsShared() bool { return sharedCM }
+func CMIsShared() bool { return sharedCM() }
 
 // Symbol returns the variable that holds the address of a C function, or nil if
 // the function is not one that Load looks up. Tests intercept calls by changing it.

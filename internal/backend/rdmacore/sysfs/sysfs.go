@@ -106,6 +106,12 @@ func (v *Inventory) Nodes() ([]string, error) {
 	return slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, "uverbs") }), err
 }
 
+// NameOf returns the present name of the device that has a file in /dev/infiniband, or
+// "" if that is unknown.
+func (v *Inventory) NameOf(node string) string {
+	return v.newReader().file("infiniband_verbs", node, "ibdev")
+}
+
 // list returns the names in a class. It needs no descriptor if there is no such class.
 func (v *Inventory) list(class string) ([]string, error) {
 	if v.lacks(class) {
