@@ -120,8 +120,11 @@ func RegMR(pd, addr uintptr, length int, access uintptr) (*MR, syscall.Errno) {
 	return At[MR](mr), errno
 }
 
+// deregisterCalls are apart from memoryCalls, so that no Close waits behind registrations.
+var deregisterCalls = make(Limiter, 4)
+
 // DeregMR calls ibv_dereg_mr.
-func DeregMR(mr *MR) syscall.Errno { return lib.deregMR.callWith(memoryCalls, AddressOf(mr)) }
+func DeregMR(mr *MR) syscall.Errno { return lib.deregMR.callWith(deregisterCalls, AddressOf(mr)) }
 
 // CreateCompChannel calls ibv_create_comp_channel.
 func CreateCompChannel(ctx *Context) (*CompChannel, syscall.Errno) {
