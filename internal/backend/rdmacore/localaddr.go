@@ -5,7 +5,6 @@ package rdmacore
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"syscall"
 
@@ -47,6 +46,26 @@ func hostHasAddr(addr netip.Addr) (bool, error) {
 	return err == nil, err
 }
 
+// linkState asks the kernel about one interface. That needs no netlink, and costs the same
+// however many interfaces there are.
+func linkState(name string) (running bool, mtu int, err error) {
+	request, err := unix.NewIfreq(name)
+	if err != nil {
+		return false, 0, err
+	}
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return false, 0, err
+	}
+	defer unix.Close(fd)
+	if err := unix.IoctlIfreq(fd, unix.SIOCGIFFLAGS, request); err != nil {
+		return false, 0, err
+	}
+	running = request.Uint16()&unix.IFF_RUNNING != 0
+	err = unix.IoctlIfreq(fd, unix.SIOCGIFMTU, request)
+	return running, int(request.Uint32()), err
+}
+
 // addrNotAvailableError describes the connection manager's EADDRNOTAVAIL for port 0 of
 // addr. rdma_translate_ip gives it for the address, and cma_alloc_any_port for the port.
 func addrNotAvailableError(addr netip.Addr) error {
@@ -70,14 +89,14 @@ func findLocalFault(cause error, info *verbs.Info) error {
 	if has, err := hostHasAddr(path.Local); err == nil && !has {
 		return localFaultf("the local address %v was removed", path.Local)
 	}
-	iface, err := net.InterfaceByName(path.Interface)
+	running, mtu, err := linkState(path.Interface)
 	if err != nil {
 		return nil
 	}
-	if iface.Flags&net.FlagRunning == 0 {
+	if !running {
 		return localFaultf("the local interface %s went down", path.Interface)
 	}
-	if limit := maxPayload(RoCE, iface.MTU); path.Provider.Network() == RoCE && path.MTU.Value > limit {
+	if limit := maxPayload(RoCE, mtu); path.Provider.Network() == RoCE && path.MTU.Value > limit {
 		return localFaultf("the connection's MTU is %d, and %s carries only %d; give both hosts one MTU",
 			path.MTU.Value, path.Interface, limit)
 	}
