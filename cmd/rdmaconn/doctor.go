@@ -28,12 +28,13 @@ func newDoctor() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor [ADDRESS]",
 		Short: "Find what keeps this host from RDMA, and say what to do",
-		Long: `doctor checks the build, the libraries, the device nodes, lockable memory, each
-port with its addresses and MTU, socket buffers and UDP port 4791. Given a
-listener's address, it also times a round trip through each provider.
+		Long: `doctor opens each device, and on each of its interfaces it listens, makes a queue
+pair and registers memory. It checks the build, the libraries, the device nodes,
+the process's limits, addresses, MTUs, socket buffers, iwpmd and UDP port 4791.
+Given a listener's address, it also times a round trip through each provider.
 
 It changes nothing, and the listener's application sees no connection. It exits
-with 1 if something that is there cannot be used, or if nothing reaches the peer.
+with 1 if no adapter that is there can be used, or if nothing reaches the peer.
 Run it as the user, and in the container, that will run your program.`,
 		Example: `  rdmaconn doctor
   rdmaconn doctor --json storage:7471`,

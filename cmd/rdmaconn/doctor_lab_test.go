@@ -23,6 +23,8 @@ func TestLabDoctor(t *testing.T) {
 		out := client.Run(t, "%s doctor --timeout 20s %v:%s", rdmaconn, server.Addr(lab.SIW), port)
 		require.Regexp(t, `\nok +addresses rxe1:1 rail1: \[198.18.1.12 fd00:1::12\], each with a GID`, out)
 		require.Regexp(t, `\nnote +software RoCE UDP port 4791: is taken on every address`, out)
+		require.Regexp(t, `\nok +trial rxe1:1 rail1: listens, makes a queue pair and registers memory`, out)
+		require.Regexp(t, `\nok +trial siw3:1 rail3: `, out)
 		require.Regexp(t, `\nok +peer iwarp/adapter: round trip`, out)
 		require.NotContains(t, out, "warning")
 	})
@@ -30,6 +32,33 @@ func TestLabDoctor(t *testing.T) {
 	t.Run("ReachesRXEWithoutC", func(t *testing.T) {
 		out := client.Run(t, "%s ping --backend adapter --failure-timeout 1m -c 2 %v:%s", rdmaconn, server.Addr(lab.RXE1), port)
 		require.Contains(t, out, "over roce/adapter on rxe1")
+	})
+
+	// after runs doctor in a mount namespace that setup has changed.
+	after := func(t *testing.T, setup string) (string, error) {
+		return client.Try(t, "unshare -m bash -ec %s", lab.Quote(setup+"; "+rdmaconn+" doctor"))
+	}
+
+	t.Run("NoDriverLibrary", func(t *testing.T) {
+		out, err := after(t, "mount -t tmpfs none /etc/libibverbs.d")
+		require.ErrorIs(t, err, lab.ExitStatus(exitFailure))
+		require.Regexp(t, `\nfailure +device rxe1: libibverbs has no driver for rxe1\n +-> install ibverbs-providers`, out)
+	})
+
+	// As under a devices cgroup, the files' modes allow what open refuses.
+	t.Run("FilesCannotBeOpened", func(t *testing.T) {
+		out, err := after(t, "mount --bind -o nodev /dev/infiniband /dev/infiniband")
+		require.ErrorIs(t, err, lab.ExitStatus(exitFailure))
+		require.Regexp(t, `\nfailure +device node /dev/infiniband/uverbs\d+: .*permission denied\n +-> `, out)
+	})
+
+	t.Run("OneDeviceOfThree", func(t *testing.T) {
+		out, err := after(t, `node=$(grep -lx rxe1 /sys/class/infiniband_verbs/*/ibdev | cut -d/ -f5)
+			mount -t tmpfs none /mnt; cp -a /dev/infiniband/{rdma_cm,$node} /mnt; mount --bind /mnt /dev/infiniband`)
+		require.NoError(t, err, out)
+		require.Regexp(t, `\nok +trial rxe1:1`, out)
+		require.Regexp(t, `\nnote +device node /dev/infiniband/uverbs\d+: .* is missing`, out)
+		require.NotRegexp(t, `\n(warning|failure)`, out)
 	})
 
 	t.Run("Container", func(t *testing.T) {

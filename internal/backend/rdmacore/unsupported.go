@@ -58,3 +58,9 @@ func (p *Provider) ResolveGIDs(context.Context, provider.Path) (provider.Path, e
 func (p *Provider) KernelPath(context.Context, provider.Path, qos.Class) (provider.Path, error) {
 	return provider.Path{}, errBuild
 }
+
+// QueueMemory returns how many bytes the queues of one connection lock on the named device.
+func QueueMemory(string, verbs.QPConfig) (int64, error) { return 0, errBuild }
+
+// HasRoCEDatagrams reports whether the libraries are new enough for datagrams on RoCE.
+func HasRoCEDatagrams() bool { return false }

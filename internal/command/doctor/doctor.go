@@ -1,12 +1,14 @@
 // Package doctor finds what keeps a host from using RDMA, or from using it well,
-// and says what to do about it. It changes nothing.
+// and says what to do about it. It leaves nothing changed.
 //
-// host.go gathers facts about this host and checks them, with port.go for each port and
-// udp_linux.go for software RoCE's sockets. peer.go probes a listener, with one goroutine
-// for each provider. The package has no locks.
+// host.go gathers facts about this host, with trial.go, which uses each device, and
+// system_linux.go. access.go, port.go, process.go and software.go turn the facts into
+// findings. peer.go probes a listener, with one goroutine for each provider. The package
+// has no locks.
 package doctor
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 
@@ -47,9 +49,27 @@ func (c check) ok(format string, args ...any) Finding { return c.found(OK, "", f
 // failed returns a finding for err. The library's errors may have a remedy after their last
 // semicolon. If err has one, it is used in place of the remedy given.
 func (c check) failed(status Status, remedy string, err error) Finding {
-	detail := strings.TrimPrefix(err.Error(), verbs.ErrNoDevice.Error()+": ")
+	detail := detailOf(verbs.ExplainShortage(err))
 	if i := strings.LastIndex(detail, "; "); i >= 0 {
 		detail, remedy = detail[:i], detail[i+2:]
 	}
 	return c.found(status, remedy, "%s", detail)
+}
+
+// outcome is like failed, but if err is nil it returns a passed check with the given detail.
+func (c check) outcome(status Status, remedy string, err error, passed string) Finding {
+	if err == nil {
+		return c.ok("%s", passed)
+	}
+	return c.failed(status, remedy, err)
+}
+
+// detailOf returns the text of err, with its cause first. It leaves out that there is no
+// device, since the finding is about one that is there.
+func detailOf(err error) string {
+	text := err.Error()
+	if staged, ok := errors.AsType[*verbs.StageError](err); ok {
+		text = strings.TrimPrefix(text, string(staged.Stage)+": ")
+	}
+	return strings.TrimPrefix(text, verbs.ErrNoDevice.Error()+": ")
 }

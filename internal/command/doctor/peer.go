@@ -53,7 +53,7 @@ func reach(p provider.Provider, paths []provider.Path, err error) []Finding {
 	if err == nil {
 		err = paths[0].Err
 	}
-	if _, noDevices := p.Devices(); noDevices != nil {
+	if _, listErr := p.Devices(); errors.Is(listErr, conn.ErrNoDevice) {
 		return nil
 	}
 	// An adapter that cannot reach the peer is worse than none: its speed is lost, and each
@@ -68,6 +68,8 @@ func reach(p provider.Provider, paths []provider.Path, err error) []Finding {
 func peerRemedy(p provider.Provider, err error) string {
 	_, unknownName := errors.AsType[*net.DNSError](err)
 	switch {
+	case verbs.DescriptorShortage(err) != nil:
+		return "raise ulimit -n"
 	case unknownName:
 		return "check the name, or give an IP address"
 	case errors.Is(err, conn.ErrNoDevice):
@@ -77,6 +79,8 @@ func peerRemedy(p provider.Provider, err error) string {
 	case p.Network() == "roce":
 		return "the peer needs a RoCE adapter or a listener on software RoCE, " +
 			"with UDP port 4791 open both ways and no NAT between"
+	case p.Network() == "iwarp" && p.Backend() == provider.Adapter:
+		return "check the route, and that firewalls pass that TCP port and, if iwpmd runs, UDP port 3935"
 	case p.Network() == "iwarp":
 		return "check the route, and that firewalls pass that TCP port"
 	}

@@ -1,40 +1,54 @@
 package doctor
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
 func portName(p rdmacore.PortStatus) string { return fmt.Sprintf("%s:%d", p.Name, p.Port) }
 
+// interfaceName names a port and the interface on it, if it has one.
+func interfaceName(p rdmacore.PortStatus) string {
+	return strings.TrimSpace(portName(p) + " " + p.Interface)
+}
+
 // port checks one port of an adapter. If the port is unusable, that is the only finding.
 func (h Host) port(p rdmacore.PortStatus) []Finding {
-	subject := portName(p)
-	if p.Interface != "" {
-		subject += " " + p.Interface
-	}
-	state := portState(check{"port", subject}, p)
+	subject := interfaceName(p)
+	state := h.portState(check{"port", subject}, p)
 	if state.Status != OK {
 		return []Finding{state}
 	}
-	findings := []Finding{state, addresses(check{"addresses", subject}, p), mtu(check{"MTU", subject}, p)}
+	findings := []Finding{state, h.addresses(check{"addresses", subject}, p), mtu(check{"MTU", subject}, p)}
+	if err, tried := h.Trials[subject]; tried && !h.isReported(err) {
+		findings = append(findings, h.trial(check{"trial", subject}, p, err))
+	}
 	if err, checked := h.SubnetAccess[portName(p)]; checked {
 		findings = append(findings, subnet(check{"subnet", subject}, err))
 	}
 	return findings
 }
 
-func portState(c check, p rdmacore.PortStatus) Finding {
+func (h Host) portState(c check, p rdmacore.PortStatus) Finding {
+	unused := h.unlessOneWorks(Warning, Note)
 	switch {
+	case p.Err != nil:
+		return c.failed(Note, "turn RoCE on", p.Err)
 	case p.Interface == "" && p.Network == rdmacore.InfiniBand:
-		return c.found(Warning, "load ib_ipoib, and give the port's interface an address in this network namespace",
-			"has no IPoIB interface, and connections are made by IP address")
+		return c.found(unused, "load ib_ipoib, and give its interface an address in this network namespace",
+			"has no IPoIB interface here, so it cannot be dialed by IP address")
+	case p.Interface == "" && p.Network == rdmacore.IWARP:
+		return c.found(unused, "use the host's network, since an iWARP device serves no macvlan",
+			"its interface is not in this network namespace")
 	case p.Interface == "":
-		return c.found(Warning, "give the container the host's network, or a macvlan or SR-IOV interface of the port",
+		return c.found(unused, "use the host's network, or a macvlan, ipvlan, VLAN or SR-IOV interface of the port",
 			"its interface is not in this network namespace")
 	case !p.Up && p.Network == rdmacore.InfiniBand:
 		return c.found(Warning, "check the cable and that a subnet manager runs, then ip link set "+p.Interface+" up",
@@ -45,10 +59,43 @@ func portState(c check, p rdmacore.PortStatus) Finding {
 	return c.ok("%s, up", p.Network)
 }
 
-func addresses(c check, p rdmacore.PortStatus) Finding {
-	usable := slices.DeleteFunc(slices.Clone(p.Addrs), netip.Addr.IsLinkLocalUnicast)
+// trial reports on the use of one interface, which ended with err.
+func (h Host) trial(c check, p rdmacore.PortStatus, err error) Finding {
+	status := h.unlessOneWorks(Failure, Warning)
+	switch {
+	case err != nil && p.NodeGUID == 0:
+		return c.found(status, "give the virtual function a node GUID or a MAC address, and bind its driver again",
+			"the node GUID is 0, so librdmacm cannot find the device")
+	case errors.Is(err, verbs.ErrUnreachable) && p.Network == rdmacore.InfiniBand:
+		return c.failed(status, "check that a subnet manager runs, and that the port is in the partition", err)
+	}
+	return c.outcome(status, seeKernelLog, err, "listens, makes a queue pair and registers memory")
+}
+
+// mapperPort is the UDP port of the iWARP port mapper.
+const mapperPort = 3935
+
+// portMapper reports on iwpmd, if there is an iWARP device.
+func (h Host) portMapper() []Finding {
+	c := check{"port mapper", fmt.Sprint("UDP port ", mapperPort)}
+	switch {
+	case !h.hasPort(rdmacore.IWARP):
+		return nil
+	case h.NoUDPTable != nil:
+		return []Finding{c.found(Note, mountProc, "cannot tell whether iwpmd runs: %v", h.NoUDPTable)}
+	case len(h.MapperPortUsers) == 0:
+		return []Finding{c.found(Note, "if any peer runs it, systemctl start iwpmd",
+			"iwpmd does not run here, so a peer that runs it waits 10s before each connection to this host")}
+	}
+	return []Finding{c.found(Note, "let firewalls pass that port both ways, or set FailureTimeout above 10s",
+		"iwpmd runs, so a dial waits 10s for a peer that does not answer on that port")}
+}
+
+func (h Host) addresses(c check, p rdmacore.PortStatus) Finding {
+	usable := dialable(p)
 	if len(usable) == 0 {
-		return c.found(Warning, "ip address add ADDRESS/PREFIX dev "+p.Interface, "has no address that peers can dial")
+		return c.found(h.unlessOneWorks(Warning, Note), "ip address add ADDRESS/PREFIX dev "+p.Interface,
+			"has no address that peers can dial")
 	}
 	if p.Network != rdmacore.RoCE {
 		return c.ok("%v", usable)
