@@ -75,7 +75,7 @@ func TestAnAnswerAfterTheTimeoutIsReportedAsItIs(t *testing.T) {
 
 func TestTheDetailOfAWaitOutlivesItsTimeout(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		d := newFakeDial(func(ctx context.Context, n int) error {
+		d := newFakeDial(func(ctx context.Context, _ int) error {
 			<-ctx.Done()
 			return &verbs.WaitError{Err: context.Cause(ctx), Detail: "iwpmd is waiting"}
 		})

@@ -91,7 +91,7 @@ func findLocalFault(cause error, info *verbs.Info) error {
 	}
 	running, mtu, err := linkState(path.Interface)
 	if err != nil {
-		return nil
+		return nil //nolint:nilerr // what cannot be looked at explains nothing
 	}
 	if !running {
 		return localFaultf("the local interface %s went down", path.Interface)

@@ -111,7 +111,7 @@ func TestExamine(t *testing.T) {
 
 		`warning port: down -> check the cable, then ip link set eth2 up`: func(h *Host) { h.Ports[0].Up = false },
 		`warning port: down -> .*subnet manager`:                          func(h *Host) { infiniBand(h).Up = false },
-		`warning port: .*namespace -> .*a macvlan, `:                     func(h *Host) { unusable(h).Device = provider.Device{Name: "mlx5_0"} },
+		`warning port: .*namespace -> .*a macvlan, `:                      func(h *Host) { unusable(h).Device = provider.Device{Name: "mlx5_0"} },
 		`warning port: has no IPoIB.* -> load ib_ipoib`:                   func(h *Host) { infiniBand(h).Interface = "" },
 		`note port: RoCE is off -> turn it on`:                            func(h *Host) { unusable(h).Err = errors.New("RoCE is off; turn it on") },
 		`warning addresses: has no address.* -> ip address add`:           func(h *Host) { unusable(h).Addrs = addrs("fe80::1%eth2") },
