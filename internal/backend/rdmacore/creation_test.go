@@ -163,10 +163,11 @@ func TestOnlyAnAddressMakesAPeerUnreachable(t *testing.T) {
 	require.NotErrorIs(t, err, verbs.ErrUnreachable)
 }
 
-func TestAQueuePairThatFailsAsItsDeviceIsRemovedIsFreedOnce(t *testing.T) {
+// newUnregisteredQP returns a queue pair of fakeObjects, on a device that has no events.
+func newUnregisteredQP(t *testing.T) (q *queuePair, calls func(name string) int) {
 	fakeErrno(t)
 	d, calls := fakeObjects(t, driverMLX5)
-	q := &queuePair{dev: d, done: make(chan struct{})}
+	q = &queuePair{dev: d, done: make(chan struct{})}
 	q.caps.SendDepth = 1
 	var err error
 	q.domain, err = d.acquireDomain(nil)
@@ -175,10 +176,34 @@ func TestAQueuePairThatFailsAsItsDeviceIsRemovedIsFreedOnce(t *testing.T) {
 	replaceFunction(t, "ibv_get_async_event", purego.NewCallback(func() int32 { return -1 }))
 	replaceFunction(t, "rdma_get_cm_event", *ffi.Symbol("ibv_get_async_event"))
 	q.cq.pollCall = ffi.HotCall{Func: purego.NewCallback(func() int32 { return 0 }), MayWait: true}
+	return q, calls
+}
 
-	close(d.gone)
+func TestAQueuePairThatFailsAsItsDeviceIsRemovedIsFreedOnce(t *testing.T) {
+	q, calls := newUnregisteredQP(t)
+	close(q.dev.gone)
 	q.handleAsyncEvent(ffi.AsyncQPFatal)
 	require.ErrorIs(t, q.register(), verbs.ErrDeviceRemoved)
 	<-q.done
 	require.Equal(t, []int{1, 1, 1}, []int{calls("ibv_destroy_qp"), calls("ibv_destroy_cq"), calls("ibv_dealloc_pd")})
+}
+
+// cxgb4 holds a spin lock that its poll needs for as long as the firmware takes.
+func TestTheOwnerDoesNotPollWhileTheDeviceStops(t *testing.T) {
+	q, _ := newUnregisteredQP(t)
+	stopping, stopped := make(chan struct{}), make(chan struct{})
+	replaceFunction(t, "ibv_modify_qp", purego.NewCallback(func() int32 {
+		close(stopping)
+		<-stopped
+		return 0
+	}))
+	q.fail(verbs.ErrDisconnected)
+	<-stopping
+	before := q.cq.pollCall.Count
+	_, err := q.Poll(make([]verbs.Completion, 1))
+	polls := q.cq.pollCall.Count - before
+	close(stopped)
+	require.NoError(t, q.Close())
+	require.NoError(t, err)
+	require.Zero(t, polls)
 }
