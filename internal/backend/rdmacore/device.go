@@ -47,6 +47,8 @@ type device struct {
 	borrowed borrowedContext
 	// paddingCQ is zero unless the device has needsPaddingCQ.
 	paddingCQ uintptr
+	// diag is nil unless the device has usesKernelSocket, and the process may look.
+	diag *socketDiag
 
 	cmReader, asyncReader *reader
 	stopHotplug           func() // may be nil

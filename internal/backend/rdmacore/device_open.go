@@ -158,6 +158,13 @@ func (d *device) open() error {
 	if d.quirks.needsPaddingCQ {
 		d.paddingCQ = createPaddingCQ(d.ctx)
 	}
+	if d.quirks.usesKernelSocket {
+		diag, err := openSocketDiag()
+		if err != nil {
+			return err
+		}
+		d.diag = diag
+	}
 	// The first channel makes librdmacm list the devices, and try the kernel's features.
 	if err := checkSpareDescriptors(d.name); err != nil {
 		return err
@@ -235,6 +242,7 @@ func (d *device) close() {
 	if d.channel != nil {
 		ffi.DestroyEventChannel(d.channel)
 	}
+	d.diag.close()
 	if d.paddingCQ != 0 {
 		ffi.DestroyCQ(d.paddingCQ)
 	}

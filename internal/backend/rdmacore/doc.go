@@ -36,7 +36,7 @@
 //	device.asyncEventsMu, watcher.mu
 //	region.mu, domain.mu
 //
-// device.mu, domain.mu, listener.mu, handshake.mu, causeMu and staleMu are
+// device.mu, domain.mu, listener.mu, handshake.mu, socketDiag.mu, causeMu and staleMu are
 // innermost: no other of these locks is taken while one is held. No function
 // releases a lock that its caller holds. No lock is held while a device opens or closes.
 //

@@ -4,6 +4,7 @@ package rdmacore
 
 import (
 	"encoding/binary"
+	"fmt"
 	"math"
 	"net/netip"
 	"slices"
@@ -20,26 +21,63 @@ import (
 // A kernelSocket is one of siw's TCP sockets, seen through sock_diag. Its count
 // of acknowledged bytes proves that earlier requests have reached the peer.
 type kernelSocket struct {
+	diag    *socketDiag
 	request []byte // a struct inet_diag_req_v2
 }
 
 // tcpInfoAttr is the attribute of a reply that holds a struct tcp_info.
 const tcpInfoAttr = 2
 
-// socketQueries bounds the queries in progress, each of which can hold a thread.
-var socketQueries = make(chan struct{}, 2)
+// A socketDiag is a netlink socket for asking the kernel about TCP sockets. A device keeps
+// one open, so that its connections have their proofs when no descriptor is free.
+type socketDiag struct {
+	mu     sync.Mutex
+	handle nl.SocketHandle
+}
+
+// openSocketDiag returns nil and no error if the process may not use sock_diag.
+func openSocketDiag() (*socketDiag, error) {
+	socket, err := nl.Subscribe(unix.NETLINK_SOCK_DIAG)
+	switch {
+	case err == nil:
+		return &socketDiag{handle: nl.SocketHandle{Socket: socket}}, nil
+	case verbs.DescriptorShortage(err) != nil:
+		return nil, verbs.ExplainShortage(fmt.Errorf("open a sock_diag socket: %w", err))
+	}
+	return nil, nil
+}
+
+// close makes later queries fail. d may be nil.
+func (d *socketDiag) close() {
+	if d == nil {
+		return
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.handle.Socket.Close()
+}
+
+// query sends a struct inet_diag_req_v2, and returns the replies.
+func (d *socketDiag) query(request []byte) ([][]byte, error) {
+	req := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, 0)
+	req.AddRawData(request)
+	req.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_SOCK_DIAG: &d.handle}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return req.Execute(unix.NETLINK_SOCK_DIAG, nl.SOCK_DIAG_BY_FAMILY)
+}
 
 // socketFinder returns a function that returns the socket beneath a connection,
 // or nil if none can be seen. The function looks the socket up only once.
 func (d *device) socketFinder(local, remote netip.AddrPort) func() *kernelSocket {
-	if !d.quirks.usesKernelSocket {
+	if d.diag == nil {
 		return func() *kernelSocket { return nil }
 	}
-	return sync.OnceValue(func() *kernelSocket { return findSocket(local, remote) })
+	return sync.OnceValue(func() *kernelSocket { return d.diag.findSocket(local, remote) })
 }
 
 // findSocket returns nil if the kernel does not show the socket to this process.
-func findSocket(local, remote netip.AddrPort) *kernelSocket {
+func (d *socketDiag) findSocket(local, remote netip.AddrPort) *kernelSocket {
 	request := make([]byte, 56)
 	request[0] = unix.AF_INET6
 	if local.Addr().Is4() {
@@ -54,7 +92,7 @@ func findSocket(local, remote netip.AddrPort) *kernelSocket {
 	const noCookie = 1<<64 - 1
 	binary.NativeEndian.PutUint64(request[48:], noCookie)
 
-	s := &kernelSocket{request}
+	s := &kernelSocket{d, request}
 	if _, ok := s.state(); !ok {
 		return nil
 	}
@@ -83,11 +121,7 @@ func (s *kernelSocket) state() (_ socketState, ok bool) {
 		stateAt, unreadAt, queuedAt, headerLen = 1, 56, 60, 72 // in a struct inet_diag_msg
 		established                            = 1
 	)
-	req := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, 0)
-	req.AddRawData(s.request)
-	socketQueries <- struct{}{}
-	replies, err := req.Execute(unix.NETLINK_SOCK_DIAG, nl.SOCK_DIAG_BY_FAMILY)
-	<-socketQueries
+	replies, err := s.diag.query(s.request)
 	if err != nil || len(replies) != 1 {
 		return socketState{}, false
 	}

@@ -35,8 +35,10 @@ var (
 	// objectCalls create, change and destroy a device's objects. On an adapter most
 	// are commands to its firmware.
 	objectCalls = make(Limiter, 8)
-	// memoryCalls register and deregister memory, in a time that grows with its size.
+	// memoryCalls register memory, in a time that grows with its size.
 	memoryCalls = make(Limiter, 4)
+	// deregisterCalls are apart from those, so that no Close waits behind registrations.
+	deregisterCalls = make(Limiter, 4)
 	// lookupCalls may wait a second or more for a neighbour, or for the iWARP port mapper.
 	lookupCalls = make(Limiter, 8)
 	// cmCalls are the connection manager's, some of which the readers of events make.

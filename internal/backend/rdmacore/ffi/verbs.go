@@ -120,9 +120,6 @@ func RegMR(pd, addr uintptr, length int, access uintptr) (*MR, syscall.Errno) {
 	return At[MR](mr), errno
 }
 
-// deregisterCalls are apart from memoryCalls, so that no Close waits behind registrations.
-var deregisterCalls = make(Limiter, 4)
-
 // DeregMR calls ibv_dereg_mr.
 func DeregMR(mr *MR) syscall.Errno { return lib.deregMR.callWith(deregisterCalls, AddressOf(mr)) }
 
