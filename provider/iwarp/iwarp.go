@@ -30,6 +30,11 @@ type Config struct {
 	// CongestionControl names TCP's congestion control algorithm, such as
 	// "cubic". Empty means the system's default. It can be set only on Linux.
 	CongestionControl string
+
+	// DisablePortMapper stops listeners from answering on UDP port 3935, and
+	// refused dials from asking there. Adapters whose hosts run iwpmd then cannot
+	// be dialed, and wait 10 s before they connect.
+	DisablePortMapper bool
 }
 
 // Software returns the provider that speaks iWARP over ordinary TCP sockets. It
@@ -41,5 +46,6 @@ func Software(c Config) provider.Provider {
 		MPARevision:       c.MPARevision,
 		MaxFPDU:           c.MaxFPDU,
 		CongestionControl: c.CongestionControl,
+		DisablePortMapper: c.DisablePortMapper,
 	})
 }

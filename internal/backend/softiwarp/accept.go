@@ -170,7 +170,7 @@ func (r *request) accept(ctx context.Context, q *qp, p verbs.Params) error {
 	if err != nil {
 		return err
 	}
-	syn, err := r.applyClass(q.options.Class)
+	syn, err := r.chooseClass(q.options.Class)
 	if err != nil {
 		return err
 	}
@@ -216,9 +216,9 @@ func (r *request) accept(ctx context.Context, q *qp, p verbs.Params) error {
 	return err
 }
 
-// applyClass sets the connection's traffic class to class. If that has no DSCP, it
+// chooseClass sets the connection's traffic class to class. If that has no DSCP, it
 // uses the class of the peer's SYN. It returns what the SYN says in either case.
-func (r *request) applyClass(class qos.Class) (syn savedSYN, err error) {
+func (r *request) chooseClass(class qos.Class) (syn savedSYN, err error) {
 	raw, err := r.conn.SyscallConn()
 	if err != nil {
 		return syn, err
@@ -232,7 +232,7 @@ func (r *request) applyClass(class qos.Class) (syn savedSYN, err error) {
 			return nil
 		}
 		local, _ := r.Addrs()
-		return setClass(fd, local.Addr().Is6(), class)
+		return applyClass(fd, local.Addr().Is6(), class)
 	})
 	return syn, err
 }

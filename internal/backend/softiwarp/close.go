@@ -43,6 +43,7 @@ func (q *qp) fail(cause error) {
 // Terminate if the peer broke the protocol, then TCP's FIN. The caller holds tx.mu.
 func (q *qp) stop(cause error) {
 	t := &q.tx
+	cause = explainSilence(cause, q.info.Local.Addr())
 	t.state = sendStopped
 	t.cause = cause
 	t.requests = ring.Queue[workRequest]{}

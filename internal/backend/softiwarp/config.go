@@ -33,10 +33,13 @@ type Config struct {
 	MPARevision       int
 	MaxFPDU           int
 	CongestionControl string
+	DisablePortMapper bool
 
 	// portable selects the socket and the timers that need nothing of Linux, so
 	// that tests can run them on any system.
 	portable bool
+	// mapper replaces the process's port mapper in tests, and serves loopback too.
+	mapper *portMapper
 }
 
 func (c Config) validate() error {
@@ -51,9 +54,6 @@ func (c Config) validate() error {
 	return nil
 }
 
-// usesTCPInfo reports whether the watchdog can ask TCP how long the peer has been silent.
-func (c Config) usesTCPInfo() bool { return hasTCPInfo && !c.portable }
-
 // maxPayload returns the most payload in one FPDU, tagged or untagged.
 func (c Config) maxPayload() int {
 	size := maxFPDU
@@ -67,15 +67,21 @@ func (c Config) maxPayload() int {
 	return n
 }
 
-// applyToSocket sets the options that a socket needs before its first packet.
-func (c Config) applyToSocket(fd uintptr, ipv6 bool, class qos.Class) error {
-	if class.DSCP() != 0 {
-		if err := setClass(fd, ipv6, class); err != nil {
-			return fmt.Errorf("set the traffic class: %w", err)
-		}
-	}
+// applyToSocket sets the options that a TCP socket needs before its first packet.
+func (c Config) applyToSocket(fd uintptr) error {
 	if c.CongestionControl != "" {
 		return setCongestionControl(fd, c.CongestionControl)
+	}
+	return nil
+}
+
+// applyClass sets a socket's traffic class, if class has a DSCP.
+func applyClass(fd uintptr, ipv6 bool, class qos.Class) error {
+	if class.DSCP() == 0 {
+		return nil
+	}
+	if err := setClass(fd, ipv6, class); err != nil {
+		return fmt.Errorf("set the traffic class: %w", err)
 	}
 	return nil
 }

@@ -8,7 +8,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os"
 	"syscall"
 	"time"
 
@@ -33,7 +32,7 @@ func (p Provider) NewQP(ctx context.Context, path provider.Path, cfg verbs.QPCon
 			return err
 		}
 		_, err := netinfo.Detour(path)
-		return err
+		return verbs.ExplainShortage(err)
 	})
 	if err != nil {
 		return nil, err
@@ -67,9 +66,9 @@ func (q activeQP) Connect(ctx context.Context, p verbs.Params) (answer verbs.Par
 // connect dials TCP, exchanges the Request and the Reply, and opens q.
 func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, error) {
 	q.handshakeStep = "TCP's SYN"
-	c, err := q.dialTCP(ctx)
+	c, err := q.dialListener(ctx)
 	if err != nil {
-		return verbs.Params{}, dialError(err)
+		return verbs.Params{}, err
 	}
 	connected := time.Now()
 	q.handshakeStep = "the MPA Request"
@@ -86,6 +85,8 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 	if err != nil {
 		return verbs.Params{}, err
 	}
+	// As on an adapter, the application sees the port that it dialed and not a mapped one.
+	conn.info.Remote = netip.AddrPortFrom(conn.info.Remote.Addr(), q.path.Remote.Port())
 	var reply mpa.Handshake
 	var received bytes.Buffer
 	err = interruptible(ctx, conn, func() (err error) {
@@ -177,27 +178,40 @@ func usesFlowLabel(path provider.Path) bool {
 	return canSetFlowLabel && path.FlowLabel != 0 && path.Remote.Addr().Is6()
 }
 
-// dialTCP opens a TCP connection along the queue pair's path.
-func (q activeQP) dialTCP(ctx context.Context) (*net.TCPConn, error) {
+// followPath gives a socket the queue pair's traffic class and interface.
+func (q activeQP) followPath(_, _ string, raw syscall.RawConn) error {
+	return withFD(raw, func(fd uintptr) error {
+		if err := applyClass(fd, q.path.Remote.Addr().Unmap().Is6(), q.options.Class); err != nil {
+			return err
+		}
+		return netinfo.Pin(fd, q.path)
+	})
+}
+
+// dialTCP opens a TCP connection along the queue pair's path, between the given ports.
+// If sourcePort is zero, the system chooses it.
+func (q activeQP) dialTCP(ctx context.Context, sourcePort, port uint16) (*net.TCPConn, error) {
 	path := q.path
+	path.Local = netinfo.NumberZone(path.Local)
+	path.Remote = netip.AddrPortFrom(netinfo.NumberZone(path.Remote.Addr()), port)
 	var guard connectGuard
 	ctx, stop := guard.context(ctx)
 	defer stop()
-	d := net.Dialer{KeepAlive: -1, Control: func(network, _ string, raw syscall.RawConn) error {
+	d := net.Dialer{KeepAlive: -1, Control: func(network, address string, raw syscall.RawConn) error {
 		if err := guard.watch(raw); err != nil {
 			return err
 		}
+		if err := q.followPath(network, address, raw); err != nil {
+			return err
+		}
 		return withFD(raw, func(fd uintptr) error {
-			if err := q.provider.config.applyToSocket(fd, network == "tcp6", q.options.Class); err != nil {
-				return err
-			}
-			if err := netinfo.Pin(fd, path); err != nil {
+			if err := q.provider.config.applyToSocket(fd); err != nil {
 				return err
 			}
 			deferPortChoice(fd)
 			evenSegments(fd, path)
 			if usesFlowLabel(path) {
-				return connectWithLabel(fd, path)
+				return connectWithLabel(fd, path, sourcePort)
 			}
 			return nil
 		})
@@ -209,32 +223,7 @@ func (q activeQP) dialTCP(ctx context.Context) (*net.TCPConn, error) {
 		tcp, _ := c.(*net.TCPConn)
 		return tcp, err
 	}
-	var local netip.AddrPort
-	if path.Local.IsValid() {
-		local = netip.AddrPortFrom(path.Local, 0)
-	}
-	return d.DialTCP(ctx, "tcp", local, path.Remote)
-}
-
-// dialError translates a failure to open the TCP connection.
-func dialError(err error) error {
-	switch {
-	case errors.Is(err, errRefused):
-		return &verbs.RejectError{Reason: verbs.RejectNoListener}
-	case errors.Is(err, errAddrNotAvailable) && isFromSyscall(err, "bind"):
-		return fmt.Errorf("%w: this host no longer has its source address", verbs.ErrStalePath)
-	case isReset(err):
-		return replyError(err)
-	case errors.Is(err, errHostUnreachable), errors.Is(err, errNetUnreachable), errors.Is(err, errNetDown),
-		errors.Is(err, errHostDown), errors.Is(err, errTimedOut):
-		return fmt.Errorf("%w: %s", verbs.ErrUnreachable, stripOp(err).Error())
-	}
-	return stripOp(err)
-}
-
-func isFromSyscall(err error, name string) bool {
-	e, ok := errors.AsType[*os.SyscallError](err)
-	return ok && e.Syscall == name
+	return d.DialTCP(ctx, "tcp", netip.AddrPortFrom(path.Local, sourcePort), path.Remote)
 }
 
 // A noReplyError says that the peer closed the connection without a Reply.

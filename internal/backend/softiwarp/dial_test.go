@@ -79,7 +79,7 @@ func TestBadReplies(t *testing.T) {
 		"Echo":        {defaultRequest, 0x2004, verbs.ErrProtocol, "does not speak iWARP"},
 		"OtherServer": {[]byte("SSH-\x1b[2J"), 0x2004, verbs.ErrProtocol, `"SSH-\x1b[2J"`},
 		"OldPeer":     {handshake("Rep", rejected, 1), 0, verbs.ErrRejected, "MPARevision"},
-		"SIWRefusal":  {handshake("Rep", rejected|enhanced, 2), 0, verbs.ErrRejected, "reason 28"},
+		"SIWRefusal":  {handshake("Rep", rejected|enhanced, 2), 0, verbs.ErrRejected, "rejected by the peer's application"},
 		"HangUp":      {defaultRequest[:4], 0, verbs.ErrDisconnected, "without an MPA Reply"},
 	} {
 		t.Run(name, func(t *testing.T) {

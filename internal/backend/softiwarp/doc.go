@@ -33,6 +33,8 @@
 //   - provider.go, config.go and qp.go define the Provider and the queue pair.
 //   - dial.go, listen.go, accept.go, handshake.go, negotiate.go, syn.go, open.go
 //     and startup.go set up a connection. close.go and linger.go end it.
+//   - mapped.go finds a listener that a port mapper has moved, with package portmap.
+//   - errors.go describes Terminates, and errno.go the system's errors.
 //   - send.go holds the send queue. frame.go, layout.go and batch.go turn it into
 //     FPDUs, transmit.go writes them, flush.go confirms their delivery, and
 //     delivery.go reports their progress.
@@ -56,6 +58,7 @@
 //   - Timers for the watchdog, for flushes, for heartbeats and for the first probes
 //     run their functions under tx.mu. [qp.stop] stops them.
 //   - A path starts a short-lived goroutine to wake a paused watchdog.
+//   - A dial whose SYN is unanswered for a second has one that asks the port mapper.
 //   - A listener has one goroutine that accepts, and one for each connection whose
 //     Request is not yet queued. Its Close waits for them all.
 //

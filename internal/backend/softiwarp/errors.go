@@ -3,9 +3,6 @@ package softiwarp
 import (
 	"errors"
 	"fmt"
-	"io"
-	"net"
-	"os"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -82,30 +79,4 @@ func (e *terminateError) fpdu(useCRC bool) []byte {
 	h.MSN = 1
 	segment := rdmap.AppendTerminate(h.Append(nil), e.cause, e.segmentStart, e.segmentLen)
 	return mpa.AppendFPDU(nil, segment, useCRC)
-}
-
-// socketError translates the failure of an open TCP connection. It keeps only the
-// text of err, so that callers cannot mistake it for io.EOF or for a timeout.
-func socketError(err error) error {
-	switch {
-	case errors.Is(err, io.EOF):
-		return fmt.Errorf("%w: it closed the TCP connection", verbs.ErrDisconnected)
-	case isReset(err):
-		return fmt.Errorf("%w: it reset the TCP connection", verbs.ErrDisconnected)
-	}
-	return fmt.Errorf("%w: TCP gave up: %s", verbs.ErrPeerLost, stripOp(err).Error())
-}
-
-// stripOp returns err without its operation and addresses, which callers add.
-func stripOp(err error) error {
-	if e, ok := errors.AsType[*os.SyscallError](err); ok {
-		return e.Err
-	}
-	if e, ok := errors.AsType[*net.OpError](err); ok {
-		return e.Err
-	}
-	if e, ok := errors.AsType[*os.PathError](err); ok {
-		return e.Err
-	}
-	return err
 }

@@ -3,7 +3,6 @@ package softiwarp
 import (
 	"encoding/binary"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"strconv"
@@ -17,7 +16,7 @@ import (
 // connectWithLabel binds fd and starts to connect it with path's flow label,
 // because package net cannot set one. When net then calls connect itself, it waits
 // for this attempt.
-func connectWithLabel(fd uintptr, path provider.Path) error {
+func connectWithLabel(fd uintptr, path provider.Path, sourcePort uint16) error {
 	const (
 		flowLabelManager = 32  // IPV6_FLOWLABEL_MGR
 		flowInfoSend     = 33  // IPV6_FLOWINFO_SEND
@@ -25,7 +24,7 @@ func connectWithLabel(fd uintptr, path provider.Path) error {
 		create           = 1   // IPV6_FL_F_CREATE
 	)
 	if path.Local.IsValid() {
-		local := &unix.SockaddrInet6{Addr: path.Local.As16(), ZoneId: zoneIndex(path.Local)}
+		local := &unix.SockaddrInet6{Addr: path.Local.As16(), Port: int(sourcePort), ZoneId: zoneIndex(path.Local)}
 		if err := unix.Bind(int(fd), local); err != nil {
 			return os.NewSyscallError("bind", err)
 		}
@@ -59,14 +58,8 @@ func connectWithLabel(fd uintptr, path provider.Path) error {
 	return nil
 }
 
-// zoneIndex returns the interface that addr's zone names, or zero.
+// zoneIndex returns the number that is addr's zone, or zero.
 func zoneIndex(addr netip.Addr) uint32 {
-	if addr.Zone() == "" {
-		return 0
-	}
-	if ifi, err := net.InterfaceByName(addr.Zone()); err == nil {
-		return uint32(ifi.Index)
-	}
 	index, _ := strconv.ParseUint(addr.Zone(), 10, 32)
 	return uint32(index)
 }

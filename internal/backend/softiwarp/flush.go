@@ -15,6 +15,20 @@ type ackPoller struct {
 	timer *time.Timer
 	pace  verbs.AckPacer
 	armed bool
+	// uncounted means that the system does not count unacknowledged bytes.
+	uncounted bool
+}
+
+// checkAckCount finds out whether TCP's ack can prove a flush, and reports in Info if
+// not. Windows has no such count, and gVisor may refuse the call. The caller holds tx.mu.
+func (q *qp) checkAckCount() {
+	if _, err := q.sock.unacked(); err == nil {
+		return
+	}
+	q.acks.uncounted = true
+	q.info.DetectionTime = 0
+	q.info.Unapplied = append(q.info.Unapplied, "Proof of delivery is not in force unless the peer serves a Read for it: "+
+		"this system does not show TCP's acknowledgements.")
 }
 
 // ProveWith implements verbs.Prover.
@@ -30,7 +44,7 @@ func (q *qp) ProveWith(sink verbs.Segment, addr uint64, key uint32) {
 func (q *qp) Proves() bool {
 	q.tx.mu.Lock()
 	defer q.tx.mu.Unlock()
-	return canCountUnacked || q.flushesByRead()
+	return !q.acks.uncounted || q.flushesByRead()
 }
 
 // flushesByRead reports whether the peer is sure to serve the Read of a flush. If

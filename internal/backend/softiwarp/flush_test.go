@@ -1,7 +1,9 @@
 package softiwarp
 
 import (
+	"errors"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -68,4 +70,16 @@ func TestFlushFailsWithTheTerminateThatAcknowledgesIt(t *testing.T) {
 		_, err := q.Poll(make([]verbs.Completion, 1))
 		require.ErrorIs(t, err, verbs.ErrProtocol)
 	})
+}
+
+// Windows has no count of unacknowledged bytes, and gVisor refuses the call.
+func TestLackOfTCPsAcksIsReported(t *testing.T) {
+	for _, unackedErr := range []error{nil, errors.ErrUnsupported} {
+		s := &modelSocket{unackedErr: unackedErr}
+		q := s.open(t, verbs.Options{}, newTimeouts(verbs.Options{}, true), negotiated{maybeSIW: true, ord: 1}, nil)
+		require.Equal(t, unackedErr == nil, q.Proves())
+		require.Equal(t, unackedErr != nil, strings.Contains(strings.Join(q.Info().Unapplied, ""), "Proof of delivery"))
+		q.ProveWith(verbs.Segment{Buf: make([]byte, 1)}, 77, 5)
+		require.True(t, q.Proves())
+	}
 }

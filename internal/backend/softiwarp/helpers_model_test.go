@@ -3,6 +3,7 @@ package softiwarp
 import (
 	"bytes"
 	"io"
+	"net"
 	"sync"
 	"testing"
 	"time"
@@ -43,6 +44,8 @@ type modelSocket struct {
 	// strays counts segments from the peer that are neither data nor acks.
 	strays  uint32
 	queries int // calls of tcpInfo
+	// writeErr and unackedErr, if not nil, are what those calls fail with.
+	writeErr, unackedErr error
 }
 
 const minRTO = 204 * time.Millisecond
@@ -110,6 +113,9 @@ func (s *modelSocket) readNow(first, rest []byte) (int, error) {
 func (s *modelSocket) writeNow(bufs [][]byte) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.writeErr != nil {
+		return 0, s.writeErr
+	}
 	s.catchUp()
 	if s.inFlight == 0 {
 		s.sent = time.Now()
@@ -168,6 +174,9 @@ func (s *modelSocket) limitBackoff(time.Duration) {}
 func (s *modelSocket) unacked() (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.unackedErr != nil {
+		return 0, s.unackedErr
+	}
 	s.catchUp()
 	return s.inFlight, nil
 }
@@ -191,14 +200,25 @@ func (s *modelSocket) resetOnClose()     {}
 func (s *modelSocket) CloseWrite() error { return nil }
 func (s *modelSocket) Close() error      { return nil }
 
+// newTimeouts returns the timeouts of a system whose TCP takes any keepalive.
+func newTimeouts(o verbs.Options, useTCPInfo bool) timeouts {
+	return chooseTimeouts(o, useTCPInfo, func(net.KeepAliveConfig) error { return nil })
+}
+
 // openModel opens a queue pair on a modelSocket, with timers as on Linux.
 func openModel(t *testing.T, o verbs.Options, agreed negotiated, start func(*qp)) (*qp, *modelSocket) {
 	t.Helper()
+	s := &modelSocket{}
+	return s.open(t, o, newTimeouts(o, true), agreed, start), s
+}
+
+// open opens a queue pair on s.
+func (s *modelSocket) open(t *testing.T, o verbs.Options, times timeouts, agreed negotiated, start func(*qp)) *qp {
+	t.Helper()
 	q, err := New(Config{}).newQP(verbs.QPConfig{Options: o, RecvDepth: 8})
 	require.NoError(t, err)
-	l := preparedConn{timeouts: newTimeouts(o, true)}
-	s := &modelSocket{lastAck: time.Now(), limit: l.timeouts.openingLimit()}
-	l.socket = s
+	l := preparedConn{socket: s, timeouts: times}
+	s.lastAck, s.limit = time.Now(), times.openingLimit()
 	if l.timeouts.tcpProbeInterval > 0 {
 		s.keepalive = l.timeouts.keepalive
 	}
@@ -214,7 +234,7 @@ func openModel(t *testing.T, o verbs.Options, agreed negotiated, start func(*qp)
 		q.fail(verbs.ErrDisconnected)
 		q.Close()
 	})
-	return q, s
+	return q
 }
 
 // outputFrom returns a copy of all but the first n bytes that were written.

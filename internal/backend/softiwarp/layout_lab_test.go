@@ -5,12 +5,14 @@ package softiwarp
 import (
 	"fmt"
 	"io"
+	"net/netip"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -65,4 +67,24 @@ func BenchmarkLabAligned(b *testing.B) {
 			})
 		}
 	}
+}
+
+func TestLabDialerEvensItsSegments(t *testing.T) {
+	t.Parallel()
+	if !lab.Isolate(t) {
+		return
+	}
+	link := lab.NewLink(t, lab.Shape{})
+	path, err := New(Config{}).Route(t.Context(), verbs.Query{Remote: netip.AddrPortFrom(link.Far, 1)})
+	require.NoError(t, err)
+	lab.Host.Run(t, "ip link set %s mtu 1450", path.Interface)
+	require.Eventually(t, func() bool {
+		mtu, _ := netinfo.LinkMTU(path.Interface)
+		return mtu == 1450
+	}, testTimeout, ms)
+	l := listenOn(t, link.Far)
+	client, _ := connectTo(t, Config{}, l.Addr(), l)
+	got := client.(activeQP).sock.segmenting()
+	require.Equal(t, 1448-52, got.size)
+	require.False(t, got.uneven)
 }

@@ -14,6 +14,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mpa"
@@ -43,6 +44,8 @@ type listener struct {
 	closed    chan struct{}
 	workers   sync.WaitGroup
 	closeOnce sync.Once
+	// withdraw, if not nil, stops the port mapper from answering for the listener.
+	withdraw func()
 
 	mu sync.Mutex
 	// silent lists the half-open connections that have not sent an acceptable
@@ -69,13 +72,17 @@ func (p Provider) listen(addr netip.AddrPort, cfg verbs.ListenConfig, halfOpenLi
 	lc := net.ListenConfig{KeepAlive: -1, Control: func(network, _ string, raw syscall.RawConn) error {
 		return withFD(raw, func(fd uintptr) error {
 			saveSYNs(fd)
-			return p.config.applyToSocket(fd, network == "tcp6", cfg.Class)
+			if err := applyClass(fd, network == "tcp6", cfg.Class); err != nil {
+				return err
+			}
+			return p.config.applyToSocket(fd)
 		})
 	}}
 	lc.SetMultipathTCP(false)
-	tcp, err := lc.Listen(context.Background(), network, addr.String())
+	numbered := netip.AddrPortFrom(netinfo.NumberZone(addr.Addr()), addr.Port())
+	tcp, err := lc.Listen(context.Background(), network, numbered.String())
 	if err != nil {
-		return nil, verbs.AtStage(verbs.StageBind, bindError(addr, err))
+		return nil, verbs.AtStage(verbs.StageBind, listenError(addr, err))
 	}
 	backlog := verbs.DefaultBacklog
 	if cfg.Backlog > 0 {
@@ -89,18 +96,11 @@ func (p Provider) listen(addr netip.AddrPort, cfg verbs.ListenConfig, halfOpenLi
 		slots:    make(chan struct{}, halfOpenLimit),
 		closed:   make(chan struct{}),
 	}
+	if mapper := p.config.mapperFor(addr.Addr()); mapper != nil {
+		l.withdraw = mapper.responder.Announce(l.Addr())
+	}
 	l.workers.Go(l.acceptLoop)
 	return l, nil
-}
-
-func bindError(addr netip.AddrPort, err error) error {
-	switch {
-	case errors.Is(err, errAddrInUse):
-		return fmt.Errorf("%w: iWARP needs TCP port %d, which another listener holds", syscall.EADDRINUSE, addr.Port())
-	case errors.Is(err, errAddrNotAvailable):
-		return fmt.Errorf("%w: this host has no address %v (%w)", verbs.ErrNoDevice, addr.Addr(), syscall.EADDRNOTAVAIL)
-	}
-	return stripOp(err)
 }
 
 // acceptLoop accepts TCP connections until the listener is closed.
@@ -311,6 +311,9 @@ func (l *listener) Close() error {
 
 // shutDown ends the listener's goroutines, and rejects the requests in its queue.
 func (l *listener) shutDown() {
+	if l.withdraw != nil {
+		l.withdraw()
+	}
 	close(l.closed)
 	l.tcp.Close()
 	l.mu.Lock()

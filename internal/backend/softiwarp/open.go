@@ -33,18 +33,8 @@ func (q *qp) prepareConn(c *net.TCPConn) (conn preparedConn, err error) {
 	if err != nil {
 		return conn, err
 	}
-	t := newTimeouts(q.options, q.provider.config.usesTCPInfo())
-	if t.tcpProbeInterval > 0 {
-		err = c.SetKeepAliveConfig(net.KeepAliveConfig{
-			Enable:   true,
-			Idle:     t.keepalive,
-			Interval: t.tcpProbeInterval,
-			Count:    t.tcpProbeCount,
-		})
-		if err != nil {
-			return conn, fmt.Errorf("set TCP's keepalive: %w", stripOp(err))
-		}
-	}
+	hasInfo := !q.provider.config.portable && tcpInfoWorks(raw)
+	t := chooseTimeouts(q.options, hasInfo, c.SetKeepAliveConfig)
 	conn.timeouts = t
 	conn.at, conn.clock = time.Now(), tcpState{raw}.clock()
 	conn.info = verbs.Info{
@@ -56,12 +46,15 @@ func (q *qp) prepareConn(c *net.TCPConn) (conn preparedConn, err error) {
 		ClassApplied:  canSetClass || q.options.Class.DSCP() == 0,
 		Unapplied:     unappliedSettings(q.options, q.path),
 	}
+	if !q.path.Local.IsValid() {
+		conn.info.Path.Local = conn.info.Local.Addr()
+	}
 	if t.keepalive == 0 {
 		conn.info.Timers.Keepalive = q.options.Timers.Keepalive
 		conn.info.DetectionTime = 0
 	}
 	limitErr := withFD(raw, func(fd uintptr) error { return limitRetransmission(fd, t.openingLimit()) })
-	if limitErr != nil && !hasTCPInfo {
+	if limitErr != nil && !t.useTCPInfo {
 		note := fmt.Sprintf("FailureTimeout does not bound TCP's retransmissions: %v.", limitErr)
 		conn.info.Unapplied = append(conn.info.Unapplied, note)
 		conn.info.DetectionTime = 0
@@ -92,8 +85,8 @@ func (q *qp) open(conn preparedConn, n negotiated, start func()) error {
 	q.info.Lingers = !n.maybeSIW
 	q.info.PeerMaySendFirst = !n.maybeSIW
 	q.layout.keepTrailersWhole = n.useCRC && n.maybeSIW
-	if !q.flushesByRead() && !canCountUnacked {
-		q.info.DetectionTime = 0 // a flush proves nothing
+	if !q.flushesByRead() {
+		q.checkAckCount()
 	}
 	if n.initiator {
 		q.peer.clock = conn.clock

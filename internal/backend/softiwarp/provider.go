@@ -67,12 +67,24 @@ func (Provider) Traits() verbs.Traits {
 	}
 }
 
-// Route implements verbs.Provider.
+// Route implements verbs.Provider. If the system does not describe a route, the path
+// has only the addresses of q.
 func (p Provider) Route(ctx context.Context, q verbs.Query) (provider.Path, error) {
 	if err := ctx.Err(); err != nil {
 		return provider.Path{}, err
 	}
-	return netinfo.Route(p, q)
+	path, err := netinfo.Route(p, q)
+	if err == nil {
+		return path, nil
+	}
+	remote := q.Remote.Addr()
+	otherFamily := q.Local.IsValid() && q.Local.Is4() != remote.Is4()
+	if !remote.IsValid() || remote.IsMulticast() || otherFamily || isMissingAddr(q.Local) {
+		return path, err
+	}
+	// TCP may connect all the same, as when a routing rule selects by protocol or port.
+	// If it cannot, its own error says why.
+	return provider.Path{Provider: p, Local: q.Local, Remote: q.Remote}, nil
 }
 
 // Paths implements verbs.Provider.

@@ -4,6 +4,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"sync/atomic"
 	"syscall"
 	"time"
 )
@@ -82,6 +83,21 @@ func (i tcpInfo) lostMuchSince(before tcpInfo) bool {
 // A tcpState asks the system about a TCP connection. Its methods are in the files
 // for each system.
 type tcpState struct{ raw syscall.RawConn }
+
+// tcpInfoSeen means that TCP's counts have been seen to work in this process.
+var tcpInfoSeen atomic.Bool
+
+// tcpInfoWorks reports whether the watchdog can ask TCP how long a peer has been silent.
+func tcpInfoWorks(raw syscall.RawConn) bool {
+	if !tcpInfoSeen.Load() && isCounted(tcpState{raw}.tcpInfo()) {
+		tcpInfoSeen.Store(true)
+	}
+	return tcpInfoSeen.Load()
+}
+
+// isCounted reports whether what TCP said of an open connection is real. A system that
+// only imitates Linux, such as gVisor, may answer with zeros.
+func isCounted(info tcpInfo, err error) bool { return err == nil && info.segmentsIn > 0 }
 
 // withFD calls f with raw's file descriptor.
 func withFD(raw syscall.RawConn, f func(fd uintptr) error) error {

@@ -7,7 +7,6 @@ import (
 )
 
 const (
-	canCountUnacked = true
 	// finLen is what this end's FIN adds to the count of unacknowledged bytes.
 	finLen = 0
 	// endOfRecord is zero because macOS's TCP has no records.

@@ -13,9 +13,7 @@ import (
 )
 
 const (
-	hasTCPInfo      = true
 	canSetFlowLabel = true
-	canCountUnacked = true
 	// finLen is what this end's FIN adds to the count of unacknowledged bytes.
 	finLen = 1
 	// endOfRecord is the flag that keeps later writes out of a write's last segment.

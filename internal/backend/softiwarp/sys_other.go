@@ -10,21 +10,18 @@ import (
 )
 
 // Only Linux has the features in this file.
-const (
-	hasTCPInfo      = false
-	canSetFlowLabel = false
-)
+const canSetFlowLabel = false
 
-func (tcpState) tcpInfo() (tcpInfo, error)          { return tcpInfo{}, errors.ErrUnsupported }
-func connectWithLabel(uintptr, provider.Path) error { return errors.ErrUnsupported }
-func setCongestionControl(uintptr, string) error    { return errors.ErrUnsupported }
-func deferPortChoice(uintptr)                       {}
-func evenSegments(uintptr, provider.Path)           {}
-func saveSYNs(uintptr)                              {}
-func readSYN(uintptr) savedSYN                      { return savedSYN{} }
-func (tcpState) clock() tcpClock                    { return tcpClock{} }
-func (tcpState) setLimit(time.Duration)             {}
-func (tcpState) limitBackoff(time.Duration)         {}
+func (tcpState) tcpInfo() (tcpInfo, error)                  { return tcpInfo{}, errors.ErrUnsupported }
+func connectWithLabel(uintptr, provider.Path, uint16) error { return errors.ErrUnsupported }
+func setCongestionControl(uintptr, string) error            { return errors.ErrUnsupported }
+func deferPortChoice(uintptr)                               {}
+func evenSegments(uintptr, provider.Path)                   {}
+func saveSYNs(uintptr)                                      {}
+func readSYN(uintptr) savedSYN                              { return savedSYN{} }
+func (tcpState) clock() tcpClock                            { return tcpClock{} }
+func (tcpState) setLimit(time.Duration)                     {}
+func (tcpState) limitBackoff(time.Duration)                 {}
 
 // segmentingOf returns how TCP will cut the next write to fd.
 func segmentingOf(fd uintptr) segmenting {

@@ -4,9 +4,6 @@ package softiwarp
 
 import "errors"
 
-const (
-	canCountUnacked = false
-	finLen          = 0
-)
+const finLen = 0
 
 func (tcpState) unacked() (int, error) { return 0, errors.ErrUnsupported }

@@ -19,6 +19,8 @@ const (
 	errTimedOut         = unix.ETIMEDOUT
 	errAddrInUse        = unix.EADDRINUSE
 	errAddrNotAvailable = unix.EADDRNOTAVAIL
+	errAccess           = unix.EACCES
+	errAborted          = unix.ECONNABORTED
 
 	canSetClass = true
 )

@@ -18,14 +18,18 @@ const (
 	errTimedOut         = windows.WSAETIMEDOUT
 	errAddrInUse        = windows.WSAEADDRINUSE
 	errAddrNotAvailable = windows.WSAEADDRNOTAVAIL
+	errAccess           = windows.WSAEACCES
+	errAborted          = windows.WSAECONNABORTED
 
 	// Windows accepts IP_TOS and ignores it. Only its QoS policy sets the DSCP.
 	canSetClass = false
 )
 
-// isReset reports whether err means that the peer reset the connection.
+// isReset reports whether err means that the peer reset the connection. Winsock says that
+// the connection was aborted if the reset answers a write to a peer that has closed.
 func isReset(err error) bool {
-	return errors.Is(err, windows.WSAECONNRESET) || errors.Is(err, windows.ERROR_NETNAME_DELETED)
+	return errors.Is(err, windows.WSAECONNRESET) || errors.Is(err, windows.ERROR_NETNAME_DELETED) ||
+		errors.Is(err, errAborted) || errors.Is(err, windows.ERROR_CONNECTION_ABORTED)
 }
 
 func setClass(uintptr, bool, qos.Class) error { return nil }

@@ -2,6 +2,7 @@ package softiwarp
 
 import (
 	"cmp"
+	"net"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -33,16 +34,26 @@ const (
 // defaultTCPLimit is about how long Linux retransmits if it is given no limit.
 const defaultTCPLimit = 15 * time.Minute
 
-// newTimeouts derives a connection's timeouts from o. It prefers TCP's keepalive,
-// with which an idle connection costs this process nothing.
+// chooseTimeouts derives a connection's timeouts from o. It prefers TCP's keepalive,
+// with which an idle connection costs this process nothing, and turns that on with
+// setKeepAlive. That fails on OpenBSD and on Windows Server 2016.
 //
 // TCP starts its retransmission limit afresh at a write, even if the peer is
 // already silent. The limit for an idle peer and the limit for data therefore add
 // up, unless useTCPInfo lets the watchdog ask how long the silence has lasted.
-func newTimeouts(o verbs.Options, useTCPInfo bool) timeouts {
-	if t, ok := tcpKeepaliveTimeouts(o, useTCPInfo); ok {
-		return t
+func chooseTimeouts(o verbs.Options, useTCPInfo bool, setKeepAlive func(net.KeepAliveConfig) error) timeouts {
+	t, ok := tcpKeepaliveTimeouts(o, useTCPInfo)
+	if ok {
+		config := net.KeepAliveConfig{Enable: true, Idle: t.keepalive, Interval: t.tcpProbeInterval, Count: t.tcpProbeCount}
+		if err := setKeepAlive(config); err == nil {
+			return t
+		}
 	}
+	return writeProbeTimeouts(o, useTCPInfo)
+}
+
+// writeProbeTimeouts returns timeouts with which the watchdog does the probing.
+func writeProbeTimeouts(o verbs.Options, useTCPInfo bool) timeouts {
 	timeout := o.Timeout()
 	responseTime := o.Timers.Patience(timeout)
 	t := timeouts{

@@ -1,7 +1,10 @@
 package softiwarp
 
 import (
+	"errors"
+	"net"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -44,4 +47,22 @@ func TestTimeoutsKeepTheUsersKeepalive(t *testing.T) {
 		require.Equal(t, keepalive, s.keepalive)
 		require.Equal(t, limit, s.limit)
 	}
+}
+
+// OpenBSD and Windows Server 2016 refuse TCP's keepalive, and gVisor's counts are zero.
+func TestWritesProbeWhereTCPCannot(t *testing.T) {
+	require.True(t, isCounted(tcpInfo{segmentsIn: 1}, nil))
+	synctest.Test(t, func(t *testing.T) {
+		refuse := func(net.KeepAliveConfig) error { return errors.ErrUnsupported }
+		times := chooseTimeouts(verbs.Options{}, isCounted(tcpInfo{}, nil), refuse)
+		require.False(t, times.useTCPInfo)
+		require.LessOrEqual(t, times.limit, qos.DefaultFailureTimeout)
+		s := &modelSocket{}
+		start := time.Now()
+		s.open(t, verbs.Options{}, times, negotiated{}, nil)
+		time.Sleep(qos.DefaultFailureTimeout)
+		probes := s.writeTimes(start)
+		require.NotEmpty(t, probes)
+		require.LessOrEqual(t, probes[0]+s.tcpLimit(), qos.DefaultFailureTimeout)
+	})
 }

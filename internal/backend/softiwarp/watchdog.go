@@ -109,10 +109,7 @@ func (q *qp) checkPeer() {
 			return
 		}
 	}
-	// A system that only imitates Linux may count nothing, and then has no evidence to share.
-	if s.tcp.segmentsIn > 0 || q.expectsHeartbeats() {
-		q.joinPath()
-	}
+	q.joinPath()
 	probe := w.probesByWrite() && !q.expectsHeartbeats() && !s.tcp.inFlight && s.tcp.silence >= w.keepalive
 	if probe {
 		w.busySince = s.at
