@@ -112,7 +112,7 @@ func decodeBTH(b []byte, p gopacket.PacketBuilder) error {
 
 // ICRC computes the invariant CRC that a decoded packet should have.
 func ICRC(p gopacket.Packet) uint32 {
-	covered := bytes.Repeat([]byte{0xff}, 8) // for the LRH, present or not
+	covered := bytes.Repeat([]byte{0xff}, 8) // RoCE has these in place of an LRH
 	// add covers b, with ones in the bytes that may change on the way.
 	add := func(b []byte, variant ...int) {
 		at := len(covered)
@@ -132,7 +132,9 @@ func ICRC(p gopacket.Packet) uint32 {
 		case *layers.UDP:
 			add(l.Contents, 6, 7)
 			transport = l.Payload
-		case *LRH:
+		case *LRH: // with no GRH after it, only its virtual lane may change
+			copy(covered, l.Contents)
+			covered[0] |= 0xf0
 			transport = l.Payload
 		}
 	}
