@@ -66,13 +66,15 @@ const struct subnet_port *receiver_of(const struct ibv_ah_attr *attr)
 
 uint8_t pack_route(const struct ibv_ah_attr *attr)
 {
-	return (attr->sl & 0xf) << 2 * LMC | attr->src_path_bits % LIDS_PER_PORT << LMC | attr->dlid % LIDS_PER_PORT;
+	uint8_t lid_bits = attr->src_path_bits % LIDS_PER_PORT << LMC | attr->dlid % LIDS_PER_PORT;
+	return !!attr->is_global << 7 | (attr->sl & 7) << 2 * LMC | lid_bits;
 }
 
 struct packed_route unpack_route(uint8_t traffic_class)
 {
 	return (struct packed_route){
-		.sl = traffic_class >> 2 * LMC,
+		.has_grh = traffic_class >> 7,
+		.sl = (traffic_class >> 2 * LMC) & 7,
 		.source_bits = (traffic_class >> LMC) % LIDS_PER_PORT,
 		.dest_bits = traffic_class % LIDS_PER_PORT,
 	};

@@ -57,9 +57,10 @@ bool is_refused(const struct ibv_ah_attr *attr);
 // receiver_of returns the port that takes the packets of attr, or NULL if they are lost.
 const struct subnet_port *receiver_of(const struct ibv_ah_attr *attr);
 
-// A packed_route is what two ports that know each other's address need of a local route
-// header. It fits in RoCE's traffic class.
+// A packed_route is what two ports that know each other's address need of a packet's
+// headers. It fits in RoCE's traffic class, which leaves room for service levels up to 7.
 struct packed_route {
+	bool has_grh;
 	uint8_t sl, source_bits, dest_bits;
 };
 uint8_t pack_route(const struct ibv_ah_attr *attr);

@@ -5,9 +5,6 @@
 #include <netinet/ip.h>
 #include <stdio.h>
 
-// The time to live of a datagram's IP header holds the hop limit of its GRH, or this.
-#define TTL_WITHOUT_GRH 255
-
 #define OMNI_PATH_LARGEST_MTU 7
 
 static int query_port(struct rule *rule, struct ibv_context *context, uint8_t number, void *result)
@@ -59,7 +56,7 @@ static struct ibv_ah_attr as_roce(struct ibv_context *context, const struct ibv_
 	roce.grh.dgid = to ? to->ipv4 : gid_of_address((struct sockaddr *)&subnet.relay);
 	roce.grh.sgid_index = own_gid_index(context);
 	roce.grh.traffic_class = pack_route(attr);
-	roce.grh.hop_limit = attr->is_global ? MIN(MAX(attr->grh.hop_limit, 1), TTL_WITHOUT_GRH - 1) : TTL_WITHOUT_GRH;
+	roce.grh.hop_limit = 64;
 	return roce;
 }
 
@@ -159,7 +156,7 @@ static void translate_datagram(struct ibv_wc *wc, struct ibv_grh *header)
 	wc->slid = from->lid + route.source_bits;
 	wc->dlid_path_bits = route.dest_bits;
 	wc->sl = route.sl;
-	if (ip.ttl == TTL_WITHOUT_GRH) {
+	if (!route.has_grh) {
 		wc->wc_flags &= ~IBV_WC_GRH;
 		memset(header, 0xa5, sizeof *header); // an adapter leaves these bytes undefined
 		return;
@@ -167,7 +164,7 @@ static void translate_datagram(struct ibv_wc *wc, struct ibv_grh *header)
 	*header = (struct ibv_grh){
 		.version_tclass_flow = htonl(6 << 28),
 		.next_hdr = 0x1b,
-		.hop_limit = ip.ttl,
+		.hop_limit = 1,
 		.sgid = from->gid,
 		.dgid = OWN_PORT->gid,
 	};
