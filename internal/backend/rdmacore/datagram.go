@@ -29,7 +29,7 @@ const (
 // A datagramQP implements verbs.DatagramQP. This file opens and closes it, and
 // datagram_io.go sends and receives.
 //
-// The lock order is sendMu, recvMu.
+// The lock order is handles.createMu, sendMu, recvMu.
 type datagramQP struct {
 	provider *Provider
 	dev      *device
@@ -39,12 +39,18 @@ type datagramQP struct {
 	gid      [16]byte
 	mtu      int
 	qpn      uint32
+	// requiresGRH and lid are for InfiniBand, and marking is for RoCE.
+	requiresGRH bool
+	lid         atomic.Uint32 // the latest that is known
+	marking     atomic.Pointer[marking]
 
 	id        *cmID
 	domain    *domain
 	buffers   *verbs.Region
 	qp        *ffi.QP
 	stopWatch func()
+	// answering counts the SIDR replies that have yet to be sent.
+	answering atomic.Int32
 
 	// cause is set before ended is closed. Only Close replaces it.
 	cause   atomic.Pointer[error]
@@ -96,7 +102,7 @@ func (p *Provider) ListenDatagram(addr netip.AddrPort, cfg verbs.DatagramConfig)
 		provider: p,
 		dev:      d,
 		cfg:      cfg,
-		path:     provider.Path{Provider: p, Device: d.name, Port: port.Num, Interface: iface, Local: addr.Addr()},
+		path:     provider.Path{Provider: p, Device: port.Device, Port: port.Num, Interface: iface, Local: addr.Addr()},
 		ended:    make(chan struct{}),
 	}
 	err = verbs.AtStage(verbs.StageBind, q.bind(addr))
@@ -127,7 +133,10 @@ func (q *datagramQP) bind(addr netip.AddrPort) (err error) {
 		return err
 	}
 	q.mtu = mad.MTU(port.ActiveMTU).Bytes()
+	q.requiresGRH = port.Flags&ffi.PortRequiresGRH != 0
+	q.lid.Store(uint32(port.LID))
 	if q.provider.network == RoCE {
+		q.findMarking()
 		// A VLAN may have a smaller MTU than its port.
 		linkMTU, err := netinfo.LinkMTU(q.path.Interface)
 		if err != nil {
@@ -139,7 +148,7 @@ func (q *datagramQP) bind(addr netip.AddrPort) (err error) {
 }
 
 // open makes the queue pair ready, and starts answering SIDR requests. No other
-// goroutine can send or receive yet, so it takes neither lock.
+// goroutine can receive yet, so it does not take recvMu.
 func (q *datagramQP) open() (err error) {
 	if err := q.createQP(); err != nil {
 		return err
@@ -157,7 +166,9 @@ func (q *datagramQP) open() (err error) {
 	}
 	// The rdma cgroup counts address handles. Holding one that can be given up lets
 	// datagrams be sent when the limit is reached, which is when they are needed.
-	_, _ = q.handleForLocked(verbs.Destination{Addr: q.addr.Addr(), LID: q.LID()})
+	q.sendMu.Lock()
+	_, _ = q.handleForMayUnlock(verbs.Destination{Addr: q.addr.Addr(), GID: netip.AddrFrom16(q.gid), LID: q.LID()})
+	q.sendMu.Unlock()
 	// An address handle holds the neighbour's link address and an index in the GID
 	// table, and both can change.
 	q.stopWatch, err = netinfo.Watch(q.networkChanged)
@@ -221,8 +232,10 @@ func (q *datagramQP) LID() uint16 {
 		return 0
 	}
 	defer q.dev.release()
-	port, _ := q.dev.queryPort(q.path.Port) // a port that cannot be queried cannot send either
-	return port.LID
+	if port, err := q.dev.cachedPort(q.path.Port); err == nil {
+		q.lid.Store(uint32(port.LID))
+	}
+	return uint16(q.lid.Load())
 }
 
 // err returns why the queue pair has ended, or nil.
@@ -233,10 +246,9 @@ func (q *datagramQP) err() error {
 	return nil
 }
 
-// failStopped ends a queue pair that its device has stopped, and returns the
-// cause. It does not block, so the caller may hold either lock.
-func (q *datagramQP) failStopped() error {
-	var err error = &deviceError{"the datagram queue pair has stopped"}
+// failStopped ends a queue pair that its device has stopped with err, and returns the
+// first cause. It does not block, so the caller may hold either lock.
+func (q *datagramQP) failStopped(err error) error {
 	if q.dev.removed() {
 		err = verbs.ErrDeviceRemoved
 	}
@@ -267,17 +279,16 @@ func (q *datagramQP) end(err error) {
 		if q.sendCQ != nil {
 			_ = q.sendCQ.file.SetReadDeadline(time.Now().Add(closeTimeout))
 		}
+		// Taking each lock waits for a Send or a Receive that is under way.
 		q.sendMu.Lock()
-		defer q.sendMu.Unlock()
 		_ = q.awaitSendsLocked(0)
-		// Taking the lock waits for a Receive that is under way.
+		q.sendMu.Unlock()
 		q.recvMu.Lock()
 		q.arrived = nil
 		q.recvMu.Unlock()
 		if q.qp != nil {
 			ffi.DestroyQP(q.qp)
 		}
-		q.handles.clear()
 		for _, cq := range []*completionQueue{q.recvCQ, q.sendCQ} {
 			if cq != nil {
 				cq.destroy()
@@ -286,9 +297,24 @@ func (q *datagramQP) end(err error) {
 		if q.buffers != nil {
 			_ = q.buffers.Close()
 		}
-		if q.domain != nil {
-			q.domain.release()
+		if q.handles.createMu.TryLock() {
+			q.freeHandlesAndUnlock()
+			return
 		}
-		q.dev.dropResource(q)
+		// A Send is creating a handle, which Close does not wait for.
+		go func() {
+			q.handles.createMu.Lock()
+			q.freeHandlesAndUnlock()
+		}()
 	})
+}
+
+// freeHandlesAndUnlock is the last step of end. It needs q.handles.createMu.
+func (q *datagramQP) freeHandlesAndUnlock() {
+	defer q.handles.createMu.Unlock()
+	q.handles.destroyAll()
+	if q.domain != nil {
+		q.domain.release()
+	}
+	q.dev.dropResource(q)
 }

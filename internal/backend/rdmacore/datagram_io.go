@@ -3,14 +3,19 @@
 package rdmacore
 
 import (
+	"encoding/binary"
 	"errors"
+	"fmt"
+	"math"
 	"net/netip"
 	"os"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
 // buffer returns buffer i. The receive buffers come before the send buffers.
@@ -89,7 +94,7 @@ func (q *datagramQP) receiveLocked(op *receiveOp) bool {
 			q.arrived = q.recvCQ.poll()
 		}
 		if q.recvCQ.err != nil {
-			op.err = q.failStopped()
+			op.err = q.failStopped(q.recvCQ.err)
 			return true
 		}
 		if len(q.arrived) == 0 {
@@ -98,7 +103,7 @@ func (q *datagramQP) receiveLocked(op *receiveOp) bool {
 		wc := &q.arrived[0]
 		q.arrived = q.arrived[1:]
 		if wc.Status == ffi.WCFlushed {
-			op.err = q.failStopped()
+			op.err = q.failStopped(&deviceError{"the datagram queue pair has stopped"})
 			return true
 		}
 		ok := wc.Status == ffi.WCSuccess && wc.Length >= grhSize && wc.Length <= uint32(grhSize+q.mtu)
@@ -125,21 +130,34 @@ func (q *datagramQP) receiveLocked(op *receiveOp) bool {
 // the packet was for another of the port's addresses.
 func (q *datagramQP) senderOf(wc *ffi.WC, header *[grhSize]byte) (verbs.Destination, bool) {
 	from := verbs.Destination{QPN: wc.SourceQP, QKey: ffi.UDPQKey, MTU: q.mtu}
-	src := netip.AddrFrom16([16]byte(header[8:]))
-	dst := netip.AddrFrom16([16]byte(header[24:]))
-	if q.provider.network == InfiniBand {
-		from.LID, from.ServiceLevel = wc.SourceLID, wc.SL
-		if wc.Flags&ffi.WCHasGRH != 0 {
-			from.GID = src
-		}
-		return from, true
+	if q.provider.network == RoCE {
+		src, dst := roceAddrs(header, q.addr.Addr().Is4())
+		from.Addr = withZone(netip.AddrPortFrom(src, 0), q.path.Interface).Addr()
+		return from, dst == q.addr.Addr().WithZone("")
 	}
-	if q.addr.Addr().Is4() { // an IPv4 header takes the last 20 bytes
-		src = netip.AddrFrom4([4]byte(header[32:]))
-		dst = netip.AddrFrom4([4]byte(header[36:]))
+	from.LID, from.ServiceLevel = wc.SourceLID, wc.SL
+	if wc.Flags&ffi.WCHasGRH != 0 {
+		// The sender may be a port that takes nothing without a GRH. How many routers
+		// the reply has to cross is unknown.
+		first := binary.BigEndian.Uint32(header[:])
+		from.GID = netip.AddrFrom16([16]byte(header[8:]))
+		from.GRH = verbs.GRH{HopLimit: math.MaxUint8, TrafficClass: uint8(first >> 20), FlowLabel: first & ib.MaxFlowLabel}
 	}
-	from.Addr = withZone(netip.AddrPortFrom(src, 0), q.path.Interface).Addr()
-	return from, dst == q.addr.Addr().WithZone("")
+	return from, true
+}
+
+// roceAddrs returns the addresses in the network header of a RoCE packet. An IPv6 header
+// fills header, and so does RoCE v1's GRH, which holds IPv4 addresses in their mapped
+// form. An IPv4 header takes the last 20 bytes, and leaves the first ones undefined. So it
+// is told by its own bytes, which could also be part of two IPv6 addresses unless the
+// packet is expected to be IPv4.
+func roceAddrs(header *[grhSize]byte, expectIPv4 bool) (src, dst netip.Addr) {
+	const versionAndLength = 0x45
+	ipv4 := header[grhSize-ib.IPv4Len:]
+	if expectIPv4 && ipv4[0] == versionAndLength && ipv4[9] == syscall.IPPROTO_UDP {
+		return netip.AddrFrom4([4]byte(ipv4[12:])), netip.AddrFrom4([4]byte(ipv4[16:]))
+	}
+	return netip.AddrFrom16([16]byte(header[8:])).Unmap(), netip.AddrFrom16([16]byte(header[24:])).Unmap()
 }
 
 func (q *datagramQP) SetReadDeadline(t time.Time) error {
@@ -162,7 +180,7 @@ func (q *datagramQP) Send(to verbs.Destination, payload []byte, imm uint32, hasI
 	if err := q.err(); err != nil {
 		return err
 	}
-	ah, err := q.handleForLocked(to)
+	ah, err := q.handleForMayUnlock(to)
 	if err != nil {
 		return err
 	}
@@ -218,13 +236,14 @@ func (q *datagramQP) pollSendsOrArmLocked(uintptr) bool {
 func (q *datagramQP) pollSendsLocked() bool {
 	wcs := q.sendCQ.poll()
 	if q.sendCQ.err != nil {
-		_ = q.failStopped()
+		_ = q.failStopped(q.sendCQ.err)
 		q.completed = q.sent // no completion will come
 		return true
 	}
 	for i := range wcs {
-		if wcs[i].Status != ffi.WCSuccess {
-			_ = q.failStopped()
+		if wc := &wcs[i]; wc.Status != ffi.WCSuccess {
+			report := fmt.Sprintf("a datagram's send ended with status %d, vendor error %#x", wc.Status, wc.VendorErr)
+			_ = q.failStopped(&deviceError{report})
 		}
 	}
 	q.completed += uint64(len(wcs))

@@ -29,7 +29,7 @@
 // Each line is an order, with the outermost lock first:
 //
 //	request.mu, queuePair.mu, pollMu, sendMu, recvMu, causeMu
-//	datagramQP.sendMu, recvMu
+//	handleCache.createMu, datagramQP.sendMu, recvMu
 //	openDevices, device.mu
 //	device.cmEventsMu, contextsMu
 //	device.cmEventsMu, request.mu
@@ -37,8 +37,9 @@
 //	region.mu, domain.mu
 //
 // device.mu, domain.mu, listener.mu, handshake.mu, socketDiag.mu, causeMu and staleMu are
-// innermost: no other of these locks is taken while one is held. No function
-// releases a lock that its caller holds. No lock is held while a device opens or closes.
+// innermost: no other of these locks is taken while one is held. Only functions named
+// MayUnlock or AndUnlock release a lock that their caller holds.
+// No lock is held while a device opens or closes.
 //
 // # Goroutines
 //
@@ -47,6 +48,6 @@
 // calls Wait polls, and timers run the watchdog. Short-lived goroutines open a
 // device, find the port of an address, check that listeners are still on it, tear down
 // a failed queue pair, evict the resources of a removed device, resolve a shared
-// route, cancel a SIDR request, ask a device how far it has got, and
-// run the waits in quirks_siw*.go.
+// route, answer or cancel a SIDR request, free the handles of a closed datagram
+// queue pair, ask a device how far it has got, and run the waits in quirks_siw*.go.
 package rdmacore

@@ -9,11 +9,15 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
-	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
+	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 )
 
 // SIDR (service ID resolution) is how the connection manager finds the datagram
 // queue pair that is bound to an IP address and port.
+
+// maxAnswering bounds the replies of one queue pair that are waiting to be sent. Past
+// it, the device's events are read no faster than replies go out.
+const maxAnswering = 1024
 
 // answerQuery replies to a SIDR request.
 func (q *datagramQP) answerQuery(id *cmID, e event) {
@@ -26,12 +30,26 @@ func (q *datagramQP) answerQuery(id *cmID, e event) {
 	if len(reply) > verbs.MaxAnswerData {
 		reply, accept = nil, false
 	}
-	if !accept || q.err() != nil {
-		id.reject(reply)
+	// The reply may wait behind slow calls, and this goroutine reads the events of all
+	// the device's connections.
+	respond := func() {
+		if !accept || q.err() != nil {
+			id.reject(reply)
+			return
+		}
+		_ = ffi.Accept(id.raw, ffi.NewConnParam(q.qpn, reply))
+		id.destroy()
+	}
+	if q.answering.Load() >= maxAnswering || !q.dev.retain() {
+		respond()
 		return
 	}
-	_ = ffi.Accept(id.raw, ffi.NewConnParam(q.qpn, reply))
-	id.destroy()
+	q.answering.Add(1)
+	go func() {
+		defer q.dev.release()
+		defer q.answering.Add(-1)
+		respond()
+	}()
 }
 
 func (q *datagramQP) Resolve(
@@ -92,14 +110,41 @@ func (q *datagramQP) query(
 	}
 	route := id.path()
 	to := verbs.Destination{Addr: remote.Addr(), QPN: reply.qpn, QKey: reply.qkey, MTU: q.mtu}
-	if mtu := mad.MTU(route.MTU).Bytes(); mtu > 0 {
+	if mtu := samad.MTU(route.MTU).Bytes(); mtu > 0 {
 		to.MTU = min(to.MTU, mtu)
 	}
 	if q.provider.network == InfiniBand {
+		ah := &reply.ah
 		to.GID = netip.AddrFrom16(route.DGID)
-		to.LID, to.ServiceLevel = reply.ah.DLID, reply.ah.SL
+		to.LID, to.ServiceLevel, to.Rate = ah.DLID, ah.SL, ah.Rate
+		if ah.Global != 0 {
+			to.GRH = verbs.GRH{HopLimit: ah.HopLimit, TrafficClass: ah.TrafficClass, FlowLabel: ah.FlowLabel}
+		}
+	} else {
+		q.marking.Store(markingOf(route))
 	}
 	// A caller resolves an address again when the peer may have moved.
 	q.handles.invalidate(q.handleKeyOf(to).addr)
 	return to, reply.data, nil
+}
+
+// A marking puts RoCE packets in their switches' queues. The kernel chooses it for an
+// interface and a class, from the port's default type of service and the interface's map
+// of priorities. It does not depend on the peer.
+type marking struct{ trafficClass, priority uint8 }
+
+func markingOf(route *ffi.PathRec) *marking { return &marking{route.TrafficClass, route.SL} }
+
+// findMarking sets q.marking from the kernel's route to the bound address itself, since a
+// queue pair that only replies resolves no other. Each Resolve sets it again.
+func (q *datagramQP) findMarking() {
+	path := q.path
+	path.Remote = q.addr
+	id, err := q.provider.resolve(context.Background(), q.dev, path, ffi.PortSpaceUDP, verbs.Options{Class: q.cfg.Class})
+	if err != nil { // datagrams work without the priority
+		q.marking.Store(&marking{trafficClass: q.cfg.Class.TrafficClass()})
+		return
+	}
+	defer id.destroy()
+	q.marking.Store(markingOf(id.path()))
 }
