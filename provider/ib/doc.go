@@ -9,11 +9,11 @@ package ib
 // Files: adapters.go is the public API, fabric.go lists and checks paths, and
 // session.go keeps one SA client for each local port.
 //
-// Locks: sessions.mu guards the sessions, and is held while one is opened or closed.
+// Locks: sessions.openMu is held while a session is opened or closed. It is taken before
+// sessions.mu, which guards the sessions and is never held across a slow call.
 // sessions.notifyMu guards the watchers, and is held while they are called. Closing a
-// session may wait for such a call, so mu is never taken with notifyMu held.
-// fabric.statMu is held while a local port's state is read.
+// session may wait for such a call, so openMu is never taken with notifyMu held.
 //
 // Goroutines: maintenanceLoop runs while there is a session or a watcher. Each
-// session's SA client has goroutines of its own, and each query for the kernel's
-// path has one.
+// session's SA client has goroutines of its own. Each query for the kernel's path has
+// one, and so does each opening of a session and each reading of a port's state.
