@@ -10,6 +10,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
+	"github.com/rdmaconn/rdmaconn/internal/wire/iwpm"
 )
 
 func portName(p rdmacore.PortStatus) string { return fmt.Sprintf("%s:%d", p.Name, p.Port) }
@@ -72,12 +73,9 @@ func (h Host) trial(c check, p rdmacore.PortStatus, err error) Finding {
 	return c.outcome(status, seeKernelLog, err, "listens, makes a queue pair and registers memory")
 }
 
-// mapperPort is the UDP port of the iWARP port mapper.
-const mapperPort = 3935
-
 // portMapper reports on iwpmd, if there is an iWARP device.
 func (h Host) portMapper() []Finding {
-	c := check{"port mapper", fmt.Sprint("UDP port ", mapperPort)}
+	c := check{"port mapper", fmt.Sprint("UDP port ", iwpm.Port)}
 	switch {
 	case !h.hasPort(rdmacore.IWARP):
 		return nil

@@ -14,6 +14,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
+	"github.com/rdmaconn/rdmaconn/internal/wire/iwpm"
 )
 
 // descriptorLimit returns how many files the process may have open, or zero if that is unknown.
@@ -49,7 +50,7 @@ func udpPortUsers() (roce, mapper []netip.Addr, err error) {
 		return nil, nil, err
 	}
 	table := string(ipv4) + string(ipv6)
-	return boundTo(table, ib.UDPPort), boundTo(table, mapperPort), nil
+	return boundTo(table, ib.UDPPort), boundTo(table, iwpm.Port), nil
 }
 
 // boundTo returns the local addresses that have port in one of the kernel's
