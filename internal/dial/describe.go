@@ -20,7 +20,7 @@ const (
 // A cause is one reason for failing, and the attempts that had it.
 type cause struct {
 	text  string
-	stage verbs.Stage
+	stage verbs.Stage // empty if the attempts have none in common
 	names []string
 }
 
@@ -35,6 +35,9 @@ func (e AttemptsError) Error() string {
 		if i < 0 {
 			i = len(causes)
 			causes = append(causes, next)
+		}
+		if causes[i].stage != next.stage {
+			causes[i].stage = ""
 		}
 		if name := e.name(a); !slices.Contains(causes[i].names, name) {
 			causes[i].names = append(causes[i].names, name)
@@ -82,9 +85,13 @@ func causeOf(err error, outranked bool) cause {
 	return c
 }
 
+// punctuation removes what differs between back ends that say the same.
+var punctuation = strings.NewReplacer(":", "", "(", "", ")", "")
+
 // repeats reports whether c only repeats earlier, or adds a detail to it.
 func (c cause) repeats(earlier cause) bool {
-	return c.stage == earlier.stage && (c.text == earlier.text || strings.HasPrefix(c.text, earlier.text+": "))
+	same := punctuation.Replace(c.text) == punctuation.Replace(earlier.text)
+	return same || strings.HasPrefix(c.text, earlier.text+": ")
 }
 
 func (c cause) String() string {

@@ -60,6 +60,9 @@ func TestAttemptsErrorText(t *testing.T) {
 		"connection refused: nothing is listening [ib/simulated, roce/simulated: connect]": {
 			refused, fmt.Errorf("%w: UDP port 4791 is closed", refused),
 		},
+		"peer unreachable (no answer to ARP) [ib/simulated, roce/simulated]": {
+			verbs.AtStage(verbs.StageConnect, fmt.Errorf("%w (no answer to ARP)", verbs.ErrUnreachable)), silent,
+		},
 		"out of queue pairs [iwarp/simulated]; nothing is listening [roce/simulated: connect]; " +
 			"peer unreachable [ib/simulated: resolve address]": {silent, refused, verbs.ErrNoQueuePairs},
 	} {
