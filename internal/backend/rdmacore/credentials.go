@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"syscall"
 
@@ -27,14 +26,16 @@ var errCredentials = fmt.Errorf("%w: Linux refuses RDMA calls from a process tha
 // credentialsChanged is set once the connection manager has refused a thread.
 var credentialsChanged atomic.Bool
 
-// isCredentialsError reports whether a call failed because of the thread's credentials.
-func isCredentialsError(call string, errno syscall.Errno) bool {
-	if errno != syscall.EACCES || !strings.HasPrefix(call, "rdma_") {
-		return false
-	}
+// accessError describes EACCES from a call of librdmacm.
+func (d *device) accessError(call string) error {
 	// The other calls can also be refused by a route, or by a security module.
-	hasOneCause := call == "rdma_create_id" || call == "rdma_get_cm_event"
-	return hasOneCause || credentialsChanged.Load() || idsChanged()
+	hasOneCause := slices.Contains([]string{"rdma_create_id", "rdma_set_option", "rdma_bind_addr"}, call)
+	if !hasOneCause && !credentialsChanged.Load() && !idsChanged() {
+		return fmt.Errorf("%s: %w; a route or a security policy forbids it, or the process has changed its groups",
+			call, syscall.EACCES)
+	}
+	d.handleChangedCredentials()
+	return errCredentials
 }
 
 // idsChanged reports whether the user or the group differs from when the program started.

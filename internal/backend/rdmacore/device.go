@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -221,9 +222,8 @@ func (d *device) callError(call string, errno syscall.Errno) error {
 	if d.removed() || errno == syscall.ENXIO {
 		return verbs.ErrDeviceRemoved
 	}
-	if isCredentialsError(call, errno) {
-		d.handleChangedCredentials()
-		return errCredentials
+	if errno == syscall.EACCES && strings.HasPrefix(call, "rdma_") {
+		return d.accessError(call)
 	}
 	return callError(call, errno)
 }

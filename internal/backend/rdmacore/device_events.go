@@ -43,7 +43,7 @@ func (d *device) drainCMEvents() {
 		contextsMu.RLock()
 		errno := ffi.GetCMEvent(d.channel, &next)
 		contextsMu.RUnlock()
-		if isCredentialsError("rdma_get_cm_event", errno) {
+		if errno == unix.EACCES {
 			d.handleChangedCredentials()
 		}
 		if errno != 0 {

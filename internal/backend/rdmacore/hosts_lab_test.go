@@ -3,6 +3,7 @@
 package rdmacore_test
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -391,5 +392,21 @@ func TestLabDevicesWithoutNetlink(t *testing.T) {
 		s.requireServedOn(t, host, "plugged")
 		guest.Run(t, "timeout 20 rdma link delete plugged; %s", plug)
 		s.requireServedOn(t, host, "plugged")
+	})
+
+	// Each call then works only if it runs on the right thread.
+	t.Run("DroppedPrivilegesBeforeOpening", func(t *testing.T) {
+		require.NoError(t, syscall.Setuid(65534))
+		d := conn.Dialer{Backend: provider.Adapter}
+		closedPort := netip.AddrPortFrom(guest.Addr(lab.RXE2), 1).String()
+		for try := 1; ; try++ {
+			_, err := d.Dial("roce", closedPort)
+			if !errors.Is(err, conn.ErrNoListener) {
+				require.ErrorContains(t, err, "drop privileges before the program starts")
+				t.Logf("dial %d was refused", try)
+				return
+			}
+			require.Less(t, try, 1000)
+		}
 	})
 }

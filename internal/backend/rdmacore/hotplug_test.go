@@ -3,10 +3,38 @@
 package rdmacore
 
 import (
+	"syscall"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
+
+func TestHotplugsAreFoundByPolling(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		h := newMadeUpHost()
+		h.write("infiniband_verbs/uverbs0/ibdev", "a")
+		seen := make(chan hotplug, 10)
+		defer pollHotplug(h.sysfs, func(h hotplug) { seen <- h })()
+		nextPoll := func() {
+			synctest.Wait() // which orders the test's writes before the poll
+			time.Sleep(hotplugPollInterval)
+			synctest.Wait()
+		}
+
+		h.unreadable["infiniband_verbs"] = syscall.EMFILE
+		nextPoll()
+		require.Empty(t, seen, "a failed listing is no removal")
+
+		clear(h.unreadable)
+		clear(h.files)
+		h.write("infiniband_verbs/uverbs1/ibdev", "a")
+		nextPoll()
+		require.Equal(t, hotplug{name: "uverbs0", removed: true}, <-seen)
+		require.Equal(t, hotplug{name: "uverbs1"}, <-seen)
+	})
+}
 
 func FuzzParseHotplug(f *testing.F) {
 	const removal = "remove@/devices/virtual/infiniband_verbs/uverbs0\x00ACTION=remove"

@@ -32,6 +32,8 @@ func fakeTree() fstest.MapFS {
 		"infiniband/mlx5_0/ports/2/link_layer":        "Ethernet",
 		"infiniband/mlx5_0/ports/2/gid_attrs/ndevs/0": "eth0",
 		"infiniband/mlx5_0/ports/2/gids/0":            "fe80:0000:0000:0000:0202:c9ff:fe00:0002",
+		"infiniband/mlx5_0/device/vendor":             "0x15b3",
+		"infiniband/mlx5_0/device/device":             "0x101d",
 		"infiniband/cxgb4_0/node_type":                "4: RNIC",
 		"infiniband/cxgb4_0/ports/2/link_layer":       "Ethernet",
 		"infiniband/cxgb4_0/device/net/eth1/dev_port": "0",
@@ -71,6 +73,8 @@ func TestInventory(t *testing.T) {
 	}
 	ib, _ := find(t, v, "ib0.8001", "10.0.0.1")
 	require.Equal(t, "uverbs1", ib.Node)
+	require.Equal(t, "mlx5_0", v.NameOf(ib.Node))
+	require.Equal(t, []uint32{0x15b3, 0x101d}, []uint32{ib.Vendor, ib.Part})
 	require.Equal(t, 100*qos.Gbps, v.Rate(ib))
 	gids, err := v.GIDs(ib)
 	require.NoError(t, err)
