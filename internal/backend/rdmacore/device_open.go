@@ -13,6 +13,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -205,6 +206,11 @@ func (d *device) openContext() error {
 	}
 	if errno != 0 {
 		return fmt.Errorf("%w: %w", verbs.ErrNoDevice, callError("open "+d.name, errno))
+	}
+	// Without netlink libibverbs knows a device only by its PCI numbers or its name.
+	if netinfo.NetlinkError() != nil {
+		return fmt.Errorf("%w: libibverbs finds no driver for %s without netlink; "+
+			"allow AF_NETLINK, or install ibverbs-providers if it is missing", verbs.ErrNoDevice, d.name)
 	}
 	return fmt.Errorf("%w: libibverbs has no driver for %s; install ibverbs-providers", verbs.ErrNoDevice, d.name)
 }

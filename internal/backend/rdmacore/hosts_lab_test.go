@@ -376,22 +376,20 @@ func TestLabDevicesWithoutNetlink(t *testing.T) {
 		return
 	}
 	lab.DenyNetlink(t)
-	t.Run("IWARP", func(t *testing.T) {
-		siw := guest.Addr(lab.SIW).String()
+	t.Run("SoftwareStandsInForSIW", func(t *testing.T) {
 		s := serveEcho(t, conn.ListenConfig{}, "iwarp", "")
-		for host, backend := range map[string]provider.Backend{siw: provider.Adapter, "127.0.0.1": provider.Software} {
-			c, err := s.dial(backend, host)
-			require.NoError(t, err)
-			require.NoError(t, c.Close())
-		}
+		require.ErrorContains(t, s.Bindings()[0].Err, "no driver for siw3 without netlink")
+		c, err := s.dial("", guest.Addr(lab.SIW).String())
+		require.NoError(t, err)
+		require.NoError(t, c.Close())
 	})
 	t.Run("Replug", func(t *testing.T) {
-		const host, plug = "198.19.9.1", "rdma link add plugged type rxe netdev plug0"
+		const host, plug = "198.19.9.1", "rdma link add rxe7 type rxe netdev plug0"
 		addLinks(t, []string{"plug0"}, "ip link add plug0 up type dummy", "ip addr add "+host+"/24 dev plug0", plug)
 		s := serveEcho(t, onAdapters, "roce", host)
-		s.requireServedOn(t, host, "plugged")
-		guest.Run(t, "timeout 20 rdma link delete plugged; %s", plug)
-		s.requireServedOn(t, host, "plugged")
+		s.requireServedOn(t, host, "rxe7")
+		guest.Run(t, "timeout 20 rdma link delete rxe7; %s", plug)
+		s.requireServedOn(t, host, "rxe7")
 	})
 
 	// Each call then works only if it runs on the right thread.

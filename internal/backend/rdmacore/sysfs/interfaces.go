@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -83,10 +84,8 @@ func (v *Inventory) Find(ports []Port, iface string, addr netip.Addr) (_ Port, o
 	if len(candidates) == 0 {
 		searched = ports
 	}
-	for _, p := range searched {
-		if p.Network == RoCE && r.hasGID(p, iface, addr) {
-			return p, true, nil
-		}
+	if p, ok := r.findGID(searched, iface, addr); ok {
+		return p, true, nil
 	}
 	if r.err != nil || len(candidates) == 0 {
 		return Port{}, false, r.err
@@ -94,13 +93,23 @@ func (v *Inventory) Find(ports []Port, iface string, addr netip.Addr) (_ Port, o
 	return candidates[0], true, nil
 }
 
-func (r *reader) hasGID(p Port, iface string, addr netip.Addr) bool {
-	for index, gid := range r.gids(p) {
-		if gid.As16() == addr.As16() && r.file(p.dir(), "gid_attrs/ndevs", index) == iface {
-			return true
+// findGID returns the RoCE port that has addr on iface in its GID table. The tables are
+// read side by side, because they fill from the start and are mostly empty.
+func (r *reader) findGID(ports []Port, iface string, addr netip.Addr) (Port, bool) {
+	for index, more := 0, true; more && r.err == nil; index++ {
+		more = false
+		for _, p := range ports {
+			if p.Network != RoCE {
+				continue
+			}
+			gid := r.gid(p, index)
+			more = more || gid.IsValid()
+			if gid.As16() == addr.As16() && r.file(p.dir(), "gid_attrs/ndevs", strconv.Itoa(index)) == iface {
+				return p, true
+			}
 		}
 	}
-	return false
+	return Port{}, false
 }
 
 // RoCEDeviceOf returns the RoCE device that carries an address of an interface, or ""

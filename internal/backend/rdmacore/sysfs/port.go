@@ -2,7 +2,6 @@ package sysfs
 
 import (
 	"fmt"
-	"iter"
 	"net/netip"
 	"path"
 	"slices"
@@ -42,8 +41,7 @@ func (p Port) dir() string { return fmt.Sprintf("infiniband/%s/ports/%d", p.Devi
 
 // readLink fills in what relates p to a network interface.
 func (r *reader) readLink(p *Port) {
-	gid, _ := netip.ParseAddr(r.file(p.dir(), "gids/0"))
-	p.gid = gid.As16()
+	p.gid = r.gid(*p, 0).As16()
 	if p.Network == InfiniBand {
 		return
 	}
@@ -84,28 +82,21 @@ func (v *Inventory) Rate(p Port) qos.Rate {
 func (v *Inventory) GIDs(p Port) ([]netip.Addr, error) {
 	r := v.newReader()
 	var gids []netip.Addr
-	for _, gid := range r.gids(p) {
-		if !slices.Contains(gids, gid) {
+	for index := 0; ; index++ {
+		gid := r.gid(p, index)
+		if !gid.IsValid() {
+			return gids, r.err
+		}
+		unused := [8]byte(gid.AsSlice()[8:]) == [8]byte{}
+		if !unused && !slices.Contains(gids, gid) {
 			gids = append(gids, gid)
 		}
 	}
-	return gids, r.err
 }
 
-// gids yields the index and the value of each entry in use. The table may be sparse,
-// so that takes a read for each of its places, of which there can be a thousand.
-func (r *reader) gids(p Port) iter.Seq2[string, netip.Addr] {
-	return func(yield func(string, netip.Addr) bool) {
-		for i := 0; r.err == nil; i++ {
-			index := strconv.Itoa(i)
-			gid, err := netip.ParseAddr(r.file(p.dir(), "gids", index))
-			if err != nil {
-				return
-			}
-			unused := [8]byte(gid.AsSlice()[8:]) == [8]byte{}
-			if !unused && !yield(index, gid) {
-				return
-			}
-		}
-	}
+// gid returns one entry of a port's GID table, or the zero Addr past its end. The table
+// may be sparse, and can have a thousand places.
+func (r *reader) gid(p Port, index int) netip.Addr {
+	gid, _ := netip.ParseAddr(r.file(p.dir(), "gids", strconv.Itoa(index)))
+	return gid
 }
