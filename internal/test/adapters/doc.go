@@ -22,6 +22,15 @@
 //   - layer.go compiles and loads the library.
 //   - profile.go chooses a profile, and reports the rules that were broken.
 //   - calls.go counts, delays, blocks and fails calls.
-//   - layer/layer.h is what a rule is written with, and layer/profiles.c has the
-//     profiles' figures. Every C file in that directory is part of the library.
+//   - subnet.go and layer/infiniband*.c are the InfiniBand face, which makes rxe a port
+//     of a subnet that OpenSM manages.
+//
+// Every C file in the directory layer is part of the library:
+//
+//   - layer.h is what a rule is written with, and calls.h lists the calls.
+//   - layer.c passes each call through the rules, and objects.c keeps track of objects.
+//   - profiles.c has each adapter's figures.
+//   - queues.c and connection_events.c have rules that drivers share, and a file named
+//     after a driver has that driver's own.
+//   - beneath*.c hide the faults of rxe and siw.
 package adapters

@@ -53,10 +53,17 @@ func Use(tb testing.TB, p Profile) {
 		"an earlier test has left a device open")
 	use := Function[func(string) int32](tb, "control_use")
 	require.Zero(tb, use(p.Name), "no profile is named %s", p.Name)
+	Check(tb)
+}
+
+// Check makes the test fail as it ends if a rule has been broken. [Use] does that too,
+// so this is for a subtest, to show which one broke the rule.
+func Check(tb testing.TB) {
+	tb.Helper()
 	tb.Cleanup(func() {
-		source := Function[func(string) string](tb, "control_source")
 		for _, rule := range Broken(tb) {
-			tb.Errorf("broke %s's rule %s, from %s", p.Name, rule, source(rule))
+			source := Function[func(string) string](tb, "control_source")
+			tb.Errorf("broke the rule %s, from %s", rule, source(rule))
 		}
 	})
 }

@@ -41,3 +41,17 @@ static int pad_receives(struct rule *rule, struct ibv_qp *qp, struct ibv_recv_wr
 
 RULE(hide_siw_needs_segment, .source = "siw's push_recv_wqe and siw_sqe_start", .adapters = OVER_SIW,
      .level = LEVEL_BENEATH, .ibv_post_send = pad_sends, .ibv_post_recv = pad_receives)
+
+// rxe and siw round sizes up, which would hide a request that is too large for an
+// adapter. They also take less inline data than some adapters, so less is granted.
+static struct ibv_qp *grant_what_is_asked(struct rule *rule, struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
+{
+	attr->cap.max_inline_data = MIN(attr->cap.max_inline_data, profile->adapter & OVER_SIW ? 80 : 512);
+	struct ibv_qp_cap granted = attr->cap;
+	struct ibv_qp *qp = NEXT(ibv_create_qp, pd, attr);
+	attr->cap = granted;
+	return qp;
+}
+
+RULE(hide_generous_sizes, .source = "rxe_qp_init_req and siw_create_qp", .adapters = EVERY_ADAPTER,
+     .level = LEVEL_BENEATH, .ibv_create_qp = grant_what_is_asked)

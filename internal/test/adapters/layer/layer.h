@@ -112,15 +112,62 @@ void *refuse(int error);
 // copied even if num_sge is 0, since some drivers read it.
 #define MAX_SEGMENTS 32
 
+// NO_SUCH_KEY, as a segment's key, makes the device beneath fail the queue pair.
+#define NO_SUCH_KEY 0xffffff00
+
 // length_of returns the sum of the lengths of n segments.
 uint64_t length_of(const struct ibv_sge *segments, int n);
 
+// index_of returns a number below MAX_CONTEXTS that no other open context has.
+size_t index_of(struct ibv_context *context);
+#define MAX_CONTEXTS 32
+
 // A queue_pair is what the layer knows of a struct ibv_qp.
 struct queue_pair {
+	struct ibv_qp *qp;
 	struct ibv_qp_cap granted;
+	// failed means that the library has learnt that the queue pair is in error.
+	_Atomic bool failed;
+
+	// posted counts the requests of the send queue, and retired those that a polled
+	// completion has covered. Each count also has one for Reads alone.
+	struct progress {
+		_Atomic uint64_t requests, reads;
+	} posted, retired;
+	// signaled is a ring. It has the value of posted after each signaled request.
+	struct progress *signaled;
+	_Atomic uint64_t signaled_in, signaled_out;
+
+	// Each of the rest belongs to one rule.
+	struct ibv_mr *pinned;
+	struct ibv_sge last_receive;
+	uint32_t first_send_psn, first_receive_psn;
+};
+
+// A completion_queue is what the layer knows of a struct ibv_cq. The binding gives
+// each queue pair one of its own.
+struct completion_queue {
+	struct queue_pair *owner;
+
+	// Each of the rest belongs to one rule.
+	struct ibv_mr *pinned;
+	bool armed_before, arm_deferred;
 };
 
 static inline struct queue_pair *queue_pair_of(struct ibv_qp *qp) { return qp->qp_context; }
+static inline struct completion_queue *completion_queue_of(struct ibv_cq *cq) { return cq->cq_context; }
+
+// refuse_send refuses wr with error, after posting the requests of the chain before it.
+int refuse_send(struct rule *rule, struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_send_wr *wr,
+		struct ibv_send_wr **bad, int error);
+
+static inline bool is_inline(const struct ibv_send_wr *wr) { return wr->send_flags & IBV_SEND_INLINE; }
+
+// ignore_inline_flag makes wr take its bytes by their key, and later. That breaks the
+// rule if the caller asked for inline data. ignore_inline_flags is a hook that does so
+// for every request.
+void ignore_inline_flag(struct rule *rule, struct ibv_send_wr *wr);
+int ignore_inline_flags(struct rule *rule, struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_send_wr **bad);
 
 // access_of returns the rights of the region of pd that has the segment's key and
 // holds all of it, or -1 if there is none.

@@ -14,9 +14,9 @@ int strict_ibv_req_notify_cq(struct ibv_cq *, int);
 static struct {
 	struct ibv_context *_Atomic context;
 	struct ibv_context_ops real;
-} contexts[32];
+} contexts[MAX_CONTEXTS];
 
-static size_t index_of(struct ibv_context *context)
+size_t index_of(struct ibv_context *context)
 {
 	for (size_t i = 0; i < LENGTH(contexts); i++)
 		if (contexts[i].context == context)
@@ -198,18 +198,64 @@ static struct ibv_qp *add_queue_pair(struct rule *rule, struct ibv_pd *pd, struc
 		return NULL;
 	}
 	qp->qp_context = q;
+	q->qp = qp;
 	q->granted = attr->cap;
+	q->signaled = calloc(q->granted.max_send_wr + 1, sizeof(*q->signaled));
+	completion_queue_of(qp->send_cq)->owner = q;
 	return qp;
 }
 
 static int remove_queue_pair(struct rule *rule, struct ibv_qp *qp)
 {
 	struct queue_pair *q = queue_pair_of(qp);
+	struct completion_queue *c = completion_queue_of(qp->send_cq);
 	int error = NEXT(ibv_destroy_qp, qp);
+	if (error)
+		return error;
+	c->owner = NULL;
+	free(q->signaled);
+	free(q);
+	return 0;
+}
+
+static struct ibv_cq *add_completion_queue(struct rule *rule, struct ibv_context *context, int entries, void *unused,
+					   struct ibv_comp_channel *channel, int vector)
+{
+	struct completion_queue *c = calloc(1, sizeof(*c));
+	struct ibv_cq *cq = NEXT(ibv_create_cq, context, entries, c, channel, vector);
+	if (!cq)
+		free(c);
+	return cq;
+}
+
+static int remove_completion_queue(struct rule *rule, struct ibv_cq *cq)
+{
+	struct completion_queue *c = completion_queue_of(cq);
+	int error = NEXT(ibv_destroy_cq, cq);
 	if (!error)
-		free(q);
+		free(c);
 	return error;
 }
 
 RULE(copy_requests, .adapters = ALWAYS, .level = LEVEL_ENTRY, .ibv_post_send = copy_sends,
-     .ibv_post_recv = copy_receives, .ibv_create_qp = add_queue_pair, .ibv_destroy_qp = remove_queue_pair)
+     .ibv_post_recv = copy_receives)
+
+RULE(track_queues, .adapters = ALWAYS, .level = LEVEL_ENTRY, .ibv_create_qp = add_queue_pair,
+     .ibv_destroy_qp = remove_queue_pair, .ibv_create_cq = add_completion_queue,
+     .ibv_destroy_cq = remove_completion_queue)
+
+int refuse_send(struct rule *rule, struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_send_wr *wr,
+		struct ibv_send_wr **bad, int error)
+{
+	if (chain != wr) {
+		struct ibv_send_wr *last = chain;
+		while (last->next != wr)
+			last = last->next;
+		last->next = NULL;
+		int earlier = NEXT(ibv_post_send, qp, chain, bad);
+		if (earlier)
+			return earlier;
+	}
+	*bad = wr;
+	return error;
+}
