@@ -23,6 +23,8 @@ const (
 	settleDelay = 50 * time.Millisecond
 	// rebindInterval is how often a failed binding is retried when nothing changes.
 	rebindInterval = 2 * time.Second
+	// openGrace is how long Close waits for a socket that is being opened.
+	openGrace = time.Second
 )
 
 // ErrClosed is the error of the bindings that ended because the listener was closed.
@@ -47,8 +49,11 @@ type Binder[S Socket] struct {
 
 	addr    netip.AddrPort // constant once start has returned
 	changed chan struct{}  // wakes the goroutine that follows changes
-	cancel  context.CancelFunc
-	running sync.WaitGroup
+	// closing is closed as soon as Close is called, by beginClose.
+	closing    chan struct{}
+	beginClose func()
+	cancel     context.CancelFunc
+	running    sync.WaitGroup
 
 	mu        sync.Mutex
 	providers []verbs.Provider
@@ -68,7 +73,14 @@ type binding[S Socket] struct {
 
 // newBinder returns a Binder whose open and serve the caller must set before start.
 func newBinder[S Socket](cfg Config) *Binder[S] {
-	return &Binder[S]{providers: cfg.Providers, tracer: cfg.Tracer, changed: make(chan struct{}, 1)}
+	b := &Binder[S]{
+		providers: cfg.Providers,
+		tracer:    cfg.Tracer,
+		changed:   make(chan struct{}, 1),
+		closing:   make(chan struct{}),
+	}
+	b.beginClose = sync.OnceFunc(func() { close(b.closing) })
+	return b
 }
 
 // Addr returns the address listened on, with the port that was chosen.
@@ -77,8 +89,10 @@ func (b *Binder[S]) Addr() netip.AddrPort { return b.addr }
 // Bindings lists the bindings. Those that have no socket have Err set.
 func (b *Binder[S]) Bindings() []dial.Attempt { return slices.Clone(*b.snapshot.Load()) }
 
-// Close returns once the port is free. It may be called more than once.
+// Close returns once the port is free, except on a device that takes longer than
+// openGrace to open. It may be called more than once.
 func (b *Binder[S]) Close() {
+	b.beginClose()
 	b.mu.Lock()
 	b.cancel()
 	b.providers = nil // a reconcile that is waiting for the lock then binds nothing
@@ -263,7 +277,7 @@ func (b *Binder[S]) bindingForLocked(t target) *binding[S] {
 		b.bindLocked(bd)
 	}
 	// A failure that repeats on each retry is reported only once.
-	worthReporting := isFailure(bd.err) || bd.refused
+	worthReporting := (isFailure(bd.err) && !errors.Is(bd.err, ErrClosed)) || bd.refused
 	if worthReporting && (previous == nil || previous.err.Error() != bd.err.Error()) {
 		b.tracer.Bound(b.attempt(bd))
 	}
@@ -272,16 +286,50 @@ func (b *Binder[S]) bindingForLocked(t target) *binding[S] {
 
 func (b *Binder[S]) bindLocked(bd *binding[S]) {
 	port := b.addr.Port()
-	bd.socket, bd.err = b.open(bd.provider, netip.AddrPortFrom(bd.addr, port))
+	bd.socket, bd.err = b.openUnlessClosing(bd.provider, netip.AddrPortFrom(bd.addr, port))
 	if bd.err != nil && bd.addr.IsUnspecified() && !errors.Is(bd.err, syscall.EADDRINUSE) {
 		// The host may have no IPv6.
-		bd.socket, bd.err = b.open(bd.provider, netip.AddrPortFrom(netip.IPv4Unspecified(), port))
+		bd.socket, bd.err = b.openUnlessClosing(bd.provider, netip.AddrPortFrom(netip.IPv4Unspecified(), port))
 	}
 	bd.err = verbs.ExplainShortage(bd.err)
 	bd.refused = ownsAddresses(bd.provider) && bd.err != nil && !isFailure(bd.err)
 	if bd.err == nil && port == 0 {
 		b.addr = netip.AddrPortFrom(b.addr.Addr(), bd.socket.Addr().Port())
 	}
+}
+
+// openUnlessClosing calls open, which may have to open a device. If Close would wait too
+// long for that, the socket is left to be closed when it arrives.
+func (b *Binder[S]) openUnlessClosing(p verbs.Provider, addr netip.AddrPort) (none S, _ error) {
+	select {
+	case <-b.closing:
+		return none, ErrClosed
+	default:
+	}
+	var socket S
+	var err error
+	opened := make(chan struct{})
+	go func() {
+		defer close(opened)
+		socket, err = b.open(p, addr)
+	}()
+	select {
+	case <-opened:
+		return socket, err
+	case <-b.closing:
+	}
+	select {
+	case <-opened:
+		return socket, err
+	case <-time.After(openGrace):
+	}
+	go func() {
+		<-opened
+		if err == nil {
+			socket.Close()
+		}
+	}()
+	return none, ErrClosed
 }
 
 // unbindLocked closes bd's socket, if it has one, and records the reason.

@@ -102,6 +102,32 @@ func TestAnAdapterKeepsItsAddressThroughAPassingFailure(t *testing.T) {
 	})
 }
 
+func TestCloseDoesNotWaitForADeviceThatIsSlowToOpen(t *testing.T) {
+	withHost(t, func(t *testing.T, h *fakeHost) {
+		device := adapter("roce", "10.0.0.1")
+		b := h.bind(t, "[::]:7471", device)
+		b.mu.Lock()
+		b.open = func(p verbs.Provider, addr netip.AddrPort) (*fakeSocket, error) {
+			time.Sleep(time.Minute)
+			return h.open(p, addr)
+		}
+		b.mu.Unlock()
+		device.setAddrs("10.0.0.1", "10.0.0.2", "10.0.0.3")
+		device.announce(verbs.AddressChanged)
+		advance(settleDelay)
+
+		// Virtual time stands still while a goroutine waits for the Binder's mutex.
+		b.beginClose()
+		advance(openGrace)
+		require.True(t, b.mu.TryLock(), "Close would have to wait")
+		b.mu.Unlock()
+		b.Close()
+		assert.Empty(t, h.openSockets())
+		advance(time.Hour)
+		assert.Empty(t, h.openSockets(), "the late socket is closed")
+	})
+}
+
 func TestAddressesThatCannotBeListedAreStillAdvertised(t *testing.T) {
 	withHost(t, func(t *testing.T, h *fakeHost) {
 		p := newFake("roce", provider.Simulated, "10.0.0.1")

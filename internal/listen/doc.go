@@ -36,7 +36,8 @@
 // # Goroutines
 //
 //   - A Binder has one that follows changes, and one for each socket. Binder.Close
-//     ends them and waits for them.
+//     ends them and waits for them. Each socket is opened on a goroutine of its own,
+//     for which Close waits only briefly.
 //   - A socket's goroutine starts one for each probe, and ends them before it ends.
 //   - A StreamListener starts one for each handshake. Its Close cancels them and
 //     waits for them.

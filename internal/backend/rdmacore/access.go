@@ -59,18 +59,18 @@ func checkSpareDescriptors(device string) error {
 // that creates it.
 func checkNode(name, module string) error {
 	fd, err := unix.Open(name, unix.O_RDWR|unix.O_CLOEXEC, 0)
-	switch {
-	case err == nil:
+	switch err {
+	case nil:
 		return unix.Close(fd)
-	case err == unix.ENOENT:
+	case unix.ENOENT:
 		return fmt.Errorf("%w: %s is missing; run modprobe %s, or give the container /dev/infiniband",
 			verbs.ErrNoDevice, name, module)
-	case err == unix.EACCES:
+	case unix.EACCES:
 		return fmt.Errorf("%w: cannot use %s: %w; let this user read and write it", verbs.ErrNoDevice, name, err)
-	case err == unix.EPERM: // from the devices cgroup, or from ib_uverbs_open
+	case unix.EPERM: // from the devices cgroup, or from ib_uverbs_open
 		return fmt.Errorf("%w: cannot use %s: %w; allow the device in the container or unit, "+
 			"or move it to this network namespace", verbs.ErrNoDevice, name, err)
-	case err == unix.ENXIO, err == unix.ENODEV:
+	case unix.ENXIO, unix.ENODEV:
 		return fmt.Errorf("%w: %s belongs to no device; make the file again, or restart the container",
 			verbs.ErrNoDevice, name)
 	}

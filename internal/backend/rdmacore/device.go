@@ -56,6 +56,8 @@ type device struct {
 	// These are held while each kind of event is drained. When a drain returns,
 	// an event that another goroutine had already read has been handled too.
 	cmEventsMu, asyncEventsMu sync.Mutex
+	// answering counts the goroutines of answerSoon.
+	answering atomic.Int32
 	// gone is closed when the device is removed.
 	gone chan struct{}
 	// opened is closed when the attempt to open the device with firstAddr has ended.

@@ -105,8 +105,28 @@ func (d *device) dispatchCMEvent(raw *ffi.CMEvent) {
 	case onRequest != nil:
 		onRequest(d.registerID(subject), e)
 	default: // the listener has just closed
-		d.registerID(subject).destroy()
+		d.answerSoon(d.registerID(subject).destroy)
 	}
+}
+
+// maxAnswers bounds the answers to a device's requests that are on goroutines of their own.
+const maxAnswers = 1024
+
+// answerSoon runs answer, which ends a request, on another goroutine. It can be slow,
+// and the device's connections need the events meanwhile, also in order to close. If too
+// many answers are waiting it runs here, and the kernel then turns new requests away.
+// It needs d.cmEventsMu.
+func (d *device) answerSoon(answer func()) {
+	if d.answering.Load() >= maxAnswers || !d.retain() {
+		answer()
+		return
+	}
+	d.answering.Add(1)
+	go func() {
+		defer d.release()
+		defer d.answering.Add(-1)
+		answer()
+	}()
 }
 
 // An asyncHandler takes the asynchronous events of its queues.

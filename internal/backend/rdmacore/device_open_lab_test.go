@@ -89,6 +89,28 @@ func TestLabDeviceOpening(t *testing.T) {
 	awaitDeviceClosed(t, lab.RXE1)
 	awaitDeviceClosed(t, lab.RXE2)
 
+	t.Run("SlowRejection", func(t *testing.T) {
+		s := ownAddress(t, lab.RXE1)
+		l, err := s.Server.Listen(netip.AddrPortFrom(s.ListenAddr, 0), verbs.ListenConfig{Backlog: 1})
+		require.NoError(t, err)
+		defer l.Close()
+		path, err := s.Client.Route(t.Context(), verbs.Query{Remote: l.Addr()})
+		require.NoError(t, err)
+		entered, release := blockFirstCall(t, "rdma_reject")
+		defer release()
+		for range 2 { // the second finds the backlog full
+			qp, err := s.Client.NewQP(t.Context(), path, conformance.Config())
+			require.NoError(t, err)
+			go func() {
+				defer qp.Close()
+				_, _ = qp.Connect(t.Context(), verbs.Params{}) // nobody accepts it
+			}()
+		}
+		<-entered
+		streamPair(t, lab.RXE1)
+	})
+	awaitDeviceClosed(t, lab.RXE1)
+
 	t.Run("AnAdapterStaysOpenUntilItIsRemoved", func(t *testing.T) {
 		t.Run("Use", func(t *testing.T) { openDevice(t, lab.RXE2).quirks.contextBlocksRemoval = false })
 		time.Sleep(3 * idleTimeout)

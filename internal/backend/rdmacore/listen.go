@@ -153,16 +153,16 @@ func (l *listener) handleRequest(id *cmID, e event) {
 		err = l.dev.addResource(r)
 	}
 	if err != nil {
-		id.reject(nil)
 		l.reportDropped(r, err)
+		l.dev.answerSoon(func() { id.reject(nil) })
 		return
 	}
 	switch err := l.enqueue(r); {
 	case errors.Is(err, verbs.ErrBusy):
-		_ = r.Reject([]byte(verbs.BusyData))
 		l.reportDropped(r, err)
+		l.dev.answerSoon(func() { _ = r.Reject([]byte(verbs.BusyData)) })
 	case err != nil:
-		_ = r.Reject(nil)
+		l.dev.answerSoon(func() { _ = r.Reject(nil) })
 	}
 }
 
