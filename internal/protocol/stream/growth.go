@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"math/bits"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -51,16 +52,20 @@ func (w *window) growForSpill() {
 	}
 }
 
-// resize grows a busy window, and shrinks one that is well over its share of the budget.
+// resize grows a busy window, and shrinks one that is well over its share of the budget,
+// or over what the back end can receive at once.
 func (w *window) resize(busy bool) {
 	size := len(w.current.region.Buf)
 	share := w.account.share()
+	limit := w.roundTrip.receiveLimit()
 	want := size
 	switch {
+	case w.grown() && size > limit:
+		want = 1 << (bits.Len(uint(limit)) - 1) // rounded down to a power of two
 	case size > 2*share:
 		want = size / growthFactor
 	case busy:
-		want = w.largerSize(size, share)
+		want = w.largerSize(size, min(share, limit))
 	}
 	if want == size || w.resizing {
 		return

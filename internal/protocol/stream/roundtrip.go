@@ -17,6 +17,8 @@ type roundTrip struct {
 
 	smoothed, least time.Duration
 	updatedAt       time.Time
+	// limited means that the back end has a verbs.Delivery.ReceiveLimit.
+	limited bool
 }
 
 // current returns the round trip, including the time in queues.
@@ -32,6 +34,16 @@ func (r *roundTrip) distant() bool {
 	return r.least >= distantRoundTrip
 }
 
+// receiveLimit returns the largest window that the back end can take from the peer at once.
+func (r *roundTrip) receiveLimit() int {
+	r.update()
+	if !r.limited {
+		return MaxWindow
+	}
+	// It falls as soon as other connections begin to receive, so it is not remembered.
+	return cmp.Or(r.qp.Delivery().ReceiveLimit, MaxWindow)
+}
+
 // update asks the back end, but not often, because that may cost a system call.
 func (r *roundTrip) update() {
 	now := time.Now()
@@ -42,4 +54,5 @@ func (r *roundTrip) update() {
 	d := r.qp.Delivery()
 	r.smoothed = min(cmp.Or(d.RoundTrip, r.handshake), maxRoundTrip)
 	r.least = cmp.Or(d.MinRoundTrip, r.smoothed)
+	r.limited = d.ReceiveLimit > 0
 }
