@@ -1,6 +1,10 @@
 package roce
 
 import (
+	"net/netip"
+	"strings"
+
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -31,8 +35,23 @@ var ports softib.Ports
 // serves one process at a time. It works on Linux; elsewhere every use of it
 // fails with an error that says so.
 func Software(cfg Config) provider.Provider {
-	network := udplink.Network{Buffer: cfg.SocketBuffer, NoOffload: cfg.DisableOffload}
+	network := udplink.Network{Buffer: cfg.SocketBuffer, NoOffload: cfg.DisableOffload, AdapterOf: adapterIn(sysfs.Host)}
 	return softib.New(network, softib.Config{Exclusive: true, Ports: &ports})
+}
+
+// adapterIn returns a function that finds the RoCE adapter of an address in an inventory.
+func adapterIn(inventory *sysfs.Inventory) func(string, netip.Addr) udplink.Adapter {
+	return func(iface string, addr netip.Addr) udplink.Adapter {
+		if addr.IsLoopback() {
+			return udplink.Adapter{}
+		}
+		name, driver, err := inventory.RoCEDeviceOf(iface, addr)
+		// A software device has no driver. If it has the UDP port, binding that fails.
+		if err != nil || driver == "" {
+			return udplink.Adapter{}
+		}
+		return udplink.Adapter{Name: name, TakesPort: strings.HasPrefix(driver, "mlx5_core")}
+	}
 }
 
 // Stats count the packets of software RoCE.
@@ -57,6 +76,8 @@ type Stats struct {
 	// Resolutions counts the requests that peers sent to look up a datagram
 	// socket (SIDR requests).
 	Resolutions int64
+	// CongestionNotifications counts the packets (CNPs) that told an adapter to slow down.
+	CongestionNotifications int64
 }
 
 // SoftwareStats returns the totals of all software providers since the process

@@ -12,6 +12,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 )
 
@@ -25,6 +26,11 @@ func TestLabSoftwareMTU(t *testing.T) {
 	}
 	narrowHost := func(t *testing.T, _ lab.Machine) { lab.Host.SetMTU(t, rail, 1500) }
 	narrowPeer := func(t *testing.T, m lab.Machine) { m.SetMTU(t, rail, 1500) }
+	// A guest's interface still receives long packets, so the trial cannot show this.
+	narrowInterface := func(t *testing.T, m lab.Machine) {
+		m.Run(t, "ip link set %s mtu 1500", rail.Interface())
+		t.Cleanup(func() { m.Run(t, "ip link set %s mtu $LAB_MTU", rail.Interface()) })
+	}
 	narrowRoute := func(t *testing.T, m lab.Machine) {
 		lab.Host.Run(t, "ip route add %v dev %s mtu 2200", m.Addr(rail), rail.Interface())
 		t.Cleanup(func() { lab.Host.Run(t, "ip route delete %v", m.Addr(rail)) })
@@ -49,6 +55,7 @@ func TestLabSoftwareMTU(t *testing.T) {
 				{"NarrowHost", narrowHost, narrow},
 				{"NarrowRoute", narrowRoute, 2048},
 				{"NarrowPeer", narrowPeer, narrow},
+				{"NarrowInterface", narrowInterface, narrow},
 				{"NarrowSwitch", narrowSwitch, narrow},
 			} {
 				t.Run(test.name, func(t *testing.T) {
@@ -89,6 +96,16 @@ func TestLabSoftwareMTU(t *testing.T) {
 			require.Contains(t, client.Output(), "Connection refused")
 		})
 	}
+
+	t.Run("FromNarrowRstream", func(t *testing.T) {
+		narrowInterface(t, lab.Guest(t, 1))
+		s, _ := onHost(t, softib.Config{})
+		l := s.Listener(t)
+		client := rstreamClient(t, l, shortRun)
+		c := conntest.Accept(t, l)
+		require.Equal(t, narrow, c.Info().Path.MTU.Value)
+		runAgainstRstream(t, c, shortRun, shortRun.Server, client)
+	})
 
 	t.Run("NarrowedLater", func(t *testing.T) {
 		if runIfEchoer(t) {

@@ -135,9 +135,10 @@ func (d *datagramQP) Resolve(
 		return verbs.Destination{}, nil, err
 	}
 	query := cm.Query{Local: d.Addr(), Remote: remote, Route: p.toCMRoute(route, 0), Data: privateData}
+	began := time.Now()
 	answer, err := d.lookUp(ctx, query)
 	if err != nil {
-		return verbs.Destination{}, nil, err
+		return verbs.Destination{}, nil, p.diagnoseHandshake(ctx, route, err, time.Since(began))
 	}
 	to := p.destination(route, answer.QPN, answer.QKey)
 	to.Addr = remote.Addr()

@@ -11,5 +11,7 @@ func (q *qp) Delivery() verbs.Delivery {
 	p := q.port
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return q.rc.Delivery(time.Since(p.epoch))
+	d := q.rc.Delivery(time.Since(p.epoch))
+	d.ReceiveLimit = q.receiveLimitLocked()
+	return d
 }

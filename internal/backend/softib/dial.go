@@ -92,8 +92,9 @@ func (p *port) resolve(ctx context.Context, path provider.Path, o verbs.Options)
 	}
 	mtu := p.routeMTU(route)
 	if mtu == 0 {
-		return Route{}, 0, fmt.Errorf("%w: no route to %v with an MTU of at least %d",
+		err = fmt.Errorf("%w: no route to %v with an MTU of at least %d",
 			verbs.ErrUnreachable, path.Remote.Addr(), ib.MinMTU)
+		return Route{}, 0, p.diagnose(route, err, 0)
 	}
 	if path.MTU.Known() {
 		mtu = min(mtu, cmp.Or(ib.FitMTU(path.MTU.Value), mtu))
@@ -126,8 +127,11 @@ func (q *qp) setRouteLocked(route Route, mtu int) {
 		q.info.SuggestedAckTimeout = qos.Timeout(qos.AckExponent(record.PacketLifetime))
 	}
 	if path.FlowLabel != 0 && route.FlowLabel != path.FlowLabel {
-		q.info.Unapplied = append(q.info.Unapplied,
-			fmt.Sprintf("Path.FlowLabel: %#x cannot be put on the wire from %v", path.FlowLabel, q.port.addr))
+		note := fmt.Sprintf("Path.FlowLabel: %#x cannot be put on the wire from %v", path.FlowLabel, q.port.addr)
+		if !q.port.isInfiniBand() {
+			note += fmt.Sprintf(", since UDP port %d is taken or no descriptor is free", ib.SourcePort(path.FlowLabel))
+		}
+		q.info.Unapplied = append(q.info.Unapplied, note)
 	}
 }
 
@@ -152,8 +156,9 @@ func (q *activeQP) Connect(ctx context.Context, params verbs.Params) (answer ver
 		}
 		if err != nil {
 			q.failLocked(err)
+			return p.diagnoseHandshake(ctx, q.route, err, p.now-q.handshakeAt)
 		}
-		return err
+		return nil
 	})
 	gaveUp := err != nil && errors.Is(context.Cause(ctx), verbs.ErrUnreachable)
 	if errors.Is(err, verbs.ErrUnreachable) || errors.Is(err, context.DeadlineExceeded) || gaveUp {

@@ -25,6 +25,8 @@
 //	timers.go     the conversion of a user's timeouts
 //	peer.go       the state shared by connections to one remote port, and by one route
 //	share.go      the division of the receive buffer among peers
+//	congestion.go congestion notifications to peers that do not run this package
+//	diagnose.go   the causes of a peer's silence
 //	keepalive.go  detection of dead peers on idle connections
 //	datagram.go   datagram queue pairs
 //

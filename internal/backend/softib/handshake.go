@@ -50,6 +50,10 @@ func (q *qp) startTransportLocked(local cm.Params) {
 	q.mtu = c.MTU
 	q.peer = p.acquirePeerLocked(peerKey{q.route.Addr, c.PeerGUID()}, c.Peer.QKey)
 	q.path = p.acquirePathLocked(pathKey{q.route, c.PeerGUID()})
+	q.grantShareLocked()
+	if !q.peerIsOurStackLocked() {
+		q.watchCongestionLocked()
+	}
 
 	info := &q.info
 	info.Local, info.Remote = c.Local, c.Remote

@@ -39,8 +39,9 @@ type network struct {
 	t *testing.T
 	// delay is the time from Send to arrival.
 	delay time.Duration
-	// hiddenMTU is as in softib.PortInfo.
-	hiddenMTU bool
+	// These are as in softib.PortInfo.
+	hiddenMTU           bool
+	uncoalescedCapacity int
 
 	mu    sync.Mutex
 	ports map[netip.Addr]*port
@@ -128,10 +129,14 @@ type port struct {
 }
 
 func (p *port) Info() softib.PortInfo {
-	return softib.PortInfo{MTU: mtu, Capacity: capacity, Batch: 65000, Direct: true, HiddenMTU: p.network.hiddenMTU}
+	return softib.PortInfo{
+		MTU: mtu, Capacity: capacity, Batch: 65000, Direct: true,
+		HiddenMTU: p.network.hiddenMTU, UncoalescedCapacity: p.network.uncoalescedCapacity,
+	}
 }
 
 func (p *port) Overflows() uint32 { return p.overflows.Load() }
+func (*port) ReportECN()          {}
 func (p *port) Enlarge()          { p.enlarged.Store(true) }
 
 func (*port) Acquire() error { return nil }

@@ -38,10 +38,12 @@ func (p *port) inputLocked(a *Arrival) {
 	case packet.Opcode == ib.CNP:
 		// A congestion notification is ignored, because no packet is sent as ECN-capable.
 	case !packet.Opcode.Is(ib.HasDETH): // Only datagrams have that header.
-		p.inputConnectedLocked(&a.From, packet)
+		p.inputConnectedLocked(a, packet)
 	case packet.DestQP == ib.ManagementQPN && packet.QKey == ib.ManagementQKey:
 		p.markContendedLocked()
-		p.cm.Receive(p.timeLocked(), p.toCMRoute(a.From, packet.PKey), packet.Payload)
+		from := p.toCMRoute(a.From, packet.PKey)
+		from.SourcePort = a.SourcePort
+		p.cm.Receive(p.timeLocked(), from, packet.Payload)
 	default:
 		d := p.datagrams[packet.DestQP]
 		if d == nil || !d.inputLocked(a.From, packet) {
@@ -51,7 +53,8 @@ func (p *port) inputLocked(a *Arrival) {
 }
 
 // inputConnectedLocked handles a packet for a connected queue pair.
-func (p *port) inputConnectedLocked(from *Route, packet *ib.Packet) {
+func (p *port) inputConnectedLocked(a *Arrival, packet *ib.Packet) {
+	from := &a.From
 	q := p.qps[packet.DestQP]
 	if q == nil || q.peer == nil || !samePartition(packet.PKey, q.pkey) || !p.sameSender(from, &q.route) {
 		p.counters.Unsolicited++
@@ -62,10 +65,14 @@ func (p *port) inputConnectedLocked(from *Route, packet *ib.Packet) {
 		q.conn.Establish()
 	}
 	if len(packet.Payload) >= ib.MinMTU {
-		p.senders.add(p.now, q.peer)
+		p.senders.add(int64(p.now/senderCountPeriod), &q.peer.mark)
 	}
 	p.scheduler.endTurn(q)
+	gaps := p.rcStats.OutOfSequence
 	q.rc.Input(p.now, packet)
+	if q.foreign != nil {
+		q.inputForeignLocked(a, packet, p.rcStats.OutOfSequence != gaps)
+	}
 	p.markDirtyLocked(q)
 }
 
@@ -88,7 +95,7 @@ func (p *port) sameSender(a, b *Route) bool {
 func (p *port) inputRefusedLocked(a *Arrival) {
 	headerLen := ib.UDSend.HeaderLen()
 	if len(a.Packet) > headerLen && ib.Opcode(a.Packet[0]) == ib.UDSend {
-		cause := fmt.Errorf("%w: UDP port %d is closed there, so it has no RoCE",
+		cause := fmt.Errorf("%w: UDP port %d is closed there, so it has no RoCE, or a firewall rejects it",
 			&verbs.RejectError{Reason: verbs.RejectNoListener}, ib.UDPPort)
 		p.cm.Undeliverable(p.timeLocked(), p.toCMRoute(a.From, 0), a.Packet[headerLen:], cause)
 	}

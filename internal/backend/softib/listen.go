@@ -224,8 +224,9 @@ func (r *request) Accept(ctx context.Context, params verbs.Params) error {
 		}
 		if err != nil {
 			q.failLocked(err)
+			return p.diagnoseHandshake(ctx, q.route, err, p.now-q.handshakeAt)
 		}
-		return err
+		return nil
 	})
 }
 

@@ -55,9 +55,10 @@ type Port interface {
 	Release()
 
 	// Send sends packets in order, or loses them. It may change them, and does
-	// not keep them. A LocalLID of zero stands for the port's base LID. Its only
-	// error is a *verbs.SizeError, with the route's MTU as the limit, for packets
-	// that are known to exceed that MTU.
+	// not keep them. A LocalLID of zero stands for the port's base LID. Packets
+	// that are known to exceed the route's MTU give a *verbs.SizeError, with that MTU as
+	// the limit. Any other error says why the host refuses to send, which may pass.
+	// Congestion is not an error.
 	Send(to Route, packets [][]byte) error
 	// Receive returns the packets that have arrived, which are valid until the
 	// next call. If there are none and wait is set, it waits for some or for
@@ -87,6 +88,16 @@ type OverflowPort interface {
 	Overflows() uint32
 	// Enlarge asks for a larger receive buffer, even if receiving then costs more.
 	Enlarge()
+	// ReportECN makes later arrivals have their ECN bits, even if receiving then costs more.
+	ReportECN()
+}
+
+// A DiagnosingPort is a Port that may know why a peer is silent.
+type DiagnosingPort interface {
+	Port
+	// Diagnose returns what has kept packets from crossing a route within the given
+	// time before now, or nil if it knows of nothing.
+	Diagnose(route Route, within time.Duration) error
 }
 
 // A TimerPort is a Port with a more precise timer than package time's.
@@ -103,6 +114,9 @@ type Timer interface {
 	Stop() bool
 }
 
+// MinPacketCharge is the payload that fits the smallest buffer of a usual network card.
+const MinPacketCharge = 1024
+
 // PortInfo describes a Port.
 type PortInfo struct {
 	// MTU is the largest payload of a packet: a power of two from 256 to 4096.
@@ -110,6 +124,10 @@ type PortInfo struct {
 	// Capacity is how many bytes of payload may wait for Receive without loss.
 	// Connections share it.
 	Capacity int
+	// UncoalescedCapacity is Capacity for packets that take a buffer each, as those of an
+	// adapter do. A packet with less payload than MinPacketCharge counts as that much.
+	// Zero means the same as Capacity.
+	UncoalescedCapacity int
 	// Batch is as BatchBytes in rc.Params.
 	Batch int
 	// GID is the port's GID on InfiniBand. On Ethernet it is the zero Addr.
@@ -128,7 +146,8 @@ type Route struct {
 	// Addr is the peer's IP address on Ethernet, and its GID on InfiniBand. It is
 	// zero for an InfiniBand packet that arrived without a global route header.
 	Addr netip.Addr
-	// LocalLID, RemoteLID and ServiceLevel are zero on Ethernet.
+	// LocalLID and RemoteLID are zero on Ethernet. There ServiceLevel is only passed to
+	// the peer, as the priority for its VLAN tags.
 	LocalLID, RemoteLID uint16
 	ServiceLevel        uint8
 	// TrafficClass and FlowLabel may be left zero in a packet that arrived.
@@ -142,7 +161,20 @@ type Arrival struct {
 	Packet []byte
 	// Err, if not nil, is ErrChecksum, ErrPortClosed or ib.ErrTruncated.
 	Err error
+	// SourcePort is the sender's UDP port, or zero.
+	SourcePort uint16
+	// ECN is from the IP header, once OverflowPort.ReportECN has been called.
+	ECN ECN
 }
+
+// ECN is the two bits of explicit congestion notification in an IP header (RFC 3168).
+type ECN uint8
+
+// The values of ECN, apart from the two by which a sender only says that it is capable.
+const (
+	NotECNCapable         ECN = 0
+	CongestionExperienced ECN = 3
+)
 
 // ErrTaken is wrapped, with verbs.ErrNoDevice, by an Open of an address that
 // exists but that something else is using.

@@ -45,8 +45,8 @@ func (p *port) emitLocked(to Route, packet *ib.Packet) {
 	o.ends = append(o.ends, len(o.buf))
 }
 
-// flushLocked sends the outbox. If a packet exceeds the MTU of the route, it returns
-// a *verbs.SizeError, and marks the connections with a larger MTU to fail.
+// flushLocked sends the outbox, and returns the link's error. If that is a *verbs.SizeError,
+// it marks the connections with a larger MTU to fail.
 func (p *port) flushLocked() error {
 	o := &p.out
 	if len(o.ends) == 0 {

@@ -51,9 +51,9 @@ type peer struct {
 	rc.Peer
 	key  peerKey
 	refs int
-	// countedIn is 1 more than the last period in which senderCount counted the peer,
-	// so that zero means never.
-	countedIn int64
+	mark senderMark // its place in port.senders
+	// senders counts its connections, unless it runs this package.
+	senders senderCount
 }
 
 // acquirePeerLocked returns the peer for key, which the caller must release. qkey is from
@@ -63,7 +63,6 @@ func (p *port) acquirePeerLocked(key peerKey, qkey uint32) *peer {
 	if r == nil {
 		r = &peer{key: key}
 		r.Init(signalsOf(key.guid, qkey))
-		p.grantShareLocked(r)
 		p.peers[key] = r
 	}
 	r.refs++

@@ -102,6 +102,7 @@ type Counters struct {
 	NotReady                                   int64
 	Keepalives                                 int64
 	Resolutions                                int64
+	CongestionNotifications                    int64
 }
 
 // Counters returns the totals of all ports, including those that have closed.
@@ -134,5 +135,6 @@ func (p *port) addCountersLocked(c *Counters) {
 	c.OutOfSequence += rcStats.OutOfSequence
 	c.NotReady += rcStats.NotReady
 	c.Keepalives += own.Keepalives
+	c.CongestionNotifications += own.CongestionNotifications
 	c.Resolutions += cmStats.Resolutions
 }

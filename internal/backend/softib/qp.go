@@ -46,6 +46,7 @@ type qp struct {
 	keepalive      *keepaliveGroup
 	keepaliveIndex int // the index in keepalive.qps
 	alarm          alarm
+	foreign        *foreignSender // nil if the peer runs this package
 
 	waiter waiter
 	// handshakeEvent is signalled when the queue pair changes during a handshake. It is
@@ -131,6 +132,11 @@ func (q *qp) Overflowed() bool {
 	return q.port.overflowedLocked(distant)
 }
 
+// Diagnose implements rc.Host. The caller holds port.mu.
+func (q *qp) Diagnose(silence error, waited time.Duration) error {
+	return q.port.diagnose(q.route, silence, waited)
+}
+
 func (q *qp) onAlarmLocked() {
 	q.rc.Expire(q.port.now)
 	q.port.markDirtyLocked(q)
@@ -149,7 +155,7 @@ func (q *qp) processLocked() {
 		q.rc.Fail(q.pendingErr)
 	}
 	if q.peer != nil {
-		p.grantShareLocked(q.peer)
+		q.grantShareLocked()
 	}
 	p.scheduler.update(q)
 	q.rc.Flush(p.now)

@@ -1,6 +1,7 @@
 package softib
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -13,25 +14,37 @@ import (
 // The peers that are sending in bulk get equal shares. If a share would be too small to
 // fill a batch, they take turns instead. Each may then send one rc.Quantum, and the ACK
 // that lets it send the next is withheld until the buffer has room for that.
+//
+// Only a peer that runs this package can be told so. Any other sends all that it may at
+// once. Its share bounds the Reads that it is asked for, and is divided among its
+// connections, whose owners should invite no more.
 
 const (
 	// senderCountPeriod is the period over which bulk senders are counted.
 	senderCountPeriod = 25 * time.Millisecond
+	// connectionCountPeriod is that for the connections of a peer that cannot be told its
+	// share. It is long, because one that pauses keeps the invitation that it has.
+	connectionCountPeriod = time.Second
 	// turnTimeout is how long room is reserved for a sender that does not use it.
 	turnTimeout = 2 * time.Millisecond
 	// overflowMemory is how long other connections may take to see the gaps of one overflow.
 	overflowMemory = 10 * time.Millisecond
 )
 
-// A senderCount counts the peers that are sending in bulk. Its methods need port.mu.
+// A senderCount counts the peers, or the connections, that are sending in bulk. Its
+// methods need port.mu.
 type senderCount struct {
 	period            int64 // the number of the present period
 	current, previous int   // the senders in that period, and in the one before
 }
 
-// add counts sender, unless it has been counted in the present period.
-func (c *senderCount) add(now time.Duration, sender *peer) {
-	if period := int64(now / senderCountPeriod); period != c.period {
+// A senderMark is 1 more than the last period in which a sender was counted, so that
+// zero means never.
+type senderMark int64
+
+// add counts a sender, unless it has been counted in the given period.
+func (c *senderCount) add(period int64, sender *senderMark) {
+	if period != c.period {
 		c.previous = 0
 		if period == c.period+1 {
 			c.previous = c.current
@@ -39,18 +52,41 @@ func (c *senderCount) add(now time.Duration, sender *peer) {
 		c.period = period
 		c.current = 0
 	}
-	if sender.countedIn != c.period+1 {
-		sender.countedIn = c.period + 1
+	if mark := senderMark(period + 1); *sender != mark {
+		*sender = mark
 		c.current++
 	}
 }
 
-// grantShareLocked sets the receive window that is advertised to a peer.
-func (p *port) grantShareLocked(r *peer) {
-	share := p.info.Capacity / max(p.senders.current, p.senders.previous, 1)
+// divide returns one sender's share of n.
+func (c *senderCount) divide(n int) int { return n / max(c.current, c.previous, 1) }
+
+// grantShareLocked sets the part of the receive buffer that the peer of q may fill.
+func (q *qp) grantShareLocked() {
+	p := q.port
+	if !q.peerIsOurStackLocked() {
+		q.peer.Grant(q.uncoalescedShareLocked(), false)
+		return
+	}
+	share := p.senders.divide(p.info.Capacity)
 	minShare := min(rc.Quantum, p.info.Capacity)
 	takeTurns := share < minShare && minShare == rc.Quantum
-	r.Grant(max(share, minShare), takeTurns)
+	q.peer.Grant(max(share, minShare), takeTurns)
+}
+
+// uncoalescedShareLocked returns the share of a peer that does not run this package.
+func (q *qp) uncoalescedShareLocked() int {
+	p := q.port
+	capacity := cmp.Or(p.info.UncoalescedCapacity, p.info.Capacity)
+	return p.senders.divide(capacity / max(MinPacketCharge/q.mtu, 1))
+}
+
+// receiveLimitLocked returns verbs.Delivery.ReceiveLimit.
+func (q *qp) receiveLimitLocked() int {
+	if q.peer == nil || q.peerIsOurStackLocked() {
+		return 0
+	}
+	return max(q.peer.senders.divide(q.uncoalescedShareLocked()), q.mtu)
 }
 
 // An overflowState is what was last seen of a port's count of overflows.

@@ -69,7 +69,10 @@ func (m *Manager) Connect(now time.Time, d Dial, h Handler) (*Conn, error) {
 		RNRRetries:         d.Params.RNRRetries,
 		PKey:               d.Route.pkey(),
 		MTU:                mtu,
-		Primary:            m.primaryPath(&d),
+		// No driver acts on this bit. It tells an rdmaconn listener on a device that a
+		// rejection of the MTU will be understood.
+		FlowControl: true,
+		Primary:     m.primaryPath(&d),
 	}
 	putRequestData(req.Data[:], local, d.Remote, d.Params.Data)
 	m.startExchange(now, &c.pending, d.Route, mad.Encode(c.tid, req), c.timers)
@@ -107,6 +110,7 @@ func (m *Manager) onREP(now time.Time, from Route, rep *mad.REP) bool {
 	case c.state == reqSent:
 		c.ids.RemoteID = rep.LocalID
 		c.peerGUID = rep.GUID
+		c.PeerSourcePort = from.SourcePort
 		c.Peer = Params{
 			QPN:            rep.QPN,
 			PSN:            rep.PSN,
@@ -160,6 +164,11 @@ func (e *MTUError) Unwrap() error { return &verbs.RejectError{Reason: mad.Reject
 
 // rejectError returns the error for a REJ that answers a REQ for the given MTU.
 func rejectError(rej *mad.REJ, mtu int) error {
+	// A listener on a device cannot choose the reason, so it uses the private data.
+	named, _ := verbs.ParseMTUData(rej.Data[:])
+	if supported := mad.MTUWithin(named).Bytes(); supported > 0 && supported < mtu {
+		return &MTUError{Asked: mtu, Supported: supported}
+	}
 	if rej.Reason != mad.RejectMTU {
 		return &verbs.RejectError{Reason: int(rej.Reason), Data: rej.Data[:]}
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
 )
 
@@ -57,4 +58,16 @@ func TestMTUTooLarge(t *testing.T) {
 
 	// A figure that is no smaller would have the dialer try for ever.
 	assert.Equal(t, &MTUError{Asked: 1024}, rejectError(&mad.REJ{Reason: mad.RejectMTU, InfoLen: 1, Info: [72]byte{0x30}}, 1024))
+}
+
+// A listener on a device has only the private data of its rejection to name its MTU with.
+func TestMTUInPrivateData(t *testing.T) {
+	rej := &mad.REJ{Reason: mad.RejectApplication}
+	copy(rej.Data[:], verbs.MTUData(1024))
+	assert.Equal(t, &MTUError{Asked: 4096, Supported: 1024}, rejectError(rej, 4096))
+	assert.ErrorIs(t, rejectError(rej, 1024), verbs.ErrRejected, "asking again would not help")
+
+	own := new(mad.REJ)
+	setMTUReason(own, mad.MTU1024)
+	assert.Equal(t, rej.Data, own.Data)
 }

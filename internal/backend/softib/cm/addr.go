@@ -21,7 +21,7 @@ type Route struct {
 	// Local and Remote are the GIDs. On RoCE they are the IP addresses, with IPv4
 	// unmapped. A datagram that arrives on InfiniBand need not have them.
 	Local, Remote netip.Addr
-	// LocalLID, RemoteLID and ServiceLevel are zero on RoCE.
+	// LocalLID and RemoteLID are zero on RoCE, where only a REQ has a ServiceLevel.
 	LocalLID, RemoteLID uint16
 	ServiceLevel        uint8
 	TrafficClass        uint8
@@ -29,6 +29,8 @@ type Route struct {
 	FlowLabel           uint32
 	// PKey is the partition key. Zero stands for the default partition.
 	PKey uint16
+	// SourcePort is the UDP port from which a datagram arrived, or zero.
+	SourcePort uint16
 }
 
 func (r Route) pkey() uint16 {

@@ -62,6 +62,8 @@ type Conn struct {
 	// Peer is what the other end sent. The passive side has it from the start, and the
 	// active side once the connection is established.
 	Peer Params
+	// PeerSourcePort is the Route.SourcePort of the message that brought Peer.
+	PeerSourcePort uint16
 	// DisconnectData is the private data of the DREQ. The owner may set it before Close.
 	DisconnectData []byte
 	// PeerDisconnectData is the private data of the peer's DREQ, padded with zeros. It

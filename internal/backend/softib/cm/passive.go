@@ -125,6 +125,7 @@ func setMTUReason(rej *mad.REJ, supported mad.MTU) {
 	rej.Reason = mad.RejectMTU
 	rej.InfoLen = 1
 	rej.Info[0] = byte(supported) << 4
+	copy(rej.Data[:], verbs.MTUData(supported.Bytes())) // librdmacm passes on only this.
 }
 
 // Establish tells an accepted connection that its queue pair has received a packet,
@@ -222,6 +223,7 @@ func (m *Manager) onNewREQ(now time.Time, from Route, tid uint64, req *mad.REQ) 
 	c.ids.RemoteID = req.LocalID
 	c.tid = tid
 	c.peerGUID = req.GUID
+	c.PeerSourcePort = from.SourcePort
 	c.Peer = Params{
 		QPN:            req.QPN,
 		PSN:            req.PSN,

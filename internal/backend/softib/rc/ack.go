@@ -117,3 +117,15 @@ func (q *QP) queueNAK(syndrome ib.Syndrome) {
 	q.ack.nakSent = false
 	q.ack.due = ackNow
 }
+
+// cnpPadding is the reserved bytes that follow the header of a CNP.
+var cnpPadding [16]byte
+
+// NotifyCongestion sends a congestion notification packet (CNP), in the format of RoCEv2.
+func (q *QP) NotifyCongestion() {
+	p := q.newPacket(ib.CNP, 0)
+	p.Migrated = false
+	p.BECN = true
+	p.Payload = cnpPadding[:]
+	q.host.Emit(p)
+}

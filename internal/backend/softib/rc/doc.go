@@ -44,7 +44,7 @@
 //	peer.go        the window that queue pairs to one port share
 //	responder.go   the receive queue, and the peer's Sends and Writes
 //	read.go        the peer's Reads
-//	ack.go         the sending of ACKs and NAKs
+//	ack.go         the sending of ACKs, NAKs and congestion notifications
 //
 // # Concurrency
 //

@@ -121,6 +121,8 @@ var zeros [ib.MaxMTU]byte
 
 func (e *end) Overflowed() bool { return e.overflowed }
 
+func (*end) Diagnose(silence error, _ time.Duration) error { return silence }
+
 func (e *end) Schedule(at time.Duration) { e.expireAt = min(e.expireAt, at) }
 
 // run lets d pass. Packets that arrive at one moment are one batch.

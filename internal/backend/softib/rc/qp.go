@@ -32,6 +32,9 @@ type Host interface {
 	Schedule(at time.Duration)
 	// Overflowed reports whether the local receive buffer has lately dropped packets.
 	Overflowed() bool
+	// Diagnose returns the error of a queue pair that has waited in vain for an answer.
+	// That is silence, unless the owner knows its cause.
+	Diagnose(silence error, waited time.Duration) error
 }
 
 // Params are the settings that the handshake agrees on.
@@ -207,7 +210,7 @@ func (q *QP) Expire(now time.Duration) {
 	q.share.pacedUntil = Never // Flush sets it again if the queue pair must still wait.
 	if q.Busy() {
 		if now >= q.giveUpAt() {
-			q.Fail(q.peerLostError(now))
+			q.Fail(q.host.Diagnose(q.peerLostError(now), now-q.waitingSince))
 		} else if now >= q.retransmitAt {
 			q.handleTimeout(now)
 		}

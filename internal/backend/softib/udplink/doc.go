@@ -7,9 +7,12 @@
 //
 //	network.go        the Network, and the choice of a loopback source address
 //	port_linux.go     opening and closing a port
+//	adapter_linux.go  RoCE adapters that take an address's packets
 //	socket_linux.go   a port's sockets
 //	route_linux.go    routes and their MTUs
 //	send_linux.go     sending, with segmentation offload (UDP_SEGMENT)
+//	lease_linux.go    leases on IPv6 flow labels
+//	diagnose_linux.go the causes of errors, and of silence
 //	receive_linux.go  receiving, with coalescing (UDP_GRO), and ICMP errors
 //	group_linux.go    receiving through several sockets
 //	mmsg_linux.go     the system calls that send and receive batches

@@ -49,7 +49,9 @@ func sendAndReceive(t *testing.T, from, to *port, packets [][]byte) (datagrams i
 		arrivals, err := to.Receive(true)
 		require.NoError(t, err, "%d packets are missing", len(packets))
 		for _, a := range arrivals {
-			require.Equal(t, softib.Arrival{From: softib.Route{Addr: from.addr}, Packet: packets[0]}, a)
+			want := softib.Arrival{From: softib.Route{Addr: from.addr}, Packet: packets[0]}
+			want.SourcePort = from.sendSockets[0].port
+			require.Equal(t, want, a)
 			packets = packets[1:]
 		}
 		datagrams += to.filled

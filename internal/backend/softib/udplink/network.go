@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"net"
 	"net/netip"
 	"runtime"
 	"sync/atomic"
@@ -27,6 +28,17 @@ type Network struct {
 	Buffer int
 	// NoOffload turns UDP_SEGMENT and UDP_GRO off.
 	NoOffload bool
+	// AdapterOf, if not nil, returns the RoCE adapter that has an address of an interface.
+	// It returns the zero Adapter if there is none, or if it cannot find out.
+	AdapterOf func(iface string, addr netip.Addr) Adapter
+}
+
+// An Adapter is a network card with RoCE turned on. It is likely to take the packets for
+// UDP port 4791 before the kernel sees them, although a socket can still bind that port.
+type Adapter struct {
+	Name string
+	// TakesPort means that its maker says so.
+	TakesPort bool
 }
 
 var _ softib.Network = Network{}
@@ -61,11 +73,36 @@ func (Network) Route(_ context.Context, q verbs.Query) (provider.Path, error) {
 	if errUnsupported != nil {
 		return provider.Path{}, errUnsupported
 	}
-	path, err := netinfo.Route(nil, withSource(q))
-	if err == nil {
-		path.Ethernet.FlowLabels = true
+	q = withSource(q)
+	path, err := netinfo.Route(nil, q)
+	if err != nil {
+		// A rule may route UDP, or this port, otherwise than the look-up has found.
+		local, ok := sourceFor(q)
+		if !ok {
+			return provider.Path{}, verbs.ExplainShortage(err)
+		}
+		path = provider.Path{Local: local, Remote: q.Remote, Ethernet: new(provider.EthernetPath)}
 	}
-	return path, err
+	path.Ethernet.FlowLabels = true
+	return path, nil
+}
+
+// sourceFor returns the address from which a UDP socket would send RoCE packets to the
+// peer of q, if it could. It sends nothing.
+func sourceFor(q verbs.Query) (netip.Addr, bool) {
+	remote := q.Remote.Addr()
+	if !remote.IsValid() || remote.IsMulticast() {
+		return netip.Addr{}, false
+	}
+	var dialer net.Dialer
+	c, err := dialer.DialUDP(context.Background(), "udp",
+		netip.AddrPortFrom(q.Local, 0), netip.AddrPortFrom(remote, ib.UDPPort))
+	if err != nil {
+		return netip.Addr{}, false
+	}
+	defer c.Close()
+	local := c.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
+	return local, local.BitLen() == remote.BitLen()
 }
 
 // Paths implements softib.Network.

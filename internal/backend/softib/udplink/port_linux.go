@@ -14,8 +14,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
+	"github.com/rdmaconn/rdmaconn/internal/base/cache"
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
 // errUnsupported is nil on Linux.
@@ -34,6 +36,11 @@ type port struct {
 	useGRO     bool
 	groupSize  int // how many sockets Enlarge makes of the main one
 	info       softib.PortInfo
+	adapter    string // a RoCE device that may take the address's packets, or ""
+
+	failures    cache.Cache[netip.Addr, failure] // by peer
+	hasReceived atomic.Bool
+	reportsECN  atomic.Bool // it changes only under mu
 
 	file *os.File // the main socket
 	raw  syscall.RawConn
@@ -56,16 +63,14 @@ type port struct {
 }
 
 func (n Network) open(addr netip.Addr) (softib.Port, error) {
-	name, err := netinfo.InterfaceOf(addr)
+	if addr.IsMulticast() {
+		return nil, fmt.Errorf("%w: %v is not an address of this host", verbs.ErrNoDevice, addr)
+	}
+	// The interface only informs. Whether the address can be used is for bind to decide.
+	name, lookupErr := netinfo.InterfaceOf(addr)
+	mtu, err := interfaceMTU(name)
 	if err != nil {
 		return nil, err
-	}
-	linkMTU, err := netinfo.LinkMTU(name)
-	if err != nil {
-		return nil, err
-	}
-	if pathMTU(linkMTU) == 0 {
-		return nil, fmt.Errorf("%w: the MTU of %s, %d, is too small for RoCE", verbs.ErrNoDevice, name, linkMTU)
 	}
 	p := &port{
 		addr:             addr,
@@ -73,13 +78,23 @@ func (n Network) open(addr netip.Addr) (softib.Port, error) {
 		sendSockets:      make(map[uint16]socket),
 		egressInterfaces: make(map[netip.Addr]int32),
 	}
+	p.adapter, err = n.checkAdapter(name, addr)
+	if err != nil {
+		return nil, err
+	}
 	if addr.Is6() && addr.IsLinkLocalUnicast() {
+		if lookupErr != nil {
+			return nil, lookupErr // Such an address cannot be bound without its interface.
+		}
 		p.scopeID, err = interfaceIndex(name)
 		if err != nil {
 			return nil, err
 		}
 	}
 	p.main, err = p.bindMain()
+	if errors.Is(err, unix.EADDRNOTAVAIL) && errors.Is(lookupErr, verbs.ErrNoDevice) {
+		return nil, lookupErr
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -89,10 +104,26 @@ func (n Network) open(addr netip.Addr) (softib.Port, error) {
 		_ = p.Close()
 		return nil, err
 	}
-	p.info.MTU = pathMTU(linkMTU)
+	p.info.MTU = mtu
 	p.info.Direct = true
 	p.info.HiddenMTU = !addr.IsLoopback()
 	return p, nil
+}
+
+// interfaceMTU returns the largest path MTU of the named interface. If that is unknown,
+// the MTU of each route has to serve.
+func interfaceMTU(name string) (int, error) {
+	if name == "" {
+		return ib.MaxMTU, nil
+	}
+	linkMTU, err := netinfo.LinkMTU(name)
+	switch {
+	case err != nil:
+		return ib.MaxMTU, nil
+	case pathMTU(linkMTU) == 0:
+		return 0, fmt.Errorf("%w: the MTU of %s, %d, is too small for RoCE", verbs.ErrNoDevice, name, linkMTU)
+	}
+	return pathMTU(linkMTU), nil
 }
 
 // prepareToReceive sets the options of a socket that receives. It reports whether the
@@ -104,6 +135,9 @@ func (p *port) prepareToReceive(fd int, offload bool) (useGRO bool, err error) {
 	)
 	if err == nil && p.addr.Is6() {
 		err = setOption(fd, unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1) // RoCE has no UDP checksum.
+	}
+	if p.reportsECN.Load() {
+		p.askForECN(fd)
 	}
 	if offload {
 		groErr := setOption(fd, unix.IPPROTO_UDP, unix.UDP_GRO, 1)
@@ -143,6 +177,9 @@ func (p *port) configure(fd int, offload bool) error {
 	if useGRO {
 		p.info.Capacity = granted / 8 * 5
 	}
+	// Linux never coalesces packets that have no UDP checksum, and RoCE devices set none.
+	// Each KiB of them is charged about 2.25 KiB, of the three quarters that are sure to be free.
+	p.info.UncoalescedCapacity = granted / 3
 
 	s, err := p.bind(0)
 	if err != nil {

@@ -141,6 +141,39 @@ func socketDrops(fd int) uint32 {
 	return info[unix.SK_MEMINFO_DROPS]
 }
 
+// ReportECN implements softib.OverflowPort.
+func (p *port) ReportECN() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed.Load() || p.reportsECN.Swap(true) {
+		return
+	}
+	p.askForECN(p.main.fd)
+	if g := p.group.Load(); g != nil {
+		for i := range g.members {
+			p.askForECN(g.members[i].fd)
+		}
+	}
+}
+
+// askForECN has each datagram of a socket come with its traffic class. If that fails, no
+// packet seems ECN-capable.
+func (p *port) askForECN(fd int) {
+	_ = setOption(fd, p.ipLevel(), p.byFamily(unix.IP_RECVTOS, unix.IPV6_RECVTCLASS), 1)
+}
+
+// ecnOf returns the ECN bits of a datagram, from its n bytes of control messages.
+func (p *port) ecnOf(c *control, n int) softib.ECN {
+	const ecnBits = 3
+	switch class := c.find(n, int32(p.ipLevel()), int32(p.byFamily(unix.IP_TOS, unix.IPV6_TCLASS))); len(class) {
+	case 1: // IPv4
+		return softib.ECN(class[0] & ecnBits)
+	case 4:
+		return softib.ECN(binary.NativeEndian.Uint32(class) & ecnBits)
+	}
+	return softib.NotECNCapable
+}
+
 // Interrupt sets a deadline in the past, which Receive clears.
 func (p *port) Interrupt() {
 	file := p.file
@@ -165,11 +198,17 @@ func (p *port) fill(fd int) bool {
 // has several packets if the kernel has coalesced them.
 func (p *port) split(s *slot, h *mmsghdr) {
 	from := s.name.get()
-	a := softib.Arrival{From: softib.Route{Addr: p.withZone(from.Addr())}}
+	a := softib.Arrival{From: softib.Route{Addr: p.withZone(from.Addr())}, SourcePort: from.Port()}
 	data := s.buf[:h.n]
 	size := int(h.n) // of each packet but the last
 	if gro := s.control.find(int(h.Controllen), unix.IPPROTO_UDP, unix.UDP_GRO); gro != nil {
 		size = max(int(binary.NativeEndian.Uint32(gro)), 1)
+	}
+	if p.reportsECN.Load() {
+		a.ECN = p.ecnOf(&s.control, int(h.Controllen))
+	}
+	if p.adapter != "" {
+		p.hasReceived.Store(true)
 	}
 	p.inbound.Reset(from, p.addr)
 	// The ICRC covers the IPv4 ID, which a socket cannot see. id is a guess at it, and
@@ -194,7 +233,8 @@ func (p *port) split(s *slot, h *mmsghdr) {
 }
 
 // readErrors reads ICMP errors from the socket's error queue, and adds an arrival for each
-// "port unreachable". If it reaches its limit, it leaves the rest for the next call.
+// "port unreachable". It keeps the others for Diagnose. If it reaches its limit, it leaves
+// the rest for the next call.
 func (p *port) readErrors(fd int) {
 	p.mayHaveErrors.Store(false)
 	for range maxMessages {
@@ -204,15 +244,34 @@ func (p *port) readErrors(fd int) {
 		if err != nil {
 			return
 		}
-		// A struct sock_extended_err begins with the error's number.
+		remote := p.withZone(addrPort(to).Addr())
 		report := c.find(controlLen, int32(p.ipLevel()), int32(p.byFamily(unix.IP_RECVERR, unix.IPV6_RECVERR)))
-		if len(report) >= 4 && unix.Errno(binary.NativeEndian.Uint32(report)) == unix.ECONNREFUSED {
+		switch f := parseICMPError(report); f.errno {
+		case 0, unix.EMSGSIZE: // The kernel notes the smaller MTU, and the next long packet fails.
+		case unix.ECONNREFUSED:
 			p.arrivals = append(p.arrivals, softib.Arrival{
-				From:   softib.Route{Addr: p.withZone(addrPort(to).Addr())},
+				From:   softib.Route{Addr: remote},
 				Packet: packet[:n],
 				Err:    softib.ErrPortClosed,
 			})
+		default:
+			p.failures.Put(remote, f)
 		}
 	}
 	p.mayHaveErrors.Store(true)
+}
+
+// parseICMPError decodes a struct sock_extended_err and the address behind it. It returns
+// the zero value unless they describe an ICMP message.
+func parseICMPError(report []byte) failure {
+	const originOffset, addrOffset = 4, 16
+	if len(report) < addrOffset+unix.SizeofSockaddrInet4 {
+		return failure{}
+	}
+	if origin := report[originOffset]; origin != unix.SO_EE_ORIGIN_ICMP && origin != unix.SO_EE_ORIGIN_ICMP6 {
+		return failure{}
+	}
+	var reporter sockaddr
+	copy(reporter[:], report[addrOffset:])
+	return failure{errno: unix.Errno(binary.NativeEndian.Uint32(report)), reporter: reporter.get().Addr()}
 }

@@ -2,6 +2,7 @@ package udplink
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -28,8 +29,9 @@ func (p *port) Resolve(_ context.Context, path provider.Path, class qos.Class) (
 		index, err = interfaceIndex(path.Interface)
 	}
 	if err != nil {
-		return softib.Route{}, err
+		return softib.Route{}, verbs.ExplainShortage(err)
 	}
+	level := serviceLevel(path.Interface, class.TrafficClass())
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -39,24 +41,36 @@ func (p *port) Resolve(_ context.Context, path provider.Path, class qos.Class) (
 	route := softib.Route{
 		Addr:         p.withZone(remote),
 		TrafficClass: class.TrafficClass(),
+		ServiceLevel: level,
 		FlowLabel:    path.FlowLabel & ib.MaxFlowLabel,
 	}
 	if _, ok := p.socketForLocked(route.FlowLabel); !ok {
 		route.FlowLabel = 0
 	}
 	delete(p.egressInterfaces, route.Addr)
-	if detour {
+	if index != 0 {
 		p.egressInterfaces[route.Addr] = int32(index)
 	}
 	return route, nil
 }
 
+// serviceLevel returns the service level for a request, which the peer's adapter puts in its
+// VLAN tags. Like Linux (iboe_tos_to_sl), it takes the priority that our own tags have.
+func serviceLevel(iface string, trafficClass uint8) uint8 {
+	// Linux gives a packet its priority by the old "low delay" and "throughput" bits.
+	const bestEffort, bulk, interactiveBulk, interactive = 0, 2, 4, 6
+	priority := [4]int{bestEffort, bulk, interactive, interactiveBulk}[trafficClass>>3&3]
+	level, _ := netinfo.VLANPriority(iface, priority) // What cannot be found out stays 0.
+	return level
+}
+
+// interfaceIndex returns the index of an interface that a path or an address names.
 func interfaceIndex(name string) (uint32, error) {
-	link, err := net.InterfaceByName(name)
-	if err != nil {
+	index, err := netinfo.Index(name)
+	if errors.Is(err, verbs.ErrNoDevice) {
 		return 0, fmt.Errorf("%w: there is no interface %q", verbs.ErrStalePath, name)
 	}
-	return uint32(link.Index), nil
+	return uint32(index), err
 }
 
 // withZone gives a link-local peer the port's zone, so that its addresses compare equal.
@@ -73,37 +87,42 @@ func (p *port) Describe(route softib.Route) provider.Path {
 		path = provider.Path{Ethernet: new(provider.EthernetPath)}
 	}
 	path.Ethernet.FlowLabels = true
-	p.mu.Lock()
-	ifIndex := p.egressInterfaces[route.Addr]
-	p.mu.Unlock()
-	if mtu := p.routeMTU(route.Addr, ifIndex); mtu != 0 {
+	if mtu, _ := p.routeMTU(route.Addr, p.egressInterface(route.Addr)); mtu != 0 { // Diagnose reports the error.
 		path.MTU = qos.Figure[int]{Value: mtu, Source: qos.Reported}
 	}
 	return path
 }
 
-// routeMTU returns the path MTU to remote, or 0 if there is no route. It asks the kernel,
-// which knows the link, the route and what routers have reported, and sends nothing.
-// ifIndex is the interface to leave by, or 0 for the kernel's choice.
-func (p *port) routeMTU(remote netip.Addr, ifIndex int32) int {
-	if p.addr.IsLoopback() {
-		return p.info.MTU
+// egressInterface returns the index of the interface that leads to remote, or 0 for the
+// kernel's choice.
+func (p *port) egressInterface(remote netip.Addr) int32 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.egressInterfaces[remote]
+}
+
+// routeMTU returns the path MTU to remote, or why the kernel would not send there. It asks
+// the kernel, which knows the link, the route and what routers have reported, and sends
+// nothing. If it cannot ask, it returns the port's MTU. ifIndex is the interface to leave
+// by, or 0 for the kernel's choice.
+func (p *port) routeMTU(remote netip.Addr, ifIndex int32) (int, error) {
+	if p.addr.IsLoopback() && remote.IsLoopback() {
+		return p.info.MTU, nil
 	}
 	s, err := p.bind(0)
 	if err != nil {
-		return p.info.MTU
+		return p.info.MTU, nil
 	}
 	defer unix.Close(s.fd)
-	if ifIndex != 0 {
-		// If this fails, the result is the MTU of the usual route.
-		_ = setOption(s.fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, int(ifIndex))
-	}
-	if err := unix.Connect(s.fd, p.sockaddr(remote, ib.UDPPort)); err != nil {
-		return 0
+	// Before Linux 5.7 this needs a privilege. The usual route then has to serve, if there is one.
+	wrongRoute := ifIndex != 0 && setOption(s.fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, int(ifIndex)) != nil
+	err = unix.Connect(s.fd, p.sockaddr(remote, ib.UDPPort))
+	if err != nil && !wrongRoute {
+		return 0, err
 	}
 	mtu, err := unix.GetsockoptInt(s.fd, p.ipLevel(), p.byFamily(unix.IP_MTU, unix.IPV6_MTU))
 	if err != nil {
-		return 0
+		return p.info.MTU, nil
 	}
-	return pathMTU(mtu)
+	return pathMTU(mtu), nil
 }

@@ -1,6 +1,7 @@
 package udplink
 
 import (
+	"cmp"
 	"encoding/binary"
 	"net/netip"
 	"unsafe"
@@ -74,6 +75,7 @@ func isManagement(packet []byte) bool {
 func (p *port) sendLocked(s socket, to *softib.Route, packets [][]byte, segment bool) error {
 	p.envelope.Reset(netip.AddrPortFrom(p.addr, s.port), to.Addr)
 	retried := false
+	mayLease := p.addr.Is6() && to.FlowLabel != 0
 	for len(packets) > 0 {
 		n := p.buildMessagesLocked(to, packets, segment)
 		sent, errno := mmsg(unix.SYS_SENDMMSG, s.fd, p.messages[:n])
@@ -88,6 +90,9 @@ func (p *port) sendLocked(s socket, to *softib.Route, packets [][]byte, segment 
 			retried = true
 			p.mayHaveErrors.Store(true)
 			p.Interrupt()
+		case errno == unix.EINVAL && mayLease:
+			mayLease = false
+			leaseFlowLabel(s.fd, to)
 		case p.batches[0].packets > 1 && (errno == unix.EIO || errno == unix.EINVAL || errno == unix.EMSGSIZE):
 			// If single packets work, the device cannot segment, and UDP_SEGMENT stays off.
 			err := p.sendLocked(s, to, packets, false)
@@ -95,10 +100,16 @@ func (p *port) sendLocked(s socket, to *softib.Route, packets [][]byte, segment 
 			return err
 		case errno == unix.EMSGSIZE:
 			size := len(packets[0]) - ib.Opcode(packets[0][0]).HeaderLen() - ib.ICRCLen
-			limit := min(p.routeMTU(to.Addr, p.egressInterfaces[to.Addr]), ib.FitMTU(size-1))
-			return &verbs.SizeError{What: "packet", Size: size, Limit: limit}
+			mtu, _ := p.routeMTU(to.Addr, p.egressInterfaces[to.Addr]) // With no route, nothing fits.
+			return &verbs.SizeError{What: "packet", Size: size, Limit: min(mtu, ib.FitMTU(size-1))}
+		case errno == unix.EAGAIN, errno == unix.ENOBUFS, errno == unix.ENOMEM:
+			return nil // A full queue counts as packet loss.
+		case errno == unix.ECONNREFUSED:
+			return nil // This is one more ICMP message about an earlier packet, perhaps to another peer.
 		default:
-			return nil // A full queue or a link that is down counts as packet loss.
+			f := failure{errno: errno}
+			p.failures.Put(to.Addr, f)
+			return cmp.Or(p.checkAddress(), p.describeFailure(*to, f))
 		}
 	}
 	return nil

@@ -38,8 +38,14 @@ func (p *port) bindMain() (socket, error) {
 		return s, fmt.Errorf("%w: %w: UDP port %d of %v belongs to another process, "+
 			"or to the kernel's rdma_rxe (%w); use another address or iWARP",
 			verbs.ErrNoDevice, softib.ErrTaken, ib.UDPPort, p.addr, err)
+	case errors.Is(err, unix.EADDRNOTAVAIL) && p.addr.Is4():
+		return s, fmt.Errorf("%w: %v is not an address of this host (%w)", verbs.ErrNoDevice, p.addr, err)
 	case errors.Is(err, unix.EADDRNOTAVAIL):
-		return s, fmt.Errorf("%w: %v is not ready for use: %w", verbs.ErrNoDevice, p.addr, err)
+		return s, fmt.Errorf("%w: %v is not an address of this host, or has not passed duplicate address detection (%w)",
+			verbs.ErrNoDevice, p.addr, err)
+	case errors.Is(err, unix.EACCES), errors.Is(err, unix.EPERM):
+		return s, fmt.Errorf("a security policy, or the sysctl net.ipv4.ip_unprivileged_port_start, "+
+			"forbids UDP port %d of %v (%w)", ib.UDPPort, p.addr, err)
 	}
 	return s, err
 }
@@ -56,7 +62,7 @@ func (p *port) bindWith(udpPort uint16, prepare func(fd int) error) (socket, err
 	family := p.byFamily(unix.AF_INET, unix.AF_INET6)
 	fd, err := unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return socket{}, os.NewSyscallError("socket", err)
+		return socket{}, verbs.ExplainShortage(os.NewSyscallError("socket", err))
 	}
 	err = errors.Join(
 		setOption(fd, p.ipLevel(), p.byFamily(unix.IP_MTU_DISCOVER, unix.IPV6_MTU_DISCOVER), unix.IP_PMTUDISC_DO),
@@ -65,6 +71,9 @@ func (p *port) bindWith(udpPort uint16, prepare func(fd int) error) (socket, err
 	)
 	if err == nil {
 		err = os.NewSyscallError("bind", unix.Bind(fd, p.sockaddr(p.addr, udpPort)))
+	}
+	if udpPort == 0 && errors.Is(err, unix.EADDRINUSE) {
+		err = verbs.NoFreePort(unix.EADDRINUSE)
 	}
 	var bound unix.Sockaddr
 	if err == nil {

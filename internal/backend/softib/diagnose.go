@@ -1,0 +1,51 @@
+package softib
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// This file finds out why a peer has been silent.
+//
+// As in TCP, a packet that the host or a router refuses counts as lost, since routes and
+// addresses come back. But if the wait then runs out, the refusal is the cause to report.
+
+// A diagnosedError is a silence whose cause is known. It matches both, and says only the cause.
+type diagnosedError struct{ silence, cause error }
+
+func (e *diagnosedError) Error() string   { return e.cause.Error() }
+func (e *diagnosedError) Unwrap() []error { return []error{e.silence, e.cause} }
+
+// causeOfSilence returns why a route has been silent for the given time, or nil if the link
+// does not know. It may be called with or without p.mu.
+func (p *port) causeOfSilence(route Route, waited time.Duration) error {
+	if link, ok := p.link.(DiagnosingPort); ok {
+		return link.Diagnose(route, waited)
+	}
+	return nil
+}
+
+// diagnose returns silence, with its cause if that is known.
+func (p *port) diagnose(route Route, silence error, waited time.Duration) error {
+	if cause := p.causeOfSilence(route, waited); cause != nil {
+		return &diagnosedError{silence, cause}
+	}
+	return silence
+}
+
+// diagnoseHandshake is diagnose for the error of a handshake or a look-up, if that says
+// that the peer did not answer. Its caller may have given up first, by ending ctx.
+func (p *port) diagnoseHandshake(ctx context.Context, route Route, err error, waited time.Duration) error {
+	callerGaveUp := errors.Is(err, context.Canceled) && errors.Is(context.Cause(ctx), verbs.ErrUnreachable)
+	unanswered := errors.Is(err, verbs.ErrUnreachable) && !verbs.Retryable(err)
+	if !callerGaveUp && !unanswered {
+		return err
+	}
+	if cause := p.causeOfSilence(route, waited); cause != nil {
+		return &diagnosedError{verbs.ErrUnreachable, cause} // If it matched ctx's error, the caller would replace it.
+	}
+	return err
+}
