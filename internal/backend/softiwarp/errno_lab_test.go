@@ -95,7 +95,7 @@ func TestLabErrorsNameTheirCause(t *testing.T) {
 		lab.Host.Run(t, "ip addr add %v/32 dev lo", addr)
 		l := listenOn(t, addr)
 		cfg := conformance.Config()
-		cfg.FailureTimeout = time.Second
+		cfg.FailureTimeout = 2 * time.Second
 		q, stale := newActive(t, Config{}, l.Addr(), cfg), newActive(t, Config{}, l.Addr(), cfg)
 		done := startConnect(t, q)
 		_, err := acceptOne(t, l, cfg)

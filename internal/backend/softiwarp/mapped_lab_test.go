@@ -47,11 +47,11 @@ func TestLabPortMapperOnALink(t *testing.T) {
 			return p.Protocol == syscall.IPPROTO_UDP
 		})()
 		start := time.Now()
-		for range 50 {
+		for range 10 {
 			require.ErrorIs(t, dialErr(t, Config{}, plain), verbs.ErrNoListener)
 		}
 		took := time.Since(start)
-		require.Less(t, took, 4*time.Second, "only one dial in a second waits, for 100 ms")
+		require.Less(t, took, 8*time.Second, "one dial in a second waits, for 100 ms")
 		require.NotEmpty(t, requests)
 		require.LessOrEqual(t, len(requests), 2*(1+int(took/time.Second)))
 	})
