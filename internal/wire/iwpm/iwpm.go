@@ -17,8 +17,9 @@ import (
 const (
 	// Port is the mapper's UDP port.
 	Port = 3935
-	// Len is the size of a message. A Request may have RequestLen bytes instead.
-	Len        = 48
+	// Len is the size of a message.
+	Len = 48
+	// RequestLen is the size of a Request that has a MappedDialer.
 	RequestLen = 64
 )
 

@@ -55,7 +55,8 @@ func (d Daemon) Map(tb testing.TB, addr netip.AddrPort, mapped uint16) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_RDMA)
 	require.NoError(tb, err)
 	defer unix.Close(fd)
-	require.NoError(tb, unix.Sendto(fd, request.Serialize(), 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Pid: d.pid}))
+	daemon := &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Pid: d.pid}
+	require.NoError(tb, unix.Sendto(fd, request.Serialize(), 0, daemon))
 }
 
 // sockaddr returns a struct sockaddr_storage.
