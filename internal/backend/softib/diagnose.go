@@ -28,15 +28,35 @@ func (p *port) causeOfSilence(route Route, waited time.Duration) error {
 	return nil
 }
 
-// diagnose returns silence, with its cause if that is known.
-func (p *port) diagnose(route Route, silence error, waited time.Duration) error {
-	if cause := p.causeOfSilence(route, waited); cause != nil {
-		return &diagnosedError{silence, cause}
+// withCause returns silence, with its cause if that is not nil.
+func withCause(silence, cause error) error {
+	if cause == nil {
+		return silence
 	}
-	return silence
+	return &diagnosedError{silence, cause}
 }
 
-// diagnoseHandshake is diagnose for the error of a handshake or a look-up, if that says
+// A diagnosis is a result of causeOfSilence for a path.
+type diagnosis struct {
+	cause      error
+	validUntil time.Duration
+}
+
+// diagnosisLifetime is how long a diagnosis is reused. One costs several system calls, and
+// thousands of connections may fail together.
+const diagnosisLifetime = 100 * time.Millisecond
+
+// Diagnose implements rc.Host. The caller holds port.mu.
+func (q *qp) Diagnose(silence error, waited time.Duration) error {
+	p := q.port
+	d := &q.path.diagnosis
+	if p.now >= d.validUntil {
+		*d = diagnosis{p.causeOfSilence(q.route, waited), p.now + diagnosisLifetime}
+	}
+	return withCause(silence, d.cause)
+}
+
+// diagnoseHandshake adds the cause to the error of a handshake or a look-up, if that says
 // that the peer did not answer. Its caller may have given up first, by ending ctx.
 func (p *port) diagnoseHandshake(ctx context.Context, route Route, err error, waited time.Duration) error {
 	callerGaveUp := errors.Is(err, context.Canceled) && errors.Is(context.Cause(ctx), verbs.ErrUnreachable)

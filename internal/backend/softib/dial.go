@@ -94,7 +94,7 @@ func (p *port) resolve(ctx context.Context, path provider.Path, o verbs.Options)
 	if mtu == 0 {
 		err = fmt.Errorf("%w: no route to %v with an MTU of at least %d",
 			verbs.ErrUnreachable, path.Remote.Addr(), ib.MinMTU)
-		return Route{}, 0, p.diagnose(route, err, 0)
+		return Route{}, 0, withCause(err, p.causeOfSilence(route, 0))
 	}
 	if path.MTU.Known() {
 		mtu = min(mtu, cmp.Or(ib.FitMTU(path.MTU.Value), mtu))

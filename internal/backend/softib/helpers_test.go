@@ -48,6 +48,8 @@ type network struct {
 	log   []record
 	// lost, if not nil, says which packets never arrive.
 	lost func(record) bool
+	// diagnose, if not nil, gives the cause of a silence.
+	diagnose func() error
 }
 
 type unimplemented = softib.Network // supplies the methods that no test calls
@@ -138,6 +140,13 @@ func (p *port) Info() softib.PortInfo {
 func (p *port) Overflows() uint32 { return p.overflows.Load() }
 func (*port) ReportECN()          {}
 func (p *port) Enlarge()          { p.enlarged.Store(true) }
+
+func (p *port) Diagnose(softib.Route, time.Duration) error {
+	if p.network.diagnose == nil {
+		return nil
+	}
+	return p.network.diagnose()
+}
 
 func (*port) Acquire() error { return nil }
 func (*port) Release()       {}

@@ -85,8 +85,9 @@ type pathKey struct {
 // A sharedPath is the state shared by the connections that have one pathKey.
 type sharedPath struct {
 	rc.Path
-	key  pathKey
-	refs int
+	key       pathKey
+	refs      int
+	diagnosis diagnosis
 }
 
 // acquirePathLocked returns the path for key, which the caller must release.

@@ -132,11 +132,6 @@ func (q *qp) Overflowed() bool {
 	return q.port.overflowedLocked(distant)
 }
 
-// Diagnose implements rc.Host. The caller holds port.mu.
-func (q *qp) Diagnose(silence error, waited time.Duration) error {
-	return q.port.diagnose(q.route, silence, waited)
-}
-
 func (q *qp) onAlarmLocked() {
 	q.rc.Expire(q.port.now)
 	q.port.markDirtyLocked(q)

@@ -119,7 +119,7 @@ func interfaceMTU(name string) (int, error) {
 	linkMTU, err := netinfo.LinkMTU(name)
 	switch {
 	case err != nil:
-		return ib.MaxMTU, nil
+		return ib.MaxMTU, nil //nolint:nilerr // a look-up that fails vetoes nothing
 	case pathMTU(linkMTU) == 0:
 		return 0, fmt.Errorf("%w: the MTU of %s, %d, is too small for RoCE", verbs.ErrNoDevice, name, linkMTU)
 	}
