@@ -141,7 +141,11 @@ func (q *datagramQP) senderOf(wc *ffi.WC, header *[grhSize]byte) (verbs.Destinat
 		// the reply has to cross is unknown.
 		first := binary.BigEndian.Uint32(header[:])
 		from.GID = netip.AddrFrom16([16]byte(header[8:]))
-		from.GRH = verbs.GRH{HopLimit: math.MaxUint8, TrafficClass: uint8(first >> 20), FlowLabel: first & ib.MaxFlowLabel}
+		from.GRH = verbs.GRH{
+			HopLimit:     math.MaxUint8,
+			TrafficClass: uint8(first >> 20),
+			FlowLabel:    first & ib.MaxFlowLabel,
+		}
 	}
 	return from, true
 }

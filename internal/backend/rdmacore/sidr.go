@@ -140,7 +140,8 @@ func markingOf(route *ffi.PathRec) *marking { return &marking{route.TrafficClass
 func (q *datagramQP) findMarking() {
 	path := q.path
 	path.Remote = q.addr
-	id, err := q.provider.resolve(context.Background(), q.dev, path, ffi.PortSpaceUDP, verbs.Options{Class: q.cfg.Class})
+	options := verbs.Options{Class: q.cfg.Class}
+	id, err := q.provider.resolve(context.Background(), q.dev, path, ffi.PortSpaceUDP, options)
 	if err != nil { // datagrams work without the priority
 		q.marking.Store(&marking{trafficClass: q.cfg.Class.TrafficClass()})
 		return

@@ -81,7 +81,8 @@ int main(int argc, char **argv)
 	if (argc != 2 || inet_pton(AF_INET, argv[1], &address.sin_addr) != 1)
 		errx(2, "usage: relay ADDRESS");
 	sock = socket(AF_INET, SOCK_DGRAM, 0);
-	if (bind(sock, (struct sockaddr *)&address, size) != 0 || getsockname(sock, (struct sockaddr *)&address, &size) != 0)
+	if (bind(sock, (struct sockaddr *)&address, size) != 0 ||
+	    getsockname(sock, (struct sockaddr *)&address, &size) != 0)
 		err(1, "bind");
 	long methods[16 / sizeof(long)] = {1 << UMAD_METHOD_REPORT};
 	port = umad_open_port(NULL, 1);
