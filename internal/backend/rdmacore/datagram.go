@@ -49,8 +49,6 @@ type datagramQP struct {
 	buffers   *verbs.Region
 	qp        *ffi.QP
 	stopWatch func()
-	// answering counts the SIDR replies that have yet to be sent.
-	answering atomic.Int32
 
 	// cause is set before ended is closed. Only Close replaces it.
 	cause   atomic.Pointer[error]

@@ -15,10 +15,6 @@ import (
 // SIDR (service ID resolution) is how the connection manager finds the datagram
 // queue pair that is bound to an IP address and port.
 
-// maxAnswering bounds the replies of one queue pair that are waiting to be sent. Past
-// it, the device's events are read no faster than replies go out.
-const maxAnswering = 1024
-
 // answerQuery replies to a SIDR request.
 func (q *datagramQP) answerQuery(id *cmID, e event) {
 	var reply []byte
@@ -30,26 +26,14 @@ func (q *datagramQP) answerQuery(id *cmID, e event) {
 	if len(reply) > verbs.MaxAnswerData {
 		reply, accept = nil, false
 	}
-	// The reply may wait behind slow calls, and this goroutine reads the events of all
-	// the device's connections.
-	respond := func() {
+	q.dev.answerSoon(func() {
 		if !accept || q.err() != nil {
 			id.reject(reply)
 			return
 		}
 		_ = ffi.Accept(id.raw, ffi.NewConnParam(q.qpn, reply))
 		id.destroy()
-	}
-	if q.answering.Load() >= maxAnswering || !q.dev.retain() {
-		respond()
-		return
-	}
-	q.answering.Add(1)
-	go func() {
-		defer q.dev.release()
-		defer q.answering.Add(-1)
-		respond()
-	}()
+	})
 }
 
 func (q *datagramQP) Resolve(
