@@ -7,7 +7,6 @@ import (
 	"net"
 	"os"
 
-	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint/regions"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -55,9 +54,8 @@ func (e *Endpoint) Do(ctx context.Context, w *Work, more [][]byte) Completion {
 		e.cancelMayUnlock(t)
 		return e.failed(w, e.config.ContextError(ctx.Err()))
 	}
-	var unused regions.Unused
-	c := e.retire(t, &unused)
-	e.deregisterMayUnlock(unused)
+	c := t.result
+	e.retireMayUnlock(t)
 	return c
 }
 
@@ -84,9 +82,7 @@ func (e *Endpoint) cancelMayUnlock(t *task) {
 // discardMayUnlock frees a task that is on no list, and reports nothing.
 func (e *Endpoint) discardMayUnlock(t *task) {
 	e.mapper.Unmap(&t.memory, 0)
-	var unused regions.Unused
-	e.retire(t, &unused)
-	e.deregisterMayUnlock(unused)
+	e.retireMayUnlock(t)
 }
 
 // Post starts all of works without waiting for the peer. If it returns an error, it

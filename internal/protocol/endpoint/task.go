@@ -138,15 +138,21 @@ func (e *Endpoint) withdraw(t *task) {
 	e.mapper.Unmap(&t.memory, 0)
 }
 
-// retire frees a task that is unmapped and on no list, and returns its outcome. It adds
-// to unused what the caller must pass to deregisterMayUnlock before it reports that.
-func (e *Endpoint) retire(t *task, unused *regions.Unused) Completion {
+// retire frees a task that is unmapped and on no list. It adds to unused what the caller
+// must pass to deregisterMayUnlock before it reports the task's outcome.
+func (e *Endpoint) retire(t *task, unused *regions.Unused) {
 	if len(t.memory.Unused) > 0 {
 		*unused = append(*unused, t.memory.Unused...)
 		t.memory.Unused = nil
 	}
 	e.tasks.put(t)
-	return t.result
+}
+
+// retireMayUnlock retires one task, and deregisters its memory.
+func (e *Endpoint) retireMayUnlock(t *task) {
+	var unused regions.Unused
+	e.retire(t, &unused)
+	e.deregisterMayUnlock(unused)
 }
 
 // deregisterMayUnlock closes unused, without the lock. That fails only on a device

@@ -54,7 +54,8 @@ func (e *Endpoint) reportMayUnlock(op string, cs []Completion) (int, error) {
 	for i := range n {
 		t := e.completed.first
 		e.completed.remove(t)
-		cs[i] = e.retire(t, &unused)
+		cs[i] = t.result
+		e.retire(t, &unused)
 	}
 	e.deregisterMayUnlock(unused)
 	return n, nil
