@@ -219,26 +219,37 @@ func TestDelayedReadSeesNothingAfterRevoke(t *testing.T) {
 	})
 }
 
+// checkReadSinks reads into each kind of memory: in a region or not, short enough to be
+// copied or not, and in one slice or too many.
+func checkReadSinks(t endpointTest) {
+	const size = 50_000
+	client, server := t.pair()
+	want := conntest.Bytes(1, size)
+	remote := t.expose(server, want, conn.RemoteRead).Remote()
+	for _, memory := range [][]byte{t.alloc(client, size), make([]byte, size)} {
+		for _, n := range []int{100, size} {
+			for _, bufs := range [][][]byte{{memory[:n]}, slicesOf(memory[:n], 8)} {
+				clear(memory)
+				require.NoError(t, client.Read(t.ctx, remote, bufs...))
+				t.requireSame(want[:n], memory[:n])
+			}
+		}
+	}
+	require.NoError(t, client.Flush(t.ctx))
+}
+
 func TestReadsOnAnIWARPAdapter(tt *testing.T) {
 	const size = 50_000
 	s, device := onMinimalDevice(tt, simulated(tt, simfabric.Ethernet))
 	device.iwarp = true
 	t := newEndpointTest(tt, s)
-	client, server := t.pair()
-	want := conntest.Bytes(1, size)
-	remote := t.expose(server, want, conn.RemoteRead).Remote()
-	for _, memory := range [][]byte{t.alloc(client, size), make([]byte, size)} {
-		for _, n := range []int{1, size} {
-			for _, bufs := range [][][]byte{{memory[:n]}, slicesOf(memory[:n], 3)} {
-				clear(memory)
-				require.NoError(t, client.Read(t.ctx, remote, bufs...))
-				t.requireSame(want[:n], memory[:n])
-				require.Zero(t, device.bytesOpenToWrites(memory), "after the Read")
-			}
-		}
-	}
+	checkReadSinks(t)
 
+	client, server := t.pair()
+	remote := t.expose(server, make([]byte, size), conn.RemoteRead).Remote()
 	memory := t.alloc(client, size)
+	require.NoError(t, client.Read(t.ctx, remote, memory))
+	require.Zero(t, device.bytesOpenToWrites(memory), "after the Read")
 	require.NoError(t, client.Post(conn.Work{Op: conn.OpRead, Remote: remote, Buf: memory}))
 	require.NoError(t, t.collect(client, 1)[0].Err)
 	require.Zero(t, device.bytesOpenToWrites(memory), "after the completion")

@@ -11,8 +11,8 @@ import (
 // The handshake. docs/wire.md has the layout.
 const (
 	rsocketsVersion = 1
-	// probeVersion is a version that rsockets refuses, so that a probe never
-	// reaches a C program's accept.
+	// probeVersion is a version that rsockets refuses, so that a C program never gets a
+	// probe as a connection. Before rdma-core 25 its raccept fails with ENOTSUP instead.
 	probeVersion = 0x80
 	// extensionVersion is the newest version of the extensions that this package speaks.
 	extensionVersion = 1
