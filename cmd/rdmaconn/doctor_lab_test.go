@@ -45,19 +45,13 @@ func TestLabDoctor(t *testing.T) {
 		require.Regexp(t, `\nfailure +device rxe1: libibverbs has no driver for rxe1\n +-> install ibverbs-providers`, out)
 	})
 
-	// As under a devices cgroup, the files' modes allow what open refuses.
-	t.Run("FilesCannotBeOpened", func(t *testing.T) {
-		out, err := after(t, "mount --bind -o nodev /dev/infiniband /dev/infiniband")
-		require.ErrorIs(t, err, lab.ExitStatus(exitFailure))
-		require.Regexp(t, `\nfailure +device node /dev/infiniband/uverbs\d+: .*permission denied\n +-> `, out)
-	})
-
+	// As under a devices cgroup, the modes of the other two files allow what open refuses.
 	t.Run("OneDeviceOfThree", func(t *testing.T) {
-		out, err := after(t, `node=$(grep -lx rxe1 /sys/class/infiniband_verbs/*/ibdev | cut -d/ -f5)
-			mount -t tmpfs none /mnt; cp -a /dev/infiniband/{rdma_cm,$node} /mnt; mount --bind /mnt /dev/infiniband`)
+		out, err := after(t, "for node in $(grep -Lx rxe1 /sys/class/infiniband_verbs/*/ibdev | cut -d/ -f5); "+
+			"do mount --bind -o nodev /dev/infiniband/$node /dev/infiniband/$node; done")
 		require.NoError(t, err, out)
 		require.Regexp(t, `\nok +trial rxe1:1`, out)
-		require.Regexp(t, `\nnote +device node /dev/infiniband/uverbs\d+: .* is missing`, out)
+		require.Regexp(t, `\nnote +device node /dev/infiniband/uverbs\d+: .*permission denied\n +-> `, out)
 		require.NotRegexp(t, `\n(warning|failure)`, out)
 	})
 

@@ -27,7 +27,7 @@ import (
 
 var (
 	vlanAddr   = netip.MustParseAddr("198.18.77.1")
-	prohibited = netip.MustParseAddr("198.18.1.99")
+	prohibited = netip.MustParseAddr("fd00:1::99")
 )
 
 func TestLabConnecting(t *testing.T) {
@@ -50,12 +50,9 @@ func TestLabConnecting(t *testing.T) {
 	adapters.Each(t, []adapters.Profile{adapters.Plain}, func(t *testing.T, _ adapters.Profile) {
 		// Each command costs a second, so one sets up for all of these.
 		guest := lab.Guest(t, 1)
-		guest.Run(t, `ip -batch - <<END
-			link add vlan77 link %s up type vlan id 77 egress-qos-map 0:1 6:5
-			address add %v/24 dev vlan77
-			rule add to %v prohibit
-END`, lab.RXE1.Interface(), vlanAddr, prohibited)
-		defer guest.Run(t, "ip link delete vlan77 && ip rule delete to %v prohibit", prohibited)
+		guest.Run(t, "ip link add vlan77 link %s up type vlan id 77 egress-qos-map 0:1 6:5 && "+
+			"ip address add %v/24 dev vlan77 && ip -6 rule add to %v prohibit", lab.RXE1.Interface(), vlanAddr, prohibited)
+		defer guest.Run(t, "ip link delete vlan77 && ip -6 rule delete to %v prohibit", prohibited)
 		t.Run("NoFreePort", checkNoFreePort)
 		t.Run("BadRoutes", checkBadRoutes)
 		t.Run("AcceptorsClass", checkAcceptorsClass)
@@ -188,9 +185,10 @@ func checkNoFreePort(t *testing.T) {
 }
 
 // The kernel gives a prohibited route the number that it gives a process whose user has changed.
+// Only IPv6 shows it: over IPv4 the kernel takes a peer without a route to be on the link.
 func checkBadRoutes(t *testing.T) {
 	path := listenOn(t, lab.RXE1).path(t)
-	path.Remote = netip.AddrPortFrom(prohibited, 9)
+	path.Local, path.Remote = lab.Guest(t, 1).Addr6(lab.RXE1), netip.AddrPortFrom(prohibited, 9)
 	_, err := path.Provider.(*Provider).NewQP(t.Context(), path, conformance.Config())
 	require.ErrorIs(t, err, verbs.ErrUnreachable)
 	require.ErrorContains(t, err, "its route is prohibited")
