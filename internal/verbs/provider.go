@@ -130,8 +130,8 @@ const DefaultBacklog = 1024
 // A Listener receives connection requests.
 type Listener interface {
 	// Next waits for a request. A handshake that fails is never Next's error:
-	// it fails only with ctx's error, net.ErrClosed, ErrDeviceRemoved or, if the
-	// device no longer serves the address, ErrNoDevice.
+	// it fails only with ctx's error, net.ErrClosed or ErrDeviceRemoved. The last
+	// also stands for a device that no longer serves the address.
 	Next(ctx context.Context) (Request, error)
 	// Addr returns the address and port that are bound.
 	Addr() netip.AddrPort

@@ -64,7 +64,7 @@ func (d *device) handleChangedCredentials() {
 			}
 		}
 		for _, b := range bindings {
-			b.end(errCredentials)
+			b.end(unboundError{errCredentials})
 		}
 	}()
 }

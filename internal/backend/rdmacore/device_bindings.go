@@ -30,6 +30,12 @@ var (
 	_ binding = (*datagramQP)(nil)
 )
 
+// An unboundError is why a binding ended while its device was still there. It matches
+// ErrDeviceRemoved, which is what tells the owner to bind again.
+type unboundError struct{ error }
+
+func (e unboundError) Unwrap() []error { return []error{e.error, verbs.ErrDeviceRemoved} }
+
 // A bindingCheck is the state of the goroutine that checks a device's bindings.
 type bindingCheck struct{ wanted, running bool }
 
@@ -62,7 +68,7 @@ func (d *device) checkBindings() {
 		for _, b := range bindings {
 			moved, err := d.hasLost(b.Addr().Addr())
 			if moved {
-				b.end(fmt.Errorf("%w: %v is no longer on %s", verbs.ErrNoDevice, b.Addr().Addr(), d.currentName()))
+				b.end(unboundError{fmt.Errorf("%v is no longer on %s", b.Addr().Addr(), d.currentName())})
 			}
 			checkedAll = checkedAll && err == nil
 		}

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -117,6 +118,18 @@ func TestLabDeviceOpening(t *testing.T) {
 		require.True(t, isOpen(lab.RXE2.Device()))
 		lab.Guest(t, 1).RemoveDevice(t, lab.RXE2)
 		awaitDeviceClosed(t, lab.RXE2)
+	})
+
+	t.Run("PortHeldOnAllAddresses", func(t *testing.T) {
+		holder, err := openDevice(t, lab.RXE1).newID(ffi.PortSpaceTCP)
+		require.NoError(t, err)
+		defer holder.destroy()
+		port := lab.Port(t)
+		require.Zero(t, ffi.BindAddr(holder.raw, ffi.NewSockaddr(netip.AddrPortFrom(netip.IPv4Unspecified(), port))))
+		s := ownAddress(t, lab.RXE1)
+		_, err = s.Server.Listen(netip.AddrPortFrom(s.ListenAddr, port), verbs.ListenConfig{})
+		require.ErrorIs(t, err, syscall.EADDRINUSE)
+		require.ErrorContains(t, err, "on all addresses")
 	})
 
 	// This is what librdmacm does when the kernel reports a node GUID of 0.

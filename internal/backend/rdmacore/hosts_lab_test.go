@@ -147,6 +147,11 @@ func TestLabHostTopologies(t *testing.T) {
 		packets, err := onAdapters.ListenPacket(t.Context(), "roce", onBond+":0")
 		require.NoError(t, err)
 		defer packets.Close()
+		received := make(chan error, 1)
+		go func() {
+			_, _, err := packets.ReadFrom(make([]byte, 10))
+			received <- err
+		}()
 		for host, s := range servers {
 			s.requireServedOn(t, host, "bonded1")
 		}
@@ -156,15 +161,15 @@ func TestLabHostTopologies(t *testing.T) {
 			s.requireServedOn(t, host, "bonded0")
 		}
 		require.EventuallyWithT(t, func(c *assert.CollectT) {
-			sender, err := (&conn.Dialer{Backend: provider.Adapter}).DialPacket(t.Context(), "roce", packets.LocalAddr().String())
+			d := conn.Dialer{Backend: provider.Adapter}
+			sender, err := d.DialPacket(t.Context(), "roce", packets.LocalAddr().String())
 			require.NoError(c, err)
 			defer sender.Close()
 			_, err = sender.Write([]byte("hello"))
 			require.NoError(c, err)
-			require.NoError(c, packets.SetReadDeadline(time.Now().Add(time.Second)))
-			_, _, err = packets.ReadFrom(make([]byte, 10))
-			require.NoError(c, err)
 		}, settleTime, 100*time.Millisecond)
+		require.NoError(t, packets.SetReadDeadline(time.Now().Add(settleTime)))
+		require.NoError(t, <-received)
 	})
 
 	// Both members have the address, and Linux takes the device that appeared first.
@@ -190,15 +195,6 @@ func TestLabHostTopologies(t *testing.T) {
 		s.requireServedOn(t, "198.19.4.2", "after")
 		s.requireServedOn(t, "198.19.4.1", "after")
 		require.NoError(t, conntest.Echo(old, []byte("still here")))
-	})
-
-	t.Run("PortHeldOnAllAddresses", func(t *testing.T) {
-		port := lab.Port(t)
-		guest.Start(t, "rping -s -a 0.0.0.0 -p %d", port)
-		guest.WaitListening(t, port)
-		_, err := onAdapters.Listen(t.Context(), "roce", netip.AddrPortFrom(guest.Addr(lab.RXE1), port).String())
-		require.ErrorIs(t, err, syscall.EADDRINUSE)
-		require.ErrorContains(t, err, "on all addresses")
 	})
 }
 
