@@ -56,7 +56,7 @@ func TestASlowQueryDelaysNeitherStatisticsNorTheWatchdog(t *testing.T) {
 	})
 	q.Info()
 	q.Delivery()
-	require.Eventually(t, q.failed, time.Minute, time.Millisecond)
+	require.Eventually(t, q.failed, 20*time.Second, time.Millisecond)
 	require.ErrorIs(t, q.err(), verbs.ErrPeerLost)
 }
 

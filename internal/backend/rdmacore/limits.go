@@ -37,6 +37,8 @@ func capsFor(cfg verbs.QPConfig, limits *ffi.DeviceAttr, q *quirks, iwarp bool) 
 		Features: verbs.Features{Immediate: !iwarp, ReceiverNotReady: !iwarp, Offloaded: true, RealTime: true},
 		Quirks:   verbs.Quirks{EarlyCompletion: iwarp, HidesLastAck: iwarp, LateAck: !iwarp},
 	}
+	caps.Quirks.ReadSinkNeedsRemoteWrite = q.readSinkNeedsRemoteWrite
+	caps.Quirks.SlowRevoke = q.slowRevoke
 	if q.copiesInline {
 		caps.MaxInline = min(max(cfg.MaxInline, 0), maxInline)
 	}

@@ -31,6 +31,24 @@ func TestRoundReadDepths(t *testing.T) {
 	}
 }
 
+func TestOnlyIWARPAdaptersNeedRemoteWriteForReads(t *testing.T) {
+	for d, want := range map[driver]bool{driverCXGB4: true, driverSIW: false} {
+		caps := capsFor(verbs.QPConfig{}, new(ffi.DeviceAttr), new(quirksOf(true, d)), true)
+		require.Equal(t, want, caps.Quirks.ReadSinkNeedsRemoteWrite, d)
+	}
+}
+
+func TestUsualFailureTimeoutsHoldOnConnectX(t *testing.T) {
+	mlx5 := quirksOf(false, driverMLX5)
+	for _, seconds := range []time.Duration{5, 10, 20, 30, 60} {
+		timeout := seconds * time.Second
+		timers, unapplied := effectiveTimers(verbs.Options{FailureTimeout: timeout}, RoCE, &mlx5)
+		require.Empty(t, unapplied)
+		require.Equal(t, timeout, detectionTime(timers, timeout, false, &mlx5))
+		require.Greater(t, time.Duration(timers.QP.Retries)*timers.QP.AckTimeout, timeout/4, "the last retry")
+	}
+}
+
 func TestDetectionTimeAllowsForConnectXsFloor(t *testing.T) {
 	const timeout = time.Second
 	timers := qos.Timers{}.Derive(timeout)

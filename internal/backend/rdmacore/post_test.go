@@ -103,6 +103,21 @@ func TestInlineDataIsOneSegment(t *testing.T) {
 	require.Equal(t, []string{"header and body", "ab"}, []string{got[0].inline, got[2].inline})
 }
 
+// memcmp of no bytes stands in for the driver, since a callback allocates.
+func TestJoiningAndSplittingAllocateNothing(t *testing.T) {
+	q, _ := newFakeQP(driverCXGB4, true)
+	memcmp, err := purego.Dlsym(purego.RTLD_DEFAULT, "memcmp")
+	require.NoError(t, err)
+	q.sendCall = q.dev.hotCall(ffi.HotCall{Func: memcmp})
+	batch := []verbs.SendWR{
+		{Op: verbs.OpWrite, Flags: verbs.Inline, Segments: segmentsOf("a", "b")},
+		{Op: verbs.OpSend, Segments: segmentsOf("0123456789abcdef")},
+	}
+	allocations := testing.AllocsPerRun(20, func() { err = q.PostSend(batch) })
+	require.NoError(t, err)
+	require.Zero(t, allocations)
+}
+
 func TestInlineDataIsOnlyForDriversThatCopyIt(t *testing.T) {
 	for d, want := range map[driver]int{driverMLX5: 64, driverMANA: 0, driverHFI1: 0, driverBnxtRE: 0, driverUnknown: 0} {
 		q, _ := newFakeQP(d, false)

@@ -97,7 +97,6 @@ func (p *Provider) newQueuePair(id *cmID, cfg verbs.QPConfig) (*queuePair, error
 		traits:  p.Traits(),
 		done:    make(chan struct{}),
 	}
-	q.caps.Quirks.SlowRevoke = d.quirks.slowRevoke
 	q.caps.MaxMessage = maxMessage(&port)
 	q.caps.MemoryLimit = memoryLimit()
 	q.timers, q.info.Unapplied = effectiveTimers(cfg.Options, p.network, &d.quirks)

@@ -3,6 +3,8 @@
 package rdmacore
 
 import (
+	"slices"
+
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -16,7 +18,14 @@ func QueueMemory(name string, cfg verbs.QPConfig) (int64, error) {
 			return 0, library.Err
 		}
 	}
+	ports, err := host.sysfs.Ports()
+	if err != nil {
+		return 0, err
+	}
 	d := &device{name: name, gone: make(chan struct{})}
+	if i := slices.IndexFunc(ports, d.has); i >= 0 {
+		d.node = ports[i].Node
+	}
 	d.inlineLimit.Store(maxInline)
 	if err := d.openContext(); err != nil {
 		return 0, err

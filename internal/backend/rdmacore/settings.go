@@ -38,12 +38,32 @@ func effectiveTimers(o verbs.Options, network string, q *quirks) (t qos.Timers, 
 	reportIf(timeoutIgnored, "CM.ResponseTimeout", why)
 	reportIf(asked.CM.Retries != 0 && asked.CM.Retries != t.CM.Retries, "CM.Retries", why)
 
+	if asked.QP.AckTimeout == 0 && asked.QP.Retries == 0 {
+		t.QP = shortenForDevice(t.QP, t.Patience(o.Timeout()), o.Timeout()/4, q)
+	}
 	least := q.leastAckTimeout()
 	reportIf(asked.QP.AckTimeout != 0 && t.QP.AckTimeout < least, "QP.AckTimeout",
 		"ConnectX's firmware may raise it to "+least.Round(time.Millisecond).String())
 	t.QP.Retries, why = q.limitRetries(t.QP.Retries)
 	reportIf(why != "", "QP.Retries", why)
 	return t, unapplied
+}
+
+// shortenForDevice lowers derived timers until even a device that stretches them gives up
+// within patience. It stops early if one that does not would no longer outlast an outage.
+func shortenForDevice(t qos.QPTimers, patience, outage time.Duration, q *quirks) qos.QPTimers {
+	for q.stretchesAckTimeout && time.Duration(t.Retries+1)*q.slowestTry(t.AckTimeout) > patience {
+		half := t.AckTimeout / 2
+		switch {
+		case half >= q.leastAckTimeout() && time.Duration(t.Retries)*half > outage:
+			t.AckTimeout = half
+		case time.Duration(t.Retries-1)*t.AckTimeout > outage:
+			t.Retries--
+		default:
+			return t
+		}
+	}
+	return t
 }
 
 // detectionTime returns the longest that a dead peer goes unnoticed, provided that

@@ -70,7 +70,7 @@ func TestSlowCallsDoNotHoldUpOthers(t *testing.T) {
 		for range 100 {
 			wg.Go(call)
 		}
-		require.Eventually(t, func() bool { return inside.Load() == want }, time.Minute, time.Millisecond)
+		require.Eventually(t, func() bool { return inside.Load() == want }, 20*time.Second, time.Millisecond)
 	}
 	requireReturns := func(call func()) {
 		var returned atomic.Bool
