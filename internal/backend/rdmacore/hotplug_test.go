@@ -17,20 +17,22 @@ func TestHotplugsAreFoundByPolling(t *testing.T) {
 		h.write("infiniband_verbs/uverbs0/ibdev", "a")
 		seen := make(chan hotplug, 10)
 		defer pollHotplug(h.sysfs, func(h hotplug) { seen <- h })()
-		nextPoll := func() {
-			synctest.Wait() // which orders the test's writes before the poll
+		pollAfter := func(change func()) {
+			h.mu.Lock()
+			change()
+			h.mu.Unlock()
 			time.Sleep(hotplugPollInterval)
 			synctest.Wait()
 		}
 
-		h.unreadable["infiniband_verbs"] = syscall.EMFILE
-		nextPoll()
+		pollAfter(func() { h.unreadable["infiniband_verbs"] = syscall.EMFILE })
 		require.Empty(t, seen, "a failed listing is no removal")
 
-		clear(h.unreadable)
-		clear(h.files)
-		h.write("infiniband_verbs/uverbs1/ibdev", "a")
-		nextPoll()
+		pollAfter(func() {
+			clear(h.unreadable)
+			clear(h.files)
+			h.write("infiniband_verbs/uverbs1/ibdev", "a")
+		})
 		require.Equal(t, hotplug{name: "uverbs0", removed: true}, <-seen)
 		require.Equal(t, hotplug{name: "uverbs1"}, <-seen)
 	})

@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"net/netip"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -23,6 +24,8 @@ import (
 // A madeUpHost is a /sys/class, and a kernel that puts every address on one port.
 type madeUpHost struct {
 	*locator
+	// mu guards files and unreadable, in a test that has a goroutine which reads them.
+	mu    sync.Mutex
 	files fstest.MapFS
 	// unreadable holds the error for each file that cannot be opened.
 	unreadable map[string]error
@@ -45,6 +48,8 @@ func newMadeUpHost() *madeUpHost {
 }
 
 func (h *madeUpHost) Open(name string) (fs.File, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	if err := h.unreadable[name]; err != nil {
 		return nil, &fs.PathError{Op: "open", Path: name, Err: err}
 	}
