@@ -18,30 +18,30 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 )
 
-// checkAdapterFaults does, through the public API, each thing that some adapter's driver
+// checkAdapterFaults does, through the public API, each thing that the profile's driver
 // is known to get wrong or to refuse.
 func checkAdapterFaults(t *testing.T, p adapters.Profile, setup func(*testing.T) conntest.Setup) {
-	mlx5 := []adapters.Profile{adapters.MLX5}
+	type under = []adapters.Profile
 	for _, check := range []struct {
-		name string
-		run  func(endpointTest)
-		only []adapters.Profile // nil means every profile
+		name     string
+		run      func(endpointTest)
+		profiles under
 	}{
-		{"ShortMessage", checkShortMessage, nil},
-		{"ShortMessageInPieces", checkShortMessageInPieces, nil},
-		{"RegisteredPieces", checkRegisteredPieces, nil},
-		{"ShortWriteBeforeShortSend", checkShortWriteBeforeShortSend, nil},
-		{"EmptyWorkAfterData", checkEmptyWorkAfterData, nil},
-		{"EmptyReceiveAfterAnother", checkEmptyReceiveAfterAnother, nil},
-		{"CreditsAfterData", checkCreditsAfterData, nil},
-		{"ManyReads", checkManyReads, nil},
-		{"OddReadDepth", checkOddReadDepth, nil},
-		{"RevokedKeyComesBack", checkRevokedKeyComesBack, mlx5},
-		{"FailedPoll", checkFailedPoll, mlx5},
-		{"FirmwareOutOfResources", checkFirmwareOutOfResources, mlx5},
-		{"NoDatagrams", checkNoDatagrams, []adapters.Profile{adapters.MANA}},
+		{"ShortMessage", checkShortMessage, under{adapters.HFI1, adapters.MANA, adapters.BnxtRE}},
+		{"ShortMessageInPieces", checkShortMessageInPieces, under{adapters.IRDMA, adapters.IRDMAIWARP, adapters.BnxtRE}},
+		{"RegisteredPieces", checkRegisteredPieces, under{adapters.MANA}},
+		{"ShortWriteBeforeShortSend", checkShortWriteBeforeShortSend, under{adapters.CXGB4}},
+		{"EmptyWorkAfterData", checkEmptyWorkAfterData, under{adapters.IRDMA, adapters.IRDMAIWARP, adapters.BnxtRE, adapters.MANA}},
+		{"EmptyReceiveAfterAnother", checkEmptyReceiveAfterAnother, under{adapters.IRDMA, adapters.IRDMAIWARP, adapters.MANA}},
+		{"CreditsAfterData", checkCreditsAfterData, under{adapters.BnxtRE}},
+		{"ManyReads", checkManyReads, under{adapters.MANA, adapters.CXGB4}},
+		{"OddReadDepth", checkOddReadDepth, under{adapters.MLX5}},
+		{"RevokedKeyComesBack", checkRevokedKeyComesBack, under{adapters.MLX5}},
+		{"FailedPoll", checkFailedPoll, under{adapters.MLX5}},
+		{"FirmwareOutOfResources", checkFirmwareOutOfResources, under{adapters.MLX5}},
+		{"NoDatagrams", checkNoDatagrams, under{adapters.MANA}},
 	} {
-		if check.only == nil || slices.Contains(check.only, p) {
+		if slices.Contains(check.profiles, p) {
 			t.Run(check.name, func(t *testing.T) { check.run(newEndpointTest(t, setup(t))) })
 		}
 	}

@@ -25,11 +25,12 @@ var wholeSuites = flag.Bool("whole-suites", false, "leave no check out of TestLa
 // slowChecks are left out without that flag. They mostly wait, repeat, move bulk or
 // compute above the back end, and they always run on plain rxe and siw.
 var slowChecks = []string{
-	"Conformance/^(ConnectGivesUp|SlowAcceptor|ManyAtOnce|IdleThenCut|Interrupt|BusyPoll|NoAllocation)$",
-	"Conformance/^(BothWaysAtOnce|Delivery|Access|RevokeUnderWrites|CloseAbandonsWork)$",
-	"Datagrams/^(ResolveGivesUp|Overflow|Concurrent)$",
-	"Streams/^(nettest|AbsorbsBeforeAccept|BothWays|BothClose|Copy|ConcurrentWrites|HTTP|HTTPS|HTTP2)$",
-	"Endpoints/^(Concurrent|RevokeUnderReads)$",
+	"Conformance/^(ConnectGivesUp|SlowAcceptor|ManyAtOnce|ClientSpeaksFirst|ListenerClose|BothClose|IdleThenCut)$",
+	"Conformance/^(BothWaysAtOnce|Interrupt|BusyPoll|NoAllocation|Delivery|FlushThenClose|CloseAbandonsWork)$",
+	"Conformance/^(Access|RevokeUnderWrites|SharedDomain)$",
+	"Datagrams/^(ResolveGivesUp|Deadline|Overflow|Concurrent)$",
+	"Streams/^(nettest|AbsorbsBeforeAccept|BothWays|BothClose|Copy|WriteBuffers|ConcurrentWrites|HTTP|HTTPS|HTTP2)$",
+	"Endpoints/^(OversizedPrivateData|Concurrent|Protection|RevokeUnderReads)$",
 }
 
 // withoutSlowChecks returns the option that leaves them out under every profile.
@@ -74,10 +75,11 @@ func TestLabAdapters(t *testing.T) {
 }
 
 func runSuites(t *testing.T, p adapters.Profile, network string, addr netip.Addr) {
+	picksDepths := p == adapters.IRDMAIWARP
 	backEnd := func(t *testing.T) conformance.Setup {
 		adapters.Check(t)
 		device := rdmacore.New(network, nil)
-		return conformance.Setup{Client: device, Server: device, ListenAddr: addr, ServerPicksDepths: p == adapters.IRDMAIWARP}
+		return conformance.Setup{Client: device, Server: device, ListenAddr: addr, ServerPicksDepths: picksDepths}
 	}
 	setup := func(t *testing.T) conntest.Setup {
 		adapters.Check(t)
@@ -85,8 +87,11 @@ func runSuites(t *testing.T, p adapters.Profile, network string, addr netip.Addr
 			Network: network, Address: netip.AddrPortFrom(addr, 0).String(),
 			Listen: conn.ListenConfig{Backend: provider.Adapter, FailureTimeout: time.Minute},
 			Dialer: conn.Dialer{Backend: provider.Adapter, FailureTimeout: time.Minute},
+
+			ServerPicksDepths: picksDepths,
 		}
 	}
+	setup(t).Listener(t) // keeps the device open, which saves each check from opening it
 
 	t.Run("Faults", func(t *testing.T) { checkAdapterFaults(t, p, setup) })
 	t.Run("Conformance", func(t *testing.T) { conformance.Run(t, backEnd) })

@@ -89,7 +89,9 @@ func checkEndpointHandshake(t endpointTest) {
 	if req.Provider.Network() == "iwarp" && req.Provider.Backend() == provider.Adapter {
 		served = 1 // for keepalives
 	}
-	require.Equal(t, []int{1, served}, []int{req.InitiatorDepth, req.ResponderDepth})
+	if !t.ServerPicksDepths {
+		require.Equal(t, []int{1, served}, []int{req.InitiatorDepth, req.ResponderDepth})
+	}
 
 	// The acceptance carries a key, and the acceptor sends first.
 	memory := conntest.Bytes(1, 100)
@@ -113,7 +115,9 @@ func checkEndpointHandshake(t endpointTest) {
 	require.Equal(t, client.LocalAddr(), server.RemoteAddr())
 	require.Equal(t, req.Provider, server.Info().Path.Provider)
 	require.Equal(t, 1, client.Limits().InitiatorDepth)
-	require.Contains(t, server.Info().Unapplied, fmt.Sprintf("InitiatorDepth: the device and the peer allow %d, not 4", served))
+	if !t.ServerPicksDepths {
+		require.Contains(t, server.Info().Unapplied, fmt.Sprintf("InitiatorDepth: the device and the peer allow %d, not 4", served))
+	}
 	if served == 0 {
 		requireFatal(t.T, server.Read(t.ctx, remote, got), "read", errors.ErrUnsupported)
 	}

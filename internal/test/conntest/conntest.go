@@ -27,6 +27,9 @@ type Setup struct {
 	Address string
 	Listen  conn.ListenConfig
 	Dialer  conn.Dialer
+	// ServerPicksDepths means that the listener's driver negotiates read depths by itself,
+	// and does not report those of a request, as irdma does on iWARP.
+	ServerPicksDepths bool
 }
 
 // Listener listens as s says, until the test ends.
