@@ -109,9 +109,7 @@ func (l *StreamListener[C]) handle(_ context.Context, p verbs.Provider, req verb
 		if err == nil {
 			return
 		}
-		// The wait for a commit has the same deadline, and its timer may fire first.
-		expired := !time.Now().Before(liveness.HandshakeDeadline(remote.Addr(), began, timeout))
-		if expired && !errors.Is(err, verbs.ErrBusy) {
+		if errors.Is(err, context.DeadlineExceeded) {
 			err = fmt.Errorf("%w: it did not finish the handshake within %v", verbs.ErrPeerLost, timeout)
 		}
 		l.config.reportFailure(p, remote, err)

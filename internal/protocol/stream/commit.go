@@ -22,7 +22,7 @@ func (c *Conn) Commit() error {
 }
 
 // AwaitCommit waits until the peer commits a racing attempt. If ctx ends first, it
-// aborts the stream.
+// aborts the stream and returns the cause.
 func (c *Conn) AwaitCommit(ctx context.Context) error {
 	stop := context.AfterFunc(ctx, c.Abort)
 	defer stop()
@@ -30,6 +30,8 @@ func (c *Conn) AwaitCommit(ctx context.Context) error {
 	defer c.driver.Unlock()
 	for !c.committed {
 		switch {
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
 		case c.err != nil:
 			return fmt.Errorf("the dialer dropped this attempt: %w", c.err)
 		case c.closing.peerDoneWriting():

@@ -2,7 +2,6 @@ package stream
 
 import (
 	"context"
-	"net"
 	"testing"
 	"time"
 
@@ -27,7 +26,7 @@ func TestAwaitCommitEndsWithItsContext(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
 		defer cancel()
 		start := time.Now()
-		require.ErrorIs(t, server.AwaitCommit(ctx), net.ErrClosed)
+		require.ErrorIs(t, server.AwaitCommit(ctx), context.DeadlineExceeded)
 		require.Equal(t, 10*time.Second, time.Since(start))
 	})
 }
