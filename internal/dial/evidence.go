@@ -3,6 +3,7 @@ package dial
 import (
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/instant"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
@@ -64,10 +65,10 @@ func (d *dialer) fallbackTime(a *attempt, next *candidate, callerDeadline time.T
 		return never
 	case s.contact != noContact:
 		// The listener is slow, or the request was lost. Software is the last resort.
-		return earlier(a.timeout.lastChance(), after(callersTime-callersTime/8))
+		return instant.Earlier(a.timeout.lastChance(), after(callersTime-callersTime/8))
 	}
 	// Nothing is known, so the two share the time that there is.
-	return earlier(a.timeout.halfway(s.admitted), after(callersTime/2))
+	return instant.Earlier(a.timeout.halfway(s.admitted), after(callersTime/2))
 }
 
 // queueStallTime returns when an attempt that waits for its turn stops holding back the
@@ -104,7 +105,7 @@ func (d *dialer) hopelessTime(a *attempt, r refusal) time.Time {
 	if r.at.IsZero() || !s.isFailing() {
 		return never
 	}
-	return later(r.at.Add(2*r.roundTrip), later(s.failing, s.sent.Add(d.FallbackDelay)))
+	return instant.Later(r.at.Add(2*r.roundTrip), instant.Later(s.failing, s.sent.Add(d.FallbackDelay)))
 }
 
 // giveUp ends a for want of an answer.

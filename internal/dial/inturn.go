@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/instant"
 )
 
 // Final marks an error of an [OpenFunc] as the caller's own, which no other candidate
@@ -52,7 +54,7 @@ func (d *dialer) supervise(a *attempt, changed <-chan struct{}, r refusal, other
 		if !a.last || !r.at.IsZero() {
 			a.startChecks(d.Options, r.roundTrip)
 		}
-		left := time.Until(earlier(a.shareEnd(otherAddress), d.hopelessTime(a, r)))
+		left := time.Until(instant.Earlier(a.shareEnd(otherAddress), d.hopelessTime(a, r)))
 		if left <= 0 {
 			a.giveUp()
 			return
@@ -82,14 +84,14 @@ func (a *attempt) shareEnd(otherAddress bool) time.Time {
 	case s.phase == preparing, s.contact != noContact && onlyFallbacksLeft:
 		return never
 	}
-	half := a.timeout.halfway(later(s.admitted, s.sent))
+	half := a.timeout.halfway(instant.Later(s.admitted, s.sent))
 	if deadline, ok := a.ctx.Deadline(); ok && s.isFailing() {
 		// The caller may not wait that long, and the host checks have failed.
-		return earlier(half, s.sent.Add(deadline.Sub(s.sent)/2))
+		return instant.Earlier(half, s.sent.Add(deadline.Sub(s.sent)/2))
 	}
 	cannotTell := onlyFallbacksLeft && !s.sent.IsZero() && !a.provider.Traits().HostRefuses
 	if s.contact != noContact || cannotTell {
-		return later(half, a.timeout.lastChance())
+		return instant.Later(half, a.timeout.lastChance())
 	}
 	return half
 }

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/instant"
 )
 
 // race tries the candidates in order, and lets their attempts overlap as the rules in
@@ -92,7 +94,7 @@ func (r *racer[T]) run(ctx context.Context) {
 				return
 			}
 		}
-		timer.Reset(time.Until(earlier(wake, r.superviseRunning())))
+		timer.Reset(time.Until(instant.Earlier(wake, r.superviseRunning())))
 		select {
 		case <-timer.C:
 		case <-r.changed:
@@ -110,9 +112,9 @@ func (r *racer[T]) startDue(ctx context.Context) (next time.Time) {
 		if c.started || ctx.Err() != nil {
 			continue
 		}
-		at := later(r.staggerTime(c), r.evidenceTime(c))
+		at := instant.Later(r.staggerTime(c), r.evidenceTime(c))
 		if at.After(time.Now()) {
-			next = earlier(next, at)
+			next = instant.Earlier(next, at)
 		} else {
 			r.start(ctx, c)
 		}
@@ -137,7 +139,7 @@ func (r *racer[T]) staggerTime(c *candidate) time.Time {
 func (r *racer[T]) evidenceTime(c *candidate) (at time.Time) {
 	for _, a := range r.running {
 		if r.needsEvidence(&a.candidate, c) {
-			at = later(at, r.fallbackTime(a.attempt, c, r.callerDeadline))
+			at = instant.Later(at, r.fallbackTime(a.attempt, c, r.callerDeadline))
 		}
 	}
 	return at
@@ -182,7 +184,7 @@ func (r *racer[T]) superviseRunning() (next time.Time) {
 			a.startChecks(r.Options, refusal.roundTrip)
 		}
 		if at := r.hopelessTime(a.attempt, refusal); at.After(time.Now()) {
-			next = earlier(next, at)
+			next = instant.Earlier(next, at)
 		} else {
 			a.giveUp()
 		}
@@ -230,7 +232,7 @@ func (r *racer[T]) decisionTime() time.Time {
 		return best.at
 	}
 	took := best.at.Sub(best.status().admitted)
-	left := earlier(r.timeout.deadline(), r.callerDeadline).Sub(best.at)
+	left := instant.Earlier(r.timeout.deadline(), r.callerDeadline).Sub(best.at)
 	return best.at.Add(min(2*took, left/2))
 }
 

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/instant"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/gate"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
@@ -44,7 +45,7 @@ func (t *connectTimeout) deadline() time.Time {
 
 func (t *connectTimeout) deadlineLocked() time.Time {
 	for a := range t.waiting {
-		t.start = later(t.start, gate.LastAnswer(a.status().path, a.kind))
+		t.start = instant.Later(t.start, gate.LastAnswer(a.status().path, a.kind))
 	}
 	return t.start.Add(t.length)
 }
@@ -52,7 +53,7 @@ func (t *connectTimeout) deadlineLocked() time.Time {
 // halfway returns the time by which half of what was left at from has passed.
 func (t *connectTimeout) halfway(from time.Time) time.Time {
 	deadline := t.deadline()
-	from = later(from, deadline.Add(-t.length))
+	from = instant.Later(from, deadline.Add(-t.length))
 	return from.Add(deadline.Sub(from) / 2)
 }
 
@@ -91,7 +92,7 @@ func (t *connectTimeout) expire() {
 	}
 	deadline := t.deadlineLocked()
 	for _, host := range t.hosts {
-		deadline = later(deadline, liveness.HandshakeDeadline(host, t.start, t.length))
+		deadline = instant.Later(deadline, liveness.HandshakeDeadline(host, t.start, t.length))
 	}
 	if left := time.Until(deadline); left > 0 {
 		t.timer.Reset(left)
@@ -111,17 +112,3 @@ func (t *connectTimeout) stop() {
 
 // never is later than any time at which a dial does something.
 var never = time.Date(9999, time.January, 1, 0, 0, 0, 0, time.UTC)
-
-func later(a, b time.Time) time.Time {
-	if b.After(a) {
-		return b
-	}
-	return a
-}
-
-func earlier(a, b time.Time) time.Time {
-	if b.Before(a) {
-		return b
-	}
-	return a
-}

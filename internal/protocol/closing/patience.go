@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
+	"github.com/rdmaconn/rdmaconn/internal/base/instant"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -143,7 +144,7 @@ func (p *patience) callerMayLeave(s Status) bool {
 	case p.InterruptedWrite:
 		// The caller has cut its own data short, so it is not about to exit in good
 		// order. Even a peer that is taking data gets no more than the grace.
-		return p.now.Sub(earlier(s.Since, p.start)) >= grace
+		return p.now.Sub(instant.Earlier(s.Since, p.start)) >= grace
 	case !p.InterruptedRead, p.peerIsTaking(s):
 		return false
 	}
@@ -176,10 +177,3 @@ func (p *patience) silentSince(s Status) time.Time {
 // KnowsAckTime reports whether d.SinceAck can be believed at a first look. A back end that
 // cannot time round trips cannot time acks either, and dates them to that look.
 func KnowsAckTime(d verbs.Delivery) bool { return d.RoundTrip > 0 }
-
-func earlier(a, b time.Time) time.Time {
-	if a.Before(b) {
-		return a
-	}
-	return b
-}

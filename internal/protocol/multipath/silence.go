@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/instant"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
 
@@ -65,7 +66,7 @@ func (c *Conn) checkAck(sf *subflow, now time.Time) (next time.Time) {
 // one would have to begin the same work again.
 func (c *Conn) redialDeadline(sf *subflow, now time.Time) time.Time {
 	sf.askTransport(now)
-	return later(sf.suspicion.since, sf.lastHeard()).Add(c.redialDelay(sf, now))
+	return instant.Later(sf.suspicion.since, sf.lastHeard()).Add(c.redialDelay(sf, now))
 }
 
 // redialDelay returns how long a suspect subflow may be silent before it is replaced.
@@ -82,7 +83,7 @@ func (c *Conn) redialDelay(sf *subflow, now time.Time) time.Duration {
 
 // failureDeadline returns when to ask next whether the connection has timed out.
 func (c *Conn) failureDeadline() time.Time {
-	return later(c.lastWorked.Add(c.config.Timeout), c.ticker.starvedUntil)
+	return instant.Later(c.lastWorked.Add(c.config.Timeout), c.ticker.starvedUntil)
 }
 
 // timedOut reports whether no path has worked for the failure timeout.
@@ -99,7 +100,7 @@ func (c *Conn) timedOut(now time.Time) bool {
 		sf.askTransport(now)
 		// Older evidence may come from the kernel of a peer that had already stopped.
 		if at := sf.transport.workedAt; now.Sub(at) < c.config.Timeout/2 {
-			c.lastWorked = later(c.lastWorked, at)
+			c.lastWorked = instant.Later(c.lastWorked, at)
 		}
 		transportDecides := sf.transport.starved || sf.slot.info.HearsProcess
 		if transportDecides && now.Sub(c.lastWorked) < liveness.StallLimit(c.config.Timeout) {
@@ -126,23 +127,23 @@ func (sf *subflow) askTransport(now time.Time) time.Duration {
 	d := sf.stream.Delivery()
 	t := &sf.transport
 	if !t.drained {
-		t.workedAt = later(t.workedAt, now.Add(-d.SinceAck))
+		t.workedAt = instant.Later(t.workedAt, now.Add(-d.SinceAck))
 	}
 	t.drained = t.drained || !d.Pending
 	t.starved = d.Starved
 	if d.SinceArrival > 0 {
 		arrival := now.Add(-d.SinceArrival)
-		t.heardAt = later(t.heardAt, arrival)
+		t.heardAt = instant.Later(t.heardAt, arrival)
 		if !d.Pending {
-			t.workedAt = later(t.workedAt, arrival)
+			t.workedAt = instant.Later(t.workedAt, arrival)
 		}
 	}
-	t.heardAt = later(t.heardAt, t.workedAt)
+	t.heardAt = instant.Later(t.heardAt, t.workedAt)
 	return min(d.RoundTrip, maxRoundTrip)
 }
 
 // lastHeard returns when the current silence of sf began.
-func (sf *subflow) lastHeard() time.Time { return later(sf.silentSince, sf.transport.heardAt) }
+func (sf *subflow) lastHeard() time.Time { return instant.Later(sf.silentSince, sf.transport.heardAt) }
 
 // recordArrival restarts the ack timeout because bytes have arrived on sf. The ack
 // may be queued behind them. If only the outward direction is cut, it is the peer
@@ -159,11 +160,4 @@ func (sf *subflow) recordArrival(now time.Time) {
 	case sf.awaitingAck():
 		sf.meter.recordSilence(silence, now)
 	}
-}
-
-func later(a, b time.Time) time.Time {
-	if a.After(b) {
-		return a
-	}
-	return b
 }

@@ -5,6 +5,8 @@ import (
 	"net/netip"
 	"sync"
 	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/instant"
 )
 
 // Confirmations holds a listener's waits for dialers to confirm their connections. In a
@@ -40,7 +42,7 @@ func (c *Confirmations) Begin(
 		c.mu.Lock()
 		extension := min(w.renewed.Sub(began), StallLimit(limit)-limit)
 		c.mu.Unlock()
-		return later(began.Add(limit+extension), HandshakeDeadline(host, began, limit))
+		return instant.Later(began.Add(limit+extension), HandshakeDeadline(host, began, limit))
 	})
 	return ctx, func(confirmed bool) {
 		cancel()

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/instant"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -52,8 +53,8 @@ func (w *Watch) Check(now time.Time, e Evidence) (left time.Duration, err error)
 	if w.path != nil {
 		heard = w.path.hear(heard)
 	}
-	w.silentFrom = later(w.silentFrom, later(heard, e.Asked))
-	w.stalledFrom = later(w.stalledFrom, later(e.Progressed, e.Asked))
+	w.silentFrom = instant.Later(w.silentFrom, instant.Later(heard, e.Asked))
+	w.stalledFrom = instant.Later(w.stalledFrom, instant.Later(e.Progressed, e.Asked))
 	if late := now.Sub(w.due); !w.due.IsZero() && late > w.Margin() {
 		w.silentFrom = w.silentFrom.Add(min(late, now.Sub(w.silentFrom)))
 		w.stalledFrom = w.stalledFrom.Add(min(late, now.Sub(w.stalledFrom)))
@@ -62,7 +63,7 @@ func (w *Watch) Check(now time.Time, e Evidence) (left time.Duration, err error)
 
 	maxSilence := w.Limit - w.Margin()
 	if w.path != nil && now.Sub(w.silentFrom) >= maxSilence {
-		w.silentFrom = later(w.silentFrom, w.path.poll(now, w.Limit))
+		w.silentFrom = instant.Later(w.silentFrom, w.path.poll(now, w.Limit))
 	}
 	silence, stall := now.Sub(w.silentFrom), now.Sub(w.stalledFrom)
 	maxStall := StallLimit(w.Limit) - w.Limit/4
@@ -140,11 +141,4 @@ func (w *Watch) Leave() {
 		w.leave()
 		w.path, w.element, w.leave = nil, nil, nil
 	}
-}
-
-func later(a, b time.Time) time.Time {
-	if b.After(a) {
-		return b
-	}
-	return a
 }
