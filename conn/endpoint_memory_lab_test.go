@@ -102,10 +102,11 @@ func checkBlockedRegistration(t endpointTest) {
 
 func checkRefusedRegistration(t endpointTest) {
 	ep, _ := t.pair()
-	// Pinning this for reading takes no memory, since all of it is the page of zeros.
 	huge, err := unix.Mmap(-1, 0, 1100<<20, unix.PROT_READ, unix.MAP_PRIVATE|unix.MAP_ANON)
 	require.NoError(t, err)
 	defer unix.Munmap(huge) //nolint:errcheck // it is mapped
+	// rxe itself answers this way, but takes seconds and makes the kernel print a warning.
+	adapters.CallOf(t, "ibv_reg_mr").Fail(unix.ENOMEM, 1)
 	_, err = ep.Expose(huge, conn.RemoteRead)
 	require.ErrorContains(t, err, "a region on rxe1 of 1153433600 bytes is over the limit of 1073741824")
 	require.NotErrorIs(t, err, conn.ErrNoQueuePairs)
