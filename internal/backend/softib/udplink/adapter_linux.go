@@ -1,26 +1,26 @@
 package udplink
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 
-	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
 
 const adapterRemedy = "use the adapter through rdma-core, or iWARP"
 
-// checkAdapter fails if an adapter is known to take the packets of addr. Otherwise it
-// returns the name of one that may, or "".
-func (n Network) checkAdapter(iface string, addr netip.Addr) (string, error) {
-	if n.AdapterOf == nil {
-		return "", nil
+// checkAdapter fails if an adapter is known to take the answers of remote. Packets
+// within this host never pass the adapter.
+func (p *port) checkAdapter(remote netip.Addr) error {
+	if !p.adapter.TakesPort {
+		return nil
 	}
-	adapter := n.AdapterOf(iface, addr)
-	if adapter.TakesPort {
-		return "", fmt.Errorf("%w: %w: the adapter %s takes UDP port %d of %v; %s",
-			verbs.ErrNoDevice, softib.ErrTaken, adapter.Name, ib.UDPPort, addr, adapterRemedy)
+	if _, err := netinfo.InterfaceOf(remote); !errors.Is(err, verbs.ErrNoDevice) {
+		return nil
 	}
-	return adapter.Name, nil
+	return fmt.Errorf("%w: the adapter %s takes UDP port %d of %v; %s",
+		verbs.ErrNoDevice, p.adapter.Name, ib.UDPPort, p.addr, adapterRemedy)
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 func behind(adapter Adapter) Network {
@@ -16,9 +17,15 @@ func behind(adapter Adapter) Network {
 }
 
 func TestAdapterThatTakesThePort(t *testing.T) {
-	_, err := behind(Adapter{Name: "mlx5_0", TakesPort: true}).Open(RandomLoopback())
+	p := openPort(t, behind(Adapter{Name: "mlx5_0", TakesPort: true}))
+	resolve := func(remote string) error {
+		_, err := p.Resolve(t.Context(), provider.Path{Remote: netip.MustParseAddrPort(remote)}, 0)
+		return err
+	}
+	err := resolve("192.0.2.77:7471")
 	require.ErrorIs(t, err, verbs.ErrNoDevice)
 	require.ErrorContains(t, err, "mlx5_0 takes UDP port 4791")
+	require.NoError(t, resolve("127.0.0.1:7471"), "a peer on this host")
 }
 
 func TestAdapterIsSuspectedUntilAPacketArrives(t *testing.T) {

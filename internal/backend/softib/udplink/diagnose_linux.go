@@ -33,9 +33,9 @@ func (p *port) Diagnose(to softib.Route, within time.Duration) error {
 	switch {
 	case failed:
 		return p.describeFailure(to, f)
-	case p.adapter != "" && !p.hasReceived.Load():
+	case p.adapter.Name != "" && !p.hasReceived.Load():
 		return fmt.Errorf("nothing arrives at %v, where the adapter %s probably takes UDP port %d; %s",
-			p.addr, p.adapter, ib.UDPPort, adapterRemedy)
+			p.addr, p.adapter.Name, ib.UDPPort, adapterRemedy)
 	}
 	return nil
 }

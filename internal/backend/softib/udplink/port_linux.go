@@ -36,7 +36,7 @@ type port struct {
 	useGRO     bool
 	groupSize  int // how many sockets Enlarge makes of the main one
 	info       softib.PortInfo
-	adapter    string // a RoCE device that may take the address's packets, or ""
+	adapter    Adapter // one that may take the address's packets, if there is any
 
 	failures    cache.Cache[netip.Addr, failure] // by peer
 	hasReceived atomic.Bool
@@ -78,9 +78,8 @@ func (n Network) open(addr netip.Addr) (softib.Port, error) {
 		sendSockets:      make(map[uint16]socket),
 		egressInterfaces: make(map[netip.Addr]int32),
 	}
-	p.adapter, err = n.checkAdapter(name, addr)
-	if err != nil {
-		return nil, err
+	if n.AdapterOf != nil {
+		p.adapter = n.AdapterOf(name, addr)
 	}
 	if addr.Is6() && addr.IsLinkLocalUnicast() {
 		if lookupErr != nil {

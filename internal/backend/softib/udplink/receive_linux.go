@@ -207,7 +207,7 @@ func (p *port) split(s *slot, h *mmsghdr) {
 	if p.reportsECN.Load() {
 		a.ECN = p.ecnOf(&s.control, int(h.Controllen))
 	}
-	if p.adapter != "" {
+	if p.adapter.Name != "" {
 		p.hasReceived.Store(true)
 	}
 	p.inbound.Reset(from, p.addr)

@@ -23,6 +23,9 @@ func (p *port) Resolve(_ context.Context, path provider.Path, class qos.Class) (
 		return softib.Route{}, fmt.Errorf("%w: %v and %v are of different families",
 			verbs.ErrUnreachable, p.addr, remote)
 	}
+	if err := p.checkAdapter(remote); err != nil {
+		return softib.Route{}, err
+	}
 	detour, err := netinfo.Detour(path)
 	var index uint32
 	if detour {
