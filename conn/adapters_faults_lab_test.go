@@ -35,7 +35,7 @@ func checkAdapterFaults(t *testing.T, p adapters.Profile, setup func(*testing.T)
 		{"EmptyReceiveAfterAnother", checkEmptyReceiveAfterAnother, under{adapters.IRDMA, adapters.IRDMAIWARP, adapters.MANA}},
 		{"CreditsAfterData", checkCreditsAfterData, under{adapters.BnxtRE}},
 		{"ManyReads", checkManyReads, under{adapters.MANA, adapters.CXGB4}},
-		{"OddReadDepth", checkOddReadDepth, under{adapters.MLX5}},
+		{"OddReadDepth", checkOddReadDepth, under{adapters.MLX5, adapters.MLX5VF}},
 		{"RevokedKeyComesBack", checkRevokedKeyComesBack, under{adapters.MLX5}},
 		{"FailedPoll", checkFailedPoll, under{adapters.MLX5}},
 		{"FirmwareOutOfResources", checkFirmwareOutOfResources, under{adapters.MLX5}},
