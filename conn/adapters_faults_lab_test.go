@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"net/netip"
 	"slices"
 	"syscall"
 	"testing"
@@ -14,12 +15,15 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore"
 	"github.com/rdmaconn/rdmaconn/internal/test/adapters"
+	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// checkAdapterFaults does, through the public API, each thing that the profile's driver
-// is known to get wrong or to refuse.
+// checkAdapterFaults does each thing that the profile's driver is known to get wrong or
+// to refuse, as a program would.
 func checkAdapterFaults(t *testing.T, p adapters.Profile, setup func(*testing.T) conntest.Setup) {
 	type under = []adapters.Profile
 	for _, check := range []struct {
@@ -34,7 +38,8 @@ func checkAdapterFaults(t *testing.T, p adapters.Profile, setup func(*testing.T)
 		{"EmptyWorkAfterData", checkEmptyWorkAfterData, under{adapters.IRDMA, adapters.IRDMAIWARP, adapters.BnxtRE, adapters.MANA}},
 		{"EmptyReceiveAfterAnother", checkEmptyReceiveAfterAnother, under{adapters.IRDMA, adapters.IRDMAIWARP, adapters.MANA}},
 		{"CreditsAfterData", checkCreditsAfterData, under{adapters.BnxtRE}},
-		{"ManyReads", checkManyReads, under{adapters.MANA, adapters.CXGB4}},
+		{"ReadIntoRegion", checkReadIntoRegion, under{adapters.IRDMAIWARP, adapters.CXGB4}},
+		{"ManyReads", checkManyReads, under{adapters.MANA}},
 		{"OddReadDepth", checkOddReadDepth, under{adapters.MLX5, adapters.MLX5VF}},
 		{"RevokedKeyComesBack", checkRevokedKeyComesBack, under{adapters.MLX5}},
 		{"FailedPoll", checkFailedPoll, under{adapters.MLX5}},
@@ -130,18 +135,34 @@ func checkCreditsAfterData(t endpointTest) {
 	}
 }
 
-// mana has room for 128 Reads, whatever the depth of its send queue.
-func checkManyReads(t endpointTest) {
-	const n = 140
-	client, server := t.pairWith(conn.EndpointConfig{SendDepth: 2 * n}, conn.EndpointConfig{})
-	theirs, ours := conntest.Bytes(1, n), t.alloc(client, n)
-	remote := t.expose(server, theirs, conn.RemoteRead).Remote()
-	var reads []conn.Work
-	for i := range n {
-		reads = append(reads, conn.Work{Op: conn.OpRead, Buf: ours[i : i+1], Remote: remote.At(i)})
-	}
-	t.postAll(client, reads...)
+// An iWARP adapter places a Read's answer only where the peer may write.
+func checkReadIntoRegion(t endpointTest) {
+	client, server := t.pair()
+	theirs, ours := conntest.Bytes(1, 100), t.alloc(client, 100)
+	require.NoError(t, client.Read(t.ctx, t.expose(server, theirs, conn.RemoteRead).Remote(), ours))
 	t.requireSame(theirs, ours)
+}
+
+// mana has room for 128 Reads, whatever the depth of its send queue. An endpoint posts
+// no more than its read depth, so this goes straight to the back end.
+func checkManyReads(t endpointTest) {
+	device := rdmacore.New(t.Network, nil)
+	s := conformance.Setup{Client: device, Server: device, ListenAddr: netip.MustParseAddrPort(t.Address).Addr()}
+	cfg := conformance.Config()
+	cfg.SendDepth = 140
+	clientQP, serverQP := conformance.Pair(t, s, cfg)
+	client, server := conformance.Drive(t, clientQP), conformance.Drive(t, serverQP)
+	source, sink := server.Register([]byte{1}, verbs.RemoteRead), client.Register([]byte{0}, verbs.LocalWrite)
+	read := verbs.SendWR{
+		Op: verbs.OpRead, Flags: verbs.Signaled, Segments: []verbs.Segment{sink.Segment(0, 1)},
+		RemoteAddr: source.Addr, RemoteKey: source.RemoteKey,
+	}
+	depth := clientQP.Caps().SendDepth
+	client.Post(slices.Repeat([]verbs.SendWR{read}, depth)...)
+	for range depth {
+		client.Sent()
+	}
+	t.requireSame(source.Buf, sink.Buf)
 }
 
 // mlx5 rounds a depth of 3 up to 4, which is more than the peer serves. The profile's
