@@ -1,8 +1,10 @@
 package softiwarp
 
 import (
+	"cmp"
 	"fmt"
 	"math"
+	"sync"
 	"time"
 	"unsafe"
 
@@ -89,41 +91,68 @@ func (s tcpState) clock() (c tcpClock) {
 	return c
 }
 
-func (s tcpState) tcpInfo() (result tcpInfo, err error) {
+// A tcpQuery holds the answer to one question about a socket. Timers ask while data
+// flows, so queries are pooled and their closures are made once.
+type tcpQuery struct {
+	info    unix.TCPInfo
+	unacked uint32
+	err     error
+
+	readInfo, readUnacked func(fd uintptr)
+}
+
+var tcpQueries = sync.Pool{New: func() any {
+	q := new(tcpQuery)
+	q.readInfo = func(fd uintptr) { _, q.err = readTCPInfo(fd, &q.info) }
+	q.readUnacked = func(fd uintptr) { q.unacked, q.err = unix.IoctlGetUint32(int(fd), unix.SIOCOUTQ) }
+	return q
+}}
+
+// readTCPInfo fills info, and returns how many of its bytes the kernel knows. The rest are zero.
+func readTCPInfo(fd uintptr, info *unix.TCPInfo) (uintptr, error) {
+	*info = unix.TCPInfo{}
+	size := uint32(unsafe.Sizeof(*info))
+	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, fd, unix.IPPROTO_TCP, unix.TCP_INFO,
+		uintptr(unsafe.Pointer(info)), uintptr(unsafe.Pointer(&size)), 0)
+	if errno != 0 {
+		return 0, errno
+	}
+	return uintptr(size), nil
+}
+
+func (s tcpState) tcpInfo() (tcpInfo, error) {
 	const stateOpen = 0 // TCP_CA_Open: nothing is lost, or suspected to be
-	err = withFD(s.raw, func(fd uintptr) error {
-		info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
-		if err != nil {
-			return err
-		}
-		result = tcpInfo{
-			silence:     time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
-			sinceData:   time.Duration(info.Last_data_recv) * time.Millisecond,
-			resending:   info.Unacked > 0 && info.Ca_state != stateOpen,
-			pacing:      info.Unacked == 0 && info.Notsent_bytes > 0 && info.Snd_wnd >= info.Snd_mss,
-			backingOff:  info.Retransmits > 0 || info.Backoff > 0,
-			bytesAcked:  info.Bytes_acked,
-			segmentsIn:  info.Segs_in,
-			outOfOrder:  info.Rcv_ooopack,
-			segmentsOut: info.Segs_out,
-			resent:      info.Total_retrans,
-			inFlight:    info.Unacked > 0 || info.Notsent_bytes > 0,
-			roundTrip:   time.Duration(info.Rtt) * time.Microsecond,
-		}
-		// The minimum starts at the largest value.
-		result.minRoundTrip = time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond
-		return nil
-	})
-	return result, err
+	q := tcpQueries.Get().(*tcpQuery)
+	defer tcpQueries.Put(q)
+	controlErr := s.raw.Control(q.readInfo)
+	if err := cmp.Or(controlErr, q.err); err != nil {
+		return tcpInfo{}, err
+	}
+	info := &q.info
+	result := tcpInfo{
+		silence:     time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
+		sinceData:   time.Duration(info.Last_data_recv) * time.Millisecond,
+		resending:   info.Unacked > 0 && info.Ca_state != stateOpen,
+		pacing:      info.Unacked == 0 && info.Notsent_bytes > 0 && info.Snd_wnd >= info.Snd_mss,
+		backingOff:  info.Retransmits > 0 || info.Backoff > 0,
+		bytesAcked:  info.Bytes_acked,
+		segmentsIn:  info.Segs_in,
+		outOfOrder:  info.Rcv_ooopack,
+		segmentsOut: info.Segs_out,
+		resent:      info.Total_retrans,
+		inFlight:    info.Unacked > 0 || info.Notsent_bytes > 0,
+		roundTrip:   time.Duration(info.Rtt) * time.Microsecond,
+	}
+	// The minimum starts at the largest value.
+	result.minRoundTrip = time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond
+	return result, nil
 }
 
 // segmentingOf returns how TCP will cut the next write to fd. It allocates nothing.
 func segmentingOf(fd uintptr) segmenting {
 	var info unix.TCPInfo
-	size := uint32(unsafe.Sizeof(info))
-	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, fd, unix.IPPROTO_TCP, unix.TCP_INFO,
-		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
-	if errno != 0 {
+	size, err := readTCPInfo(fd, &info)
+	if err != nil {
 		return segmenting{}
 	}
 	// This may be too much, since not every segment in flight is full.
@@ -135,17 +164,17 @@ func segmentingOf(fd uintptr) segmenting {
 		size:        int(info.Snd_mss),
 		uneven:      info.Snd_mss%4 != 0 || (mayGrow && info.Pmtu%4 != 0),
 		window:      int(info.Snd_wnd) - queued,
-		windowKnown: uintptr(size) > unsafe.Offsetof(info.Snd_wnd) && info.Segs_in > 0, // since Linux 5.4
+		windowKnown: size > unsafe.Offsetof(info.Snd_wnd) && info.Segs_in > 0, // since Linux 5.4
 	}
 }
 
-func (s tcpState) unacked() (n int, err error) {
-	err = withFD(s.raw, func(fd uintptr) error {
-		count, err := unix.IoctlGetUint32(int(fd), unix.SIOCOUTQ)
-		n = int(count)
-		return err
-	})
-	return n, err
+func (s tcpState) unacked() (int, error) {
+	q := tcpQueries.Get().(*tcpQuery)
+	defer tcpQueries.Put(q)
+	if err := s.raw.Control(q.readUnacked); err != nil {
+		return 0, err
+	}
+	return int(q.unacked), q.err
 }
 
 // saveSYNs makes a listening socket keep the headers of each SYN for readSYN.

@@ -52,6 +52,7 @@ type Driver struct {
 
 	ticker         *ticker     // schedules the idle check, unless it is nil or fails
 	timer          *time.Timer // schedules it otherwise, and is nil until then
+	pollIfIdleFunc func()      // pollIfIdle, bound once so that starting it does not allocate
 	checkScheduled bool
 	polledRecently bool // there has been a poll since the last check, or since timer was set
 
@@ -62,6 +63,7 @@ type Driver struct {
 func (d *Driver) Init(qp verbs.QP, h Handler) {
 	d.changed.L = &d.Mutex
 	d.qp, d.handler = qp, h
+	d.pollIfIdleFunc = d.pollIfIdle
 	if qp.Caps().RealTime {
 		d.ticker = &normalTicker
 	}
@@ -202,7 +204,7 @@ func (d *Driver) scheduleCheck() {
 	}
 	d.polledRecently = false
 	if d.timer == nil {
-		d.timer = time.AfterFunc(checkInterval, d.pollIfIdle)
+		d.timer = time.AfterFunc(checkInterval, d.pollIfIdleFunc)
 	} else {
 		d.timer.Reset(checkInterval)
 	}
@@ -218,7 +220,7 @@ func (d *Driver) tick() {
 			return
 		}
 	}
-	go d.pollIfIdle()
+	go d.pollIfIdleFunc()
 }
 
 // checkIdle reports whether the background must take over, because nobody has

@@ -22,6 +22,10 @@ type ticker struct {
 	timer   *timerfd.Timer
 	running bool
 	due     []*Driver
+
+	// These are kept between runs, so that starting again does not allocate.
+	runFunc  func()
+	checking []*Driver // used only by run
 }
 
 // add schedules one check of d for the next tick. It returns false if the ticker
@@ -31,20 +35,19 @@ func (t *ticker) add(d *Driver) bool {
 	defer t.mu.Unlock()
 	if !t.running {
 		if t.timer == nil {
-			t.timer = timerfd.New()
+			t.timer, t.runFunc = timerfd.New(), t.run
 		}
 		if t.timer == nil || !t.timer.Reset(t.period) {
 			return false
 		}
 		t.running = true
-		go t.run()
+		go t.runFunc()
 	}
 	t.due = append(t.due, d)
 	return true
 }
 
 func (t *ticker) run() {
-	var checking []*Driver
 	for t.timer.Wait() {
 		t.mu.Lock()
 		if len(t.due) == 0 {
@@ -52,12 +55,12 @@ func (t *ticker) run() {
 			t.mu.Unlock()
 			return
 		}
-		checking, t.due = t.due, checking[:0]
+		t.checking, t.due = t.due, t.checking[:0]
 		t.timer.Reset(t.period)
 		t.mu.Unlock()
-		for _, d := range checking {
+		for _, d := range t.checking {
 			d.tick()
 		}
-		clear(checking)
+		clear(t.checking)
 	}
 }
