@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"io"
 	"os"
+	"runtime"
 	"strconv"
 	"strings"
 )
@@ -19,6 +20,9 @@ const (
 // mapsForbid reports whether Linux's list of mappings shows that some of the n bytes at
 // start lack a permission. It is false if there is no list to read.
 func mapsForbid(start uintptr, n int, need permission) bool {
+	if runtime.GOOS != "linux" {
+		return false // Elsewhere a file of that name says nothing of this process.
+	}
 	maps, err := os.Open("/proc/self/maps")
 	if err != nil {
 		return false
