@@ -22,6 +22,15 @@ const (
 	helloOfVersion1, proxiedFlag, longFramesFlag = 1<<32 | 2500, 1 << 24, 2 << 24
 )
 
+// defaultHello is the hello of an open connection with the default failure timeout. Where
+// TCP's state cannot be read, it wants a heartbeat every second.
+func defaultHello() uint64 {
+	if !tcpInfoSeen.Load() {
+		return 1<<32 | longFramesFlag | 1000
+	}
+	return helloOfVersion1 | longFramesFlag
+}
+
 func noticeFPDU(kind, value uint64) []byte { return write(1, 0xf27d<<48|kind<<40|value, nil) }
 
 // takeNotice returns the value of the next FPDU, which must be a notice of that kind.
@@ -57,7 +66,7 @@ func TestInitiatorIntroducesItself(t *testing.T) {
 			require.Equal(t, remote, p.takeNotice(kindSource))
 			require.Equal(t, local, p.takeNotice(kindTarget))
 			require.NotZero(t, p.takeNotice(kindProcess))
-			require.EqualValues(t, 1<<32|longFramesFlag|(conformance.Config().Timeout()/4).Milliseconds(), p.takeNotice(kindHello))
+			require.Equal(t, defaultHello(), p.takeNotice(kindHello))
 		})
 	}
 }
@@ -79,7 +88,7 @@ func TestResponderAnswersAHello(t *testing.T) {
 			require.Equal(t, qos.DefaultFailureTimeout, q.Info().DetectionTime)
 			p.expect(enhancedWith("Rep", peerToPeer|sendRTR|2, readRTR|2))
 			p.takeNotice(kindProcess)
-			require.Equal(t, helloOfVersion1|longFramesFlag|c.flags, p.takeNotice(kindHello))
+			require.Equal(t, defaultHello()|c.flags, p.takeNotice(kindHello))
 		})
 	}
 }
