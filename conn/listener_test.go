@@ -12,6 +12,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
@@ -98,7 +99,7 @@ func TestListenerClose(t *testing.T) {
 // goroutine has stopped can therefore call Close, and listen again at once.
 func TestEveryCloseFreesThePort(t *testing.T) {
 	lc, address := conn.ListenConfig{Backend: provider.Software}, conntest.Loopback().String()+":0"
-	for range 300 {
+	for range testsize.Count(300) {
 		l, err := lc.Listen(t.Context(), "iwarp", address)
 		require.NoError(t, err)
 		address = l.Addr().String()

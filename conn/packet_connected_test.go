@@ -12,6 +12,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -102,7 +103,7 @@ func TestPacketConnectedToItself(t *testing.T) {
 // When both ends start at once, over a link that loses and reorders, they end up
 // with one connection and every message in order.
 func TestPacketCrossedRequests(t *testing.T) {
-	for seed := range uint64(100) {
+	for seed := range uint64(testsize.Count(100)) {
 		faults := simfabric.Faults{Loss: float64(seed%3) * 0.03, Reorder: 0.2, Duplicate: 0.05}
 		cfg := simfabric.Config{Seed: seed, Faults: faults}
 		onFabric(t, cfg, 1, func(t *testing.T, n packetNet) {

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
@@ -194,7 +195,7 @@ func TestPacketOldErrorIsNotReturned(t *testing.T) {
 }
 
 func TestPacketProbesUnderLoss(t *testing.T) {
-	for seed := range uint64(10) {
+	for seed := range uint64(testsize.Count(10)) {
 		cfg := simfabric.Config{Seed: seed, Faults: simfabric.Faults{Loss: 0.02, Duplicate: 0.1}}
 		onFabric(t, cfg, 1, func(t *testing.T, n packetNet) {
 			a, b := n.pair(conn.PacketConfig{})
@@ -208,7 +209,8 @@ func TestPacketProbesUnderLoss(t *testing.T) {
 
 func TestPacketTenThousandPeersCostNoProbes(t *testing.T) {
 	onFabric(t, simfabric.Config{}, 1, func(t *testing.T, n packetNet) {
-		const peers, firstPort = 10000, 1000
+		const firstPort = 1000
+		peers := testsize.Count(10000)
 		a, buf := n.listen(n.a, packetPort, conn.PacketConfig{}), make([]byte, 1)
 		qps := make([]verbs.DatagramQP, peers)
 		for i := range qps {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/pathsel"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -192,7 +193,7 @@ func randomModel(r *rand.Rand, n int) model {
 
 func TestSelectAgainstBruteForce(t *testing.T) {
 	outcomes := make(map[string]int)
-	for seed := range uint64(4000) {
+	for seed := range uint64(testsize.Count(4000)) {
 		r := rand.New(rand.NewPCG(seed, 7))
 		n := r.IntN(9)
 		if seed%100 == 0 { // enough for several words of a bitset, and for rare components
@@ -222,6 +223,6 @@ func TestSelectAgainstBruteForce(t *testing.T) {
 		outcomes["refused"]++
 	}
 	for _, outcome := range []string{"best 1", "best 2", "sum 2", "sum 3", "refused"} {
-		require.Greater(t, outcomes[outcome], 20, "the cases must cover %q: %v", outcome, outcomes)
+		require.Greater(t, outcomes[outcome], testsize.Count(20), "the cases must cover %q: %v", outcome, outcomes)
 	}
 }

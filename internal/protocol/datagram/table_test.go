@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
@@ -52,7 +53,7 @@ func (n *node) requireConsistent(t *testing.T) {
 // FuzzTable runs a script of calls, faults and wrong adverts on three tables. After
 // the faults, each table must reach the next, and closing must free every queue pair.
 func FuzzTable(f *testing.F) {
-	for seed := range *scripts {
+	for seed := range testsize.Count(*scripts) {
 		script := make([]byte, 120)
 		_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8)}).Read(script) // it never fails
 		f.Add(script)

@@ -20,6 +20,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/pathsel"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
@@ -297,7 +298,7 @@ func runSeed(t *testing.T, seed uint64, sum *coverage) {
 func TestRandomCuts(t *testing.T) {
 	const enoughSeeds = 100
 	var sum coverage
-	for seed := range uint64(*seeds) {
+	for seed := range uint64(testsize.Count(*seeds)) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) { runSeed(t, seed, &sum) })
 		})

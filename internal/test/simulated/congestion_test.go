@@ -99,7 +99,7 @@ func TestABottleneckIsUsedWell(t *testing.T) {
 		{1, 64 << 10, 200, 200 * time.Microsecond, 50 * time.Millisecond, 0.7},
 		{1, 64 << 10, 200, 20 * time.Millisecond, 50 * time.Millisecond, 0.6},
 		{1, 64 << 10, 200, 20 * time.Millisecond, 2 * time.Millisecond, 0.4},
-		{fewerUnderRace(1000), 20e3, 1, 200 * time.Microsecond, 50 * time.Millisecond, 0.7},
+		{fewerIfSlow(1000), 20e3, 1, 200 * time.Microsecond, 50 * time.Millisecond, 0.7},
 		{200, 100e3, 1, 20 * time.Millisecond, 2 * time.Millisecond, 0.3},
 	} {
 		simtest.Run(t, fmt.Sprint(test.flows, " flows,", test.rtt, ",queue ", test.queue), func(t *testing.T) {

@@ -63,7 +63,7 @@ func TestAThousandDialsShareOneLookupAndOnePathQuery(t *testing.T) {
 		cfg.LMC, cfg.Faults.Delay = 2, 5*time.Microsecond
 		r := simtest.Tree(t, cfg, 2)
 		s := r.Setup()
-		l, conns := s.Listener(t), make([]net.Conn, fewerUnderRace(1000))
+		l, conns := s.Listener(t), make([]net.Conn, fewerIfSlow(1000))
 		if cfg.Kind == simfabric.InfiniBand { // All are to be waiting when the answer comes.
 			r.Uplink().Cut()
 			time.AfterFunc(100*time.Millisecond, r.Uplink().Mend)

@@ -122,7 +122,7 @@ func TestALongPacketLifetimeDoesNotLoosenTheBound(t *testing.T) {
 func TestManyIdleConnectionsAllFailInTime(t *testing.T) {
 	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
 		cfg.Faults.Delay = 100 * time.Microsecond
-		r, idle := simtest.Pair(t, cfg, 1), make([]simtest.Load, fewerUnderRace(300))
+		r, idle := simtest.Pair(t, cfg, 1), make([]simtest.Load, fewerIfSlow(300))
 		for i := range idle {
 			idle[i] = simtest.Loads["idle"]
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/rc"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 )
@@ -34,7 +35,7 @@ var seeds = flag.Int("seeds", 200, "the number of seeded runs")
 
 // Every kind of work, in both directions, completes once, in order and intact.
 func TestWorkSurvivesABadNetwork(t *testing.T) {
-	for seed := range *seeds {
+	for seed := range testsize.Count(*seeds) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) { badNetwork(t, rand.New(rand.NewPCG(uint64(seed), 0))) })
 	}
 }
