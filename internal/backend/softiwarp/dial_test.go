@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -96,6 +97,19 @@ func TestBadReplies(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestALastMessageIsSentThoughTheWaitIsOver(t *testing.T) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer l.Close()
+	c, err := net.Dial("tcp", l.Addr().String())
+	p := newRawPeer(t, c, err)
+	accepted, err := l.Accept()
+	require.NoError(t, err)
+	require.NoError(t, sendAndClose(accepted.(*net.TCPConn), small, -time.Second))
+	p.expect(small)
+	p.expectEnd()
 }
 
 func TestCloseEndsConnect(t *testing.T) {

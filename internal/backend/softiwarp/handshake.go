@@ -131,13 +131,19 @@ type halfCloser interface {
 // the message.
 func sendAndClose(c halfCloser, message []byte, wait time.Duration) error {
 	defer c.Close()
-	if err := c.SetDeadline(time.Now().Add(wait)); err != nil {
+	// The socket has room for the message. A short deadline would only lose it if this
+	// goroutine were kept from running.
+	const writeWait = 10 * time.Second
+	if err := c.SetDeadline(time.Now().Add(max(wait, writeWait))); err != nil {
 		return err
 	}
 	if _, err := c.Write(message); err != nil {
 		return err
 	}
 	if err := c.CloseWrite(); err != nil {
+		return err
+	}
+	if err := c.SetDeadline(time.Now().Add(wait)); err != nil {
 		return err
 	}
 	_, _ = io.Copy(io.Discard, c) // an error only ends the wait
