@@ -17,6 +17,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -187,7 +188,7 @@ func TestAStormOfDialsAllConnectToASlowListener(t *testing.T) {
 				cfg.Paths = func(context.Context, dial.PathRequest) (dial.PathPlan, error) { return plan, nil }
 			}
 			var dials sync.WaitGroup
-			for range n {
+			for range testsize.Count(n) {
 				dials.Go(func() {
 					c, _, err := dial.Stream(t.Context(), cfg)
 					if assert.NoError(t, err, "over %d paths", rails) {

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -65,7 +66,7 @@ func TestRandomTraffic(t *testing.T) {
 	data := randomBytes(1500_000)
 	for name, caps := range models {
 		t.Run(name, func(t *testing.T) {
-			for seed := range uint64(8) {
+			for seed := range uint64(max(testsize.Count(8), 2)) { // one with a delay, and one without
 				onModel(t, caps, seed, func(t *testing.T, a, b *modelQP) {
 					a.wire.shape(time.Duration(seed%2)*10*time.Millisecond, 0)
 					client, server := openPair(t, a, b, extensionVersion, Config{})

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 )
 
 func bound(t *testing.T, conns ...net.Conn) {
@@ -113,7 +114,8 @@ func checkHalfClose(t *testing.T, s Setup) {
 
 func checkBothWays(t *testing.T, s Setup) {
 	client, server := boundPair(t, s)
-	up, down := Bytes(3, 3<<20), Bytes(4, 3<<20)
+	size := testsize.Count(3 << 20)
+	up, down := Bytes(3, size), Bytes(4, size)
 	var g errgroup.Group
 	var got []byte
 	for c, data := range map[*conn.Conn][]byte{client: up, server: down} {
@@ -207,7 +209,7 @@ func checkClosed(t *testing.T, s Setup) {
 // checkCopy sends through ReadFrom, and echoes through WriteTo.
 func checkCopy(t *testing.T, s Setup) {
 	client, server := boundPair(t, s)
-	data := Bytes(7, 2<<20+17)
+	data := Bytes(7, testsize.Count(2<<20)+17)
 	var g errgroup.Group
 	var sent, echoed int64
 	g.Go(func() (err error) {

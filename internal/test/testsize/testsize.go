@@ -4,7 +4,7 @@ package testsize
 
 import "testing"
 
-// Count returns n, or a tenth of it under -short. It is for a number of seeds or repeats.
+// Count returns n, or a tenth of it under -short. It is for seeds, repeats or bytes.
 func Count(n int) int {
 	if testing.Short() {
 		return max(n/10, 1)
