@@ -69,7 +69,7 @@ func testHandleMarking(t *testing.T) {
 			addr add %[2]v/24 dev marked0.7
 		END
 		rdma link add marked type rxe netdev marked0
-		unshare --mount sh -ec 'mount -t configfs none /sys/kernel/config; cd /sys/kernel/config/rdma_cm
+		unshare --mount sh -ec 'mount -t configfs none /mnt; cd /mnt/rdma_cm
 			mkdir marked; echo %[3]d >marked/ports/1/default_roce_tos; rmdir marked'`, priority, addr, defaultTOS)
 	_, err := New(RoCE, nil).Devices() // so that the new one is seen
 	require.NoError(t, err)
