@@ -44,7 +44,7 @@ func requireRecovery(t *testing.T, b labBackend, peer echoPeer, port uint16, con
 }
 
 func TestLabDeviceUnprivileged(t *testing.T) {
-	const limit = 8 << 20
+	const limit = 4 << 20
 	withEchoPeer(t, func(_ lab.Machine, peer echoPeer) {
 		require.NotZero(t, os.Geteuid())
 		port := peer.listen(t, echoRequest{FailureTimeout: lab.Patience})

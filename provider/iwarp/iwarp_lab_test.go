@@ -14,17 +14,17 @@ import (
 // TestLabConformanceWithSIW runs Linux's siw against software iWARP. That covers
 // what a stream never uses: Reads, refused accesses and Terminates.
 func TestLabConformanceWithSIW(t *testing.T) {
-	if !lab.InGuest(t, 1) {
-		return
-	}
 	software := iwarp.Software(iwarp.Config{}).(verbs.Provider)
 	siw := iwarp.Adapters().(verbs.Provider)
-	run := func(name string, s conformance.Setup) {
+	run := func(name string, guest int, s conformance.Setup) {
 		t.Run(name, func(t *testing.T) {
-			s.ListenAddr = lab.Guest(t, 1).Addr(lab.SIW)
-			conformance.Run(t, func(*testing.T) conformance.Setup { return s })
+			t.Parallel()
+			if lab.InGuest(t, guest) {
+				s.ListenAddr = lab.Guest(t, guest).Addr(lab.SIW)
+				conformance.Run(t, func(*testing.T) conformance.Setup { return s })
+			}
 		})
 	}
-	run("Accepting", conformance.Setup{Client: siw, Server: software})
-	run("Dialing", conformance.Setup{Client: software, Server: siw})
+	run("Accepting", 1, conformance.Setup{Client: siw, Server: software})
+	run("Dialing", 2, conformance.Setup{Client: software, Server: siw})
 }

@@ -10,9 +10,16 @@ import (
 )
 
 func TestLabConformance(t *testing.T) {
-	eachDevice(t, func(t *testing.T, rail lab.Rail) {
-		conformance.Run(t, func(t *testing.T) conformance.Setup { return ownAddress(t, rail) })
-	})
+	for i, rail := range rails {
+		t.Run(rail.Device(), func(t *testing.T) {
+			t.Parallel() // each has a guest to itself
+			if guest := lab.Guest(t, 1+i); guest.Enter(t) {
+				s := ownAddress(t, rail)
+				s.ListenAddr = guest.Addr(rail)
+				conformance.Run(t, func(*testing.T) conformance.Setup { return s })
+			}
+		})
+	}
 }
 
 func TestLabDatagramConformance(t *testing.T) {
