@@ -97,7 +97,7 @@ func TestLabDeviceOutOfQueuePairs(t *testing.T) {
 			s := b.setup(netip.AddrPortFrom(here.Addr(b.rail), 0))
 			_, err = s.Dialer.Dial(s.Network, s.Listener(t).Addr().String())
 			require.ErrorIs(t, err, conn.ErrRejected)
-			require.ErrorContains(t, err, "the listener reports: out of queue pairs")
+			require.ErrorContains(t, err, "the listener is out of queue pairs")
 		}, lab.ObjectLimit(b.rail, 24))
 	})
 }

@@ -63,6 +63,13 @@ func TestLabDialOnARestrictedHost(t *testing.T) {
 		requireConnects(t, address)
 	})
 
+	isolated("ListenOnAMissingAddress", func(t *testing.T, _ string) {
+		_, err := conn.Listen("rdma", "10.9.0.77:7000")
+		require.ErrorContains(t, err, "10.9.0.77:7000: this host has no address 10.9.0.77")
+		require.ErrorIs(t, err, conn.ErrNoDevice)
+		require.ErrorIs(t, err, syscall.EADDRNOTAVAIL)
+	})
+
 	isolated("NoFreePort", func(t *testing.T, address string) {
 		lab.Host.Run(t, "echo 7471 7471 >/proc/sys/net/ipv4/ip_local_port_range")
 		_, control := net.Dial("tcp", address)

@@ -69,7 +69,8 @@ func SlogTrace(l *slog.Logger) *Trace {
 // adapterFailures describes the attempts on adapters that have a device.
 func adapterFailures(attempts []Attempt) (failures []string) {
 	for _, a := range attempts {
-		if a.Provider.Backend() == provider.Adapter && !errors.Is(a.Err, ErrNoDevice) {
+		hasDevice := !errors.Is(a.Err, ErrNoDevice) || errors.Is(a.Err, verbs.ErrUnusable)
+		if a.Provider.Backend() == provider.Adapter && hasDevice {
 			failures = append(failures, a.String())
 		}
 	}

@@ -15,7 +15,8 @@ import (
 func TestLabDoctor(t *testing.T) {
 	server, client, program := lab.Guest(t, 1), lab.Guest(t, 2), filepath.Join(lab.Dir(t), "rdmaconn")
 	lab.Host.Run(t, "CGO_ENABLED=0 CC=/nonexistent go build -tags rdmadevice -o %s .", program)
-	listener := server.Start(t, "%s bench --listen :0", server.Install(t, program))
+	serverProgram := server.Install(t, program)
+	listener := server.Start(t, "%s bench --listen :0", serverProgram)
 	port := listener.WaitFor(`listening on .*:(\d+)`)[1]
 	rdmaconn := client.Install(t, program)
 
@@ -53,6 +54,22 @@ func TestLabDoctor(t *testing.T) {
 		require.Regexp(t, `\nok +trial rxe1:1`, out)
 		require.Regexp(t, `\nnote +device node /dev/infiniband/uverbs\d+: .*permission denied\n +-> `, out)
 		require.NotRegexp(t, `\n(warning|failure)`, out)
+	})
+
+	t.Run("MacvlanOnRXE", func(t *testing.T) {
+		out, err := client.Try(t, "unshare -mn bash -ec %s", lab.Quote(
+			"nsenter -t 1 -n ip link add name net1 link rail1 netns $$ type macvlan; mount -t sysfs sys /sys; "+
+				"ip link set net1 up; ip addr add 198.19.1.1/24 dev net1; "+rdmaconn+" doctor"))
+		require.ErrorIs(t, err, lab.ExitStatus(exitFailure))
+		require.Regexp(t, `\nfailure +trial rxe1:1 net1: rxe1 is rxe, .*another network namespace\n +-> use the host's`, out)
+	})
+
+	t.Run("PeerWithoutLockableMemory", func(t *testing.T) {
+		starved := server.Start(t, "ulimit -l 0; exec setpriv --reuid 65534 %s bench --listen :0", serverProgram)
+		port := starved.WaitFor(`listening on .*:(\d+)`)[1]
+		out, err := client.Try(t, "%s doctor --timeout 20s %v:%s", rdmaconn, server.Addr(lab.RXE1), port)
+		require.ErrorIs(t, err, lab.ExitStatus(exitFailure))
+		require.Regexp(t, `\nfailure +peer roce/adapter: the listener is out of lockable memory.*\n +-> on the peer`, out)
 	})
 
 	t.Run("Container", func(t *testing.T) {

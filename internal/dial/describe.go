@@ -56,6 +56,8 @@ func (e AttemptsError) worthMentioning() []Attempt {
 	for _, saysLittle := range []func(Attempt) bool{
 		func(a Attempt) bool { return errors.Is(a.Err, verbs.ErrHostHasNone) },
 		func(a Attempt) bool { return rankOf(a.Err) == rankNoDevice },
+		// That no device has an address says nothing more, if the host lacks the address.
+		func(a Attempt) bool { return rankOf(a.Err) == rankNoDevice && !errors.Is(a.Err, verbs.ErrNoAddress) },
 	} {
 		if others := slices.DeleteFunc(slices.Clone(attempts), saysLittle); len(others) > 0 {
 			attempts = others

@@ -225,6 +225,7 @@ func (d *dialer) wasPassedOver(c *candidate) bool {
 
 func (d *dialer) fellBack() bool {
 	return d.winner.isSoftware() && d.anyCandidate(func(c *candidate) bool {
-		return c.provider.Backend() == provider.Adapter && (c.wasTried() || d.wasPassedOver(c))
+		hasRoute := c.wasTried() || d.wasPassedOver(c) || errors.Is(c.err, verbs.ErrUnusable)
+		return c.provider.Backend() == provider.Adapter && hasRoute
 	})
 }

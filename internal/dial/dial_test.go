@@ -117,6 +117,7 @@ func TestFellBackMeansThatAnAdapterWasTried(t *testing.T) {
 		"software after a refusal":  {fails(errNoListener), provider.Software, true},
 		"software after no answer":  {hangs, provider.Software, true},
 		"software after no device":  {fails(verbs.ErrNoDevice), provider.Software, false},
+		"an unusable device":        {fails(verbs.Unusable(verbs.ErrNoDevice)), provider.Software, true},
 		"a second adapter connects": {fails(errNoListener), provider.Adapter, false},
 	} {
 		synctest.Test(t, func(t *testing.T) {

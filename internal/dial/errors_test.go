@@ -29,6 +29,12 @@ func TestAttemptString(t *testing.T) {
 	assert.Equal(t, "roce/simulated 10.1.0.2:7471: broken", attempts[1].String())
 }
 
+func TestAMissingAddressIsTheWholeCause(t *testing.T) {
+	err := failures(verbs.ErrHostHasNone, verbs.ErrNoDevice, verbs.NoAddress("this host has no address %v", "10.9.0.77"))
+	assert.EqualError(t, err, "this host has no address 10.9.0.77 [roce/simulated]")
+	assert.ErrorIs(t, err[2].Err, verbs.ErrNoDevice)
+}
+
 func TestAttemptsErrorUnwrapsToTheMostInformative(t *testing.T) {
 	leastFirst := []error{
 		verbs.ErrNoDevice,

@@ -94,7 +94,13 @@ func bindableAddrs(p verbs.Provider, want netip.Addr, wildcardAllowed bool) ([]n
 			}
 		}
 	}
-	if err == nil && len(matching) == 0 {
+	switch {
+	case err != nil || len(matching) > 0:
+	case want.IsUnspecified():
+		err = fmt.Errorf("%w has an address in this network namespace", verbs.ErrNoDevice)
+	case len(all) == 0:
+		err = fmt.Errorf("%w has the address %v, or any other", verbs.ErrNoDevice, want)
+	default:
 		err = fmt.Errorf("%w has the address %v; those that one has are %v", verbs.ErrNoDevice, want, all)
 	}
 	return matching, err

@@ -50,6 +50,14 @@ func TestPlanTargets(t *testing.T) {
 				"iwarp/software 127.0.0.9",
 			},
 		},
+		"no device has any address": {
+			[]verbs.Provider{adapter("iwarp")}, "::",
+			[]string{"iwarp/adapter ::: no RDMA device has an address in this network namespace"},
+		},
+		"no device has this address or another": {
+			[]verbs.Provider{adapter("iwarp")}, "10.0.0.1",
+			[]string{"iwarp/adapter 10.0.0.1: no RDMA device has the address 10.0.0.1, or any other"},
+		},
 		"software displaces nothing": {
 			[]verbs.Provider{newFake("roce", provider.Simulated, "10.0.0.1"), software("roce")}, "::",
 			[]string{"roce/simulated 10.0.0.1", "roce/software ::"},

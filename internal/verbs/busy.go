@@ -3,7 +3,6 @@ package verbs
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"syscall"
 	"time"
 
@@ -31,7 +30,7 @@ func ExplainBusy(err error) error {
 		return err
 	}
 	reject.Data = nil
-	return fmt.Errorf("%w: %w: its backlog is full", err, ErrBusy)
+	return ExplainRefusal(errors.Join(err, ErrBusy), ErrBusy.Error()+": its backlog is full")
 }
 
 // DescriptorShortage returns EMFILE or ENFILE if err matches it, and otherwise nil.

@@ -19,6 +19,13 @@ var (
 	// ErrHostHasNone is the ErrNoDevice of a provider that has no port on this host at
 	// all. A failed dial mentions it only if no other provider has a reason to give.
 	ErrHostHasNone = fmt.Errorf("%w", ErrNoDevice)
+	// ErrNoAddress is the ErrNoDevice for a local address that the host lacks. See [NoAddress].
+	ErrNoAddress = fmt.Errorf("%w", ErrNoDevice)
+	// ErrUnusable is the ErrNoDevice of a device that carries the address, but that this
+	// process cannot use. See [Unusable].
+	ErrUnusable = fmt.Errorf("%w", ErrNoDevice)
+	// ErrNoFreePort matches the errors of [NoFreePort].
+	ErrNoFreePort = errors.New("no local port is free")
 	// ErrUnreachable means that the peer could not be found or did not answer.
 	ErrUnreachable = errkind.New("peer unreachable", syscall.EHOSTUNREACH)
 	// ErrNoListener matches a *RejectError that no application made.
@@ -85,8 +92,48 @@ func CheckSize(what string, size, limit int) error {
 // NoFreePort returns the error for an errno that, in the call that gave it, means
 // that the system could not choose a local port.
 func NoFreePort(errno error) error {
-	return fmt.Errorf("no local port is free (%w); close connections, or widen net.ipv4.ip_local_port_range", errno)
+	return fmt.Errorf("%w (%w); close connections, or widen net.ipv4.ip_local_port_range", ErrNoFreePort, errno)
 }
+
+// NoAddress returns an error that is formatted as by fmt.Errorf, and matches ErrNoAddress.
+// Its text does not speak of devices, because they are not the cause.
+func NoAddress(format string, args ...any) error {
+	return &marked{fmt.Errorf(format, args...), ErrNoAddress}
+}
+
+// Unusable makes err match ErrUnusable if it matches ErrNoDevice. Its text stays the same.
+func Unusable(err error) error {
+	if !errors.Is(err, ErrNoDevice) {
+		return err
+	}
+	return &marked{err, ErrUnusable}
+}
+
+// A marked error also matches kind.
+type marked struct {
+	error
+	kind error
+}
+
+func (m *marked) Unwrap() []error { return []error{m.error, m.kind} }
+
+// ExplainRefusal returns an error that matches what rejection does, and whose text
+// leads with why in place of blaming the peer's application.
+func ExplainRefusal(rejection error, why string) error {
+	text := why + " (connection refused)"
+	if staged, ok := errors.AsType[*StageError](rejection); ok {
+		text = string(staged.Stage) + ": " + text
+	}
+	return &reworded{text, rejection}
+}
+
+type reworded struct {
+	text string
+	err  error
+}
+
+func (r *reworded) Error() string { return r.text }
+func (r *reworded) Unwrap() error { return r.err }
 
 // ExplainShortage adds the remedy to an error that matches EMFILE or ENFILE, and returns
 // any other as it is.

@@ -3,6 +3,7 @@
 package rdmacore
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -25,6 +26,7 @@ func TestLabWhatIsMissing(t *testing.T) {
 		_, err := New(RoCE, nil).Listen(netip.AddrPortFrom(guest.Addr(lab.RXE1), 0), verbs.ListenConfig{})
 		require.ErrorIs(t, err, verbs.ErrNoDevice)
 		fmt.Println(err)
+		fmt.Println("unusable:", isUnusable(t, guest.Addr(lab.RXE1)), isUnusable(t, netip.MustParseAddr("127.0.0.1")))
 		return
 	}
 	const hideLibrary = "mount --bind /dev/null /usr/lib/x86_64-linux-gnu/"
@@ -37,8 +39,22 @@ func TestLabWhatIsMissing(t *testing.T) {
 	} {
 		line := fmt.Sprintf("%s && LAB_DIR=%s LAB_ROLE=listener %s -test.run '^%s$'",
 			hide, os.Getenv("LAB_DIR"), os.Args[0], t.Name())
-		require.Regexp(t, want, guest.Run(t, "unshare --mount bash -c %s", lab.Quote(line)))
+		out := guest.Run(t, "unshare --mount bash -c %s", lab.Quote(line))
+		require.Regexp(t, want, out)
+		require.Contains(t, out, fmt.Sprint("unusable: ", want != "this host has none", false), hide)
 	}
 	_, err := New(InfiniBand, nil).Devices()
 	require.ErrorContains(t, err, "this host has no InfiniBand port, only rxe1 (RoCE), rxe2 (RoCE), siw3 (iWARP)")
+}
+
+// isUnusable reports whether a dial to addr fails in the way that makes software a fallback.
+func isUnusable(t *testing.T, addr netip.Addr) bool {
+	t.Helper()
+	p := New(RoCE, nil)
+	path, err := p.Route(t.Context(), verbs.Query{Remote: netip.AddrPortFrom(addr, 7471)})
+	if err == nil {
+		_, err = p.acquireDeviceFor(t.Context(), path)
+	}
+	require.ErrorIs(t, err, verbs.ErrNoDevice)
+	return errors.Is(err, verbs.ErrUnusable)
 }

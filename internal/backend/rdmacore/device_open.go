@@ -55,6 +55,19 @@ func acquireDevice(port sysfs.Port, addr netip.Addr) (*device, error) {
 
 // acquireDeviceContext is like acquireDevice, but stops waiting when ctx ends.
 func acquireDeviceContext(ctx context.Context, port sysfs.Port, addr netip.Addr) (*device, error) {
+	d, err := awaitDevice(ctx, port, addr)
+	if err != nil || !d.quirks.sendsFromOwnNamespace {
+		return d, err
+	}
+	if err := checkNamespace(port, addr); err != nil {
+		d.release()
+		return nil, err
+	}
+	return d, nil
+}
+
+// awaitDevice returns a reference to port's device once it is open.
+func awaitDevice(ctx context.Context, port sysfs.Port, addr netip.Addr) (*device, error) {
 	for {
 		d, retained := retainOrOpen(port, addr)
 		if !retained {
@@ -73,7 +86,7 @@ func acquireDeviceContext(ctx context.Context, port sysfs.Port, addr netip.Addr)
 		d.release()
 		// If it was opened for another address, that address may have been at fault.
 		if d.firstAddr == addr {
-			return nil, d.openErr
+			return nil, verbs.Unusable(d.openErr)
 		}
 	}
 }

@@ -29,6 +29,8 @@ type Diagnosis struct {
 	Unsupported []Finding
 	// Err says why Ports may be incomplete. It is nil on a host that has no device.
 	Err error
+	// NoSysfs says that devices could not be looked for, because /sys is not mounted.
+	NoSysfs error
 }
 
 // A Finding names something that adapters need. Err says what is wrong with it,
@@ -59,7 +61,10 @@ func Diagnose() Diagnosis {
 	if err == nil {
 		err = d.inspectPorts(host, listing)
 	}
-	if !errors.Is(err, verbs.ErrNoDevice) {
+	switch {
+	case errors.Is(err, sysfs.ErrNotMounted):
+		d.NoSysfs = err
+	case !errors.Is(err, verbs.ErrNoDevice):
 		d.Err = verbs.ExplainShortage(err)
 	}
 	d.inspectAccess(listing.Ports)

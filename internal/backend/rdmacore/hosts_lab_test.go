@@ -20,6 +20,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore"
+	"github.com/rdmaconn/rdmaconn/internal/test/adapters"
 	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
@@ -224,7 +225,8 @@ func TestLabContainerOnTheHostsNetwork(t *testing.T) {
 		require.Regexp(t, `/dev/infiniband/uverbs\d+ is missing`, s.Bindings()[0].Err)
 		c, err := s.dial("", withheld)
 		require.NoError(t, err)
-		c.Abort()
+		defer c.Abort()
+		require.True(t, c.Info().FellBack)
 	})
 	t.Run("PrivilegedPort", func(t *testing.T) {
 		_, err := onAdapters.Listen(t.Context(), "roce", given+":443")
@@ -256,11 +258,36 @@ func TestLabContainerWithItsOwnNetwork(t *testing.T) {
 	if os.Getenv("LAB_ROLE") == "" {
 		defer guest.Run(t, "%s", awaitOnlyRails)
 	}
-	if !guest.Enter(t, options...) {
+	if !guest.Enter(t, append(options, adapters.Layer(t))...) {
+		// A handshake that rxe tried to send from the container would have broken the device.
+		guest.Run(t, "rping -s -a %[1]v -p 7999 -C 1 & trap 'kill $! || true' EXIT; "+
+			"timeout 20 sh -c 'until rping -c -a %[1]v -p 7999 -C 1; do sleep 0.1; done'", guest.Addr(lab.RXE1))
 		return
 	}
 
-	// rxe sends only in the first network namespace, so these stop short of the data.
+	for name, host := range map[string]string{"Macvlan": "198.19.1.1", "IPvlan": "198.19.2.1", "VLAN": "198.19.3.1"} {
+		t.Run("RXERefuses"+name, func(t *testing.T) { requireRXERefuses(t, host) })
+	}
+
+	t.Run("VirtualFunctionOfIWARP", func(t *testing.T) {
+		serveEcho(t, conn.ListenConfig{}, "iwarp", "198.19.6.1").requireServedOn(t, "198.19.6.1", "own1")
+	})
+	t.Run("MacvlanOfIWARP", func(t *testing.T) {
+		c, err := serveEcho(t, conn.ListenConfig{}, "iwarp", "198.19.4.1").dial("", "198.19.4.1")
+		require.NoError(t, err)
+		defer c.Abort()
+		require.Equal(t, provider.Software, c.Info().Backend)
+		require.False(t, c.Info().FellBack)
+	})
+	t.Run("NamedAsTheHostsInterface", func(t *testing.T) {
+		require.Empty(t, roceDeviceOf(t, "198.19.7.1"))
+		_, err := (&conn.Dialer{Backend: provider.Adapter}).Dial("roce", "198.19.7.2:7471")
+		require.ErrorIs(t, err, conn.ErrNoDevice)
+		require.ErrorContains(t, err, "is on interface rail1, which has no RoCE port")
+	})
+
+	// Under an adapter's profile the device still is rxe, so these stop short of sending.
+	adapters.Use(t, adapters.MLX5)
 	for name, tc := range map[string]struct{ host, device string }{
 		"Macvlan":         {"198.19.1.1", "rxe1"},
 		"IPvlan":          {"198.19.2.1", "rxe2"},
@@ -274,21 +301,23 @@ func TestLabContainerWithItsOwnNetwork(t *testing.T) {
 			requireReadyToConnect(t, s.at(tc.host), tc.device)
 		})
 	}
-	t.Run("VirtualFunctionOfIWARP", func(t *testing.T) {
-		serveEcho(t, conn.ListenConfig{}, "iwarp", "198.19.6.1").requireServedOn(t, "198.19.6.1", "own1")
-	})
-	t.Run("MacvlanOfIWARP", func(t *testing.T) {
-		c, err := serveEcho(t, conn.ListenConfig{}, "iwarp", "198.19.4.1").dial("", "198.19.4.1")
-		require.NoError(t, err)
-		defer c.Abort()
-		require.Equal(t, provider.Software, c.Info().Backend)
-	})
-	t.Run("NamedAsTheHostsInterface", func(t *testing.T) {
-		require.Empty(t, roceDeviceOf(t, "198.19.7.1"))
-		_, err := (&conn.Dialer{Backend: provider.Adapter}).Dial("roce", "198.19.7.2:7471")
-		require.ErrorIs(t, err, conn.ErrNoDevice)
-		require.ErrorContains(t, err, "is on interface rail1, which has no RoCE port")
-	})
+}
+
+// requireRXERefuses checks that nothing is sent from host through its rxe device.
+func requireRXERefuses(t *testing.T, host string) {
+	t.Helper()
+	const reason = "whose parent is in another network namespace"
+	s := serveEcho(t, conn.ListenConfig{}, "rdma", host)
+	require.Equal(t, provider.Software, s.backendAt(host))
+	_, err := onAdapters.ListenPacket(t.Context(), "roce", host+":0")
+	require.ErrorContains(t, err, reason)
+	_, err = s.dial(provider.Adapter, host)
+	require.ErrorIs(t, err, conn.ErrNoDevice)
+	require.ErrorContains(t, err, reason)
+	c, err := s.dial("", host)
+	require.NoError(t, err)
+	defer c.Abort()
+	require.True(t, c.Info().FellBack)
 }
 
 // requireReadyToConnect checks that a dial gets as far as a queue pair on the device.
@@ -377,6 +406,7 @@ func TestLabDevicesWithoutNetlink(t *testing.T) {
 		require.ErrorContains(t, s.Bindings()[0].Err, "no driver for siw3 without netlink")
 		c, err := s.dial("", guest.Addr(lab.SIW).String())
 		require.NoError(t, err)
+		require.True(t, c.Info().FellBack)
 		require.NoError(t, c.Close())
 	})
 	t.Run("Replug", func(t *testing.T) {

@@ -76,7 +76,7 @@ func addrNotAvailableError(addr netip.Addr) error {
 		return verbs.NoFreePort(syscall.EADDRNOTAVAIL)
 	}
 	// A new IPv6 address is unusable until it has been checked for duplicates.
-	return verbs.Transient(fmt.Errorf("%w: %v is not an address of this host", verbs.ErrNoDevice, addr))
+	return verbs.Transient(verbs.NoAddress("%v is not an address of this host", addr))
 }
 
 // findLocalFault returns a change on this host that explains why a connection ended

@@ -14,6 +14,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/base/cache"
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 // This file finds the port that carries a local address. The kernel is asked, because
@@ -60,6 +61,8 @@ type locator struct {
 	sysfs *sysfs.Inventory
 	// ask returns the kernel's choice, or ENODEV if no port carries the address.
 	ask func(netip.Addr) (kernelPort, error)
+	// links lists the network interfaces.
+	links func() ([]provider.Device, error)
 
 	places cache.Cache[localAddr, place]
 	// overdue holds the addresses whose GID was waited for in vain. They are not waited for again.
@@ -67,7 +70,7 @@ type locator struct {
 }
 
 // host is the locator of this host.
-var host = &locator{sysfs: sysfs.Host, ask: askKernelForPort}
+var host = &locator{sysfs: sysfs.Host, ask: askKernelForPort, links: netinfo.Devices}
 
 // invalidate forgets what is known of ports and addresses.
 func (l *locator) invalidate() {

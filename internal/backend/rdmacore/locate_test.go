@@ -44,6 +44,9 @@ func newMadeUpHost() *madeUpHost {
 		}
 		return h.choice, h.askErr
 	}}
+	h.links = func() ([]provider.Device, error) {
+		return []provider.Device{{Interface: "eth0", Addrs: []netip.Addr{testAddrOn("").addr}}}, nil
+	}
 	return h
 }
 
@@ -100,7 +103,7 @@ func (h *madeUpHost) reasonFor(t *testing.T, iface string) string {
 	t.Helper()
 	ports, err := h.sysfs.Ports()
 	require.NoError(t, err)
-	return (&unservedError{locator: h.locator, local: testAddrOn(iface), ports: ports}).Error()
+	return h.unserved(testAddrOn(iface), place{}, ports).Error()
 }
 
 func TestTheKernelChoosesThePort(t *testing.T) {
@@ -184,6 +187,25 @@ func TestAPortWithNoGIDServesNothingAtOnce(t *testing.T) {
 	require.Len(t, d.Ports, 1)
 	require.Empty(t, d.Ports[0].Addrs)
 	require.ErrorContains(t, d.Ports[0].Err, "enable_roce")
+}
+
+func TestAnErrorThatIsReadLateStaysTrue(t *testing.T) {
+	h := newMadeUpHost()
+	h.addRoCE("before", 1, defaultGID+" eth0", testGID+" eth0")
+	h.choice = kernelPort{1, 1}
+	ports, err := h.sysfs.Ports()
+	require.NoError(t, err)
+	unserved := h.unserved(localAddr{netip.MustParseAddr("10.9.0.1"), "eth9"}, place{}, ports)
+
+	clear(h.files)
+	h.addRoCE("after", 1, defaultGID+" eth0", testGID+" eth0")
+	h.write("net/eth9/lower_eth0", "")
+	h.invalidate()
+	const want = "no RDMA device: 10.9.0.1 is on interface eth9, which has no RoCE port; " +
+		"these addresses have one: 10.0.0.1 (after)"
+	require.EqualError(t, unserved, want)
+	clear(h.files)
+	require.EqualError(t, unserved, want)
 }
 
 func TestDevicesWithoutAConnectionManagerAreNamed(t *testing.T) {

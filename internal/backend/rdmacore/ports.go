@@ -7,16 +7,18 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 // This file finds the port for an address or a path, and explains why there is none.
 
-// ports returns the provider's ports, or the reason that it can use none.
+// ports returns the provider's ports, and the reason if it can use none.
 func (p *Provider) ports() ([]sysfs.Port, error) {
 	if errBuild != nil {
 		return nil, errBuild
@@ -30,6 +32,29 @@ func (p *Provider) ports() ([]sysfs.Port, error) {
 		return nil, err
 	}
 	return ports, checkAccess()
+}
+
+// routesThrough reports whether the route for q seems to begin on one of ports. It is
+// for a process that cannot use them, and so may be unable to ask the kernel.
+func (p *Provider) routesThrough(ports []sysfs.Port, q verbs.Query) bool {
+	if len(ports) == 0 {
+		return false
+	}
+	path, err := netinfo.Route(p, q)
+	if err != nil {
+		return false
+	}
+	local, err := localAddrOf(path.Local)
+	if err != nil {
+		return false
+	}
+	// Searching the GID tables is too slow for every dial of an ordinary container.
+	if foreign, _, _ := netinfo.HasForeignParent(local.iface); foreign {
+		at, _ := host.find(context.Background(), local)
+		return at.found && at.port.Network == p.network
+	}
+	beneath, _ := host.sysfs.Beneath(ports, local.iface)
+	return len(beneath) > 0
 }
 
 // portsOn returns the ports of one interconnect, or the reason that there are none.
@@ -72,45 +97,67 @@ func (p *Provider) portOf(ctx context.Context, ports []sysfs.Port, addr netip.Ad
 	case err != nil:
 		return sysfs.Port{}, "", err
 	case !at.found || at.port.Network != p.network:
-		return sysfs.Port{}, "", &unservedError{locator: host, local: local, at: at, ports: ports}
+		return sysfs.Port{}, "", host.unserved(local, at, ports)
 	}
 	return at.port, local.iface, nil
 }
 
-// An unservedError is for a local address that is on none of a provider's ports. The
-// reason is looked for only when Error is called, because most dials move on to another
-// provider without reading the text.
+// An unservedError is for a local address that is on none of a provider's ports.
 type unservedError struct {
-	locator *locator
-	local   localAddr
-	at      place
-	ports   []sysfs.Port // not empty
+	reason string
+	// remedy may be nil. It is slow, and is called only by Error, because most dials move
+	// on to another provider without reading the text.
+	remedy func() string
 }
 
 func (e *unservedError) Unwrap() error { return verbs.ErrNoDevice }
 
-func (e *unservedError) Error() string { return verbs.ErrNoDevice.Error() + ": " + e.reason() }
-
-func (e *unservedError) reason() string {
-	addr, iface, network := e.local.addr, e.local.iface, e.ports[0].Network
-	beneath, _ := e.locator.sysfs.Beneath(e.ports, iface) // without it the reason is only less exact
-	switch {
-	case len(beneath) == 0:
-		return fmt.Sprintf("%v is on interface %s, which has no %s port; %s", addr, iface, titles[network], e.remedy())
-	case e.at.found:
-		return fmt.Sprintf("Linux gives %v to %s, not to %s; put only one device on %s",
-			addr, describeDevice(e.at.port), beneath[0].Device, iface)
-	case addr.IsLoopback():
-		return fmt.Sprintf("Linux puts the loopback address %v on no device; %s", addr, e.remedy())
-	case network == RoCE:
-		return fmt.Sprintf("%s has no GID for %v; its table may be full, or %s may be down", beneath[0].Device, addr, iface)
+func (e *unservedError) Error() string {
+	text := verbs.ErrNoDevice.Error() + ": " + e.reason
+	if e.remedy != nil {
+		text += "; " + e.remedy()
 	}
-	return fmt.Sprintf("Linux does not let %s use %v on %s; %s", beneath[0].Device, addr, iface, e.remedy())
+	return text
 }
 
-// remedy lists the addresses that would work.
-func (e *unservedError) remedy() string {
-	devices, err := e.locator.devicesOn(e.ports, time.Now())
+// unserved returns the error for an address whose place is on none of ports, which are
+// those of one provider.
+func (l *locator) unserved(local localAddr, at place, ports []sysfs.Port) error {
+	addr, iface, network := local.addr, local.iface, ports[0].Network
+	remedy := sync.OnceValue(func() string { return l.servedAddrs(network) })
+	beneath, _ := l.sysfs.Beneath(ports, iface) // without it the reason is only less exact
+	var reason string
+	switch {
+	case len(beneath) == 0:
+		reason = fmt.Sprintf("%v is on interface %s, which has no %s port", addr, iface, titles[network])
+	case at.found:
+		return &unservedError{reason: fmt.Sprintf("Linux gives %v to %s, not to %s; put only one device on %s",
+			addr, describeDevice(at.port), beneath[0].Device, iface)}
+	case addr.IsLoopback():
+		reason = fmt.Sprintf("Linux puts the loopback address %v on no device", addr)
+	case network == RoCE:
+		return &unservedError{reason: fmt.Sprintf("%s has no GID for %v; its table may be full, or %s may be down",
+			beneath[0].Device, addr, iface)}
+	default:
+		reason = fmt.Sprintf("Linux does not let %s use %v on %s", beneath[0].Device, addr, iface)
+	}
+	return &unservedError{reason, remedy}
+}
+
+// servedAddrs lists the addresses that would work on an interconnect. It lists the ports
+// anew, because it may be called long after the error arose.
+func (l *locator) servedAddrs(network string) string {
+	const unknown = "use an address of one"
+	l.sysfs.Invalidate()
+	listing, err := l.sysfs.List()
+	if err != nil {
+		return unknown
+	}
+	ports, err := portsOn(listing, network)
+	if err != nil {
+		return unknown
+	}
+	devices, err := l.devicesOn(ports, time.Now())
 	var served []string
 	for _, d := range devices {
 		for _, addr := range d.Addrs {
@@ -119,16 +166,16 @@ func (e *unservedError) remedy() string {
 			}
 		}
 	}
-	withoutGID := slices.IndexFunc(e.ports, func(p sysfs.Port) bool { return p.NoGID })
+	withoutGID := slices.IndexFunc(ports, func(p sysfs.Port) bool { return p.NoGID })
 	switch {
 	case err != nil:
-		return "use an address of one"
+		return unknown
 	case len(served) > 0:
 		return "these addresses have one: " + abridge(served)
 	case withoutGID >= 0:
-		return noGIDError(e.ports[withoutGID]).Error()
+		return noGIDError(ports[withoutGID]).Error()
 	}
-	return "no " + titles[e.ports[0].Network] + " port has an address"
+	return "no " + titles[network] + " port has an address"
 }
 
 // noGIDError describes a port that has NoGID.

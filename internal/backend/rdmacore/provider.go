@@ -88,7 +88,7 @@ func (p *Provider) Devices() ([]provider.Device, error) {
 // devicesOn returns an entry for each interface on each port, and one for a port
 // that has no interface. It waits for the GIDs of new addresses until deadline.
 func (l *locator) devicesOn(ports []sysfs.Port, deadline time.Time) ([]provider.Device, error) {
-	links, err := netinfo.Devices()
+	links, err := l.links()
 	if err != nil {
 		return nil, err
 	}
@@ -206,6 +206,9 @@ func (p *Provider) addPort(ctx context.Context, ports []sysfs.Port, path provide
 // subnet's paths to the kernel, when the path is dialed.
 func (p *Provider) Route(ctx context.Context, q verbs.Query) (provider.Path, error) {
 	ports, err := p.ports()
+	if errors.Is(err, verbs.ErrNoDevice) && p.routesThrough(ports, q) {
+		err = verbs.Unusable(err)
+	}
 	if err != nil {
 		return provider.Path{}, err
 	}

@@ -59,6 +59,8 @@ type quirks struct {
 
 	// retriesForever: see limitRetries.
 	retriesForever bool
+	// sendsFromOwnNamespace: see checkNamespace.
+	sendsFromOwnNamespace bool
 
 	// Both
 
@@ -92,6 +94,7 @@ func quirksOf(iwarp bool, d driver) quirks {
 		q.contextBlocksRemoval = true
 	case driverRXE:
 		q.retriesForever = true
+		q.sendsFromOwnNamespace = true
 		q.contextBlocksRemoval = true
 	}
 	q.addLabWorkarounds(iwarp)

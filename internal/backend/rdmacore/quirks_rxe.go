@@ -2,7 +2,37 @@
 
 package rdmacore
 
-import "time"
+import (
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+// checkNamespace returns ErrNoDevice if addr's interface is in another network namespace
+// than port's own. Linux gives rxe such an address, but rxe_find_route looks for routes only
+// in the first namespace. A send that finds none puts its queue pair in error. That is the
+// management queue pair for a handshake, and nobody can connect through the device again.
+func checkNamespace(port sysfs.Port, addr netip.Addr) error {
+	iface, err := netinfo.InterfaceOf(addr)
+	if err != nil {
+		return err
+	}
+	foreign, known, err := netinfo.HasForeignParent(iface)
+	if err == nil && !known {
+		var beneath []sysfs.Port
+		beneath, err = host.sysfs.Beneath([]sysfs.Port{port}, iface)
+		foreign = len(beneath) == 0
+	}
+	if err != nil || !foreign {
+		return err
+	}
+	return verbs.Unusable(fmt.Errorf("%w: %s is rxe, which cannot send from %s, whose parent is in another network "+
+		"namespace; use the host's network, or software iWARP", verbs.ErrNoDevice, port.Device, iface))
+}
 
 // If the last message of a handshake is lost, the dialer's first data shows the
 // acceptor that the connection is open. Adapters raise an event for that data,

@@ -25,7 +25,7 @@ func listenError(addr netip.AddrPort, err error) error {
 		return fmt.Errorf("%w: iWARP needs TCP port %d, which another listener or a connection holds",
 			syscall.EADDRINUSE, addr.Port())
 	case errors.Is(err, errAddrNotAvailable):
-		return fmt.Errorf("%w: %s (%w)", verbs.ErrNoDevice, describeMissing(addr.Addr()), syscall.EADDRNOTAVAIL)
+		return verbs.NoAddress("%s (%w)", describeMissing(addr.Addr()), syscall.EADDRNOTAVAIL)
 	case errors.Is(err, errAccess) && isFromSyscall(err, "bind") && runtime.GOOS == "linux":
 		return fmt.Errorf("%w: TCP port %d needs CAP_NET_BIND_SERVICE, or a security policy forbids it",
 			errAccess, addr.Port())

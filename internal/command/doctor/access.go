@@ -55,6 +55,8 @@ func (h Host) listing() []Finding {
 	case h.Err != nil:
 		findings = append(findings, c.failed(h.unlessOneWorks(Failure, Warning),
 			"let this process read /sys/class/infiniband and /sys/class/net", h.Err))
+	case h.NoSysfs != nil:
+		findings = append(findings, c.failed(Note, "mount /sys", h.NoSysfs))
 	case len(h.Ports) == 0 && len(h.Unsupported) == 0:
 		findings = append(findings, c.found(Note,
 			"if the host has one, load its driver, and let a container see /sys/class/infiniband and /dev/infiniband",

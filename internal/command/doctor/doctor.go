@@ -3,8 +3,8 @@
 //
 // host.go gathers facts about this host, with trial.go, which uses each device, and
 // system_linux.go. access.go, port.go, process.go and software.go turn the facts into
-// findings. peer.go probes a listener, with one goroutine for each provider. The package
-// has no locks.
+// findings. peer.go probes a listener, with one goroutine for each provider. shortage.go has
+// the remedies for a lack of resources, in any check. The package has no locks.
 package doctor
 
 import (
@@ -39,7 +39,15 @@ type Finding struct {
 // A check makes the findings about one subject.
 type check struct{ name, subject string }
 
+// found returns a finding. If one of args is an error that is due to a shortage, the check
+// has found out nothing else, and the shortage's remedy is used in place of the one given.
 func (c check) found(status Status, remedy, format string, args ...any) Finding {
+	for i, arg := range args {
+		if err, ok := arg.(error); ok && shortageRemedy(err) != "" {
+			remedy = shortageRemedy(err)
+			args[i], _, _ = strings.Cut(detailOf(err), "; ")
+		}
+	}
 	detail := fmt.Sprintf(format, args...)
 	return Finding{Status: status, Check: c.name, Subject: c.subject, Detail: detail, Remedy: remedy}
 }
@@ -49,7 +57,10 @@ func (c check) ok(format string, args ...any) Finding { return c.found(OK, "", f
 // failed returns a finding for err. The library's errors may have a remedy after their last
 // semicolon. If err has one, it is used in place of the remedy given.
 func (c check) failed(status Status, remedy string, err error) Finding {
-	detail := detailOf(verbs.ExplainShortage(err))
+	if shortageRemedy(err) != "" {
+		return c.found(status, remedy, "%v", err)
+	}
+	detail := detailOf(err)
 	if i := strings.LastIndex(detail, "; "); i >= 0 {
 		detail, remedy = detail[:i], detail[i+2:]
 	}

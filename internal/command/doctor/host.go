@@ -21,6 +21,8 @@ type Host struct {
 	// Trials has an entry for each interface that was tried: nil if it works, and otherwise
 	// the reason why not.
 	Trials map[string]error
+	// Addressed holds the interfaces that have an address which peers can dial.
+	Addressed map[string]bool
 	// SubnetAccess has an entry for each InfiniBand port: nil if its subnet administrator
 	// can be queried, and otherwise the reason why not.
 	SubnetAccess map[string]error
@@ -49,6 +51,7 @@ type Host struct {
 func Look() Host {
 	h := Host{
 		Diagnosis:      rdmacore.Diagnose(),
+		Addressed:      addressedInterfaces(),
 		SubnetAccess:   make(map[string]error),
 		Root:           os.Geteuid() == 0,
 		SingleThreaded: os.Getenv("MLX5_SINGLE_THREADED") == "1",
@@ -73,6 +76,15 @@ func Look() Host {
 		h.SocketBuffer, h.NoSoftwareRoCE = largestSocketBuffer()
 	}
 	return h
+}
+
+func addressedInterfaces() map[string]bool {
+	links, _ := netinfo.Devices() // Diagnose reports the failure
+	addressed := make(map[string]bool)
+	for _, link := range links {
+		addressed[link.Interface] = len(dialable(rdmacore.PortStatus{Device: link})) > 0
+	}
+	return addressed
 }
 
 // Examine returns the findings about h.

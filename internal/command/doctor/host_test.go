@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore"
+	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
@@ -80,10 +81,11 @@ func TestExamine(t *testing.T) {
 	noDevice := func(text string) error { return fmt.Errorf("%w: %s", verbs.ErrNoDevice, text) }
 	const deaf = `\nnote software RoCE: mlx5_0 takes UDP port 4791`
 	for want, fault := range map[string]func(*Host){
-		`$`:                                       func(*Host) {},
-		`note adapters: none found.* -> if the`:   func(h *Host) { h.Ports = nil },
-		`failure adapters: denied -> let this`:    func(h *Host) { h.Ports, h.Err = nil, denied },
-		`failure adapters: .* -> raise ulimit -n`: func(h *Host) { h.Ports, h.Err = nil, syscall.EMFILE },
+		`$`:                                                func(*Host) {},
+		`note adapters: none found.* -> if the`:            func(h *Host) { h.Ports = nil },
+		`failure adapters: denied -> let this`:             func(h *Host) { h.Ports, h.Err = nil, denied },
+		`failure adapters: .* -> raise ulimit -n`:          func(h *Host) { h.Ports, h.Err = nil, syscall.EMFILE },
+		`note adapters: /sys is not mounted.* -> mount it`: func(h *Host) { h.Ports, h.NoSysfs = nil, sysfs.ErrNotMounted },
 		`note device: EFA -> use another`: func(h *Host) {
 			h.Ports, h.Unsupported = nil, []rdmacore.Finding{{Name: "efa_0", Err: errors.New("EFA; use another")}}
 		},
@@ -115,8 +117,16 @@ func TestExamine(t *testing.T) {
 		`warning port: has no IPoIB.* -> load ib_ipoib`:                   func(h *Host) { infiniBand(h).Interface = "" },
 		`note port: RoCE is off -> turn it on`:                            func(h *Host) { unusable(h).Err = errors.New("RoCE is off; turn it on") },
 		`warning addresses: has no address.* -> ip address add`:           func(h *Host) { unusable(h).Addrs = addrs("fe80::1%eth2") },
-		`warning addresses: \[10.0.0.5\] have no GID`:                     func(h *Host) { h.Ports[0].GIDs = nil },
-		`note MTU: 1024 .* -> .*4200`:                                     func(h *Host) { h.Ports[0].MTU = 1024 },
+		`note addresses: Linux gives the addresses of eth2 to mlx5_0 -> nothing, if .*standby`: func(h *Host) {
+			standby := rocePort("mlx5_1", "eth2", "10.0.0.5")
+			standby.Addrs = nil
+			h.Ports = append(h.Ports, standby)
+		},
+		`warning addresses: Linux gives it none.* -> .*GID table`: func(h *Host) {
+			unusable(h).Addrs, h.Addressed = nil, map[string]bool{"eth2": true}
+		},
+		`warning addresses: \[10.0.0.5\] have no GID`: func(h *Host) { h.Ports[0].GIDs = nil },
+		`note MTU: 1024 .* -> .*4200`:                 func(h *Host) { h.Ports[0].MTU = 1024 },
 		`note subnet: only the kernel's one path.*: denied -> allow`: func(h *Host) {
 			h.SubnetAccess = map[string]error{portName(*infiniBand(h)): denied}
 		},

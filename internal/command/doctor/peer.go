@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/pathsel"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -24,13 +25,13 @@ func Peer(ctx context.Context, providers []provider.Provider, address string, ti
 		wg.Go(func() {
 			config := pathsel.Config{Providers: []provider.Provider{p}, IgnoreAdvertised: true, Timeout: timeout}
 			paths, err := config.Enumerate(ctx, "rdma", address)
-			each[i] = reach(p, paths, err)
+			each[i] = reach(ctx, p, paths, err, timeout)
 		})
 	}
 	wg.Wait()
 
 	findings := slices.Concat(each...)
-	if !slices.ContainsFunc(findings, func(f Finding) bool { return f.Status == OK }) {
+	if !slices.ContainsFunc(findings, func(f Finding) bool { return f.Status == OK || f.Status == Failure }) {
 		findings = append(findings, check{"peer", address}.found(Failure,
 			"start a listener there, such as rdmaconn bench --listen :7471, and run rdmaconn doctor there too",
 			"no provider reaches it"))
@@ -40,18 +41,22 @@ func Peer(ctx context.Context, providers []provider.Provider, address string, ti
 
 // reach reports on the best of p's paths. It says nothing of a provider with no device,
 // since Examine has reported that.
-func reach(p provider.Provider, paths []provider.Path, err error) []Finding {
+func reach(ctx context.Context, p provider.Provider, paths []provider.Path, err error, limit time.Duration) []Finding {
 	c := check{"peer", verbs.Name(p)}
-	if i := slices.IndexFunc(paths, func(path provider.Path) bool { return path.Reachable.Value }); i >= 0 {
-		path := paths[i]
-		if !path.Latency.Known() {
-			return []Finding{c.ok("%v answers; its round trip is unknown, since it does not use this library", path.Remote)}
-		}
-		latency := path.Latency.Value.Round(100 * time.Nanosecond)
-		return []Finding{c.ok("round trip %v from %v to %v", latency, path.Local, path.Remote)}
-	}
 	if err == nil {
-		err = paths[0].Err
+		best := max(slices.IndexFunc(paths, func(path provider.Path) bool { return path.Reachable.Value }), 0)
+		path := paths[best]
+		if path.Reachable.Value && path.Latency.Known() {
+			latency := path.Latency.Value.Round(100 * time.Nanosecond)
+			return []Finding{c.ok("round trip %v from %v to %v", latency, path.Local, path.Remote)}
+		}
+		err = path.Err
+		if err == nil {
+			err = probeError(ctx, path, limit)
+		}
+		if err == nil || (path.Reachable.Value && shortageRemedy(err) == "") {
+			return []Finding{c.ok("%v answers; its round trip is unknown, since it took no probe", path.Remote)}
+		}
 	}
 	if _, listErr := p.Devices(); errors.Is(listErr, conn.ErrNoDevice) {
 		return nil
@@ -59,17 +64,28 @@ func reach(p provider.Provider, paths []provider.Path, err error) []Finding {
 	// An adapter that cannot reach the peer is worse than none: its speed is lost, and each
 	// dial is delayed by trying it.
 	status := Note
-	if p.Backend() == provider.Adapter && !errors.Is(err, conn.ErrNoDevice) {
+	switch {
+	case shortageRemedy(err) != "":
+		status = Failure
+	case p.Backend() == provider.Adapter && !errors.Is(err, conn.ErrNoDevice):
 		status = Warning
 	}
 	return []Finding{c.found(status, peerRemedy(p, err), "%v", err)}
 }
 
+// probeError probes path again, and returns why that fails. A path does not keep the error
+// of a probe that was refused or could not be made, since that says nothing against it.
+func probeError(ctx context.Context, path provider.Path, timeout time.Duration) error {
+	client, err := dial.Probe(ctx, path.Provider.(verbs.Provider), path, verbs.Options{FailureTimeout: timeout})
+	if err == nil {
+		client.Close()
+	}
+	return err
+}
+
 func peerRemedy(p provider.Provider, err error) string {
 	_, unknownName := errors.AsType[*net.DNSError](err)
 	switch {
-	case verbs.DescriptorShortage(err) != nil:
-		return "raise ulimit -n"
 	case unknownName:
 		return "check the name, or give an IP address"
 	case errors.Is(err, conn.ErrNoDevice):

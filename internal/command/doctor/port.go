@@ -64,7 +64,7 @@ func (h Host) portState(c check, p rdmacore.PortStatus) Finding {
 func (h Host) trial(c check, p rdmacore.PortStatus, err error) Finding {
 	status := h.unlessOneWorks(Failure, Warning)
 	switch {
-	case err != nil && p.NodeGUID == 0:
+	case err != nil && p.NodeGUID == 0 && shortageRemedy(err) == "":
 		return c.found(status, "give the virtual function a node GUID or a MAC address, and bind its driver again",
 			"the node GUID is 0, so librdmacm cannot find the device")
 	case errors.Is(err, verbs.ErrUnreachable) && p.Network == rdmacore.InfiniBand:
@@ -92,8 +92,7 @@ func (h Host) portMapper() []Finding {
 func (h Host) addresses(c check, p rdmacore.PortStatus) Finding {
 	usable := dialable(p)
 	if len(usable) == 0 {
-		return c.found(h.unlessOneWorks(Warning, Note), "ip address add ADDRESS/PREFIX dev "+p.Interface,
-			"has no address that peers can dial")
+		return h.noAddress(c, p)
 	}
 	if p.Network != rdmacore.RoCE {
 		return c.ok("%v", usable)
@@ -106,6 +105,22 @@ func (h Host) addresses(c check, p rdmacore.PortStatus) Finding {
 			"%v have no GID, so RoCE cannot use them", missing)
 	}
 	return c.ok("%v, each with a GID", usable)
+}
+
+// noAddress reports on a port that carries no address that peers can dial.
+func (h Host) noAddress(c check, p rdmacore.PortStatus) Finding {
+	for _, other := range h.Ports {
+		if other.Interface == p.Interface && len(dialable(other)) > 0 {
+			return c.found(Note, "nothing, if this is a bond's standby member; otherwise put only one device on "+p.Interface,
+				"Linux gives the addresses of %s to %s", p.Interface, other.Name)
+		}
+	}
+	status := h.unlessOneWorks(Warning, Note)
+	if h.Addressed[p.Interface] {
+		return c.found(status, "check that the port's own interface is up, and that its GID table is not full",
+			"Linux gives it none of the addresses of %s", p.Interface)
+	}
+	return c.found(status, "ip address add ADDRESS/PREFIX dev "+p.Interface, "has no address that peers can dial")
 }
 
 func mtu(c check, p rdmacore.PortStatus) Finding {

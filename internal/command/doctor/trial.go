@@ -2,9 +2,11 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore"
@@ -43,7 +45,7 @@ func (h *Host) tryAdapters() {
 	}
 	for _, p := range h.Ports {
 		if addrs := dialable(p); p.Up && len(addrs) > 0 && h.Openings[p.Name].Err == nil {
-			h.Trials[interfaceName(p)] = verbs.ExplainShortage(tryAddr(p.Network, addrs[0]))
+			h.Trials[interfaceName(p)] = tryAddr(p.Network, addrs[0])
 		}
 	}
 }
@@ -83,8 +85,11 @@ func tryAddr(network string, addr netip.Addr) error {
 // tryTCP listens on the loopback interface's address, which needs no interface to be up.
 func tryTCP() error {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
+	if errors.Is(err, syscall.EADDRINUSE) {
+		return verbs.NoFreePort(syscall.EADDRINUSE)
+	}
 	if err != nil {
-		return verbs.ExplainShortage(err)
+		return err
 	}
 	return l.Close()
 }

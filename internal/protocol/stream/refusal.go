@@ -65,7 +65,9 @@ func withRefusalReason(err error) error {
 	case nil:
 		return err
 	case ErrBacklog:
-		return fmt.Errorf("%w: %w", err, why)
+		return verbs.ExplainRefusal(errors.Join(err, why), why.Error())
+	case verbs.ErrNoMemory, verbs.ErrNoQueuePairs:
+		return verbs.ExplainRefusal(err, "the listener is "+why.Error())
 	}
-	return fmt.Errorf("%w: the listener reports: %s", err, why.Error())
+	return verbs.ExplainRefusal(err, "the listener reports: "+why.Error())
 }

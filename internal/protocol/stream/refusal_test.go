@@ -2,6 +2,7 @@ package stream
 
 import (
 	"errors"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -15,7 +16,10 @@ func TestRefusal(t *testing.T) {
 	}
 	require.True(t, verbs.Retryable(refuse(ErrBacklog)))
 	err := refuse(&verbs.MemoryLimitError{})
-	require.ErrorContains(t, err, "the listener reports: out of lockable memory")
+	require.EqualError(t, err, "the listener is out of lockable memory (connection refused)")
+	require.ErrorIs(t, err, verbs.ErrRejected)
+	require.ErrorIs(t, err, syscall.ECONNREFUSED)
+	require.EqualError(t, refuse(ErrBacklog), "the listener is busy: its backlog is full (connection refused)")
 	require.NotErrorIs(t, err, verbs.ErrNoMemory)
 	require.False(t, verbs.Retryable(err))
 	require.IsType(t, &verbs.RejectError{}, refuse(errors.New("other")))

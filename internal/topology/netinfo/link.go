@@ -181,7 +181,7 @@ func linkWithAddr(addr netip.Addr) (*link, error) {
 		l, err = findLink(func(l *link) bool { return l.loopback })
 	}
 	if l == nil && err == nil {
-		err = fmt.Errorf("%w: %v is not an address of this host", verbs.ErrNoDevice, addr)
+		err = verbs.NoAddress("%v is not an address of this host", addr)
 	}
 	return l, err
 }

@@ -85,20 +85,19 @@ func (ls links) resolve(l *link, inspect inspector, depth int) underlay {
 	if l.loopback || depth == 0 {
 		return underlay{incomplete: true}
 	}
+	if l.isStacked() {
+		u := ls.resolveParent(l, inspect, depth)
+		u.vlan = cmp.Or(l.vlan, u.vlan)
+		return u
+	}
 	switch l.kind {
-	case "vlan", "macvlan", "macvtap", "ipvlan", "ipvtap", "macsec", "ipoib":
-		if l.parent != 0 && (l.parent != l.index || l.parentNamespace >= 0) {
-			u := ls.resolveParent(l, inspect, depth)
-			u.vlan = cmp.Or(l.vlan, u.vlan)
-			return u
-		}
 	case "bond", "team", "bridge":
 		return ls.resolveMembers(l, inspect, depth)
 	case "veth", "tuntap", "netkit":
 		// These count as ports, but the speed that they report is a made-up constant.
 		note := l.name + " is virtual: its speed and what carries it are unknown"
 		return underlay{ports: []string{l.name}, notes: []string{note}}
-	case "device", "dsa", "": // a physical port
+	case "device", "dsa", "ipoib", "": // a physical port
 	case unknownKind:
 		note := "the port beneath " + l.name + " is unknown without Linux's netlink"
 		return underlay{incomplete: true, notes: []string{note}}
@@ -117,6 +116,36 @@ func (ls links) resolve(l *link, inspect inspector, depth int) underlay {
 		u.adapters = []string{hw.adapter}
 	}
 	return u
+}
+
+// isStacked reports whether l sends through its parent. The parent of a veth is only its peer.
+func (l *link) isStacked() bool {
+	switch l.kind {
+	case "vlan", "macvlan", "macvtap", "ipvlan", "ipvtap", "macsec", "ipoib":
+		return l.parent != 0 && (l.parent != l.index || l.parentNamespace >= 0)
+	}
+	return false
+}
+
+// HasForeignParent reports whether the named interface is stacked, at any depth, on one
+// in another network namespace, as a container's macvlan is. Only netlink makes that known.
+func HasForeignParent(name string) (foreign, known bool, err error) {
+	l, err := linkNamed(name)
+	if err != nil || l.kind == unknownKind {
+		return false, false, err
+	}
+	ls, err := cachedLinks()
+	return ls.hasForeignParent(l, maxNesting), err == nil, err
+}
+
+func (ls links) hasForeignParent(l *link, depth int) bool {
+	if l.isStacked() && l.parentNamespace >= 0 {
+		return true
+	}
+	return depth > 0 && slices.ContainsFunc(ls, func(lower *link) bool {
+		isLower := lower.master == l.index || (l.isStacked() && lower.index == l.parent)
+		return isLower && ls.hasForeignParent(lower, depth-1)
+	})
 }
 
 // resolveParent resolves the link that l is stacked on.

@@ -47,3 +47,21 @@ func TestBeneath(t *testing.T) {
 		assert.Len(t, got.components(), len(want.ports)+len(want.adapters), name)
 	}
 }
+
+func TestHasForeignParent(t *testing.T) {
+	ls := links{
+		{index: 1, name: "eth0", kind: "device", parentNamespace: -1},
+		{index: 2, name: "mac0", kind: "macvlan", parent: 1, parentNamespace: -1},
+		{index: 3, name: "veth0", kind: "veth", parent: 1},
+		{index: 4, name: "net1", kind: "macvlan", parent: 1, master: 5},
+		{index: 5, name: "bond0", kind: "bond", parentNamespace: -1},
+		{index: 6, name: "bond0.7", kind: "vlan", parent: 5, parentNamespace: -1},
+	}
+	var foreign []string
+	for _, l := range ls {
+		if ls.hasForeignParent(l, maxNesting) {
+			foreign = append(foreign, l.name)
+		}
+	}
+	assert.Equal(t, []string{"net1", "bond0", "bond0.7"}, foreign)
+}

@@ -92,8 +92,8 @@ var Host = New(os.DirFS("/sys/class"))
 
 var (
 	errNoDevices = fmt.Errorf("%w: this host has none (nothing is in /sys/class/infiniband)", verbs.ErrHostHasNone)
-	// libibverbs cannot open a device without sysfs either.
-	errNoSysfs = fmt.Errorf("%w: /sys is not mounted, so none can be found; mount it", verbs.ErrHostHasNone)
+	// ErrNotMounted is for a host without sysfs. libibverbs cannot open a device there either.
+	ErrNotMounted = fmt.Errorf("%w: /sys is not mounted, so none can be found; mount it", verbs.ErrHostHasNone)
 )
 
 // Devices returns the names of the devices. They are not cached.
@@ -147,7 +147,7 @@ func (v *Inventory) List() (Listing, error) {
 	case err != nil:
 		return Listing{}, err
 	case len(devices) == 0 && v.lacks("."):
-		return Listing{}, errNoSysfs
+		return Listing{}, ErrNotMounted
 	case len(devices) == 0:
 		return Listing{}, errNoDevices
 	}

@@ -64,7 +64,7 @@ type port struct {
 
 func (n Network) open(addr netip.Addr) (softib.Port, error) {
 	if addr.IsMulticast() {
-		return nil, fmt.Errorf("%w: %v is not an address of this host", verbs.ErrNoDevice, addr)
+		return nil, verbs.NoAddress("%v is not an address of this host", addr)
 	}
 	// The interface only informs. Whether the address can be used is for bind to decide.
 	name, lookupErr := netinfo.InterfaceOf(addr)

@@ -39,10 +39,10 @@ func (p *port) bindMain() (socket, error) {
 			"or to the kernel's rdma_rxe (%w); use another address or iWARP",
 			verbs.ErrNoDevice, softib.ErrTaken, ib.UDPPort, p.addr, err)
 	case errors.Is(err, unix.EADDRNOTAVAIL) && p.addr.Is4():
-		return s, fmt.Errorf("%w: %v is not an address of this host (%w)", verbs.ErrNoDevice, p.addr, err)
+		return s, verbs.NoAddress("%v is not an address of this host (%w)", p.addr, err)
 	case errors.Is(err, unix.EADDRNOTAVAIL):
-		return s, fmt.Errorf("%w: %v is not an address of this host, or has not passed duplicate address detection (%w)",
-			verbs.ErrNoDevice, p.addr, err)
+		return s, verbs.NoAddress("%v is not an address of this host, or has not passed duplicate address detection (%w)",
+			p.addr, err)
 	case errors.Is(err, unix.EACCES), errors.Is(err, unix.EPERM):
 		return s, fmt.Errorf("a security policy, or the sysctl net.ipv4.ip_unprivileged_port_start, "+
 			"forbids UDP port %d of %v (%w)", ib.UDPPort, p.addr, err)
