@@ -36,7 +36,7 @@ func startIWARPEcho(t *testing.T, m lab.Machine, timeout time.Duration) (peer *l
 	return startSoftwareEcho(t, m, "iwarp", timeout)
 }
 
-// startSoftwareEcho has serveIWARPEcho listen on all of a machine's addresses.
+// startSoftwareEcho has serveSoftwareEcho listen on all of a machine's addresses.
 func startSoftwareEcho(t *testing.T, m lab.Machine, network string, timeout time.Duration) (peer *lab.Process, port uint16) {
 	port = lab.Port(t)
 	peer = m.Spawn(t, "echo", lab.Env("NETWORK", network), lab.Env("PORT", port), lab.Env("TIMEOUT", timeout))
@@ -44,9 +44,9 @@ func startSoftwareEcho(t *testing.T, m lab.Machine, network string, timeout time
 	return peer, port
 }
 
-// serveIWARPEcho reports whether this process is startSoftwareEcho's. If so it
+// serveSoftwareEcho reports whether this process is startSoftwareEcho's. If so it
 // echoes until it is killed, and prints when and how each connection ends.
-func serveIWARPEcho(t *testing.T) bool {
+func serveSoftwareEcho(t *testing.T) bool {
 	if lab.Role() != "echo" {
 		return false
 	}
@@ -125,7 +125,7 @@ func TestLabIWARPCut(t *testing.T) {
 		{"TCPKeepalive", 5 * time.Second, lab.Machine.Cut, true},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			if serveIWARPEcho(t) {
+			if serveSoftwareEcho(t) {
 				return
 			}
 			there := lab.Namespace(t)

@@ -133,7 +133,7 @@ func TestLabIWARPRoughNetwork(t *testing.T) {
 
 // TestLabIWARPClass reads the DSCP of every packet with data, in each direction.
 func TestLabIWARPClass(t *testing.T) {
-	if serveIWARPEcho(t) {
+	if serveSoftwareEcho(t) {
 		return
 	}
 	own, err := qos.NewClass(21, 0)

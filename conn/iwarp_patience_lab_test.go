@@ -111,7 +111,7 @@ func TestLabIWARPStalledConnection(t *testing.T) {
 // kernel. A translator of addresses does not.
 func TestLabIWARPStoppedPeer(t *testing.T) {
 	t.Parallel()
-	if serveIWARPEcho(t) || !lab.Isolate(t) {
+	if serveSoftwareEcho(t) || !lab.Isolate(t) {
 		return
 	}
 	const timeout = time.Second

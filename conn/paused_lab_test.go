@@ -82,7 +82,7 @@ func checkPauseInSoftware(t *testing.T, echo, fromC *conn.Conn, writer *lab.Proc
 
 // On iWARP, a stopped rstream also blocks one of our writers.
 func checkPauseOnSoftwareIWARP(t *testing.T) {
-	if serveIWARPEcho(t) {
+	if serveSoftwareEcho(t) {
 		return
 	}
 	s, there := iwarpWithTimeout(lab.GuestTimeout), lab.Namespace(t)
@@ -105,7 +105,7 @@ func checkPauseOnSoftwareIWARP(t *testing.T) {
 }
 
 func checkPauseOnSoftwareRoCE(t *testing.T) {
-	if serveIWARPEcho(t) {
+	if serveSoftwareEcho(t) {
 		return
 	}
 	before, there := roce.SoftwareStats().NotReady, lab.Namespace(t)
