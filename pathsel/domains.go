@@ -26,8 +26,8 @@ type domains struct {
 	// ids[start[i]:start[i+1]] are the components of path i, each once.
 	ids   []int32
 	start []int
-	// count is the number of different components.
-	count int
+	// components holds the different components, by id.
+	components []*qos.Component
 	// known[i] holds the slots in which path i's components are known.
 	known []slots
 	// required holds the slots that must be known before a path can count as disjoint
@@ -68,7 +68,7 @@ func newDomains(set qos.Domains, paths []provider.Path) *domains {
 // perHost reports whether components of a kind are named separately by each host.
 func perHost(kind qos.Domains) bool { return kind == qos.Port || kind == qos.Device }
 
-// numberComponents fills in ids, start, count and known.
+// numberComponents fills in ids, start, components and known.
 func (d *domains) numberComponents(paths []provider.Path) {
 	names := make([]map[string]int32, len(d.kinds)*sides) // for each slot, the id of each name
 	for i := range names {
@@ -101,6 +101,7 @@ func (d *domains) numberComponents(paths []provider.Path) {
 				id = int32(len(lastUser))
 				byName[c.Name] = id
 				lastUser = append(lastUser, -1)
+				d.components = append(d.components, c)
 			}
 			if lastUser[id] != i {
 				lastUser[id] = i
@@ -109,7 +110,6 @@ func (d *domains) numberComponents(paths []provider.Path) {
 		}
 		d.start[i+1] = len(d.ids)
 	}
-	d.count = len(lastUser)
 }
 
 // componentsOf returns the ids of c's components.

@@ -36,7 +36,7 @@ func (u *users) add(i, n int) {
 }
 
 func newComponentIndex(cs []*candidate, d *domains) *componentIndex {
-	x := &componentIndex{cs: cs, domains: d, users: make([]users, d.count), scratch: newBitset(len(cs))}
+	x := &componentIndex{cs: cs, domains: d, users: make([]users, len(d.components)), scratch: newBitset(len(cs))}
 	for i := range cs {
 		for _, id := range x.componentsOf(i) {
 			x.users[id].count++

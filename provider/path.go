@@ -26,6 +26,9 @@ type Path struct {
 	// among routes of equal cost.
 	FlowLabel uint32
 
+	// NUMANode is the node that the local adapter is attached to.
+	NUMANode qos.NUMANode
+
 	// MTU is the largest payload of one packet, in bytes.
 	MTU qos.Figure[int]
 	// Bandwidth is the rate of the slowest known link, in either direction.
@@ -36,9 +39,18 @@ type Path struct {
 	Reachable qos.Figure[bool]
 	// Err says why the path is unreachable, if it is.
 	Err error
-	// Components are the ports, devices, switches and labelled things that the path
-	// is known to depend on.
+	// Components are the ports, devices, switches, cables and labelled things that the
+	// path is known to depend on, in either direction.
 	Components []qos.Component
+	// Limits are the known links that the path's traffic crosses. Paths that have one in
+	// common share its rate.
+	Limits []Limit
+	// MiddleUnseen means that the links between the two ends' ports are not in Limits.
+	// They may be slower, and other paths may share them.
+	MiddleUnseen bool
+	// Remedies tell a person which settings make the path depend on another path's port,
+	// and how to change them.
+	Remedies []string
 	// Notes explain to a person what could not be learned about the path, and why.
 	Notes []string
 	// Target is the address that was given to package pathsel, if the path was listed
@@ -80,6 +92,32 @@ func (p Path) String() string {
 		fmt.Fprintf(&b, " flow %#x", p.FlowLabel)
 	}
 	return b.String()
+}
+
+// A Limit is the rate at which one component carries a path's traffic in one direction.
+type Limit struct {
+	// Component is a port, a cable between switches, or a device, which stands for its
+	// PCIe link. It is zero for a limit that the path has to itself.
+	Component qos.Component
+	// Return is set for the traffic from the peer, and not for the traffic to it.
+	Return bool
+	// From names the end at which the traffic enters a cable. Paths that enter it at
+	// opposite ends do not share its rate. It is empty for other components.
+	From string
+	// Rate may be unknown. The component is then taken to be as fast as the path.
+	Rate qos.Figure[qos.Rate]
+}
+
+// String returns text such as `local port "eth0" at 25Gbps (reported)`.
+func (l Limit) String() string {
+	name := l.Component.String()
+	if l.Component == (qos.Component{}) {
+		name = "a path's own rate"
+	}
+	if !l.Rate.Known() {
+		return name
+	}
+	return fmt.Sprintf("%s at %v", name, l.Rate)
 }
 
 // EthernetPath holds the details of a path over IP and Ethernet.

@@ -57,4 +57,6 @@ type Device struct {
 	MTU int
 	// Rate is the link's speed, or zero if that is unknown.
 	Rate qos.Rate
+	// NUMANode is the node that the adapter is attached to.
+	NUMANode qos.NUMANode
 }

@@ -9,8 +9,8 @@ import (
 
 // Domains is a set of kinds of failure domain, written as names with commas between
 // them. A failure domain is something whose failure takes down every path that depends
-// on it. Besides [Port], [Device] and [Switch], a name may be the kind of an operator's
-// [Label], such as "rack" or "power":
+// on it. Besides [Port], [Device], [Switch] and [Cable], a name may be the kind of an
+// operator's [Label], such as "rack" or "power":
 //
 //	qos.Port.And(qos.Switch, "rack")
 type Domains string
@@ -20,6 +20,7 @@ const (
 	Port   Domains = "port"   // a physical port, with its cable
 	Device Domains = "device" // an adapter, with all its ports
 	Switch Domains = "switch" // a switch or a gateway
+	Cable  Domains = "cable"  // a cable between two switches, or between a port and a switch
 )
 
 const (
@@ -68,7 +69,7 @@ func (d Domains) Validate() error {
 	for _, kind := range kinds {
 		if len(kind) > maxKindName || strings.Trim(string(kind), kindChars) != "" {
 			return fmt.Errorf("qos: bad kind of failure domain %.64q: "+
-				"want port, device, switch, or up to %d letters, digits and -_./", kind, maxKindName)
+				"want port, device, switch, cable, or up to %d letters, digits and -_./", kind, maxKindName)
 		}
 	}
 	return nil

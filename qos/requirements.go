@@ -37,8 +37,10 @@ type Preferences struct {
 	// Survive asks for a second path, if there is one, that shares as few components
 	// of these kinds as possible with the first.
 	Survive Domains
-	// Stripe asks to send on every acceptable path that shares no port with another.
+	// Stripe asks to send on further acceptable paths, as long as they add bandwidth.
 	Stripe bool
+	// Near, if known, ranks the paths whose adapter is on this node before the others.
+	Near NUMANode
 }
 
 // A Goal is a figure to rank paths by.
