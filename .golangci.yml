@@ -32,6 +32,8 @@ linters:
           deny:
             - pkg: github.com/rdmaconn/rdmaconn
               desc: imports run down the diagram in docs/architecture.md
+          allow:
+            - github.com/rdmaconn/rdmaconn/internal/base
         # Plumbing knows nothing of RDMA.
         base:
           list-mode: lax

@@ -141,6 +141,7 @@ func (s *survey) run(ctx context.Context) ([]provider.Path, error) {
 
 	paths, err := s.collect(targets)
 	if err == nil {
+		noteMistakes(paths, s.strayLabels())
 		s.measureBandwidths(ctx, paths)
 	}
 	if ctx.Err() != nil {

@@ -95,7 +95,7 @@ func join[T fmt.Stringer](items []T, between string) string {
 // Explain returns the requirements that each path misses by itself, in the order
 // given. A path that misses none may still lack the second path that Survive needs.
 func Explain(paths []provider.Path, need qos.Requirements) []Verdict {
-	return newSelection(paths, need).verdicts()
+	return newSelection(paths, withExistingKinds(need, paths)).verdicts()
 }
 
 func (s *selection) verdicts() []Verdict {
@@ -173,6 +173,9 @@ func (d *domains) describe(which slots) string {
 func (s *selection) noPathError() *NoPathError {
 	e := &NoPathError{Need: s.need, Verdicts: s.verdicts()}
 	var reasons []string
+	if reason := unknownKindsReason(s.need.Survive, s.paths); reason != "" {
+		reasons = append(reasons, reason)
+	}
 	if fit := s.acceptable(0); len(fit) > 0 {
 		reasons = append(reasons, s.explainNoPair(e, fit))
 	}

@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -50,6 +51,7 @@ func Select(paths []provider.Path, need qos.Requirements) ([]provider.Path, erro
 	if len(paths) > maxPaths {
 		return nil, fmt.Errorf("pathsel: %d paths are over the limit of %d", len(paths), maxPaths)
 	}
+	need = withExistingKinds(need, paths)
 	s := newSelection(paths, need)
 	set := s.choose()
 	if set == nil {
@@ -63,6 +65,7 @@ func Select(paths []provider.Path, need qos.Requirements) ([]provider.Path, erro
 		chosen[i] = *c.path
 		chosen[i].Need = need
 	}
+	noteMistakes(chosen, dial.UnknownKinds(need.Prefer.Survive, paths))
 	return chosen, nil
 }
 

@@ -169,8 +169,9 @@ func (r *requireSource) choose(ctx context.Context, s *survey) (conn.PathPlan, e
 	need.Class = s.Class
 	chosen, err := Select(paths, need)
 	if err != nil {
-		return conn.PathPlan{}, err
+		return conn.PathPlan{}, s.withStrayLabels(err)
 	}
+	need = chosen[0].Need // its kinds of failure domain are those that the paths have
 	p := newPlan(chosen, need)
 	if !p.Together {
 		// One path is enough, so the next best are listed as fallbacks.

@@ -2,8 +2,11 @@ package qos
 
 import (
 	"fmt"
+	"math"
 	"strconv"
 	"strings"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/spelling"
 )
 
 // A Class tells the network how to treat a connection's packets. It holds one value
@@ -65,26 +68,57 @@ func (c Class) String() string {
 	return fmt.Sprintf("%d/%d", c.DSCP(), c.QoSClass())
 }
 
-// ParseClass reads what [Class.String] prints, or a DSCP by itself.
+// ParseClass reads what [Class.String] prints, or a DSCP by itself. A DSCP is a number,
+// such as 26 or 0x1a, or a standard name, such as AF31, CS3 or EF.
 func ParseClass(s string) (Class, error) {
-	withoutSeparators := strings.NewReplacer("-", "", "_", "", " ", "").Replace
-	text := strings.ToLower(strings.TrimSpace(s))
+	text := plainText(s)
+	var names []string
 	for _, c := range []Class{DefaultClass, LowLatency, Bulk, Background} {
-		if withoutSeparators(text) == withoutSeparators(c.String()) {
+		if foldName(text) == foldName(c.String()) {
 			return c, nil
 		}
+		names = append(names, c.String())
 	}
 	dscpText, qosClassText, paired := strings.Cut(text, "/")
 	if !paired {
 		qosClassText = "0"
 	}
-	dscp, dscpErr := strconv.Atoi(strings.TrimSpace(dscpText))
-	qosClass, qosClassErr := strconv.Atoi(strings.TrimSpace(qosClassText))
-	if dscpErr != nil || qosClassErr != nil {
-		return 0, fmt.Errorf("qos: unknown class %.64q: "+
-			"want default, low-latency, bulk, background, DSCP or DSCP/QOSCLASS", s)
+	dscp, isDSCP := parseDSCP(strings.TrimSpace(dscpText))
+	qosClass, err := strconv.Atoi(strings.TrimSpace(qosClassText))
+	if !isDSCP || err != nil {
+		const want = "want default, low-latency, bulk, background, DSCP or DSCP/QOSCLASS, " +
+			"where DSCP is 0 to 63, AF11 to AF43, CS0 to CS7 or EF"
+		return 0, fmt.Errorf("qos: unknown class %.64q: %s", s, spelling.Hint(text, names, want))
 	}
-	return NewClass(dscp, qosClass)
+	class, err := NewClass(dscp, qosClass)
+	if dscp > maxDSCP && dscp <= math.MaxUint8 {
+		// Many RDMA tools take the whole byte, whose top six bits are the DSCP.
+		return 0, fmt.Errorf("%w; if it is a TOS byte, write %d", err, dscp>>2)
+	}
+	return class, err
+}
+
+// dscpNames holds the names in IANA's registry of DSCPs, as foldName gives them, and the
+// usual names for the default.
+var dscpNames = map[string]int{
+	"df": 0, "be": 0, "besteffort": 0, "le": 1, "voiceadmit": 44, "ef": 46,
+	"cs0": 0, "cs1": 8, "cs2": 16, "cs3": 24, "cs4": 32, "cs5": 40, "cs6": 48, "cs7": 56,
+	"af11": 10, "af12": 12, "af13": 14, "af21": 18, "af22": 20, "af23": 22,
+	"af31": 26, "af32": 28, "af33": 30, "af41": 34, "af42": 36, "af43": 38,
+}
+
+// parseDSCP reads a name or a number. It does not check the number's range.
+func parseDSCP(s string) (dscp int, ok bool) {
+	if dscp, ok := dscpNames[foldName(s)]; ok {
+		return dscp, true
+	}
+	base := 10
+	digits, isHex := strings.CutPrefix(strings.ToLower(s), "0x")
+	if isHex {
+		base = 16
+	}
+	n, err := strconv.ParseInt(digits, base, 0)
+	return int(n), err == nil
 }
 
 // MarshalText implements [encoding.TextMarshaler].

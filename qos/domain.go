@@ -75,15 +75,6 @@ func (d Domains) Validate() error {
 	return nil
 }
 
-// ParseDomains reads names in any case with commas, spaces, "+" or "|" between
-// them. "none" is the empty set.
-func ParseDomains(s string) (Domains, error) {
-	if err := Domains(s).Validate(); err != nil {
-		return "", err
-	}
-	return Domains(s).And(), nil
-}
-
 // MarshalText implements [encoding.TextMarshaler].
 func (d Domains) MarshalText() ([]byte, error) { return []byte(d), nil }
 

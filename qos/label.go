@@ -76,7 +76,7 @@ func (l Label) String() string {
 
 // ParseLabel reads what [Label.String] prints. An address may stand for a prefix.
 func ParseLabel(s string) (Label, error) {
-	kind, rest, hasName := strings.Cut(s, "=")
+	kind, rest, hasName := strings.Cut(plainSpaces(s), "=")
 	name, where, hasWhere := strings.Cut(rest, "@")
 	where = strings.TrimSpace(where)
 	if !hasName || (hasWhere && where == "") {

@@ -12,10 +12,11 @@ import (
 func TestLabel(t *testing.T) {
 	subnet := netip.MustParsePrefix("10.0.1.0/24")
 	checkParser(t, qos.ParseLabel, map[string]qos.Label{
-		"Rack = Row 1":          {Kind: "rack", Name: "Row 1"},
-		"power=a@eth0.10":       {Kind: "power", Name: "a", Interface: "eth0.10"},
-		"switch=s1@10.0.1.9/24": {Kind: qos.Switch, Name: "s1", Prefix: subnet},
-		"port=p@fd00::1":        {Kind: qos.Port, Name: "p", Prefix: netip.MustParsePrefix("fd00::1/128")},
+		"Rack = Row 1":                {Kind: "rack", Name: "Row 1"},
+		"\ufeffrack\u00a0= “r–1”\r\n": {Kind: "rack", Name: "“r–1”"},
+		"power=a@eth0.10":             {Kind: "power", Name: "a", Interface: "eth0.10"},
+		"switch=s1@10.0.1.9/24":       {Kind: qos.Switch, Name: "s1", Prefix: subnet},
+		"port=p@fd00::1":              {Kind: qos.Port, Name: "p", Prefix: netip.MustParsePrefix("fd00::1/128")},
 	}, map[string]string{
 		"rack": "KIND=NAME", "rack=a@": "KIND=NAME", "rack=": "needs a name", "=a": "one kind", "a,b=c": "one kind",
 		"rack=a@10.0.1/24": "bad address", "rack=a@10.0.1.256": "bad address", "rack=a\nb": "printable",

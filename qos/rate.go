@@ -45,18 +45,23 @@ var rateSyntax = sync.OnceValue(func() *regexp.Regexp {
 	return regexp.MustCompile(`^(\d+\.?\d*|\.\d+)\s*([kKmMgGtT]i?)?\s*([A-Za-z/ ]*)$`)
 })
 
-// ParseRate reads a rate as people write it: "25Gbps", "25 Gb/s", "2.5 Gbit/s"
-// or "100G" in bits, and "1 GB/s" or "512 MiB/s" in bytes. A number other than
-// zero needs a unit.
+// prefixWords matches a prefix that is written as a word, and captures its first letter.
+var prefixWords = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`(?i)(k)ilo|(m)ega|(g)iga?|(t)era`)
+})
+
+// ParseRate reads a rate as people write it: "25Gbps", "25 Gb/s", "2.5 Gbit/s",
+// "100G", "100GbE" or "10 gigabit" in bits, and "1 GB/s" or "512 MiB/s" in bytes.
+// A number other than zero needs a unit.
 func ParseRate(s string) (Rate, error) {
 	fail := func(why string) (Rate, error) { return 0, fmt.Errorf("qos: bad rate %.64q: %s", s, why) }
-	text := strings.TrimSpace(s)
+	text := plainText(s)
 	if len(text) > maxValueText {
 		return fail("it is too long")
 	}
-	m := rateSyntax().FindStringSubmatch(text)
+	m := rateSyntax().FindStringSubmatch(prefixWords().ReplaceAllString(text, "$1$2$3$4"))
 	if m == nil {
-		return fail(rateHint)
+		return fail(unitHint(text, nil, rateHint))
 	}
 	value, _ := new(big.Rat).SetString(m[1]) // rateSyntax admits only valid numbers
 	prefix := m[2]
@@ -70,8 +75,9 @@ func ParseRate(s string) (Rate, error) {
 		scale = 8
 	case unit == "B", unit == "BPS", unit == "B/S":
 		return fail("write b/s for bits or B/s for bytes")
+	case lower == "e" && prefix != "": // as in "100GE" and "10GigE"
 	case unit != "" && !isBitsPerSecond(lower):
-		return fail(rateHint)
+		return fail(unitHint(text, []string{"Gbps", "Mbps", "kbps", "Tbps", "Gb/s", "Mb/s", "Gbit/s", "Mbit/s"}, rateHint))
 	}
 	scale *= prefixScale(prefix)
 	value.Mul(value, new(big.Rat).SetInt64(scale))

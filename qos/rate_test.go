@@ -15,11 +15,11 @@ func TestParseRate(t *testing.T) {
 		"25Gbps": 25e9, "25 Gb/s": 25e9, " 25 gbit/s ": 25e9, "25G": 25e9, "25GbE": 25e9, "25 GBit/sec": 25e9,
 		"2.5Gbps": 25e8, ".5 Tbps": 5e11, "100mbit": 1e8, "100 Mbits/s": 1e8, "56kbps": 56e3, "9600 bps": 9600,
 		"1 GB/s": 8e9, "1GBps": 8e9, "2 Mbytes/s": 16e6, "512 MiB/s": 8 << 29, "0": 0, "1.1 B/s": 8,
-		"9223372.036854775807Tbps": math.MaxInt64,
+		"9223372.036854775807Tbps": math.MaxInt64, "100GE": 1e11, "10GigE": 1e10, "1 Megabyte/s": 8e6, "25\u00a0Gb/s": 25e9,
 	}, map[string]string{
 		"": "a unit", "25": "a unit", "fast": "a unit", "-1Gbps": "a unit", "1e9bps": "a unit", "2,5Gbps": "a unit",
-		"25 Gb/h": "a unit", "25GB": "bits or", "25GBPS": "bits or", "0.5bps": "under one bit",
-		"9223373Tbps": "too large", strings.Repeat("9", 1<<20): "too long",
+		"25 Gb/h": "25Gb/s", "25GB": "bits or", "25GBPS": "bits or", "0.5bps": "under one bit",
+		"9223373Tbps": "too large", strings.Repeat("9", 1<<20): "too long", "25Gpbs": `did you mean "25Gbps"?`, "1e": "a unit",
 	})
 }
 

@@ -63,7 +63,7 @@ func (g Goal) String() string { return nameOf(g, "auto", "latency", "bandwidth",
 func (g Goal) MarshalText() ([]byte, error) { return []byte(g.String()), nil }
 
 // UnmarshalText implements [encoding.TextUnmarshaler].
-func (g *Goal) UnmarshalText(text []byte) error { return unmarshal(g, text, byName("goal", MTU)) }
+func (g *Goal) UnmarshalText(text []byte) error { return unmarshal(g, text, parseGoal) }
 
 // Validate returns an error if r is invalid whatever the network, as with a negative limit.
 func (r Requirements) Validate() error {

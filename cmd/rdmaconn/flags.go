@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math"
 	"net"
 	"net/netip"
@@ -16,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/base/spelling"
 	dialing "github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -33,7 +33,7 @@ func (c choice) Type() string   { return strings.Join(c.allowed, "|") }
 func (c choice) Set(s string) error {
 	s = strings.ToLower(s)
 	if !slices.Contains(c.allowed, s) {
-		return fmt.Errorf("want one of %s", strings.Join(c.allowed, ", "))
+		return errors.New(spelling.Hint(s, c.allowed, "want one of "+strings.Join(c.allowed, ", ")))
 	}
 	*c.value = s
 	return nil
@@ -91,16 +91,18 @@ func (f *connFlags) addNetwork(cmd *cobra.Command) {
 // add adds the flags that choose providers and paths, and the failure timeout.
 func (f *connFlags) add(cmd *cobra.Command) {
 	f.addNetwork(cmd)
-	f.addPath(cmd)
+	f.addPath(cmd, conn.SystemProviders())
 	cmd.Flags().DurationVar(&f.failureTimeout, "failure-timeout", qos.DefaultFailureTimeout,
 		"longest time to notice a dead peer")
 }
 
 // addPath adds only the flags that choose among the providers' paths.
-func (f *connFlags) addPath(cmd *cobra.Command) {
+func (f *connFlags) addPath(cmd *cobra.Command, providers []provider.Provider) {
+	cmd.PreRunE = func(*cobra.Command, []string) error { return f.check(cmd, providers) }
 	flags := cmd.Flags()
+	flags.SetNormalizeFunc(resolveFlagAlias)
 	flags.TextVar(&f.class, "class", qos.DefaultClass,
-		"traffic `class`: default, low-latency, bulk, background, DSCP or DSCP/QOSCLASS")
+		"traffic `class`: default, low-latency, bulk, background, a DSCP such as 26 or AF41, or DSCP/QOSCLASS")
 	flags.TextVar(&f.source, "source", netip.Addr{}, "local IP `address` to dial from")
 	f.paths.add(cmd)
 }

@@ -4,8 +4,8 @@ package main
 
 // Files: main.go runs a subcommand and picks the exit code. Each subcommand is in the
 // files whose names begin with its own, and timeline.go belongs to bench. flags.go and
-// requirements.go hold the shared flags, copy.go the copying that cat and proxy share,
-// and output.go and table.go the printing.
+// requirements.go hold the shared flags, and mistakes.go says what is wrong with them.
+// copy.go has the copying that cat and proxy share, and output.go and table.go the printing.
 //
 // Locks: pingCommand.mu is the only one. It guards the report during a dial.
 //
@@ -57,6 +57,7 @@ when it is interrupted before it has finished.`,
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
+	root.SetFlagErrorFunc(suggestFlag)
 	root.AddCommand(
 		newCat(),
 		newBench(),

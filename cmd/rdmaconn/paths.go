@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	dialing "github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/pathsel"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -40,7 +41,7 @@ connection, and names its other addresses. Towards any other, latency is unknown
 		RunE: p.run,
 	}
 	p.addNetwork(cmd)
-	p.addPath(cmd)
+	p.addPath(cmd, providers)
 	addChoice(cmd, &p.probe, "probe", "", "what to measure; auto is what a dial would",
 		"auto", "latency", "bandwidth", "none")
 	cmd.Flags().BoolVar(&p.json, "json", false, "print the report as JSON")
@@ -72,6 +73,9 @@ func (p *pathsCommand) run(cmd *cobra.Command, args []string) error {
 		d.err = err
 	} else {
 		d.decide(paths)
+		if d.err == nil {
+			d.err = reportMistakes(cmd, dialing.UnknownKinds(d.need.Prefer.Survive, paths))
+		}
 	}
 
 	var err error

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	dialing "github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/pathsel"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -22,6 +23,8 @@ type requirementFlags struct {
 	advertise conn.Advertise
 	// terms are the requirements so far, as text.
 	terms []string
+	// report takes the mistakes that only the paths can show.
+	report func([]dialing.Mistake) error
 }
 
 // dialOnly annotates the flags that do not apply to a listener.
@@ -65,6 +68,7 @@ func addDialFunc(cmd *cobra.Command, name, kind, usage string, set func(string) 
 }
 
 func (r *requirementFlags) add(cmd *cobra.Command) {
+	r.report = func(mistakes []dialing.Mistake) error { return reportMistakes(cmd, mistakes) }
 	r.addRequirements(cmd)
 	r.addConfig(cmd)
 }
@@ -77,11 +81,12 @@ func (r *requirementFlags) addRequirements(cmd *cobra.Command) {
 	term("max-latency", "time", "require a round trip of at most this, such as 20us")
 	term("min-bandwidth", "rate", "require at least this bandwidth each way, such as 25Gbps")
 	term("min-mtu", "bytes", "require packets with at least this payload")
-	term("survive", "kinds", "outlive one failure of each kind: port, device, switch or a label's")
+	term("survive", "kinds", "outlive one failure of each kind: port, device, cable, switch or a label's")
 	term("service-rate", "rate", "cap the connection at this rate, each way")
 	term("prefer", "figure", "rank paths by latency, bandwidth or mtu")
 	term("prefer-survive", "kinds", "like --survive, but only as far as the paths allow")
-	stripe := term("stripe", "bool", "send on every acceptable path that has ports of its own")
+	term("prefer-numa", "node", "rank the adapters on this NUMA node first")
+	stripe := term("stripe", "bool", "send on further acceptable paths, as long as they add bandwidth")
 	stripe.NoOptDefVal = strconv.FormatBool(true)
 	addDialFunc(cmd, "require", "text",
 		`several requirements at once, such as "latency<=20us survive=port"`, r.require)
@@ -168,7 +173,7 @@ func (r *requirementFlags) require(terms string) (err error) {
 	if r.need != (qos.Requirements{}) {
 		r.terms = append(r.terms, terms)
 	}
-	r.need, err = qos.ParseRequirements(strings.Join(r.terms, " "))
+	r.need, err = qos.ParseRequirements(strings.Join(r.terms, "\n"))
 	return err
 }
 
@@ -178,5 +183,5 @@ func (r *requirementFlags) pathSource() conn.PathSource {
 	if r.need == (qos.Requirements{}) && len(r.config.Addrs) == 0 && r.config.FlowLabels == 0 {
 		return nil
 	}
-	return r.config.Require(r.need)
+	return &checkedSource{r.config.Require(r.need), r.need.Prefer.Survive, r.report}
 }

@@ -28,6 +28,7 @@
 //   - multipath.go opens a stream over several paths, and redial.go replaces the
 //     paths that it loses.
 //   - errors.go ranks the failures, and describe.go words them.
+//   - labels.go finds the kinds of failure domain, and the interfaces in labels, that name nothing.
 //
 // # Locks and goroutines
 //
