@@ -34,9 +34,20 @@ func Isolate(tb testing.TB, options ...Option) bool {
 	for _, path := range []string{dir, filepath.Dir(dir)} {
 		require.NoError(tb, os.Chmod(path, 0o755)) // for a role that runs as nobody
 	}
+	return Host.enterIsolated(tb, append(options, Env("LAB_DIR", dir)))
+}
+
+// IsolateInGuest is [Isolate] on the kernel of guest n, which has kinds of interface
+// that the host's may lack, such as bonds and VLANs.
+func IsolateInGuest(tb testing.TB, n int, options ...Option) bool {
+	tb.Helper()
+	return isolated() || Guest(tb, n).enterIsolated(tb, options)
+}
+
+func (m Machine) enterIsolated(tb testing.TB, options []Option) bool {
+	tb.Helper()
 	unshare := Wrap("unshare --net --pid --fork --kill-child --mount-proc bash -c " + Quote(isolateScript) + " -")
-	options = append(options, Env(isolatedVariable, 1), Env("LAB_DIR", dir), Env("LAB_GUESTS", 0), unshare)
-	return Host.Enter(tb, options...)
+	return m.Enter(tb, append(options, Env(isolatedVariable, 1), Env("LAB_GUESTS", 0), unshare)...)
 }
 
 func isolated() bool { return os.Getenv(isolatedVariable) != "" }

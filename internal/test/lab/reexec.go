@@ -21,6 +21,7 @@ type launch struct {
 	setup   []string // lines to run first
 	wrapper string   // what executes the test
 	args    string
+	output  *string
 }
 
 // Env sets an environment variable, as fmt.Sprint prints value. It is how a role
@@ -34,6 +35,17 @@ func Args(args string) Option { return func(l *launch) { l.args += " " + args } 
 
 // Wrap runs the test through a command that ends by executing its arguments.
 func Wrap(command string) Option { return func(l *launch) { l.wrapper = command + " " + l.wrapper } }
+
+// KeepOutput has [Machine.Enter] store all that the test printed on the machine.
+func KeepOutput(output *string) Option { return func(l *launch) { l.output = output } }
+
+func newLaunch(options ...Option) launch {
+	var l launch
+	for _, option := range options {
+		option(&l)
+	}
+	return l
+}
 
 // Unprivileged runs the test as nobody, with a limit in bytes on locked memory.
 func Unprivileged(memlock int) Option {
@@ -88,6 +100,9 @@ func (m Machine) Enter(tb testing.TB, options ...Option) bool {
 	err := p.Exit(timeLeft(tb) + 15*time.Second)
 	out := p.Output()
 	p.shown = true
+	if kept := newLaunch(options...).output; kept != nil {
+		*kept = out
+	}
 	if b, ok := tb.(*testing.B); ok && err == nil {
 		fmt.Print(out)             // a benchmark's log is cut short, and benchstat reads these lines
 		b.ReportMetric(0, "ns/op") // the time of the move means nothing
@@ -120,10 +135,7 @@ func timeLeft(tb testing.TB) time.Duration {
 //	server.WaitFor("listening")
 func (m Machine) Spawn(tb testing.TB, role string, options ...Option) *Process {
 	tb.Helper()
-	var l launch
-	for _, option := range append([]Option{Env(roleVariable, role)}, options...) {
-		option(&l)
-	}
+	l := newLaunch(append([]Option{Env(roleVariable, role)}, options...)...)
 	binary := os.Getenv("LAB_BINARY")
 	if binary == "" {
 		binary = os.Args[0]
