@@ -70,13 +70,25 @@ type flowModel struct {
 	networks [2]*network
 	// failures holds the components that may be lost.
 	failures *domains
+	// failureLoads holds each candidate's components, as a column of a packing.
+	failureLoads [][]load
 	// steps measures the work that has been done.
 	steps int
 }
 
 // newFlowModel takes candidates that each carry something.
 func newFlowModel(cs []*candidate, failures *domains) *flowModel {
-	return &flowModel{cs: cs, networks: [2]*network{newNetwork(cs, false), newNetwork(cs, true)}, failures: failures}
+	m := &flowModel{cs: cs, networks: [2]*network{newNetwork(cs, false), newNetwork(cs, true)}, failures: failures}
+	m.failureLoads = make([][]load, len(cs))
+	all := make([]load, 0, len(failures.ids))
+	for i, c := range cs {
+		start := len(all)
+		for _, id := range failures.componentsOf(c) {
+			all = append(all, load{id, 1})
+		}
+		m.failureLoads[i] = all[start:]
+	}
+	return m
 }
 
 // A scenario is one direction of traffic, after the loss of at most one component.
@@ -93,6 +105,8 @@ type flow struct {
 	scenario
 	rate        qos.Rate
 	bottlenecks []bottleneck
+	// own holds the paths' own limits that are bottlenecks too.
+	own []qos.Figure[qos.Rate]
 }
 
 // A bottleneck is a link, and how much a flow grows with its capacity.
@@ -149,19 +163,27 @@ func (m *flowModel) survivingRoutes(set []int, sc scenario) []*route {
 }
 
 func (m *flowModel) flow(set []int, sc scenario) flow {
-	p, links := sc.newPacking(m.survivingRoutes(set, sc))
-	return m.newFlow(sc, p.solve(math.MaxInt), links)
+	routes := m.survivingRoutes(set, sc)
+	p, links := sc.newPacking(routes, len(routes))
+	solved := p.solve(math.MaxInt)
+	f := m.newFlow(sc, solved, links)
+	for i, r := range routes {
+		if r.own.Known() && solved.prices[p.columns[i][0].row] > 0 {
+			f.own = append(f.own, r.own)
+		}
+	}
+	return f
 }
 
 // stepsPerPacking is the cost of setting up a packing, in steps of solving it.
-const stepsPerPacking = 500
+const stepsPerPacking = 2000
 
 // newFlow interprets the solution of a packing whose first rows stand for links.
 func (m *flowModel) newFlow(sc scenario, s solution, links []int32) flow {
 	m.steps += stepsPerPacking + s.steps
 	f := flow{scenario: sc, rate: wholeRate(s.total)}
 	for row, link := range links {
-		if price := s.prices[row]; price > 0 {
+		if price := s.prices[row]; price > 0 && link != ownRow {
 			f.bottlenecks = append(f.bottlenecks, bottleneck{link, price})
 		}
 	}
@@ -185,10 +207,15 @@ func worst(flows []flow) flow {
 // describe names what limits f. The bandwidth has the source of the first bottleneck.
 func (m *flowModel) describe(f flow) Capacity {
 	var c Capacity
-	var source qos.Source
 	for _, b := range f.bottlenecks {
 		c.Bottlenecks = append(c.Bottlenecks, f.links[b.link])
-		source = cmp.Or(source, f.links[b.link].Rate.Source)
+	}
+	for _, rate := range f.own {
+		c.Bottlenecks = append(c.Bottlenecks, provider.Limit{Return: f.back, Rate: rate})
+	}
+	var source qos.Source
+	for _, l := range c.Bottlenecks {
+		source = cmp.Or(source, l.Rate.Source)
 	}
 	if len(m.cs) > 0 {
 		source = cmp.Or(source, m.cs[0].path.Bandwidth.Source)

@@ -55,9 +55,11 @@ func newDomains(set qos.Domains, paths []provider.Path) *domains {
 			continue
 		}
 		d.required |= cmp.Or(labelled&ends, fabric)
-		// A fabric that reports its switches includes those at both ends.
+		// A fabric that reports its switches includes those at both ends. Its cables do not
+		// stand in for labels, by which an operator may mean something else, such as a duct.
 		for i, known := range d.known {
-			if known&fabric != 0 {
+			tracedCables := kind == qos.Cable && len(paths[i].Limits) > 0
+			if known&fabric != 0 && !tracedCables {
 				d.known[i] |= ends
 			}
 		}

@@ -20,6 +20,8 @@ type NoPathError struct {
 	// Shared are the components, of the kinds to survive, that all the otherwise
 	// acceptable paths depend on.
 	Shared []qos.Component
+	// Bottlenecks are the links that keep the paths together from having MinBandwidth.
+	Bottlenecks []provider.Limit
 	// Reason says why no combination of paths would do, if any was tried.
 	Reason string
 }
@@ -127,7 +129,8 @@ func (s *selection) misses(c *candidate) []Miss {
 	switch {
 	case c.missed&minBandwidth == 0:
 	case p.Bandwidth.Known():
-		add("MinBandwidth", "%v is %v under %v", p.Bandwidth, need.MinBandwidth-p.Bandwidth.Value, need.MinBandwidth)
+		bandwidth := bandwidthOf(p)
+		add("MinBandwidth", "%v is %v under %v", bandwidth, need.MinBandwidth-bandwidth.Value, need.MinBandwidth)
 	default:
 		add("MinBandwidth", "the bandwidth is unknown; measure or configure it")
 	}
@@ -179,7 +182,7 @@ func (s *selection) noPathError() *NoPathError {
 	if fit := s.acceptable(0); len(fit) > 0 {
 		reasons = append(reasons, s.explainNoPair(e, fit))
 	}
-	if reason := s.noSumReason(); reason != "" {
+	if reason := s.explainShortfall(e); reason != "" {
 		reasons = append(reasons, reason)
 	}
 	e.Reason = strings.Join(reasons, "; ")
@@ -208,19 +211,38 @@ func (s *selection) explainNoPair(e *NoPathError, fit []*candidate) string {
 	return reason
 }
 
-// noSumReason returns why no set of paths adds up to MinBandwidth, or "" if that is
-// not the problem.
-func (s *selection) noSumReason() string {
+// maxBottlenecks is the most bottlenecks that an error's text names.
+const maxBottlenecks = 4
+
+// explainShortfall returns why no set of paths has MinBandwidth, or "" if that is not the
+// problem. It also fills in e.Bottlenecks.
+func (s *selection) explainShortfall(e *NoPathError) string {
+	short := s.shortfall
 	onlyTooNarrow := slices.ContainsFunc(s.ranked, func(c *candidate) bool { return c.missed == minBandwidth })
-	switch {
-	case s.hitStepLimit:
-		return fmt.Sprintf("the search for paths that add up stopped at its limit, having found %v", s.bestSum)
-	case !onlyTooNarrow || s.bestSum <= 0:
+	if short == nil || (!onlyTooNarrow && !short.gaveUp) {
 		return ""
-	case s.mustSurvive():
-		return fmt.Sprintf("disjoint paths add up to %v after a failure", s.bestSum)
 	}
-	return fmt.Sprintf("paths with ports of their own add up to %v", s.bestSum)
+	e.Bottlenecks = short.Bottlenecks
+	var b strings.Builder
+	switch {
+	case short.gaveUp:
+		b.WriteString("the search gave up at its limit of steps; the best paths that it found add up to ")
+	case short.ofAll:
+		b.WriteString("the paths add up to at most ")
+	default:
+		fmt.Fprintf(&b, "no %d or fewer paths have it; the best that were found add up to ", maxChosen)
+	}
+	b.WriteString(short.Bandwidth.Value.String())
+	if short.Lost != (qos.Component{}) {
+		fmt.Fprintf(&b, " after a failure of %v", short.Lost)
+	}
+	if n := len(short.Bottlenecks); n > 0 {
+		b.WriteString(", limited by " + join(short.Bottlenecks[:min(n, maxBottlenecks)], ", "))
+	}
+	if more := len(short.Bottlenecks) - maxBottlenecks; more > 0 {
+		fmt.Fprintf(&b, " and %d more", more)
+	}
+	return b.String()
 }
 
 func noPairReason(fit int, shared []qos.Component) string {

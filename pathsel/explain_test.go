@@ -47,8 +47,8 @@ func TestSelectSaysWhyNot(t *testing.T) {
 		{pair(leaf, leaf), "survive=rack", "its rack is unknown"},
 		{pair(gateway("g1"), gateway("g2")), "survive=switch", "its switch is unknown"},
 		{pair(power(qos.Local, "a"), power(qos.Remote, "b")), "survive=power", "its remote power is unknown"},
-		{pair(leaf, leaf), "bw>=3G", "add up to 2Gbps"},
-		{pair(leaf, leaf), "bw>=2G survive=port", "add up to 1Gbps after a failure"},
+		{pair(leaf, leaf), "bw>=3G", `add up to at most 2Gbps, limited by local port "a", local port "b"`},
+		{pair(leaf, leaf), "bw>=2G survive=port", `add up to at most 1Gbps after a failure of local port "a"`},
 		{twoHosts, "survive=port", "another listener"},
 		{oneClass, "class=bulk", "found for QoS class 0, not 2"},
 	} {

@@ -20,8 +20,8 @@ const (
 )
 
 // Rank returns the paths that each meet need's limits, the best first. Those known to
-// be reachable come first. Ties are decided by need.Prefer.Best, then by the other
-// figures, then by the order given. Rank ignores Survive.
+// be reachable come first. Ties are decided by need.Prefer.Near, then by Prefer.Best,
+// then by the other figures, then by the order given. Rank ignores Survive.
 func Rank(paths []provider.Path, need qos.Requirements) []provider.Path {
 	var fit []provider.Path
 	for _, c := range rank(paths, need) {
@@ -37,10 +37,11 @@ func Rank(paths []provider.Path, need qos.Requirements) []provider.Path {
 //   - the best path that meets need's limits; or
 //   - with Survive, the best pair that is known to share nothing of those kinds; or
 //   - with Prefer.Survive, the pair that shares the least of those kinds; or
-//   - if none of those has MinBandwidth, the fewest paths that add up to it
-//     and share no port. With Survive, the sum leaves out the fastest of them.
+//   - if none of those has MinBandwidth, the fewest paths that have it together, by
+//     [CapacityOf]. Paths that have no Limits must share no port, and nothing of the
+//     kinds in Survive.
 //
-// Prefer.Stripe adds further paths that share no port, up to 8 in all.
+// Prefer.Stripe adds further paths that add bandwidth, up to 8 in all.
 //
 // Each path's Need is set to need, so that [Use] applies its class, service rate and
 // redundancy. If nothing fits, the error is a [*NoPathError].
@@ -89,7 +90,7 @@ type candidate struct {
 	order  int
 	missed limit
 	// score is compared element by element. Lower is better.
-	score [4]int64
+	score [5]int64
 }
 
 func unreachable(p *provider.Path) bool { return p.Reachable.Known() && !p.Reachable.Value }
@@ -102,7 +103,7 @@ func missedBy(p *provider.Path, need *qos.Requirements) (missed limit) {
 	}
 	miss(reachability, unreachable(p))
 	miss(maxLatency, need.MaxLatency > 0 && (!p.Latency.Known() || p.Latency.Value > need.MaxLatency))
-	miss(minBandwidth, need.MinBandwidth > 0 && (!p.Bandwidth.Known() || p.Bandwidth.Value < need.MinBandwidth))
+	miss(minBandwidth, need.MinBandwidth > 0 && (!p.Bandwidth.Known() || bandwidthOf(p).Value < need.MinBandwidth))
 	miss(minMTU, need.MinMTU > 0 && (!p.MTU.Known() || p.MTU.Value < need.MinMTU))
 	// An InfiniBand path's service level was fixed by the class that it was listed for.
 	miss(class, need.Class != qos.DefaultClass && p.InfiniBand != nil && p.InfiniBand.QoSClass != need.Class.QoSClass())
@@ -120,7 +121,9 @@ func goal(need qos.Requirements) qos.Goal {
 	return qos.Bandwidth
 }
 
-func scoreOf(p *provider.Path, best qos.Goal) [4]int64 {
+func isNear(p *provider.Path, node qos.NUMANode) bool { return node.Known() && p.NUMANode == node }
+
+func scoreOf(p *provider.Path, best qos.Goal, node qos.NUMANode) [5]int64 {
 	orWorst := func(known bool, value int64) int64 {
 		if known {
 			return value
@@ -128,17 +131,18 @@ func scoreOf(p *provider.Path, best qos.Goal) [4]int64 {
 		return math.MaxInt64
 	}
 	reached := orWorst(p.Reachable.Known() && p.Reachable.Value, 0)
+	near := orWorst(isNear(p, node), 0)
 	latency := orWorst(p.Latency.Known(), int64(p.Latency.Value))
-	bandwidth := orWorst(p.Bandwidth.Known(), -int64(p.Bandwidth.Value))
+	bandwidth := orWorst(p.Bandwidth.Known(), -int64(bandwidthOf(p).Value))
 	mtu := orWorst(p.MTU.Known(), -int64(p.MTU.Value))
 	// MTU never breaks a tie, because a software back end's MTU says little about its speed.
 	switch best {
 	case qos.Latency:
-		return [4]int64{reached, latency, bandwidth}
+		return [5]int64{reached, near, latency, bandwidth}
 	case qos.MTU:
-		return [4]int64{reached, mtu, bandwidth, latency}
+		return [5]int64{reached, near, mtu, bandwidth, latency}
 	}
-	return [4]int64{reached, bandwidth, latency}
+	return [5]int64{reached, near, bandwidth, latency}
 }
 
 // rank returns a candidate for every path, acceptable or not, the best first.
@@ -148,7 +152,7 @@ func rank(paths []provider.Path, need qos.Requirements) []*candidate {
 	best := goal(need)
 	for i := range paths {
 		p := &paths[i]
-		all[i] = candidate{path: p, order: i, missed: missedBy(p, &need), score: scoreOf(p, best)}
+		all[i] = candidate{path: p, order: i, missed: missedBy(p, &need), score: scoreOf(p, best, need.Prefer.Near)}
 		ranked[i] = &all[i]
 	}
 	slices.SortFunc(ranked, func(a, b *candidate) int {
@@ -167,12 +171,10 @@ type selection struct {
 	paths  []provider.Path
 	need   qos.Requirements
 	ranked []*candidate
-	// disjoint holds the kinds of failure domain that the chosen paths must not share.
+	// disjoint holds the kinds of failure domain that the chosen paths must survive.
 	disjoint *domains
-	// bestSum is the highest total bandwidth that combineBandwidth found.
-	bestSum qos.Rate
-	// hitStepLimit means that combineBandwidth stopped after maxSteps.
-	hitStepLimit bool
+	// shortfall says why combineBandwidth found no set, if it looked for one.
+	shortfall *shortfall
 }
 
 func newSelection(paths []provider.Path, need qos.Requirements) *selection {

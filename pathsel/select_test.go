@@ -55,11 +55,11 @@ func TestSelectLimits(t *testing.T) {
 	require.ErrorContains(t, err, "and 4080 more")
 	assert.Less(t, len(err.Error()), 4096)
 
-	// Seven ports at one end cannot give eight paths, but the search stops before it has proved that.
+	// Seven ports at one end cannot give eight paths.
 	var mesh []provider.Path
 	for i := range 7 * 40 {
 		mesh = append(mesh, rail(fmt.Sprint(i%7), fmt.Sprint(i/7), us, qos.Gbps))
 	}
 	_, err = pathsel.Select(mesh, parse(t, "bw>=8G"))
-	require.ErrorContains(t, err, "stopped at its limit, having found 7Gbps")
+	require.ErrorContains(t, err, "add up to at most 7Gbps")
 }

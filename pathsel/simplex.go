@@ -17,11 +17,15 @@ type load struct {
 type packing struct {
 	capacities []float64
 	columns    [][]load
+	// enough, if not zero, is a total at which solve may stop.
+	enough float64
 }
 
 // A solution is the result of a packing.
 type solution struct {
 	total float64
+	// optimal means that no greater total exists.
+	optimal bool
 	// prices says for each row how much total grows with its capacity. The rows that
 	// have a price are the bottlenecks.
 	prices []float64
@@ -52,7 +56,6 @@ type simplex struct {
 }
 
 // solve returns the best solution, or the one that it has reached after about maxSteps.
-// Every column must have a load.
 func (p packing) solve(maxSteps int) solution {
 	rows := len(p.capacities)
 	s := simplex{packing: p, basis: make([]int, rows), values: slices.Clone(p.capacities)}
@@ -61,9 +64,10 @@ func (p packing) solve(maxSteps int) solution {
 		s.basis[row] = len(p.columns) + row
 	}
 	change := make([]float64, rows)
-	for pivots := 0; s.steps < maxSteps; pivots++ {
+	for pivots := 0; s.steps < maxSteps && (p.enough == 0 || s.total < p.enough); pivots++ {
 		variable, profit := s.entering(pivots < greedyPivots)
 		if variable < 0 {
+			s.optimal = true
 			break
 		}
 		s.express(variable, change)

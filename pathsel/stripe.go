@@ -2,128 +2,180 @@ package pathsel
 
 import (
 	"cmp"
-	"fmt"
-	"math"
+	"encoding/binary"
 	"slices"
 
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// maxSteps bounds the search for paths that add up to a bandwidth, which can take
-// exponential time. Hosts with eight ports each need far fewer steps.
-const maxSteps = 1 << 18
-
-// stripeable returns the candidates that can carry a share of the traffic, and
-// the kinds that two of them must not have in common.
-func (s *selection) stripeable() ([]*candidate, *domains) {
-	disjoint := newDomains(s.need.Survive.And(qos.Port), s.paths)
-	hasUnknown := func(c *candidate) bool { return disjoint.unknown(c) != 0 }
-	return slices.DeleteFunc(s.acceptable(minBandwidth), hasUnknown), disjoint
+// A shortfall says why no set of paths has MinBandwidth.
+type shortfall struct {
+	Capacity
+	// ofAll means that Capacity is that of all the paths together. Otherwise it is that of
+	// the best set that was found.
+	ofAll bool
+	// gaveUp means that the search stopped at its limit, so a set may exist.
+	gaveUp bool
 }
 
-// addStripes adds to set, in order of rank, each path that shares no port with those in it.
+// stripeRules say which candidates may carry a share of the traffic, and with which others.
+type stripeRules struct {
+	// exclusive holds the ports, and the components of the kinds to survive.
+	exclusive *domains
+	// hasLimits says, by order, whether it is known how much of its links a path needs.
+	hasLimits []bool
+}
+
+// stripeable returns the candidates that can carry a share of the traffic, by rank.
+func (s *selection) stripeable() ([]*candidate, stripeRules) {
+	r := stripeRules{newDomains(s.need.Survive.And(qos.Port), s.paths), make([]bool, len(s.paths))}
+	for i := range s.paths {
+		r.hasLimits[i] = len(s.paths[i].Limits) > 0 && carries(&s.paths[i])
+	}
+	hasUnknown := func(c *candidate) bool { return r.exclusive.unknown(c) != 0 }
+	return slices.DeleteFunc(s.acceptable(minBandwidth), hasUnknown), r
+}
+
+// compatible reports whether a and b may be in one set. A path without limits shares no
+// port, and nothing of the kinds to survive.
+func (r stripeRules) compatible(a, b *candidate) bool {
+	if !maybeSameListener(a.path, b.path) {
+		return false
+	}
+	if r.hasLimits[a.order] && r.hasLimits[b.order] {
+		return true
+	}
+	ofB := r.exclusive.componentsOf(b)
+	return !slices.ContainsFunc(r.exclusive.componentsOf(a), func(id int32) bool { return slices.Contains(ofB, id) })
+}
+
+func carrying(cs []*candidate) []*candidate {
+	return slices.DeleteFunc(slices.Clone(cs), func(c *candidate) bool { return !carries(c.path) })
+}
+
+// leastShare is the part of its own bandwidth that a further path must add. Less than that
+// may be only the difference between two measurements of one link.
+const leastShare = 0.1
+
+// addStripes adds to set, in order of rank, the paths that add all their bandwidth, and
+// then those that add some. A path of unknown bandwidth needs ports of its own.
 func (s *selection) addStripes(set []*candidate) []*candidate {
-	others, disjoint := s.stripeable()
-	set = slices.Clone(set)
-	for _, c := range others {
-		conflicts := func(in *candidate) bool {
-			return disjoint.unknown(in) != 0 ||
-				!maybeSameListener(in.path, c.path) ||
-				disjoint.shared(in.path.Components, c.path) != nil
+	others, rules := s.stripeable()
+	if slices.ContainsFunc(set, func(c *candidate) bool { return rules.exclusive.unknown(c) != 0 }) {
+		return set
+	}
+	m := newFlowModel(carrying(others), newDomains("", s.paths))
+	index := make(map[*candidate]int, len(m.cs))
+	var members []int // those of set that carry something
+	for i, c := range m.cs {
+		index[c] = i
+		if slices.Contains(set, c) {
+			members = append(members, i)
 		}
-		if len(set) < maxChosen && !slices.ContainsFunc(set, conflicts) {
+	}
+	set = slices.Clone(set)
+	for _, share := range []float64{1, leastShare} {
+		adds := m.addsShare(members, share)
+		for _, c := range others {
+			conflicts := func(in *candidate) bool { return in == c || !rules.compatible(in, c) }
+			if len(set) == maxChosen || slices.ContainsFunc(set, conflicts) {
+				continue
+			}
+			if i, known := index[c]; known {
+				if !adds(i) {
+					continue
+				}
+				members = append(members, i)
+				adds = m.addsShare(members, share)
+			}
 			set = append(set, c)
 		}
 	}
 	return set
 }
 
-// combineBandwidth returns the fewest paths that have MinBandwidth together, or nil.
+// addsShare returns a function that reports whether a candidate adds at least a share of
+// its bandwidth to that of set.
+func (m *flowModel) addsShare(set []int, share float64) func(i int) bool {
+	flows := m.flows(set)
+	prices := [][]float64{flows[0].prices(), flows[1].prices()}
+	return func(i int) bool {
+		want := float64(worst(flows).rate) + share*float64(bandwidthOf(m.cs[i].path).Value)
+		for d, f := range flows {
+			if float64(f.rate)+m.gain(i, f.scenario, prices[d])+1 < want {
+				return false
+			}
+		}
+		return float64(worst(m.flows(append(slices.Clip(set), i))).rate) >= want
+	}
+}
+
+// combineBandwidth returns the fewest paths that have MinBandwidth together, by rank. If
+// it finds none, it sets s.shortfall.
 func (s *selection) combineBandwidth() []*candidate {
-	cs, disjoint := s.stripeable()
-	cs = slices.DeleteFunc(cs, func(c *candidate) bool {
-		return !c.path.Bandwidth.Known() || c.path.Bandwidth.Value <= 0
-	})
+	cs, rules := s.stripeable()
+	cs = carrying(cs)
+	if len(cs) == 0 {
+		return nil
+	}
 	slices.SortStableFunc(cs, func(a, b *candidate) int {
-		return cmp.Compare(b.path.Bandwidth.Value, a.path.Bandwidth.Value)
+		return cmp.Compare(bandwidthOf(b.path).Value, bandwidthOf(a.path).Value)
 	})
-	cs = withoutDuplicates(cs, disjoint)
+	search := setSearch{flowModel: newFlowModel(cs, s.disjoint), compatible: rules.compatible}
+	search.target = s.need.MinBandwidth
+	all := search.distinct(rules, s.need.Prefer.Near)
+	if ceiling := search.ceiling(all); ceiling.rate < search.target {
+		s.shortfall = &shortfall{Capacity: search.describe(ceiling), ofAll: true}
+		return nil
+	}
 
-	search := sumSearch{
-		selection:      s,
-		cs:             cs,
-		index:          newComponentIndex(cs, disjoint),
-		otherListeners: otherListeners(cs),
-		stepsLeft:      maxSteps,
+	var found []int
+	near := slices.DeleteFunc(slices.Clone(all), func(i int) bool { return !isNear(cs[i].path, s.need.Prefer.Near) })
+	if len(near) > 0 && len(near) < len(all) {
+		found = search.find(near)
 	}
-	all := fullBitset(len(cs))
-	for size := 2; size <= min(maxChosen, len(cs)); size++ {
-		set := search.extend(nil, 0, slices.Clone(all), size)
-		if set != nil {
-			slices.SortFunc(set, func(a, b *candidate) int {
-				return slices.Index(s.ranked, a) - slices.Index(s.ranked, b)
-			})
-			return set
-		}
+	if found == nil {
+		found = search.find(all)
 	}
-	return nil
+	if found == nil {
+		s.shortfall = &shortfall{Capacity: search.describe(search.greedyBest(all)), gaveUp: search.gaveUp}
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(s.ranked), func(c *candidate) bool {
+		return !slices.ContainsFunc(found, func(i int) bool { return cs[i] == c })
+	})
 }
 
-// withoutDuplicates keeps only the first of the candidates that have the same listener
-// and components.
-func withoutDuplicates(cs []*candidate, d *domains) []*candidate {
-	seen := make(map[string]bool)
-	var distinct []*candidate
-	for _, c := range cs {
-		if key := fmt.Sprint(c.path.Listener, d.componentsOf(c)); !seen[key] {
-			seen[key] = true
-			distinct = append(distinct, c)
+// distinct returns the candidates, without those that can add nothing to an earlier one
+// because they have the same routes and failure domains, as paths to different LIDs often do.
+func (m *flowModel) distinct(rules stripeRules, near qos.NUMANode) []int {
+	type likeness struct {
+		forward, back   int32
+		listener        uint64
+		hasLimits, near bool
+		components      string
+	}
+	count := make(map[likeness]int)
+	var kept []int
+	var components []byte
+	for i, c := range m.cs {
+		components = components[:0]
+		for _, id := range rules.exclusive.componentsOf(c) {
+			components = binary.AppendVarint(components, int64(id))
+		}
+		forward, back := m.networks[0], m.networks[1]
+		key := likeness{
+			forward.routeOf[i], back.routeOf[i], c.path.Listener,
+			rules.hasLimits[c.order], isNear(c.path, near), string(components),
+		}
+		useful := 1
+		if key.hasLimits && (forward.route(i).own.Known() || back.route(i).own.Known()) {
+			useful = maxChosen // one path does not fill the route's links
+		}
+		if count[key] < useful {
+			count[key]++
+			kept = append(kept, i)
 		}
 	}
-	return distinct
-}
-
-// A sumSearch is a depth-first search for paths that add up to MinBandwidth. Its
-// candidates are sorted by bandwidth, the highest first.
-type sumSearch struct {
-	*selection
-	cs             []*candidate
-	index          *componentIndex
-	otherListeners func(uint64) bitset
-	stepsLeft      int
-}
-
-// extend adds up to room of the remaining candidates to set, whose bandwidth is sum. It
-// returns the first set that reaches MinBandwidth, or nil. It follows a branch that
-// cannot get there only if that may raise bestSum, which a NoPathError reports.
-func (s *sumSearch) extend(set []*candidate, sum qos.Rate, remaining bitset, room int) []*candidate {
-	s.bestSum = max(s.bestSum, sum)
-	if sum >= s.need.MinBandwidth {
-		return set
-	}
-	for i := remaining.first(); i >= 0 && room > 0; i = remaining.first() {
-		remaining.unset(i)
-		c := s.cs[i]
-		bandwidth := min(c.path.Bandwidth.Value, math.MaxInt64/maxChosen) // so that no sum overflows
-		if sum+bandwidth*qos.Rate(room) <= s.bestSum {
-			break
-		}
-		s.stepsLeft -= 1 + len(remaining)/8 // a step costs more with larger bitsets
-		if s.stepsLeft < 0 {
-			s.hitStepLimit = true
-			break
-		}
-		if len(set) == 0 && s.mustSurvive() {
-			bandwidth = 0 // in the worst case, the fastest path is the one that fails
-		}
-		rest := slices.Clone(remaining)
-		s.index.removeSharing(rest, i, 0)
-		if c.path.Listener != 0 {
-			remove(rest, s.otherListeners(c.path.Listener))
-		}
-		if found := s.extend(append(set, c), sum+bandwidth, rest, room-1); found != nil {
-			return found
-		}
-	}
-	return nil
+	return kept
 }

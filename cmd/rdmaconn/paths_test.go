@@ -44,6 +44,8 @@ Depend on:
   1: switch "rail1"
   1-3: remote port "b/sim0/1"
   1-3: remote device "b/sim0"
+  1: cable "a/sim0/1 - rail1:1"
+  1: cable "b/sim0/1 - rail1:2"
   2, 4, 9: local port "a/sim1/1"
   2, 4, 9: local device "a/sim1"
   3, 6-7: local port "a/sim2/1"
@@ -51,9 +53,13 @@ Depend on:
   4: switch "rail2"
   4-6: remote port "b/sim1/1"
   4-6: remote device "b/sim1"
+  4: cable "a/sim1/1 - rail2:1"
+  4: cable "b/sim1/1 - rail2:2"
   7: switch "rail3"
   7-9: remote port "b/sim2/1"
   7-9: remote device "b/sim2"
+  7: cable "a/sim2/1 - rail3:1"
+  7: cable "b/sim2/1 - rail3:2"
 
 Not chosen:
   1: MaxLatency: 2.01ms (measured) is 1.01ms over 1ms
@@ -61,7 +67,7 @@ Not chosen:
   7: Reachable: connect: peer unreachable
 
 Chosen: 4 (requirements: max-latency=1ms)
-Single points of failure: local port "a/sim1/1", local device "a/sim1", switch "rail2", remote port "b/sim1/1", remote device "b/sim1"
+Single points of failure: local port "a/sim1/1", local device "a/sim1", switch "rail2", remote port "b/sim1/1", remote device "b/sim1", cable "a/sim1/1 - rail2:1", cable "b/sim1/1 - rail2:2"
 `
 
 func TestPathsTable(t *testing.T) {

@@ -112,7 +112,7 @@ func edgesOf(p provider.Path) (edges []graphEdge) {
 	}
 	for _, c := range p.Components {
 		switch n := c.Identity(); {
-		case drawn[n]:
+		case drawn[n], c.Kind == qos.Cable && c.Side == qos.Fabric:
 		case c.Side == qos.Local:
 			edges = append(edges, graphEdge{n, local, edgeDepends})
 		case c.Side == qos.Remote:

@@ -60,6 +60,9 @@ func switches(p provider.Path, prefix string) (names []string) {
 func TestLabSelect(t *testing.T) {
 	onH1(t, func(t *testing.T, c *pathsel.Config) {
 		all := enumerate(t, c)
+		both := *c
+		both.Addrs = []netip.Addr{second}
+		ofBoth := enumerate(t, &both)
 
 		t.Run("MinBandwidth avoids the narrow link both ways", func(t *testing.T) {
 			need := qos.Requirements{MinBandwidth: 50 * qos.Gbps}
@@ -94,16 +97,47 @@ func TestLabSelect(t *testing.T) {
 		})
 
 		t.Run("two pairs can, but not their adapter", func(t *testing.T) {
-			both := *c
-			both.Addrs = []netip.Addr{second}
-			all := enumerate(t, &both)
-			pair, err := pathsel.Select(all, qos.Requirements{Survive: qos.Switch.And(qos.Port)})
+			pair, err := pathsel.Select(ofBoth, qos.Requirements{Survive: qos.Switch.And(qos.Port)})
 			require.NoError(t, err)
 			require.Len(t, pair, 2)
 			assert.ElementsMatch(t, []string{"leaf1", "leaf2", "leaf3", "leaf4", "spine1", "spine2"},
 				append(switches(pair[0], ""), switches(pair[1], "")...))
-			_, err = pathsel.Select(all, qos.Requirements{Survive: qos.Device})
+			_, err = pathsel.Select(ofBoth, qos.Requirements{Survive: qos.Device})
 			require.ErrorAs(t, err, new(*pathsel.NoPathError))
+		})
+
+		t.Run("a shared link counts once", func(t *testing.T) {
+			narrow := slices.DeleteFunc(slices.Clone(ofBoth), func(p provider.Path) bool {
+				return p.Remote.Addr() == first && slices.Contains(switches(p, "spine"), "spine1")
+			})
+			set, err := pathsel.Select(narrow, qos.Requirements{MinBandwidth: 125 * qos.Gbps})
+			require.NoError(t, err)
+			c, err := pathsel.CapacityOf(set, "")
+			require.NoError(t, err)
+			assert.Equal(t, qos.Figure[qos.Rate]{Value: 125 * qos.Gbps, Source: qos.Reported}, c.Bandwidth)
+			assert.False(t, c.SharingUnseen)
+
+			_, err = pathsel.Select(narrow, qos.Requirements{MinBandwidth: 126 * qos.Gbps})
+			require.Error(t, err)
+			assert.Regexp(t, `at most 125Gbps, .*cable "leaf3 \(\w+\):2 - spine2 \(\w+\):3" at 25Gbps`, err.Error())
+			_, err = pathsel.Select(all, qos.Requirements{MinBandwidth: 101 * qos.Gbps})
+			require.ErrorContains(t, err, "at most 100Gbps, limited by ")
+		})
+
+		t.Run("a cable has one name from either direction", func(t *testing.T) {
+			cables := make(map[string]bool)
+			for _, p := range ofBoth {
+				for _, c := range p.Components {
+					if c.Kind == qos.Cable {
+						cables[c.Name] = true
+					}
+				}
+			}
+			assert.Len(t, cables, 4+4*2, "one for each host's port, and from each leaf to each spine")
+			_, err := pathsel.Select(ofBoth, qos.Requirements{Survive: qos.Cable, MinBandwidth: 100 * qos.Gbps})
+			require.NoError(t, err)
+			_, err = pathsel.Select(all, qos.Requirements{Survive: qos.Cable})
+			require.ErrorContains(t, err, "every acceptable path depends on cable")
 		})
 
 		t.Run("each class gets its service level", func(t *testing.T) {

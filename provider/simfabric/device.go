@@ -2,8 +2,10 @@ package simfabric
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // A Device is an RDMA adapter.
@@ -15,6 +17,11 @@ type Device struct {
 	removed        bool
 	queuePairs     int // in use
 	queuePairLimit int // negative if there is none
+	node           qos.NUMANode
+	pcieRate       qos.Rate // zero if there is no limit
+	// sendingUntil and receivingUntil are when the PCIe link will have moved all that is
+	// queued in that direction.
+	sendingUntil, receivingUntil time.Duration
 }
 
 // AddDevice adds a device with no ports yet. A host's devices are named "sim0",
@@ -48,6 +55,29 @@ func (d *Device) setRemoved(removed bool) {
 			p.queueChange(verbs.Change{Kind: verbs.DeviceChanged, Down: removed})
 		}
 	})
+}
+
+// SetNUMANode sets the node that the device reports. By default it is unknown.
+func (d *Device) SetNUMANode(n qos.NUMANode) { d.host.f.locked(func() { d.node = n }) }
+
+// SetPCIeRate sets the rate that the device's ports have together in each direction, and
+// that its paths report. By default there is no such limit.
+func (d *Device) SetPCIeRate(r qos.Rate) {
+	checkRate(r)
+	d.host.f.change(func() {
+		d.pcieRate = r
+		d.host.queueChange(verbs.Change{Kind: verbs.PathChanged})
+	})
+}
+
+// crossPCIe queues a packet that has reached one direction of the PCIe link at the time
+// now. It returns when the packet has crossed.
+func (d *Device) crossPCIe(busyUntil *time.Duration, size int, now time.Duration) time.Duration {
+	if d.pcieRate == 0 {
+		return now
+	}
+	*busyUntil = max(*busyUntil, now) + sendTime(size, d.pcieRate)
+	return max(busyUntil.Truncate(sendGranularity), now)
 }
 
 // LimitQueuePairs makes the device refuse new queue pairs while it has n or

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
+	"github.com/rdmaconn/rdmaconn/internal/topology/links"
 	"github.com/rdmaconn/rdmaconn/internal/topology/sa"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
@@ -98,15 +99,16 @@ func onLink(a, b netip.Addr) bool {
 	return netip.PrefixFrom(a, bits).Contains(b)
 }
 
-func (s source) path(remote netip.AddrPort) provider.Path {
-	p := s.port.localPath()
+// path takes the lock.
+func (s source) path(remote netip.AddrPort) (p provider.Path) {
+	s.port.f.locked(func() { p = s.port.localPath() })
 	p.Local, p.Remote = s.addr, remote
 	return p
 }
 
 // localPath returns a path in which only the local end is filled in.
 func (p *Port) localPath() provider.Path {
-	path := provider.Path{Device: p.device.name, Port: p.number, Interface: p.iface}
+	path := provider.Path{Device: p.device.name, Port: p.number, Interface: p.iface, NUMANode: p.device.node}
 	if p.f.cfg.Kind == Ethernet {
 		path.Ethernet = &provider.EthernetPath{Ports: []string{p.iface}, FlowLabels: true}
 	}
@@ -171,7 +173,7 @@ func (s source) ethernetPaths(remote netip.AddrPort) (paths []provider.Path) {
 	for label := range uint32(labels) {
 		r := softib.Route{Addr: remote.Addr(), FlowLabel: label}
 		_, forward, _, ok := s.port.roundTrip(s.addr, r)
-		if slices.ContainsFunc(seen, func(links []*Direction) bool { return slices.Equal(links, forward) }) {
+		if slices.ContainsFunc(seen, func(route []*Direction) bool { return slices.Equal(route, forward) }) {
 			continue
 		}
 		seen = append(seen, forward)
@@ -199,14 +201,12 @@ func (s source) subnetPaths(ctx context.Context, q verbs.Query) ([]provider.Path
 		return nil, err
 	}
 	paths, err := client.Paths(ctx, s.path(q.Remote), s.port.saQuery(dst, q.Remote, q.Class))
-	for i, p := range paths {
-		// Names are unique here, and easier to read than GUIDs.
-		var switches []string
-		for _, hop := range slices.Concat(p.InfiniBand.Forward, p.InfiniBand.Return) {
-			switches = append(switches, hop.Name)
+	s.port.f.locked(func() {
+		for i, p := range paths {
+			// Names are unique here, and easier to read than the GUIDs that the client has used.
+			setLinks(&paths[i], s.port, dst, p.InfiniBand.Forward, p.InfiniBand.Return)
 		}
-		paths[i].Components = components(s.port, dst, switches)
-	}
+	})
 	return paths, verbs.AtStage(verbs.StageRoute, err)
 }
 
@@ -232,8 +232,8 @@ func (p *Port) checkPath(path provider.Path) error {
 	route := softib.Route{LocalLID: want.SourceLID, RemoteLID: want.DestinationLID}
 	_, forward, back, ok := p.roundTrip(path.Local, route)
 	sameHop := func(a, b provider.Hop) bool { return a.GUID == b.GUID && a.Out == b.Out }
-	same := func(listed []provider.Hop, links []*Direction) bool {
-		return listed == nil || slices.EqualFunc(listed, hops(links), sameHop)
+	same := func(listed []provider.Hop, route []*Direction) bool {
+		return listed == nil || slices.EqualFunc(listed, hops(route), sameHop)
 	}
 	if !ok || !same(want.Forward, forward) || !same(want.Return, back) {
 		return fmt.Errorf("%w: the routes between LIDs %d and %d have changed or gone; list the paths again",
@@ -261,15 +261,10 @@ func (p *Port) describe(source netip.Addr, r softib.Route) provider.Path {
 	dst, forward, back, ok := p.roundTrip(source, r)
 	path := p.localPath()
 	mtu, rate := p.link.mtu, p.link.rate
-	var switches []string
 	for _, d := range slices.Concat(forward, back) {
 		mtu = min(mtu, d.link.mtu)
 		rate = min(rate, d.link.rate)
-		if s, ok := d.to.(*Switch); ok {
-			switches = append(switches, s.name)
-		}
 	}
-	path.Components = components(p, dst, switches)
 	path.MTU = qos.Figure[int]{Value: mtu, Source: qos.Reported}
 	if ok {
 		path.Bandwidth = qos.Figure[qos.Rate]{Value: rate, Source: qos.Reported}
@@ -289,39 +284,55 @@ func (p *Port) describe(source netip.Addr, r softib.Route) provider.Path {
 			}
 		}
 	}
+	if ok {
+		setLinks(&path, p, dst, hops(forward), hops(back))
+	} else {
+		setLinks(&path, p, dst, nil, nil)
+	}
 	return path
 }
 
 // hops returns the switches between consecutive links. The result is never nil,
 // which would mean that the route is unknown.
-func hops(links []*Direction) []provider.Hop {
+func hops(route []*Direction) []provider.Hop {
 	list := []provider.Hop{}
-	for i := 1; i < len(links); i++ {
-		s := links[i].from.(*Switch)
+	for i := 1; i < len(route); i++ {
+		s := route[i].from.(*Switch)
 		list = append(list, provider.Hop{
 			GUID: s.guid, Name: s.name,
-			In: links[i-1].inPort, Out: links[i].outPort, Rate: links[i].link.rate,
+			In: route[i-1].inPort, Out: route[i].outPort, Rate: route[i].link.rate,
 		})
 	}
 	return list
 }
 
-// components lists what a path depends on. dst is nil if it is unknown.
-func components(src, dst *Port, switches []string) (list []qos.Component) {
-	add := func(kind qos.Domains, side qos.Side, name string) {
+// setLinks sets what a path depends on and what limits it. dst is nil if it is unknown,
+// and so are the routes.
+func setLinks(path *provider.Path, src, dst *Port, forward, back []provider.Hop) {
+	path.Components, path.Limits = nil, nil
+	add := func(kind qos.Domains, side qos.Side, name string) qos.Component {
 		c := qos.Component{Kind: kind, Side: side, Name: name, Source: qos.Reported}
-		if !slices.Contains(list, c) {
-			list = append(list, c)
+		if !slices.Contains(path.Components, c) {
+			path.Components = append(path.Components, c)
 		}
+		return c
 	}
-	add(qos.Port, qos.Local, src.String())
-	add(qos.Device, qos.Local, src.device.String())
-	for _, name := range switches {
-		add(qos.Switch, qos.Fabric, name)
+	local := links.End{Port: add(qos.Port, qos.Local, src.String()), Rate: src.link.rate}
+	localDevice := add(qos.Device, qos.Local, src.device.String())
+	for _, hop := range slices.Concat(forward, back) {
+		add(qos.Switch, qos.Fabric, hop.Name)
 	}
-	if dst != nil {
-		add(qos.Port, qos.Remote, dst.String())
-		add(qos.Device, qos.Remote, dst.device.String())
+	path.MiddleUnseen = forward == nil
+	if dst == nil {
+		return
 	}
-	return list
+	remote := links.End{Port: add(qos.Port, qos.Remote, dst.String()), Rate: dst.link.rate}
+	remoteDevice := add(qos.Device, qos.Remote, dst.device.String())
+	if forward == nil || src == dst {
+		return
+	}
+	name := func(hop provider.Hop) string { return hop.Name }
+	links.RoundTrip{Local: local, Remote: remote, Forward: forward, Return: back, SwitchName: name}.AddTo(path)
+	links.AddHostLink(path, localDevice, src.device.pcieRate)
+	links.AddHostLink(path, remoteDevice, dst.device.pcieRate)
 }

@@ -66,7 +66,7 @@ func (s *stack) Devices() (devices []provider.Device, err error) {
 	for _, p := range s.ports() {
 		devices = append(devices, provider.Device{
 			Name: p.device.name, Port: p.number, Interface: p.iface, Addrs: slices.Clone(p.addrs),
-			Up: p.link.carrier, MTU: p.link.mtu, Rate: p.link.rate,
+			Up: p.link.carrier, MTU: p.link.mtu, Rate: p.link.rate, NUMANode: p.device.node,
 		})
 	}
 	switch {

@@ -39,6 +39,8 @@ type packet struct {
 	seq uint64
 	// hash chooses among equal routes at the next switch.
 	hash int
+	// inDevice means that the packet has reached its port, and is crossing the PCIe link.
+	inDevice bool
 }
 
 // traffic holds the packets in flight, and the timer that moves them.
@@ -116,7 +118,10 @@ func (f *Fabric) now() time.Duration { return time.Since(f.start) }
 func (f *Fabric) launch(p *packet, at time.Duration) {
 	p.hash = f.routeHash(p.source, p.route)
 	f.record(p)
-	f.schedule(f.clone(p), at)
+	d := p.src.device
+	// A packet that a filter delays takes its turn now, so that it holds up no other.
+	now := min(at, f.now())
+	f.schedule(f.clone(p), at-now+d.crossPCIe(&d.sendingUntil, len(p.data), now))
 }
 
 // routeHash returns the number by which switches choose among equal routes. On
@@ -180,6 +185,10 @@ func (f *Fabric) forward(p *packet) bool {
 		p.via.counters.Blocked++
 		return false
 	case dst == nil: // No port has the address, so the packet is undeliverable.
+	case p.via.to == Node(dst) && dst.device.pcieRate != 0 && !p.inDevice:
+		p.inDevice = true
+		f.schedule(p, dst.device.crossPCIe(&dst.device.receivingUntil, len(p.data), p.due))
+		return true
 	case p.via.to == Node(dst):
 		return dst.receive(p)
 	default:

@@ -35,6 +35,25 @@ func TestPathHasRoutesFiguresAndComponents(t *testing.T) {
 			component(qos.Switch, qos.Fabric, "leaf2 (0x0000000000000005)"),
 			component(qos.Switch, qos.Fabric, "spine1 (0x0000000000000002)"),
 		}
+		const leaf0, leaf2 = "leaf0 (0x0000000000000003)", "leaf2 (0x0000000000000005)"
+		const spine0, spine1 = "spine0 (0x0000000000000001)", "spine1 (0x0000000000000002)"
+		for _, name := range []string{
+			"0x0000000000010000/1 - " + leaf0 + ":3", leaf0 + ":1 - " + spine0 + ":1", leaf2 + ":1 - " + spine0 + ":3",
+			"0x0000000000010005/1 - " + leaf2 + ":4", leaf2 + ":2 - " + spine1 + ":3", leaf0 + ":2 - " + spine1 + ":1",
+		} {
+			want.Components = append(want.Components, component(qos.Cable, qos.Fabric, name))
+		}
+		local, remote, cables := want.Components[0], want.Components[2], want.Components[8:]
+		want.Limits = []provider.Limit{
+			{Component: local, Rate: reported(100 * g)},
+			{Component: cables[1], From: leaf0, Rate: reported(100 * g)},
+			{Component: cables[2], From: spine0, Rate: reported(100 * g)},
+			{Component: remote, Rate: reported(100 * g)},
+			{Component: remote, Return: true, Rate: reported(100 * g)},
+			{Component: cables[4], Return: true, From: leaf2, Rate: reported(25 * g)},
+			{Component: cables[5], Return: true, From: spine1, Rate: reported(100 * g)},
+			{Component: local, Return: true, Rate: reported(100 * g)},
+		}
 		want.InfiniBand = &provider.InfiniBandPath{
 			SourceGID: hostGID(0), DestinationGID: hostGID(far), SourceLID: 1025, DestinationLID: 1034,
 			PartitionKey: 0xffff, MTU: 4096, Rate: 100 * g, PacketLifetime: 18,
@@ -81,7 +100,7 @@ func TestCallersComponentsAreKept(t *testing.T) {
 		paths, err := c.Paths(t.Context(), named, to(far))
 		require.NoError(t, err)
 		assert.Equal(t, named.Components[0], paths[0].Components[0])
-		assert.Len(t, paths[0].Components, 7)
+		assert.Len(t, paths[0].Components, 7+4)
 		assert.NotEqual(t, paths[0].Components, paths[1].Components)
 	})
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"unicode"
 
+	"github.com/rdmaconn/rdmaconn/internal/topology/links"
 	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -34,9 +35,18 @@ type port struct {
 // A route is the switches on the way to one LID, or the reason that they are unknown.
 type route struct {
 	hops []provider.Hop
-	// rate is that of the slowest link, or zero if that is unknown.
-	rate qos.Rate
-	err  error
+	// first is the speed of the sender's link, or zero if that is unknown.
+	first qos.Rate
+	err   error
+}
+
+// rate returns the speed of the slowest link, or zero if that is unknown.
+func (r route) rate() qos.Rate {
+	slowest := r.first
+	for _, h := range r.hops {
+		slowest = min(slowest, h.Rate)
+	}
+	return slowest
 }
 
 func newTracer(c *Client, first samad.PathRecord) *tracer {
@@ -54,14 +64,15 @@ func (t *tracer) describe(ctx context.Context, p *provider.Path) {
 	src, srcErr := t.node(ctx, t.first.SLID)
 	dst, dstErr := t.node(ctx, t.first.DLID)
 	err := cmp.Or(srcErr, dstErr)
+	var local, remote qos.Component
 	var forward, back route
 	if err == nil {
-		addEnd(p, qos.Local, src)
-		addEnd(p, qos.Remote, dst)
+		local, remote = addEnd(p, qos.Local, src), addEnd(p, qos.Remote, dst)
 		forward = t.route(ctx, src, dst, ib.DestinationLID)
 		back = t.route(ctx, dst, src, ib.SourceLID)
 		err = cmp.Or(forward.err, back.err)
 	}
+	p.MiddleUnseen = err != nil
 	if err != nil {
 		// List no switches, since a partial list could make paths look disjoint.
 		note := fmt.Sprintf("the switches are unknown, and the bandwidth is the forward route's: %v", err)
@@ -76,25 +87,39 @@ func (t *tracer) describe(ctx context.Context, p *provider.Path) {
 			p.Components = append(p.Components, c)
 		}
 	}
-	if slowest := min(forward.rate, back.rate); slowest > 0 {
+	if slowest := min(forward.rate(), back.rate()); slowest > 0 {
 		p.Bandwidth = reported(min(slowest, cmp.Or(ib.Rate, slowest)))
 	} else if src.LID != dst.LID {
 		p.Notes = append(p.Notes, "the bandwidth is the forward route's, since not every link's speed is known")
+	}
+	if src.LID != dst.LID {
+		links.RoundTrip{
+			Local: links.End{Port: local, Rate: forward.first}, Remote: links.End{Port: remote, Rate: back.first},
+			Forward: forward.hops, Return: back.hops, SwitchName: switchName,
+		}.AddTo(p)
 	}
 }
 
 // addEnd adds a port and its adapter to p's components, unless p names them
 // already. They are named by GUID, because the nodes of one card have different
-// descriptions.
-func addEnd(p *provider.Path, side qos.Side, n samad.NodeRecord) {
-	add := func(kind qos.Domains, name string) {
-		sameRole := func(c qos.Component) bool { return c.Kind == kind && c.Side == side }
-		if !slices.ContainsFunc(p.Components, sameRole) {
-			p.Components = append(p.Components, qos.Component{Kind: kind, Side: side, Name: name, Source: qos.Reported})
+// descriptions. It returns the port.
+func addEnd(p *provider.Path, side qos.Side, n samad.NodeRecord) qos.Component {
+	add := func(kind qos.Domains, name string) qos.Component {
+		c := qos.Component{Kind: kind, Side: side, Name: name, Source: qos.Reported}
+		named := slices.DeleteFunc(slices.Clone(p.Components), func(other qos.Component) bool {
+			return other.Kind != kind || other.Side != side
+		})
+		if len(named) == 0 {
+			p.Components = append(p.Components, c)
 		}
+		if len(named) == 1 { // a bond has several, and which of them this is cannot be told
+			return named[0]
+		}
+		return c
 	}
-	add(qos.Port, fmt.Sprintf("0x%016x/%d", n.NodeGUID, n.Port))
+	port := add(qos.Port, fmt.Sprintf("0x%016x/%d", n.NodeGUID, n.Port))
 	add(qos.Device, fmt.Sprintf("0x%016x", cmp.Or(n.SystemGUID, n.NodeGUID)))
+	return port
 }
 
 // switchName includes the GUID, since descriptions are often all the same.
@@ -124,13 +149,14 @@ func (t *tracer) route(ctx context.Context, src, dst samad.NodeRecord, dlid uint
 	key := [2]uint16{src.LID, dlid}
 	r, ok := t.routes[key]
 	if !ok {
-		r.hops, r.rate, r.err = t.trace(ctx, src, dst, dlid)
+		r.hops, r.first, r.err = t.trace(ctx, src, dst, dlid)
 		t.routes[key] = r
 	}
 	return r
 }
 
-// trace follows a packet from src to dlid, which is one of dst's.
+// trace follows a packet from src to dlid, which is one of dst's. It also returns the
+// speed of src's link.
 func (t *tracer) trace(ctx context.Context, src, dst samad.NodeRecord, dlid uint16) ([]provider.Hop, qos.Rate, error) {
 	hops := []provider.Hop{}
 	if src.LID == dst.LID {
@@ -141,14 +167,14 @@ func (t *tracer) trace(ctx context.Context, src, dst samad.NodeRecord, dlid uint
 		return nil, 0, err
 	}
 	out := port{src.LID, src.Port}
-	slowest := t.rate(ctx, out)
+	first := t.rate(ctx, out)
 	for range maxHops + 1 {
 		in, err := t.peerPort(ctx, out)
 		if err != nil {
 			return nil, 0, err
 		}
 		if in.lid == dst.LID {
-			return hops, slowest, nil
+			return hops, first, nil
 		}
 		n, err := t.node(ctx, in.lid)
 		if err != nil {
@@ -178,7 +204,6 @@ func (t *tracer) trace(ctx context.Context, src, dst samad.NodeRecord, dlid uint
 			Rate: t.rate(ctx, out),
 		}
 		hops = append(hops, hop)
-		slowest = min(slowest, hop.Rate)
 	}
 	return nil, 0, fmt.Errorf("the route to LID %d is a loop, or has more than %d switches", dlid, maxHops)
 }
@@ -217,12 +242,12 @@ func (t *tracer) peerPort(ctx context.Context, p port) (port, error) {
 func (t *tracer) searchLinks(ctx context.Context, p port) (samad.LinkRecord, error) {
 	mask, want := samad.LinkFromPort, samad.LinkRecord{FromPort: p.number}
 	for {
-		links, truncated, err := getTable(ctx, t.c, mask, want)
+		table, truncated, err := getTable(ctx, t.c, mask, want)
 		if err != nil {
 			return samad.LinkRecord{}, err
 		}
-		if i := slices.IndexFunc(links, func(l samad.LinkRecord) bool { return l.FromLID == p.lid }); i >= 0 {
-			return links[i], nil
+		if i := slices.IndexFunc(table, func(l samad.LinkRecord) bool { return l.FromLID == p.lid }); i >= 0 {
+			return table[i], nil
 		}
 		// If the table was truncated, ask for it in parts, one for each number that
 		// the far port can have.

@@ -90,9 +90,10 @@ func TestUnknownRoutesAreNotedAndNameNoSwitch(t *testing.T) {
 			require.Len(t, p.Notes, 1)
 			assert.Contains(t, p.Notes[0], note)
 			assert.Nil(t, p.InfiniBand.Forward)
+			assert.True(t, p.MiddleUnseen)
 			assert.Equal(t, reported(100*qos.Gbps), p.Bandwidth)
 			for _, component := range p.Components {
-				assert.NotEqual(t, qos.Switch, component.Kind)
+				assert.NotEqual(t, qos.Fabric, component.Side)
 			}
 		})
 	}
@@ -115,6 +116,6 @@ func TestDescriptionsAreUntrusted(t *testing.T) {
 		})
 		p := mustList(t, c, to(far))[0]
 		assert.Equal(t, "a\ufffd[2J\ufffd\ufffd\ufffdb", p.InfiniBand.Forward[0].Name)
-		assert.Len(t, p.Components, 4+3, "switches of one name stay apart")
+		assert.Len(t, p.Components, 4+3+4, "switches of one name stay apart, and so do their cables")
 	})
 }
