@@ -32,10 +32,11 @@ import (
 //	internal/test/lab/run -n 0 ./internal/protocol/multipath -run '^$' -bench . -benchtime 1x -timeout 30m
 
 var (
-	cuts   = flag.Int("cuts", 100, "number of cuts for each contender in BenchmarkSilentCuts")
-	rounds = flag.Int("rounds", 9, "number of turns for each contender in the other benchmarks")
-	only   = flag.String("contenders", "mptcp,iwarp,roce", "the contenders; name only one when profiling")
-	backup = flag.Bool("mptcp-backup", true, "keep Multipath TCP's second subflow as a standby, unless striping")
+	cuts    = flag.Int("cuts", 100, "number of cuts for each contender in BenchmarkSilentCuts")
+	seconds = flag.Int("seconds", 60, "time for each contender in BenchmarkFalseAlarms")
+	rounds  = flag.Int("rounds", 9, "number of turns for each contender in the other benchmarks")
+	only    = flag.String("contenders", "mptcp,iwarp,roce", "the contenders; name only one when profiling")
+	backup  = flag.Bool("mptcp-backup", true, "keep Multipath TCP's second subflow as a standby, unless striping")
 
 	benchRails = []lab.Rail{lab.RXE1, lab.RXE2}
 )
@@ -45,7 +46,7 @@ type testbed struct {
 	*testing.B
 	server lab.Machine
 	addrs  [2]netip.Addr
-	port   uint16 // for RDMA; TCP uses the next port
+	port   uint16 // for package bench; serveTraffic is two ports higher
 }
 
 // betweenNamespaces runs client in a namespace of its own, with a server in another.
@@ -57,7 +58,7 @@ func betweenNamespaces(b *testing.B, stripe bool, rates [2]qos.Rate, client func
 		return n
 	}
 	if role := lab.Role(); role != "" {
-		*cuts, *rounds = number("CUTS"), number("ROUNDS")
+		*cuts, *seconds, *rounds = number("CUTS"), number("DURATION"), number("ROUNDS")
 		*only = os.Getenv("CONTENDERS")
 		tb := &testbed{B: b, port: uint16(number("PORT"))}
 		tb.server = lab.Numbered(number("SERVER"))
@@ -86,7 +87,7 @@ func betweenNamespaces(b *testing.B, stripe bool, rates [2]qos.Rate, client func
 	far.Run(b, "ip mptcp endpoint add %v dev %s signal %s", far.Addr(benchRails[1]), benchRails[1].Interface(), use)
 	settings := []lab.Option{
 		lab.Env("PORT", lab.Port(b)), lab.Env("SERVER", far.Number()), lab.Env("CUTS", *cuts), lab.Env("ROUNDS", *rounds),
-		lab.Env("CONTENDERS", *only),
+		lab.Env("DURATION", *seconds), lab.Env("CONTENDERS", *only),
 	}
 	server := far.Spawn(b, "server", settings...)
 	server.WaitFor("listening")
@@ -109,33 +110,49 @@ func (tb *testbed) report(value float64, unit ...string) {
 }
 
 func (tb *testbed) serve() {
-	lc := conn.ListenConfig{SoftwareRoCE: true, Advertise: conn.Advertise{Only: railPrefixes(tb.server, benchRails...)}}
-	rdma, err := lc.Listen(tb.Context(), "rdma", fmt.Sprint("0.0.0.0:", tb.port))
-	require.NoError(tb, err)
-	var tcpConfig net.ListenConfig
-	tcpConfig.SetMultipathTCP(true)
-	tcp, err := tcpConfig.Listen(tb.Context(), "tcp4", fmt.Sprint(":", tb.port+1))
-	require.NoError(tb, err)
+	rdma, tcp := tb.listen(tb.port + 2)
+	go serveTraffic(rdma)
+	go serveTraffic(tcp)
+	rdma, tcp = tb.listen(tb.port)
 	fmt.Println("listening")
 	server := bench.Server{Failed: func(net.Addr, error) {}} // the client reports failures
 	go func() { _ = server.Serve(context.Background(), tcp) }()
 	require.NoError(tb, server.Serve(context.Background(), rdma))
 }
 
+// listen listens for RDMA on port, and for TCP on the next.
+func (tb *testbed) listen(port uint16) (rdma, tcp net.Listener) {
+	lc := conn.ListenConfig{SoftwareRoCE: true, Advertise: conn.Advertise{Only: railPrefixes(tb.server, benchRails...)}}
+	rdma, err := lc.Listen(tb.Context(), "rdma", fmt.Sprint("0.0.0.0:", port))
+	require.NoError(tb, err)
+	var tcpConfig net.ListenConfig
+	tcpConfig.SetMultipathTCP(true)
+	tcp, err = tcpConfig.Listen(tb.Context(), "tcp4", fmt.Sprint(":", port+1))
+	require.NoError(tb, err)
+	return rdma, tcp
+}
+
 // dial connects a contender on the first rail alone if need is zero, and otherwise
 // on both.
 func (tb *testbed) dial(contender string, need qos.Requirements) net.Conn {
+	return tb.dialPort(contender, need, tb.port, func(c net.Conn) error {
+		_, err := bench.AskPorts(c)
+		return err
+	})
+}
+
+// dialPort is dial for the server at port, to which greet sends something harmless.
+func (tb *testbed) dialPort(contender string, need qos.Requirements, port uint16, greet func(net.Conn) error) net.Conn {
 	several := need != qos.Requirements{}
 	if contender == "mptcp" {
 		var d net.Dialer
 		d.SetMultipathTCP(several)
-		c, err := d.Dial("tcp", netip.AddrPortFrom(tb.addrs[0], tb.port+1).String())
+		c, err := d.Dial("tcp", netip.AddrPortFrom(tb.addrs[0], port+1).String())
 		require.NoError(tb, err)
 		// The second subflow follows the first data.
 		for start := time.Now(); several && subflows(tb, c) < 2; time.Sleep(time.Millisecond) {
 			require.Less(tb, time.Since(start), 5*time.Second, "Multipath TCP made no second subflow")
-			_, err := bench.AskPorts(c)
-			require.NoError(tb, err)
+			require.NoError(tb, greet(c))
 		}
 		return c
 	}
@@ -143,85 +160,15 @@ func (tb *testbed) dial(contender string, need qos.Requirements) net.Conn {
 	if several {
 		d.Paths = pathsel.Require(need)
 	}
-	c, err := d.Dial(contender, netip.AddrPortFrom(tb.addrs[0], tb.port).String())
+	c, err := d.Dial(contender, netip.AddrPortFrom(tb.addrs[0], port).String())
 	require.NoError(tb, err)
 	require.Equal(tb, several, c.(*conn.Conn).Info().Redundant)
 	return c
 }
 
-// A stopwatch keeps the longest time between two calls that return.
-type stopwatch struct {
-	net.Conn
-	last    time.Time
-	longest time.Duration
-}
-
-func (s *stopwatch) lap(n int, err error) (int, error) {
-	now := time.Now()
-	s.last, s.longest = now, max(s.longest, now.Sub(s.last))
-	return n, err
-}
-
-func (s *stopwatch) Read(b []byte) (int, error)  { return s.lap(s.Conn.Read(b)) }
-func (s *stopwatch) Write(b []byte) (int, error) { return s.lap(s.Conn.Write(b)) }
-
 var workloads = map[string]func(net.Conn) bench.Test{
 	"64B_round_trips": func(c net.Conn) bench.Test { return bench.RoundTrip(c, 64) },
 	"64KiB_writes":    func(c net.Conn) bench.Test { return bench.Bulk(c, 64<<10) },
-}
-
-// BenchmarkSilentCuts cuts the rail in use under a busy connection, a new one each
-// time, and reports the longest that it then went without progress.
-func BenchmarkSilentCuts(b *testing.B) {
-	for name, workload := range workloads {
-		b.Run(name, func(b *testing.B) {
-			betweenNamespaces(b, false, [2]qos.Rate{}, func(tb *testbed) {
-				stalls := make(map[string][]float64)
-				for range *cuts {
-					for contender := range strings.SplitSeq(*only, ",") {
-						stalls[contender] = append(stalls[contender], tb.stall(contender, workload).Seconds()*1000)
-					}
-				}
-				for contender, all := range stalls {
-					for name, q := range map[string]float64{"p50": 0.5, "p99": 0.99, "max": 1} {
-						tb.report(bench.Quantile(all, q), contender, name, "ms")
-					}
-				}
-			})
-		})
-	}
-}
-
-func (tb *testbed) stall(contender string, workload func(net.Conn) bench.Test) time.Duration {
-	c, rail := tb.dial(contender, qos.Requirements{Survive: qos.Port}), benchRails[0]
-	defer c.Close()
-	if rdma, ok := c.(*conn.Conn); ok {
-		rail = railOf(rdma.Info().Path)
-	}
-	require.NoError(tb, c.SetDeadline(time.Now().Add(20*time.Second)))
-	watch := &stopwatch{Conn: c, last: time.Now()}
-	test, cut, ended := workload(watch), make(chan struct{}), make(chan error)
-	go func() {
-		// The last turn begins after the cut, and so cannot end without a failover.
-		for last := false; !last; {
-			select {
-			case <-cut:
-				last = true
-			default:
-			}
-			if _, err := test(50 * time.Millisecond); err != nil {
-				ended <- err
-				return
-			}
-		}
-		ended <- nil
-	}()
-	time.Sleep(100 * time.Millisecond)
-	mend := tb.server.Cut(tb, rail)
-	defer mend()
-	close(cut)
-	require.NoError(tb, <-ended, contender)
-	return watch.longest
 }
 
 // compare reports each contender's speed with need, over that on the first rail alone.
