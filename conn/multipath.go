@@ -49,6 +49,9 @@ type PathInfo struct {
 	// Suspicions counts the times that the path became suspect, and Rejoins the
 	// times that it was connected again.
 	Suspicions, Rejoins int
+	// FalseAlarms counts the Suspicions that ended because the path soon answered after
+	// all: on a local network, within about 160 ms.
+	FalseAlarms int
 }
 
 // A PathEvent is a change in the state of one path of a connection. Opening and
@@ -79,6 +82,7 @@ func pathInfos(status multipath.Status) []PathInfo {
 			BytesReceived: p.BytesReceived,
 			Suspicions:    p.Suspicions,
 			Rejoins:       p.Rejoins,
+			FalseAlarms:   p.FalseAlarms,
 		}
 	}
 	return infos

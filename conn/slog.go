@@ -61,7 +61,8 @@ func SlogTrace(l *slog.Logger) *Trace {
 			p := e.Paths[e.Index]
 			log(warnIf(p.State == PathSuspect || p.State == PathDown), "rdma path changed", p.Err,
 				slog.String("path", p.Path.String()), slog.String("was", string(e.Was)),
-				slog.String("state", string(p.State)), slog.Bool("redundant", e.Redundant))
+				slog.String("state", string(p.State)), slog.Bool("redundant", e.Redundant),
+				slog.Int("false_alarms", p.FalseAlarms))
 		},
 	}
 }

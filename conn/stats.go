@@ -59,6 +59,8 @@ type ProcessStats struct {
 	// Lost counts the connections that have reported a failure of the peer, the
 	// device or the protocol.
 	Lost int64
+	// Suspicions and FalseAlarms add up those of each [PathInfo].
+	Suspicions, FalseAlarms int64
 	// LingeringCloses counts the closed connections that are still delivering data, or
 	// the end of their stream, in the background. AbandonedCloses counts those whose
 	// Close left data to the background, where it was never acknowledged.
@@ -111,6 +113,13 @@ func (c streamCounters) addTraffic(total *ProcessStats) {
 	total.BytesSent += s.BytesSent
 	total.BytesReceived += s.BytesReceived
 	total.WriteStalls += s.WriteStalls
+	if c.multipath == nil {
+		return
+	}
+	for _, p := range c.multipath.Status().Paths {
+		total.Suspicions += int64(p.Suspicions)
+		total.FalseAlarms += int64(p.FalseAlarms)
+	}
 }
 
 func (e endpointCounters) addTraffic(total *ProcessStats) {

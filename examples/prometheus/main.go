@@ -75,6 +75,8 @@ func (collector) Collect(metrics chan<- prometheus.Metric) {
 	export(counter, "failed_accepts_total", s.FailedAccepts, "Peers that reached a listener and got no connection.")
 	export(counter, "retries_total", s.Retries, "Attempts to connect that were made again.")
 	export(counter, "lost_total", s.Lost, "Connections that a failure ended.")
+	export(counter, "path_suspicions_total", s.Suspicions, "Times that a path of a connection became suspect.")
+	export(counter, "path_false_alarms_total", s.FalseAlarms, "Suspicions of a path that soon answered after all.")
 	export(counter, "abandoned_closes_total", s.AbandonedCloses, "Background closes that did not deliver their data.")
 	export(counter, "sent_bytes_total", s.BytesSent, "Bytes sent.")
 	export(counter, "received_bytes_total", s.BytesReceived, "Bytes received.")

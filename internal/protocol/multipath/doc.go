@@ -22,7 +22,7 @@
 //     secret.go. Closing: close.go, and delivery.go for what has reached the peer.
 //   - Receiving: read.go, receive.go and placement.go.
 //   - Sending: write.go, send.go and ping.go. schedule.go chooses the subflow.
-//   - Watching subflows: subflow.go, health.go, silence.go, tick.go, meter.go and
+//   - Watching subflows: subflow.go, health.go, overdue.go, silence.go, tick.go, meter.go and
 //     watch.go. status.go reports on them.
 //   - Blocking: wait.go. Data structures: buffer.go and spans.go.
 //   - Formats and constants: frame.go and limits.go.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/instant"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -37,6 +38,7 @@ const (
 // A suspicion records how a subflow became suspect.
 type suspicion struct {
 	since      time.Time
+	overdueAt  time.Time     // since, or the end of the ack timeout if that was put off
 	probePos   int64         // an ack of this position ends the suspicion
 	ackTimeout time.Duration // the subflow's ack timeout at the time
 	// usualSilence is the meter's longest silence at the time, and longestSilence the
@@ -75,6 +77,7 @@ func (c *Conn) markRecovering(sf *subflow, now time.Time) {
 	holdDown := max(falseAlarmHoldDown, holdDownRoundTrips*s.roundTrip)
 	if now.Sub(sf.suspicion.since) < falseAlarmFactor*sf.suspicion.ackTimeout {
 		sf.meter.recordSilence(sf.suspicion.ackTimeout, now) // which lengthens the next timeout
+		s.FalseAlarms++
 	} else {
 		s.recordFault(now)
 		holdDown = s.holdDown()
@@ -135,6 +138,10 @@ func (c *Conn) markSuspect(sf *subflow, why error) {
 	now := time.Now()
 	sf.suspicion = suspicion{
 		since: now, ackTimeout: c.ackTimeout(sf, 0, now), usualSilence: sf.meter.longestSilence(now),
+	}
+	sf.suspicion.overdueAt = now
+	if sf.awaitingAck() {
+		sf.suspicion.overdueAt = instant.Earlier(now, sf.silentSince.Add(sf.suspicion.ackTimeout))
 	}
 	sf.health = healthSuspect
 	sf.suspicion.probePos = c.probe(sf)

@@ -130,6 +130,7 @@ func total(conns ...*conn.Conn) (sum conn.PathInfo) {
 	for _, c := range conns {
 		for _, p := range c.Info().Paths {
 			sum.Suspicions += p.Suspicions
+			sum.FalseAlarms += p.FalseAlarms
 			sum.Rejoins += p.Rejoins
 			sum.BytesResent += p.BytesResent
 		}

@@ -94,6 +94,17 @@ const (
 	// times its own length if that is longer.
 	silenceHalfLife  = 500 * time.Millisecond
 	silenceHalfLives = 4
+	// timerSlack is how late a timer may fire in a process that is running.
+	timerSlack = 1500 * time.Microsecond
+	// A subflow is cross-checked after a silence of maxAckDelay and two round trips.
+	maxAckDelay = tickPeriod + time.Millisecond
+	// Its answer may then lag behind another subflow's by minAnswerLag, or by twice the
+	// longest recent lag. That is half forgotten after lagHalfLife, so a lag that keeps
+	// recurring causes less than one false alarm in twice that time.
+	minAnswerLag = 2 * time.Millisecond
+	lagHalfLife  = 30 * time.Second
+	// maxPeerPause is how long all subflows may be silent together before any is suspect.
+	maxPeerPause = 250 * time.Millisecond
 	// A suspicion that ends within falseAlarmFactor ack timeouts was a false alarm,
 	// and not a fault.
 	falseAlarmFactor = 8

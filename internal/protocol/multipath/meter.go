@@ -7,6 +7,9 @@ type meter struct {
 	// rtt is zero until it has been measured. It falls to a lower sample at once,
 	// and rises slowly.
 	rtt time.Duration
+	// networkRTT is the shortest round trip that the transport had seen when rtt was
+	// first measured, or zero if it does not know.
+	networkRTT time.Duration
 	// One frame at a time is timed.
 	timedEnd int64 // the position after that frame, or zero if there is none
 	timedAt  time.Time
@@ -16,9 +19,12 @@ type meter struct {
 	// queueing means that the last frame to be timed took clearly longer than rtt.
 	queueing bool
 
-	// peakSilence is the longest that the subflow was silent while it owed an ack.
-	peakSilence   time.Duration
-	peakSilenceAt time.Time
+	// These are the longest and the average time that the subflow was silent while it
+	// owed an ack.
+	peakSilence  peak
+	usualSilence time.Duration
+	// peakLag is the longest that its answer to a cross-check came after another subflow's.
+	peakLag peak
 
 	// The rate is busyBytes delivered in busyTime.
 	busyBytes float64
@@ -123,24 +129,68 @@ func (m *meter) sendTime(n int64) time.Duration {
 // deliveryTime estimates the time until n bytes have been acknowledged.
 func (m *meter) deliveryTime(n int64) time.Duration { return m.rtt + m.sendTime(n) }
 
-// longestSilence returns the longest recent wait for an ack. It halves after each
-// silenceHalfLife, or after a few times its own length if that is longer.
+// longestSilence returns the longest recent wait for an ack.
 func (m *meter) longestSilence(now time.Time) time.Duration {
-	silence := m.peakSilence
-	for age := now.Sub(m.peakSilenceAt); silence > 0; silence /= 2 {
-		age -= max(silenceHalfLife, silenceHalfLives*silence)
+	return m.peakSilence.value(silenceHalfLife, now)
+}
+
+func (m *meter) recordSilence(d time.Duration, now time.Time) {
+	d = min(d, maxWait)
+	m.peakSilence.record(d, silenceHalfLife, now)
+	m.usualSilence += (d - m.usualSilence) / 8
+}
+
+// promptRTT returns the round trip to a peer that answers at once. rtt can be longer by
+// some milliseconds, because its first sample may have waited for the peer to poll.
+func (m *meter) promptRTT() time.Duration {
+	if m.networkRTT == 0 {
+		return m.rtt
+	}
+	return min(m.rtt, max(m.networkRTT, m.rtt-maxAckDelay))
+}
+
+// expectedSilence returns how long a wait for an ack can be without being unusual. It
+// grows with load, so that a busy peer is not probed for every frame.
+func (m *meter) expectedSilence() time.Duration {
+	unloaded := maxAckDelay + 2*m.promptRTT()
+	return unloaded + 3*max(m.usualSilence-unloaded, 0)
+}
+
+// allowedLag returns how long after another subflow this one may answer a cross-check.
+func (m *meter) allowedLag(now time.Time) time.Duration {
+	return max(minAnswerLag, 2*(m.promptRTT()+m.sendTime(minBusy)), 2*m.peakLag.value(lagHalfLife, now))
+}
+
+// recordLag records that a cross-check was answered d later than on another subflow.
+// A very long lag was an outage, and says nothing of the path while it works.
+func (m *meter) recordLag(d time.Duration, now time.Time) {
+	if d < falseAlarmFactor*minAckTimeout {
+		m.peakLag.record(min(d, minAckTimeout), lagHalfLife, now)
+	}
+}
+
+// A peak is the longest of some recent times. It halves after each half-life, or after
+// a few times its own length if that is longer.
+type peak struct {
+	longest time.Duration
+	at      time.Time
+}
+
+func (p *peak) value(halfLife time.Duration, now time.Time) time.Duration {
+	d := p.longest
+	for age := now.Sub(p.at); d > 0; d /= 2 {
+		age -= max(halfLife, silenceHalfLives*d)
 		if age < 0 {
 			break
 		}
 	}
-	return silence
+	return d
 }
 
-// recordSilence records a wait for an ack. One that is nearly the longest keeps that
-// from being halved, so that a steady pace never looks like a fault.
-func (m *meter) recordSilence(d time.Duration, now time.Time) {
-	if longest := m.longestSilence(now); d > longest/2 {
-		m.peakSilence = min(max(d, longest), maxWait)
-		m.peakSilenceAt = now
+// record adds the time d. One that is nearly the longest keeps that from being halved,
+// so that a steady pace never looks like a fault.
+func (p *peak) record(d, halfLife time.Duration, now time.Time) {
+	if longest := p.value(halfLife, now); d > longest/2 {
+		*p = peak{longest: max(d, longest), at: now}
 	}
 }

@@ -45,6 +45,10 @@ func (c *Conn) receive(sf *subflow) {
 	if arrived > sf.arrived {
 		now = time.Now()
 		sf.recordArrival(now)
+		// A lone header behind deferred data may be a probe, which cannot be parsed yet.
+		if sf.deferred && sf.ackDelayed && arrived-sf.arrived == headerLen {
+			sf.ackNow()
+		}
 		sf.arrived = arrived
 		if sf.frameLeft > 0 {
 			sf.ackDelayed = true // a long frame is acknowledged piece by piece
@@ -214,7 +218,11 @@ func (c *Conn) handleHeader(sf *subflow, h header, now time.Time) error {
 	sf.frameLeft = int64(h.length)
 	sf.frameFlags = h.flags
 	if n := h.newlySeen(sf.acked); n > 0 {
+		if sf.meter.rtt == 0 {
+			sf.meter.networkRTT = sf.stream.Delivery().MinRoundTrip
+		}
 		c.handleAck(sf, n, now)
+		c.recordAnswer(sf, now)
 	}
 	if h.length > 0 {
 		c.in.highest = max(c.in.highest, sf.frameOffset+sf.frameLeft)

@@ -206,13 +206,14 @@ func (c *Conn) nextHeader(sf *subflow, offset, n int64, now time.Time) header {
 		doubts: sf.doubts, length: uint32(n), offset: uint64(offset),
 		received: uint64(in.received), window: uint32(in.limit - in.received), seen: uint32(sf.arrived),
 	}
+	end := sf.written + headerLen + n
 	// An update asks for an ack too, because nothing else would show that it was lost.
 	if n > 0 || (in.hasUpdate() && !sf.suspect()) {
 		h.flags |= flagAnswer
 		in.sentReceived = in.received
 		in.sentRead = in.read
+		sf.neededEnd = end
 	}
-	end := sf.written + headerLen + n
 	probing := sf.due == dueProbe
 	if probing || (n > 0 && end-max(sf.lastUrgent, sf.acked) >= c.urgentAckInterval(sf)) {
 		h.flags |= flagAnswer | flagUrgent

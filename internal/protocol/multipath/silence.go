@@ -1,7 +1,6 @@
 package multipath
 
 import (
-	"fmt"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/instant"
@@ -22,45 +21,6 @@ func (c *Conn) limitWait(d, n, need time.Duration) time.Duration {
 	return min(max(c.capToTimeoutFraction(d, n), c.capToTimeoutFraction(need, 2)), maxWait)
 }
 
-// ackTimeout returns how long sf may be silent while it owes an ack. transportRTT is
-// the round trip that its transport reports, or zero if that is not known.
-func (c *Conn) ackTimeout(sf *subflow, transportRTT time.Duration, now time.Time) time.Duration {
-	rtt := max(sf.meter.rtt, transportRTT)
-	d := max(minAckTimeout, ackSlack+max(2*rtt, sf.meter.longestSilence(now)*3/2))
-	switch {
-	case sf.meter.rtt == 0:
-		d = max(d, initialAckTimeout)
-	case !c.carriesData(sf) && len(sf.unacked) == 0:
-		d *= standbyFactor
-	}
-	return c.limitWait(d, 4, 2*rtt)
-}
-
-// checkAck suspects sf if its ack is overdue, and otherwise returns when to check again.
-func (c *Conn) checkAck(sf *subflow, now time.Time) (next time.Time) {
-	timeout := c.ackTimeout(sf, 0, now)
-	// The transport is asked early, because an adapter dates an ack by when it was asked.
-	if askAt := sf.lastHeard().Add(timeout / 4); now.Before(askAt) {
-		return askAt
-	}
-	rtt := sf.askTransport(now)
-	timeout = c.ackTimeout(sf, rtt, now)
-	if rtt == 0 && sf.meter.rtt == 0 {
-		timeout = c.capToTimeoutFraction(unknownAckTimeout, 4)
-	}
-	deadline := sf.lastHeard().Add(timeout)
-	if !now.Before(deadline) && c.ticker.lateTicks == 0 {
-		c.suspectAndTellPeer(sf, fmt.Errorf("no answer for %v", timeout.Round(time.Millisecond)))
-		return now
-	}
-	// Ticks come often before the deadline, to show whether this process is running.
-	next = deadline.Add(-minAckTimeout)
-	if !now.Before(next) {
-		c.tickSoon()
-	}
-	return next
-}
-
 // redialDeadline returns when the path of sf, which is suspect, is to be dialed again.
 // A subflow that is still working through its queue is left to finish, because a new
 // one would have to begin the same work again.
@@ -71,7 +31,7 @@ func (c *Conn) redialDeadline(sf *subflow, now time.Time) time.Time {
 
 // redialDelay returns how long a suspect subflow may be silent before it is replaced.
 func (c *Conn) redialDelay(sf *subflow, now time.Time) time.Duration {
-	if sf.transport.workedAt.After(sf.suspicion.since) {
+	if sf.transport.workedAt.After(sf.suspicion.overdueAt) {
 		return c.capToTimeoutFraction(maxWait, 2) // the path is slow or congested, and not cut
 	}
 	s := sf.slot
@@ -144,20 +104,3 @@ func (sf *subflow) askTransport(now time.Time) time.Duration {
 
 // lastHeard returns when the current silence of sf began.
 func (sf *subflow) lastHeard() time.Time { return instant.Later(sf.silentSince, sf.transport.heardAt) }
-
-// recordArrival restarts the ack timeout because bytes have arrived on sf. The ack
-// may be queued behind them. If only the outward direction is cut, it is the peer
-// that notices.
-func (sf *subflow) recordArrival(now time.Time) {
-	silence := now.Sub(sf.silentSince)
-	sf.silentSince = now
-	switch {
-	case sf.suspect():
-		// One long silence may be an outage, but a second shows the pace of the path.
-		longest := sf.suspicion.longestSilence
-		sf.meter.recordSilence(min(silence, longest), now)
-		sf.suspicion.longestSilence = max(silence, longest)
-	case sf.awaitingAck():
-		sf.meter.recordSilence(silence, now)
-	}
-}

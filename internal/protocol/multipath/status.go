@@ -27,7 +27,7 @@ func (s State) works() bool { return s != Suspect && s != Down }
 // Counters count what has happened to a path, over all its subflows.
 type Counters struct {
 	BytesSent, BytesResent, BytesReceived int64
-	Suspicions, Rejoins                   int
+	Suspicions, FalseAlarms, Rejoins      int
 }
 
 // A PathStatus describes one path.

@@ -72,6 +72,7 @@ type subflow struct {
 	acked      int64  // the position up to which the peer has acknowledged
 	ackWanted  int64  // the position up to which the peer has been asked to acknowledge
 	dataEnd    int64  // the position after the last frame with data
+	neededEnd  int64  // the position after the last frame with data or an update
 	lastUrgent int64  // the position after the last frame with flagUrgent
 	unsent     []byte // the rest of a frame that did not fit in the stream
 	unacked    spans  // the data to retransmit if this subflow fails
@@ -82,6 +83,7 @@ type subflow struct {
 	meter       meter
 	transport   transportState
 	silentSince time.Time // when the current wait for an ack began
+	crossCheck  crossCheck
 	lastWorked  time.Time
 	health      health
 	suspicion   suspicion // valid while health is healthSuspect
