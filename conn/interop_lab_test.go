@@ -51,13 +51,10 @@ func (b labBackend) dialRstream(t *testing.T, family labFamily, run rstream.Test
 	addr := netip.AddrPortFrom(family(guest, b.rail), lab.Port(t))
 	peer := guest.Start(t, "%s", run.ServerCommand(addr))
 	peer.WaitFor("^name") // rstream prints this heading once it listens
-	t.Cleanup(func() {
-		// If rstream is silent, these show whether it is stuck or has not been given the data.
-		if t.Failed() {
-			state, _ := guest.Try(t, "ss -tni; rdma resource show qp; tail /proc/$(pgrep -xn rstream)/task/*/stack")
-			t.Log("rstream's sockets, queue pairs and threads:\n", state)
-		}
-	})
+	// rstream sends its credits as soon as it has accepted. If they failed the handshake,
+	// the dial would be made again, and rstream serves only its first connection.
+	release := b.holdEarlyData(t)
+	defer release()
 	return b.dial(t, addr), peer
 }
 
