@@ -37,6 +37,14 @@ type Delivery struct {
 	ReceiveLimit int
 }
 
+// A PortWatcher is a QP that stays open when its peer's process is killed, because the
+// peer's host sends no disconnect. Unlike Delivery, its method may cost system calls.
+type PortWatcher interface {
+	// PortClosed reports whether, since the path's last answer, the peer's host has said
+	// that nothing there receives its packets. That host's firewall could say the same.
+	PortClosed() bool
+}
+
 // An AckClock finds Delivery.SinceAck for a back end that has to sample
 // Delivery.Acked. Its user provides the locking.
 type AckClock struct {

@@ -69,3 +69,19 @@ func (p *port) diagnoseHandshake(ctx context.Context, route Route, err error, wa
 	}
 	return err
 }
+
+// closedSlack allows for a peer's last packets being read after its host's refusal.
+const closedSlack = 50 * time.Millisecond
+
+// PortClosed implements verbs.PortWatcher.
+func (q *qp) PortClosed() bool {
+	p := q.port
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	link, ok := p.link.(DiagnosingPort)
+	if !ok || q.path == nil {
+		return false
+	}
+	silence := time.Since(p.epoch) - q.path.LastAnswer()
+	return link.PortClosed(q.route, silence+closedSlack)
+}

@@ -148,6 +148,8 @@ func (p *port) Diagnose(softib.Route, time.Duration) error {
 	return p.network.diagnose()
 }
 
+func (*port) PortClosed(softib.Route, time.Duration) bool { return false }
+
 func (*port) Acquire() error { return nil }
 func (*port) Release()       {}
 

@@ -98,6 +98,9 @@ type DiagnosingPort interface {
 	// Diagnose returns what has kept packets from crossing a route within the given
 	// time before now, or nil if it knows of nothing.
 	Diagnose(route Route, within time.Duration) error
+	// PortClosed reports whether, within the given time before now, the host at the
+	// end of a route has itself said that nothing there accepts RDMA packets.
+	PortClosed(route Route, within time.Duration) bool
 }
 
 // A TimerPort is a Port with a more precise timer than package time's.

@@ -72,6 +72,12 @@ func (c *Conn) delivery() verbs.Delivery {
 	return d
 }
 
+// PortClosed is as for verbs.PortWatcher. It is false if the queue pair is not one.
+func (c *Conn) PortClosed() bool {
+	watcher, ok := c.qp.(verbs.PortWatcher)
+	return ok && watcher.PortClosed()
+}
+
 // Stats returns the counters.
 func (c *Conn) Stats() Stats {
 	c.driver.Lock()

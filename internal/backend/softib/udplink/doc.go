@@ -13,7 +13,8 @@
 //	send_linux.go     sending, with segmentation offload (UDP_SEGMENT)
 //	lease_linux.go    leases on IPv6 flow labels
 //	diagnose_linux.go the causes of errors, and of silence
-//	receive_linux.go  receiving, with coalescing (UDP_GRO), and ICMP errors
+//	receive_linux.go  receiving, with coalescing (UDP_GRO)
+//	icmp_linux.go     ICMP errors
 //	group_linux.go    receiving through several sockets
 //	mmsg_linux.go     the system calls that send and receive batches
 //	timer_linux.go    a port's timer

@@ -38,7 +38,8 @@ type port struct {
 	info       softib.PortInfo
 	adapter    Adapter // one that may take the address's packets, if there is any
 
-	failures    cache.Cache[netip.Addr, failure] // by peer
+	failures    cache.Cache[netip.Addr, failure]  // by peer
+	closedPeers cache.Cache[netip.Addr, struct{}] // those whose own host has said "port unreachable"
 	hasReceived atomic.Bool
 	reportsECN  atomic.Bool // it changes only under mu
 
@@ -130,7 +131,7 @@ func interfaceMTU(name string) (int, error) {
 func (p *port) prepareToReceive(fd int, offload bool) (useGRO bool, err error) {
 	err = errors.Join(
 		setOption(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, p.bufferSize),
-		setOption(fd, p.ipLevel(), p.byFamily(unix.IP_RECVERR, unix.IPV6_RECVERR), 1),
+		p.askForICMPErrors(fd),
 	)
 	if err == nil && p.addr.Is6() {
 		err = setOption(fd, unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1) // RoCE has no UDP checksum.

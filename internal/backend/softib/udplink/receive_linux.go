@@ -18,8 +18,6 @@ const (
 	// A receiver starts with two slots, and doubles them whenever it fills them
 	// all, up to this many bytes.
 	maxSlotBytes = 512 << 10
-	// refusedPrefixLen is how much of a refused packet is read, which is enough to identify it.
-	refusedPrefixLen = 128
 )
 
 // A receiver is a port's state for receiving. Only Receive uses it.
@@ -230,48 +228,4 @@ func (p *port) split(s *slot, h *mmsghdr) {
 			return
 		}
 	}
-}
-
-// readErrors reads ICMP errors from the socket's error queue, and adds an arrival for each
-// "port unreachable". It keeps the others for Diagnose. If it reaches its limit, it leaves
-// the rest for the next call.
-func (p *port) readErrors(fd int) {
-	p.mayHaveErrors.Store(false)
-	for range maxMessages {
-		var c control
-		packet := make([]byte, refusedPrefixLen)
-		n, controlLen, _, to, err := unix.Recvmsg(fd, packet, c.buf[:], unix.MSG_ERRQUEUE)
-		if err != nil {
-			return
-		}
-		remote := p.withZone(addrPort(to).Addr())
-		report := c.find(controlLen, int32(p.ipLevel()), int32(p.byFamily(unix.IP_RECVERR, unix.IPV6_RECVERR)))
-		switch f := parseICMPError(report); f.errno {
-		case 0, unix.EMSGSIZE: // The kernel notes the smaller MTU, and the next long packet fails.
-		case unix.ECONNREFUSED:
-			p.arrivals = append(p.arrivals, softib.Arrival{
-				From:   softib.Route{Addr: remote},
-				Packet: packet[:n],
-				Err:    softib.ErrPortClosed,
-			})
-		default:
-			p.failures.Put(remote, f)
-		}
-	}
-	p.mayHaveErrors.Store(true)
-}
-
-// parseICMPError decodes a struct sock_extended_err and the address behind it. It returns
-// the zero value unless they describe an ICMP message.
-func parseICMPError(report []byte) failure {
-	const originOffset, addrOffset = 4, 16
-	if len(report) < addrOffset+unix.SizeofSockaddrInet4 {
-		return failure{}
-	}
-	if origin := report[originOffset]; origin != unix.SO_EE_ORIGIN_ICMP && origin != unix.SO_EE_ORIGIN_ICMP6 {
-		return failure{}
-	}
-	var reporter sockaddr
-	copy(reporter[:], report[addrOffset:])
-	return failure{errno: unix.Errno(binary.NativeEndian.Uint32(report)), reporter: reporter.get().Addr()}
 }

@@ -19,6 +19,9 @@ const (
 	maxDatagram = 1<<16 - 1 - ib.IPv6Len - ib.UDPLen
 	// maxMessages is the most datagrams in one system call.
 	maxMessages = 64
+	// maxRetries is how often a send is repeated because of ICMP messages about earlier
+	// packets. On loopback, each datagram can bring one before the next is sent.
+	maxRetries = 2 * maxMessages
 
 	ipv6FlowInfo = 11 // IPV6_FLOWINFO, which package unix lacks
 )
@@ -74,7 +77,7 @@ func isManagement(packet []byte) bool {
 // sendLocked sends packets from the socket s, with UDP_SEGMENT if segment is set.
 func (p *port) sendLocked(s socket, to *softib.Route, packets [][]byte, segment bool) error {
 	p.envelope.Reset(netip.AddrPortFrom(p.addr, s.port), to.Addr)
-	retried := false
+	retries := 0
 	mayLease := p.addr.Is6() && to.FlowLabel != 0
 	for len(packets) > 0 {
 		n := p.buildMessagesLocked(to, packets, segment)
@@ -84,12 +87,16 @@ func (p *port) sendLocked(s socket, to *softib.Route, packets [][]byte, segment 
 		}
 		switch {
 		case errno == 0, errno == unix.EINTR:
-		case s == p.main && !retried:
+		case errno == unix.EAGAIN, errno == unix.ENOBUFS, errno == unix.ENOMEM:
+			return nil // A full queue counts as packet loss.
+		case s == p.main && retries == 0:
 			// The error may come from an ICMP message about an earlier packet. Try again,
 			// and make the reader look at the error queue.
-			retried = true
+			retries++
 			p.mayHaveErrors.Store(true)
 			p.Interrupt()
+		case s != p.main && retries < maxRetries && (p.readSendErrorsLocked(s) || retries == 0):
+			retries++ // A message that did not fit in the error queue fails a call too.
 		case errno == unix.EINVAL && mayLease:
 			mayLease = false
 			leaseFlowLabel(s.fd, to)
@@ -102,8 +109,6 @@ func (p *port) sendLocked(s socket, to *softib.Route, packets [][]byte, segment 
 			size := len(packets[0]) - ib.Opcode(packets[0][0]).HeaderLen() - ib.ICRCLen
 			mtu, _ := p.routeMTU(to.Addr, p.egressInterfaces[to.Addr]) // With no route, nothing fits.
 			return &verbs.SizeError{What: "packet", Size: size, Limit: min(mtu, ib.FitMTU(size-1))}
-		case errno == unix.EAGAIN, errno == unix.ENOBUFS, errno == unix.ENOMEM:
-			return nil // A full queue counts as packet loss.
 		case errno == unix.ECONNREFUSED:
 			return nil // This is one more ICMP message about an earlier packet, perhaps to another peer.
 		default:

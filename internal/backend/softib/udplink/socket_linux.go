@@ -18,6 +18,10 @@ import (
 // arbitrary old one.
 const maxSendSockets = 256
 
+// errorQueueSize is the receive buffer of a socket that only sends. It holds a few ICMP
+// messages, for each of which a network card's driver may charge a page.
+const errorQueueSize = 16 << 10
+
 // A socket is a bound UDP socket.
 type socket struct {
 	fd   int
@@ -51,10 +55,12 @@ func (p *port) bindMain() (socket, error) {
 }
 
 // bind opens a socket on the port's address. The socket stays unconnected and never
-// fragments, because only then are the IDs in its IPv4 headers predictable. It gets the
-// smallest receive buffer, which configure enlarges for the main socket.
+// fragments, because only then are the IDs in its IPv4 headers predictable. It gets a
+// small receive buffer, which configure enlarges for the main socket.
 func (p *port) bind(udpPort uint16) (socket, error) {
-	return p.bindWith(udpPort, func(fd int) error { return setOption(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0) })
+	return p.bindWith(udpPort, func(fd int) error {
+		return errors.Join(setOption(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, errorQueueSize), p.askForICMPErrors(fd))
+	})
 }
 
 // bindWith is like bind, but leaves the options for receiving to prepare.
