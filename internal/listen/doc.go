@@ -39,8 +39,8 @@
 //     ends them and waits for them. Each socket is opened on a goroutine of its own,
 //     for which Close waits only briefly.
 //   - A socket's goroutine starts one for each probe, and ends them before it ends.
-//   - A StreamListener starts one for each handshake. Its Close cancels them and
-//     waits for them.
+//   - A StreamListener starts one for each handshake. Its Drain cancels all but
+//     the joins. Its Close cancels them all, and waits for them.
 //   - An EndpointListener starts one for each request that waits for a place in the
 //     backlog, and ends them likewise.
 package listen

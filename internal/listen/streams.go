@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
@@ -36,9 +38,14 @@ type StreamListener[C Aborter] struct {
 	// uncommitted holds the streams whose dialers have yet to say that they won the race.
 	uncommitted liveness.Confirmations
 
-	ctx        context.Context // bounds the handshakes, and ends with Close
-	cancel     context.CancelFunc
-	handshakes sync.WaitGroup
+	// ctx bounds the handshakes of new connections, and ends with Drain or Close.
+	ctx    context.Context
+	cancel context.CancelFunc
+	// joinCtx bounds the handshakes of joins, and ends with Close.
+	joinCtx     context.Context
+	cancelJoins context.CancelFunc
+	handshakes  sync.WaitGroup
+	closed      atomic.Bool
 }
 
 // Streams binds cfg.Addr for byte streams. It calls wrap as each handshake
@@ -50,11 +57,12 @@ func Streams[C Aborter](cfg Config, wrap func(dial.Conn, verbs.Options) C) (*Str
 		queue:    newAcceptQueue[C](cfg.Backlog),
 		creating: make(chan struct{}, maxCreating),
 	}
-	l.ctx, l.cancel = context.WithCancel(context.Background())
+	l.joinCtx, l.cancelJoins = context.WithCancel(context.Background())
+	l.ctx, l.cancel = context.WithCancel(l.joinCtx)
 	l.config.onShortage = l.queue.reportShortage
 	binder, err := Requests(l.config, l.handle)
 	if err != nil {
-		l.cancel()
+		l.cancelJoins()
 		return nil, err
 	}
 	l.binder = binder
@@ -74,19 +82,33 @@ func (l *StreamListener[C]) Addr() netip.AddrPort { return l.binder.Addr() }
 // Bindings is [Binder.Bindings].
 func (l *StreamListener[C]) Bindings() []dial.Attempt { return l.binder.Bindings() }
 
-// Close frees the port, and aborts the connections that have not been accepted. A
-// second Close fails with net.ErrClosed, but it too waits until the port is free.
-func (l *StreamListener[C]) Close() error {
-	waiting, err := l.queue.close()
+// Drain makes Accept fail, refuses new connections, and aborts those that have not been
+// accepted. It keeps the port until Close, so that the accepted ones can replace their
+// paths. It fails with net.ErrClosed after Drain or Close.
+func (l *StreamListener[C]) Drain() error {
 	l.cancel()
-	l.binder.Close()
-	if err != nil {
-		return err
-	}
-	l.handshakes.Wait()
+	waiting, err := l.queue.close()
 	for _, c := range waiting {
 		c.Abort()
 	}
+	return err
+}
+
+// Close frees the port, and aborts the connections that have not been accepted. A
+// second Close fails with net.ErrClosed, but it too waits until the port is free.
+func (l *StreamListener[C]) Close() error {
+	again := l.closed.Swap(true)
+	waiting, _ := l.queue.close() // Drain may have closed it
+	l.cancelJoins()
+	l.binder.Close()
+	l.multipaths.EndJoins()
+	for _, c := range waiting {
+		c.Abort()
+	}
+	if again {
+		return net.ErrClosed
+	}
+	l.handshakes.Wait()
 	return nil
 }
 
@@ -94,9 +116,17 @@ func (l *StreamListener[C]) Close() error {
 func (l *StreamListener[C]) handle(_ context.Context, p verbs.Provider, req verbs.Request) {
 	_, remote := req.Addrs()
 	began, timeout := verbs.HandshakeBegan(req), l.config.Options.Timeout()
+	hello, err := stream.ParseHello(req.Params().PrivateData)
+	parent := l.ctx
+	if multipath.Joins(hello.Extension) {
+		parent = l.joinCtx
+	}
 	// One deadline bounds all steps of the handshake.
-	ctx, cancel := liveness.WithHandshakeDeadline(l.ctx, remote.Addr(), began, timeout)
-	handshake, err := l.admit(ctx, p, l.config.waiting(ctx, p, req, began))
+	ctx, cancel := liveness.WithHandshakeDeadline(parent, remote.Addr(), began, timeout)
+	var handshake func() error
+	if err == nil {
+		handshake, err = l.admit(ctx, p, l.config.waiting(ctx, p, req, began), hello)
+	}
 	if err != nil {
 		cancel()
 		refuse(req, err)
@@ -119,12 +149,8 @@ func (l *StreamListener[C]) handle(_ context.Context, p verbs.Provider, req verb
 // admit returns the function that completes req's handshake, which the caller must
 // run, or the reason to refuse req.
 func (l *StreamListener[C]) admit(
-	ctx context.Context, p verbs.Provider, req *waitingRequest,
+	ctx context.Context, p verbs.Provider, req *waitingRequest, hello stream.Hello,
 ) (handshake func() error, err error) {
-	hello, err := stream.ParseHello(req.Params().PrivateData)
-	if err != nil {
-		return nil, err
-	}
 	if hello.Probe {
 		return nil, errNotAStream
 	}
@@ -139,6 +165,9 @@ func (l *StreamListener[C]) admit(
 			return nil, err
 		}
 		return func() error { return join.Finish(ctx, r.acceptSubflow) }, nil
+	}
+	if l.ctx.Err() != nil {
+		return nil, stream.ErrDraining
 	}
 	req.creating = l.creating
 	if l.queue.reserve() {

@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/cache"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
@@ -20,7 +22,13 @@ type Table struct {
 	conns map[connID]*Conn
 
 	unconfirmed liveness.Confirmations // it has its own lock
+	// rejoins has the addresses of dialers that have lately replaced a path. It has its own lock.
+	rejoins    cache.Cache[netip.Addr, struct{}]
+	joinsEnded atomic.Bool
 }
+
+// EndJoins records that the listener has closed, so that no connection waits for a join.
+func (t *Table) EndJoins() { t.joinsEnded.Store(true) }
 
 // An AcceptFunc answers a request with the given extension. If the context has
 // already ended, it refuses the request without making a queue pair.
@@ -111,6 +119,7 @@ func (t *Table) add(terms terms, offer token, cfg Config) (c *Conn, answer token
 			t.conns = make(map[connID]*Conn)
 		}
 		c = newConn(terms, secret, cfg)
+		c.table = t
 		t.conns[id] = c
 		context.AfterFunc(c.ctx, func() {
 			t.mu.Lock()

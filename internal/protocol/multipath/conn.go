@@ -30,6 +30,7 @@ type Conn struct {
 	stripe    bool // data is spread over all the subflows that work
 	maxWindow int64
 	redialer  Redialer                 // nil at the listener's end
+	table     *Table                   // nil at the dialer's end
 	events    *eventqueue.Queue[Event] // nil without Config.Notify
 
 	ctx     context.Context // ends with the connection
@@ -48,6 +49,7 @@ type Conn struct {
 	out     sender
 	closing closeState
 	ticker  ticker
+	outage  outage
 
 	// firstInfo has the connection's addresses. The rest of it describes the first subflow.
 	firstInfo  verbs.Info

@@ -157,6 +157,7 @@ func (c *Conn) dropSubflow(sf *subflow, why error) {
 	s := sf.slot
 	s.subflow = nil
 	s.err = why
+	s.end = pathEnd{lostAt: time.Now(), cause: why}
 	s.recordFault(time.Now())
 	c.workers.Go(sf.stream.Abort)
 	c.queueRetransmit(sf)
@@ -190,6 +191,7 @@ func (c *Conn) updateActive() {
 	if changed {
 		c.wake()
 	}
+	c.failIfPeerGone()
 }
 
 // bestSubflow returns the first good subflow, or else a recovering one, or else nil.

@@ -46,6 +46,7 @@ func (t *Table) Admit(request stream.Extension) (*Join, error) {
 		return nil, stream.ErrJoin
 	}
 	s.joinNumber = number
+	c.recordJoin()
 	j := c.beginJoin(s)
 	j.request = request.Token
 	return j, nil

@@ -28,6 +28,7 @@ func (f *fakeStream) PlacesDirectly() bool             { return false }
 func (f *fakeStream) WaitEvent(*stream.DirectRead) int { return 0 }
 func (f *fakeStream) InterruptWait()                   {}
 func (f *fakeStream) Abort()                           {}
+func (f *fakeStream) PortClosed() bool                 { return false }
 func (f *fakeStream) Delivery() verbs.Delivery         { return verbs.Delivery{} }
 func (f *fakeStream) Joining() bool                    { return false }
 func (f *fakeStream) Info() verbs.Info                 { return verbs.Info{} }

@@ -132,6 +132,7 @@ func (c *Conn) redialFailedMayUnlock(s *slot, err error) {
 		return
 	}
 	s.err = err
+	c.recordFailedDial(s, err)
 	c.changed.Broadcast()
 	if c.active == nil && c.refusedOnAllPaths() {
 		c.fail(fmt.Errorf("%w: it no longer knows the connection", verbs.ErrPeerLost))

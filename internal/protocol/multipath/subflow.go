@@ -23,6 +23,7 @@ type nonblockingStream interface {
 	Abort()
 	Info() verbs.Info
 	Delivery() verbs.Delivery
+	PortClosed() bool
 }
 
 // A slot is one path of a connection, which successive subflows fill. Slots with
@@ -35,6 +36,7 @@ type slot struct {
 	err      error      // the last thing that went wrong
 	// providerEnded means that the provider in info will never work again.
 	providerEnded bool
+	end           pathEnd // what the peer's host has said of the path
 	Counters
 	// roundTrip outlasts the subflow that measured it. It is at most maxRoundTrip.
 	roundTrip time.Duration

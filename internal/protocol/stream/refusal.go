@@ -15,6 +15,9 @@ var ErrBacklog = fmt.Errorf("%w: its backlog is full", verbs.ErrBusy)
 // ErrJoin is why a listener refuses to add a path to a multipath connection.
 var ErrJoin = errors.New("it knows no connection that this path may join")
 
+// ErrDraining is why a listener that only keeps its port for joins refuses a new stream.
+var ErrDraining = errors.New("the listener is shutting down")
+
 // refusalTag begins the private data with which an rdmaconn listener rejects a
 // request. The version of the extensions and a reason code follow it.
 const refusalTag = "RDMC"
@@ -26,6 +29,7 @@ var refusalReasons = [...]error{
 	3: verbs.ErrNoMemory,
 	4: verbs.ErrNoQueuePairs,
 	5: ErrJoin,
+	6: ErrDraining,
 }
 
 // Refusal returns the private data that tells a dialer why it was rejected.
@@ -66,6 +70,10 @@ func withRefusalReason(err error) error {
 		return err
 	case ErrBacklog:
 		return verbs.ExplainRefusal(errors.Join(err, why), why.Error())
+	case ErrDraining:
+		// This is a closed port to the caller, and so the dial goes on to other addresses.
+		closed := &verbs.RejectError{Reason: verbs.RejectNoListener}
+		return verbs.ExplainRefusal(verbs.AtStage(verbs.StageConnect, closed), why.Error())
 	case verbs.ErrNoMemory, verbs.ErrNoQueuePairs:
 		return verbs.ExplainRefusal(err, "the listener is "+why.Error())
 	}

@@ -33,6 +33,7 @@ func TestRefusalsVersion1(t *testing.T) {
 		"RDMC\x01\x03": verbs.ErrNoMemory,
 		"RDMC\x01\x04": verbs.ErrNoQueuePairs,
 		"RDMC\x01\x05": ErrJoin,
+		"RDMC\x01\x06": ErrDraining,
 	} {
 		require.Equal(t, wire, string(Refusal(why)))
 		require.Equal(t, why, Refused(&verbs.RejectError{Data: []byte(wire)}))
