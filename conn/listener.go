@@ -40,9 +40,22 @@ func (l *Listener) Addr() net.Addr { return l.addr }
 func (l *Listener) Bindings() []Attempt { return publicAttempts(l.streams.Bindings()) }
 
 // Close frees the port and drops the connections that have not been accepted.
-// Accepted connections stay open, but can no longer replace a path that they lose.
-// A second Close fails, but it too returns only once the port is free.
+// Accepted connections stay open, but can no longer replace a path that they lose:
+// see [Listener.Graceful]. A second Close fails, but it too returns only once the
+// port is free.
 func (l *Listener) Close() error { return l.opError("close", l.streams.Close()) }
+
+// Graceful returns l for a server that closes its listener when a graceful shutdown
+// begins, as [net/http.Server.Shutdown] does.
+//
+// Closing the result ends Accept, drops the connections that have not been accepted,
+// and makes new dials fail with [ErrNoListener]. But l keeps its port, so that accepted
+// connections can still replace a path that they lose. Close l itself to free the port.
+func (l *Listener) Graceful() net.Listener { return gracefulListener{l} }
+
+type gracefulListener struct{ *Listener }
+
+func (g gracefulListener) Close() error { return g.opError("close", g.streams.Drain()) }
 
 func (l *Listener) opError(op string, err error) error {
 	return opError(op, l.network, nil, l.addr, err)
