@@ -111,6 +111,8 @@ type target struct {
 	paths    []provider.Path
 	err      error          // why the provider could not list the paths
 	greeting probe.Greeting // zero unless a probe was answered
+	// described holds what the listener said of its end of each path, or nil.
+	described map[*provider.Path]*probe.Description
 }
 
 // run lists and probes the paths once.
@@ -220,6 +222,7 @@ func (s *survey) explore(ctx context.Context, targets []*target) {
 		g.Go(func() error {
 			t.paths, t.err = t.provider.Paths(ctx, verbs.Query{Local: s.Source, Remote: t.remote, Class: s.Class})
 			t.paths = s.withFlowLabels(t.paths)
+			t.described = make(map[*provider.Path]*probe.Description)
 			return nil
 		})
 	}
@@ -237,6 +240,7 @@ func (s *survey) withFlowLabels(paths []provider.Path) []provider.Path {
 	all := make([]provider.Path, len(paths))
 	for i, p := range paths {
 		p.Components = slices.Clip(p.Components)
+		p.Limits = slices.Clip(p.Limits)
 		p.Notes = slices.Clip(p.Notes)
 		all[i] = p
 	}
@@ -265,9 +269,10 @@ func (s *survey) collect(targets []*target) ([]provider.Path, error) {
 	})
 	var paths []provider.Path
 	var failed []conn.Attempt
+	ends := s.newEndFinder(targets)
 	for _, t := range targets {
 		if t.err == nil && len(t.paths) > 0 {
-			paths = append(paths, s.annotatedPaths(t)...)
+			paths = append(paths, s.annotatedPaths(t, ends)...)
 			continue
 		}
 		err := cmp.Or(t.err, verbs.ErrUnreachable)
@@ -285,18 +290,15 @@ func (s *survey) collect(targets []*target) ([]provider.Path, error) {
 }
 
 // annotatedPaths returns t's paths, with what the listener and the Config say of them.
-func (s *survey) annotatedPaths(t *target) []provider.Path {
-	far := s.farEnd(t)
+func (s *survey) annotatedPaths(t *target, ends *endFinder) []provider.Path {
+	listed := s.listedAddresses(t)
 	unconfirmed := t.advertisedBy != 0 && t.greeting.Listener == 0
 	var paths []provider.Path
-	for _, p := range t.paths {
+	for i, p := range t.paths {
 		if unconfirmed && !unreachable(&p) {
 			markUnreachable(&p, qos.Reported, errUnconfirmed)
 		}
-		addComponents(&p, far.Components...)
-		if far.Rate > 0 && p.Bandwidth.Known() {
-			p.Bandwidth.Value = min(p.Bandwidth.Value, far.Rate)
-		}
+		ends.addEnds(&p, listed, t.described[&t.paths[i]])
 		p.Target = s.address
 		s.apply(&p)
 		paths = append(paths, p)
@@ -304,20 +306,17 @@ func (s *survey) annotatedPaths(t *target) []provider.Path {
 	return paths
 }
 
-// farEnd returns what a listener says about t's address, or the zero Address.
-func (s *survey) farEnd(t *target) probe.Address {
-	greetings := s.greetings
+// listedAddresses returns all the addresses of the listener that has t's, if one is known.
+func (s *survey) listedAddresses(t *target) []probe.Address {
 	if t.greeting.Listener != 0 {
-		greetings = []probe.Greeting{t.greeting}
+		return t.greeting.Addresses
 	}
-	for _, g := range greetings {
-		for _, a := range g.Addresses {
-			if a.Addr == t.remote.Addr().WithZone("") {
-				return a
-			}
+	for _, g := range s.greetings {
+		if addressIn(g.Addresses, t.remote.Addr()).Addr.IsValid() {
+			return g.Addresses
 		}
 	}
-	return probe.Address{}
+	return nil
 }
 
 // addComponents adds those of parts that p does not have yet.

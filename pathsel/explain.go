@@ -46,15 +46,20 @@ func (m Miss) String() string { return m.Requirement + ": " + m.Reason }
 // maxListed is the most paths that an error's text describes.
 const maxListed = 16
 
-// Error has a line for each path, up to 16 of them.
+// Error has a line for each path, up to 16 of them. The paths' remedies follow, if they
+// could help.
 func (e *NoPathError) Error() string {
 	var b strings.Builder
 	if len(e.Verdicts) == 0 {
 		return "there is no path to choose from"
 	}
-	b.WriteString("no path is usable")
-	if need := e.Need.String(); need != (qos.Requirements{}).String() {
-		b.Reset()
+	// If every path has failed, the requirements played no part.
+	switch cause, need := e.Unwrap(), e.Need.String(); {
+	case errors.Is(cause, verbs.ErrUnreachable):
+		b.WriteString("the peer is unreachable on every path")
+	case cause != nil || need == (qos.Requirements{}).String():
+		b.WriteString("no path is usable")
+	default:
 		b.WriteString("no path meets " + need)
 	}
 	if e.Reason != "" {
@@ -66,7 +71,7 @@ func (e *NoPathError) Error() string {
 	if more := len(e.Verdicts) - maxListed; more > 0 {
 		fmt.Fprintf(&b, "\n\tand %d more", more)
 	}
-	return b.String()
+	return b.String() + e.remedies()
 }
 
 // Unwrap returns nil if any path may be reachable. Otherwise it returns the error that

@@ -96,7 +96,8 @@ func withSemaphore(ctx context.Context, sem *semaphore.Weighted, f func()) {
 	f()
 }
 
-// probeLatency probes p, which is one of t's paths. measuring also guards t.greeting.
+// probeLatency probes p, which is one of t's paths. measuring also guards t.greeting
+// and t.described.
 func (s *survey) probeLatency(ctx context.Context, t *target, p *provider.Path, measuring *semaphore.Weighted) {
 	c, err := s.openProbe(ctx, p)
 	if err != nil {
@@ -108,9 +109,15 @@ func (s *survey) probeLatency(ctx context.Context, t *target, p *provider.Path, 
 		markUnreachable(p, qos.Measured, errUnconfirmed)
 		return
 	}
+	described, err := askFarEnd(c, p)
+	if err != nil {
+		recordProbeFailure(p, err)
+		return
+	}
 	withSemaphore(ctx, measuring, func() {
 		t.greeting = c.Greeting
 		p.Listener = c.Listener
+		t.described[p] = described
 		latency, err := c.Latency()
 		if err != nil {
 			recordProbeFailure(p, err)

@@ -48,9 +48,9 @@ type Path struct {
 	// MiddleUnseen means that the links between the two ends' ports are not in Limits.
 	// They may be slower, and other paths may share them.
 	MiddleUnseen bool
-	// Remedies tell a person which settings make the path depend on another path's port,
-	// and how to change them.
-	Remedies []string
+	// Remedies change the hosts' ARP and routing settings, where those make this path or
+	// another on its network depend on more ports than its own.
+	Remedies []Remedy
 	// Notes explain to a person what could not be learned about the path, and why.
 	Notes []string
 	// Target is the address that was given to package pathsel, if the path was listed
@@ -92,6 +92,13 @@ func (p Path) String() string {
 		fmt.Fprintf(&b, " flow %#x", p.FlowLabel)
 	}
 	return b.String()
+}
+
+// A Remedy is a shell command for an operator to run as root.
+type Remedy struct {
+	// Side is qos.Local to run it on this host, and qos.Remote to run it on the peer.
+	Side    qos.Side
+	Command string
 }
 
 // A Limit is the rate at which one component carries a path's traffic in one direction.

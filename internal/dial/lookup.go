@@ -59,16 +59,20 @@ func lookupRemote(ctx context.Context, r *net.Resolver, trace verbs.Trace, addre
 	if !first.Addr().IsUnspecified() {
 		return addrs, nil
 	}
-	loopbacks := []netip.AddrPort{netip.AddrPortFrom(ipv4Loopback, first.Port())}
-	if first.Addr().Is6() {
-		loopbacks = append(loopbacks, netip.AddrPortFrom(netip.IPv6Loopback(), first.Port()))
+	return withPort(loopbacksFor(first.Addr()), first.Port()), nil
+}
+
+// loopbacksFor returns the addresses that an unspecified address stands for in a dial.
+func loopbacksFor(unspecified netip.Addr) []netip.Addr {
+	if unspecified.Is4() {
+		return []netip.Addr{ipv4Loopback}
 	}
-	return loopbacks, nil
+	return []netip.Addr{ipv4Loopback, netip.IPv6Loopback()}
 }
 
 // LookupPeer resolves an address whose paths are to be listed. It returns at most
 // limit of the host's addresses, in the resolver's order, followed by extra. An
-// empty host is 127.0.0.1, and an unspecified address is its family's loopback.
+// empty or unspecified host means this host, as in a dial.
 func LookupPeer(
 	ctx context.Context, r *net.Resolver, address string, limit int, extra []netip.Addr,
 ) ([]netip.AddrPort, error) {
@@ -78,7 +82,7 @@ func LookupPeer(
 	}
 	var ips []netip.Addr
 	if host == "" {
-		ips = []netip.Addr{ipv4Loopback}
+		ips = []netip.Addr{netip.IPv6Unspecified()}
 	} else if literal, err := netip.ParseAddr(host); err == nil {
 		ips = []netip.Addr{literal}
 	} else {
@@ -87,16 +91,15 @@ func LookupPeer(
 			return nil, err
 		}
 	}
-	ips = slices.Concat(ips[:min(len(ips), limit)], extra)
-	for i, ip := range ips {
-		switch ip.Unmap() {
-		case netip.IPv4Unspecified():
-			ips[i] = ipv4Loopback
-		case netip.IPv6Unspecified():
-			ips[i] = netip.IPv6Loopback()
+	var peers []netip.Addr
+	for _, ip := range slices.Concat(ips[:min(len(ips), limit)], extra) {
+		if ip.Unmap().IsUnspecified() {
+			peers = append(peers, loopbacksFor(ip.Unmap())...)
+		} else {
+			peers = append(peers, ip)
 		}
 	}
-	return withPort(ips, port), nil
+	return withPort(peers, port), nil
 }
 
 // lookup resolves address as package net would for TCP, and returns at least one

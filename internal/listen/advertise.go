@@ -11,6 +11,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/probe"
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -51,6 +52,52 @@ func (a Advertise) allows(addr netip.Addr) bool {
 		return true
 	}
 	return slices.ContainsFunc(a.Only, func(p netip.Prefix) bool { return p.Contains(addr.WithZone("")) })
+}
+
+// describer returns the function that describes this end of the path by which the probe req
+// has come. It returns nil if nothing is to be said of that path.
+func (a Advertise) describer(p verbs.Provider, req verbs.Request) probe.Describer {
+	local, remote := req.Addrs()
+	steering := p.Traits().Steering
+	if a.Off || !a.allows(local.Addr()) || steering == verbs.SteerNone {
+		return nil
+	}
+	return func(seen verbs.Sighting) (probe.Description, bool) {
+		if netinfo.IsOwn(remote.Addr()) {
+			return probe.Description{}, false
+		}
+		var d probe.Description
+		host, err := netinfo.Look()
+		if err == nil {
+			d.Seen = host.Sight(local.Addr(), remote.Addr())
+			q := netinfo.EndQuery{Local: local, Peer: remote, Steering: steering, Seen: seen, Labels: a.Labels}
+			d.End, _ = host.End(q) // without components, the prober treats the ports as unknown
+		}
+		a.withhold(&d)
+		return d, true
+	}
+}
+
+// withhold removes from d the subnets and the fixes that would reveal an address outside a.Only.
+func (a Advertise) withhold(d *probe.Description) {
+	if len(a.Only) == 0 {
+		return
+	}
+	d.Seen.Subnets = slices.DeleteFunc(d.Seen.Subnets, func(p netip.Prefix) bool {
+		return !slices.ContainsFunc(a.Only, p.Overlaps)
+	})
+	usedTables := make(map[uint32]bool)
+	for _, f := range d.Fixes {
+		if f.Kind == verbs.FixRule && a.allows(f.Prefix.Addr()) {
+			usedTables[f.Table] = true
+		}
+	}
+	d.Fixes = slices.DeleteFunc(d.Fixes, func(f verbs.Fix) bool {
+		if f.Kind == verbs.FixRoute {
+			return !usedTables[f.Table]
+		}
+		return f.Prefix.IsValid() && !a.allows(f.Prefix.Addr())
+	})
 }
 
 // An advertiser lists a listener's addresses for the peers that probe it.

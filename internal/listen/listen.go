@@ -137,7 +137,7 @@ func (s *requestServer) serve(ctx context.Context, p verbs.Provider, l verbs.Lis
 			refuse(req, nil)
 		default:
 			waiting := s.config.waiting(probeCtx, p, req, verbs.HandshakeBegan(req))
-			serveProbe := s.probes.Admit(waiting, hello, s.config.streamConfig())
+			serveProbe := s.probes.Admit(waiting, hello, s.config.streamConfig(), s.config.Advertise.describer(p, req))
 			if serveProbe != nil {
 				probing.Go(func() { serveProbe(probeCtx) })
 			}

@@ -68,6 +68,8 @@ type Traits struct {
 	// port 0 by itself, whatever its listeners are doing. That rejection has
 	// private data, and one that stands for an ICMP error has none.
 	HostRefuses bool
+	// Steering says which ports a connection depends on.
+	Steering Steering
 	// These are the most bytes of private data that a request, an acceptance
 	// and a rejection can carry.
 	MaxConnectData, MaxAcceptData, MaxRejectData int

@@ -66,12 +66,17 @@ func (p *Provider) Backend() provider.Backend { return provider.Adapter }
 func (p *Provider) Traits() verbs.Traits {
 	if p.network == IWARP {
 		return verbs.Traits{
+			Steering:       verbs.SteerRoute,
 			MaxConnectData: maxIWARPPrivateData,
 			MaxAcceptData:  maxIWARPPrivateData,
 			MaxRejectData:  maxIWARPPrivateData,
 		}
 	}
-	return verbs.Traits{HostRefuses: true, MaxConnectData: 56, MaxAcceptData: 196, MaxRejectData: 148}
+	steering := verbs.SteerAddress
+	if p.network == InfiniBand {
+		steering = verbs.SteerSubnet
+	}
+	return verbs.Traits{HostRefuses: true, Steering: steering, MaxConnectData: 56, MaxAcceptData: 196, MaxRejectData: 148}
 }
 
 // Devices implements provider.Provider. A port appears once for each interface

@@ -57,7 +57,12 @@ func (pr *Provider) Devices() ([]provider.Device, error) { return pr.network.Dev
 
 // Traits implements verbs.Provider.
 func (pr *Provider) Traits() verbs.Traits {
+	steering := verbs.SteerNone
+	if pr.Backend() == provider.Software {
+		steering = verbs.SteerHinted
+	}
 	return verbs.Traits{
+		Steering:       steering,
 		Exclusive:      pr.cfg.Exclusive,
 		HostRefuses:    true,
 		MaxConnectData: cm.MaxConnectData,

@@ -2,9 +2,9 @@
 // and says what to do about it. It leaves nothing changed.
 //
 // host.go gathers facts about this host, with trial.go, which uses each device, and
-// system_linux.go. access.go, port.go, process.go and software.go turn the facts into
-// findings. peer.go probes a listener, with one goroutine for each provider. shortage.go has
-// the remedies for a lack of resources, in any check. The package has no locks.
+// system_linux.go. access.go, port.go, process.go, routing.go and software.go turn the facts
+// into findings. peer.go probes a listener, with one goroutine for each provider. shortage.go
+// has the remedies for a lack of resources, in any check. The package has no locks.
 package doctor
 
 import (

@@ -36,6 +36,10 @@ type Host struct {
 	// NoNetlink and NoTCP say why the process cannot use those.
 	NoNetlink, NoTCP error
 
+	// Hazards are the settings that make paths share a port. NoRouting says why they are unknown.
+	Hazards   []netinfo.Hazard
+	NoRouting error
+
 	// NoSoftwareRoCE says why software RoCE cannot run. SocketBuffer is then unknown.
 	NoSoftwareRoCE error
 	// SocketBuffer is the most bytes that a UDP socket may ask for.
@@ -61,6 +65,7 @@ func Look() Host {
 	}
 	h.NoRoCEDatagrams = h.canLoad() && !rdmacore.HasRoCEDatagrams()
 	h.RoCEPortUsers, h.MapperPortUsers, h.NoUDPTable = udpPortUsers()
+	h.Hazards, h.NoRouting = lookForHazards()
 	h.tryAdapters()
 	for _, p := range h.Ports {
 		if p.Network == rdmacore.InfiniBand {
@@ -93,7 +98,7 @@ func (h Host) Examine() []Finding {
 	for _, p := range h.Ports {
 		findings = append(findings, h.port(p)...)
 	}
-	return slices.Concat(findings, h.portMapper(), h.process(), h.software())
+	return slices.Concat(findings, h.portMapper(), h.routing(), h.process(), h.software())
 }
 
 // canLoad reports whether every library was loaded.

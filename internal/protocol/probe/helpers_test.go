@@ -35,7 +35,7 @@ func connect(t *testing.T, s *Server, up, down qos.Rate, delay func() time.Durat
 	near, far := net.Pipe()
 	go func() {
 		defer far.Close()
-		_ = s.converse(slowPipe{far, down, func() time.Duration { return 0 }}, here)
+		_ = s.converse(slowPipe{far, down, func() time.Duration { return 0 }}, visit{here, newestVersion, describeSample})
 	}()
 	t.Cleanup(func() { near.Close() })
 	g, err := readGreeting(near)

@@ -57,7 +57,9 @@ func NewServer(addresses func() []Address) *Server {
 // Admit returns the function that accepts and serves a probe, which the caller must
 // run. That function returns when the probe or ctx ends. If there are too many
 // probes, Admit rejects the request and returns nil.
-func (s *Server) Admit(req verbs.Request, hello stream.Hello, cfg stream.Config) (serve func(ctx context.Context)) {
+func (s *Server) Admit(
+	req verbs.Request, hello stream.Hello, cfg stream.Config, describe Describer,
+) (serve func(ctx context.Context)) {
 	local, remote := req.Addrs()
 	if !s.count(remote.Addr(), +1) {
 		_ = req.Reject(stream.Refusal(stream.ErrBacklog)) // the peer may have gone
@@ -76,7 +78,7 @@ func (s *Server) Admit(req verbs.Request, hello stream.Hello, cfg stream.Config)
 		stopAbort := context.AfterFunc(ctx, c.Abort)
 		defer stopAbort()
 		// Only the prober cares why a probe ended.
-		_ = s.converse(c, local.Addr())
+		_ = s.converse(c, visit{local.Addr(), commonVersion(hello), describe})
 	}
 }
 
@@ -96,15 +98,30 @@ func (s *Server) count(peer netip.Addr, change int) bool {
 	return true
 }
 
-// greeting encodes the greeting for a prober that connected to the address reached.
-func (s *Server) greeting(reached netip.Addr) []byte {
-	g := Greeting{Listener: s.id}
+// A visit is one probe, as the listener sees it.
+type visit struct {
+	// reached is the address that the prober connected to.
+	reached netip.Addr
+	version uint8
+	// describe may be nil.
+	describe Describer
+}
+
+// greeting encodes the greeting for v.
+func (s *Server) greeting(v visit) []byte {
+	g := Greeting{Listener: s.id, version: v.version}
 	for _, a := range s.addresses() {
 		switch {
-		case a.Addr.WithZone("") == reached.WithZone(""):
+		case a.Addr.WithZone("") == v.reached.WithZone(""):
+			if v.version < describingVersion && v.describe != nil {
+				// This prober cannot ask for the ports that its path really uses.
+				if d, ok := v.describe(verbs.Sighting{}); ok {
+					a.Components = d.Components
+				}
+			}
 			// This address goes first, so that it is never left out for lack of room.
 			g.Addresses = slices.Insert(g.Addresses, 0, a)
-		case Offered(reached, a.Addr):
+		case Offered(v.reached, a.Addr):
 			g.Addresses = append(g.Addresses, a)
 		}
 	}
@@ -112,8 +129,8 @@ func (s *Server) greeting(reached netip.Addr) []byte {
 }
 
 // converse sends the greeting, and then answers the prober's requests.
-func (s *Server) converse(c io.ReadWriter, reached netip.Addr) error {
-	if _, err := c.Write(s.greeting(reached)); err != nil {
+func (s *Server) converse(c io.ReadWriter, v visit) error {
+	if _, err := c.Write(s.greeting(v)); err != nil {
 		return err
 	}
 	bytesLeft := uint32(maxBytes)
@@ -121,6 +138,13 @@ func (s *Server) converse(c io.ReadWriter, reached netip.Addr) error {
 		m, err := readMessage(c)
 		if err != nil {
 			return err
+		}
+		if m.op == opDescribe && v.version >= describingVersion {
+			if err := serveDescribe(c, m, v.describe); err != nil {
+				return err
+			}
+			v.describe = nil // a description takes many queries, so a probe gets only one
+			continue
 		}
 		m.status = statusRefused
 		switch m.op {

@@ -30,7 +30,7 @@ func TestGreetingKeepsToItsLimits(t *testing.T) {
 			all = append([]Address{{Addr: netip.MustParseAddr(addr)}}, all...)
 		}
 		reached := all[len(all)-1].Addr
-		g, err := readGreeting(bytes.NewReader(NewServer(func() []Address { return all }).greeting(reached)))
+		g, err := readGreeting(bytes.NewReader(NewServer(func() []Address { return all }).greeting(visit{reached, newestVersion, nil})))
 		require.NoError(t, err)
 		assert.Equal(t, reached, g.Addresses[0].Addr)
 		assert.Len(t, g.Addresses, map[int]int{0: MaxAddresses, 32: 9}[components])
@@ -85,7 +85,7 @@ func FuzzServer(f *testing.F) {
 		_ = NewServer(noAddresses).converse(struct {
 			io.Reader
 			io.Writer
-		}{bytes.NewReader(requests), &sent}, here)
+		}{bytes.NewReader(requests), &sent}, visit{here, newestVersion, nil})
 		require.LessOrEqual(t, sent.n, greetingLen+2*maxRequests*messageLen+maxBytes)
 	})
 }

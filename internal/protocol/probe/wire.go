@@ -18,7 +18,10 @@ import (
 )
 
 const (
-	version = 1
+	firstVersion = 1
+	// describingVersion adds opDescribe.
+	describingVersion = 2
+	newestVersion     = describingVersion
 
 	greetingLen = 12
 	messageLen  = 8
@@ -34,6 +37,7 @@ const (
 	opEcho     = 1
 	opUpload   = 2
 	opDownload = 3
+	opDescribe = 4
 )
 
 // The answers to a request.
@@ -48,7 +52,7 @@ const (
 const tag = "rdmaconn probe "
 
 func extension() stream.Extension {
-	return stream.Extension{Token: [16]byte(append([]byte(tag), version))}
+	return stream.Extension{Token: [16]byte(append([]byte(tag), newestVersion))}
 }
 
 // Recognize returns the handshake in a request's private data, if it is a probe's.
@@ -61,7 +65,12 @@ func Recognize(privateData []byte) (stream.Hello, bool) {
 		return hello, false
 	}
 	token := hello.Extension.Token
-	return hello, string(token[:len(tag)]) == tag && token[len(tag)] >= version
+	return hello, string(token[:len(tag)]) == tag && token[len(tag)] >= firstVersion
+}
+
+// commonVersion returns the newest version that both this end and a prober speak.
+func commonVersion(hello stream.Hello) uint8 {
+	return min(hello.Extension.Token[len(tag)], newestVersion)
 }
 
 // networks are in the order of their bits in an encoded address.
@@ -73,6 +82,8 @@ type Greeting struct {
 	// never zero.
 	Listener  uint64
 	Addresses []Address
+
+	version uint8
 }
 
 // An Address is one that a listener serves, on the port that was probed.
@@ -89,7 +100,7 @@ type Address struct {
 
 // marshal encodes g, and leaves out the addresses that do not fit.
 func (g *Greeting) marshal() []byte {
-	b := binary.BigEndian.AppendUint64([]byte{version, 0, 0, 0}, g.Listener)
+	b := binary.BigEndian.AppendUint64([]byte{g.version, 0, 0, 0}, g.Listener)
 	var count byte
 	for _, a := range g.Addresses {
 		grown := a.append(b)
@@ -103,14 +114,19 @@ func (g *Greeting) marshal() []byte {
 	return b
 }
 
-// append encodes a at the end of b. It encodes all of a's components or none,
-// because a partial list would make a look independent of other addresses.
-func (a *Address) append(b []byte) []byte {
-	components := a.Components
+// sendable returns all of components or none, because a partial list would make a path
+// look independent of others.
+func sendable(components []qos.Component) []qos.Component {
 	anyMalformed := slices.ContainsFunc(components, func(c qos.Component) bool { return !wellFormed(c) })
 	if len(components) > MaxComponents || anyMalformed {
-		components = nil
+		return nil
 	}
+	return components
+}
+
+// append encodes a at the end of b.
+func (a *Address) append(b []byte) []byte {
+	components := sendable(a.Components)
 	var served byte
 	for bit, name := range networks {
 		if slices.Contains(a.Networks, name) {
@@ -120,7 +136,10 @@ func (a *Address) append(b []byte) []byte {
 	ip := a.Addr.As16()
 	b = append(b, ip[:]...)
 	b = binary.BigEndian.AppendUint64(b, uint64(max(a.Rate, 0)))
-	b = append(b, served, byte(len(components)))
+	return appendComponents(append(b, served, byte(len(components))), components)
+}
+
+func appendComponents(b []byte, components []qos.Component) []byte {
 	for _, c := range components {
 		var labelled byte
 		if c.Source == qos.Configured {
@@ -153,11 +172,11 @@ func readGreeting(r io.Reader) (Greeting, error) {
 	if _, err := io.ReadFull(r, header[:]); err != nil {
 		return Greeting{}, err
 	}
-	g := Greeting{Listener: binary.BigEndian.Uint64(header[4:])}
+	g := Greeting{Listener: binary.BigEndian.Uint64(header[4:]), version: header[0]}
 	count := int(header[1])
 	switch {
-	case header[0] != version:
-		return Greeting{}, malformed("has version %d, not %d", header[0], version)
+	case g.version < firstVersion || g.version > newestVersion:
+		return Greeting{}, malformed("has version %d, not %d to %d", g.version, firstVersion, newestVersion)
 	case g.Listener == 0:
 		return Greeting{}, malformed("names no listener")
 	case count > MaxAddresses:
@@ -177,7 +196,8 @@ func readGreeting(r io.Reader) (Greeting, error) {
 	return g, nil
 }
 
-// A cursor reads a greeting's body. Past its end it gives zeros, and sets short.
+// A cursor reads the body of a greeting, a sighting or a description.
+// Past its end it gives zeros, and sets short.
 type cursor struct {
 	rest  []byte
 	short bool
@@ -204,9 +224,19 @@ func (c *cursor) address() (Address, error) {
 			a.Networks = append(a.Networks, name)
 		}
 	}
-	if a.Rate < 0 || count > MaxComponents {
+	if a.Rate < 0 {
 		return a, malformed("has a figure out of range")
 	}
+	var err error
+	a.Components, err = c.components(count)
+	return a, err
+}
+
+func (c *cursor) components(count int) ([]qos.Component, error) {
+	if count > MaxComponents {
+		return nil, malformed("has a figure out of range")
+	}
+	var components []qos.Component
 	for range count {
 		head := c.take(3)
 		kind := c.take(int(head[1]))
@@ -216,14 +246,14 @@ func (c *cursor) address() (Address, error) {
 			part.Source = qos.Configured
 		}
 		if !c.short && !wellFormed(part) {
-			return a, malformed("has a component that is not plain text")
+			return nil, malformed("has a component that is not plain text")
 		}
-		a.Components = append(a.Components, part)
+		components = append(components, part)
 	}
 	if c.short {
-		return a, malformed("is cut short")
+		return nil, malformed("is cut short")
 	}
-	return a, nil
+	return components, nil
 }
 
 // Offered reports whether a listener that was reached at one address may
@@ -242,8 +272,12 @@ type message struct {
 	n uint32
 }
 
+func (m message) marshal() []byte {
+	return binary.BigEndian.AppendUint32([]byte{m.op, m.status, 0, 0}, m.n)
+}
+
 func (m message) write(w io.Writer) error {
-	_, err := w.Write(binary.BigEndian.AppendUint32([]byte{m.op, m.status, 0, 0}, m.n))
+	_, err := w.Write(m.marshal())
 	return err
 }
 

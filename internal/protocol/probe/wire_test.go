@@ -12,7 +12,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-var sample = Greeting{Listener: 7, Addresses: []Address{{
+var sample = Greeting{version: 1, Listener: 7, Addresses: []Address{{
 	Addr: here, Networks: []string{"roce", "iwarp"}, Rate: 256,
 	Components: []qos.Component{
 		{Kind: qos.Port, Side: qos.Remote, Name: "eth0", Source: qos.Reported},
@@ -32,7 +32,7 @@ func TestGreeting(t *testing.T) {
 	assert.Equal(t, sample, got)
 
 	for want, edit := range map[string][2]string{
-		"version 2":     {"\x01\x01\x00\x2e", "\x02\x01\x00\x2e"},
+		"version 3":     {"\x01\x01\x00\x2e", "\x03\x01\x00\x2e"},
 		"over the":      {"\x01\x01\x00\x2e", "\x01\x41\x00\x2e"},
 		"cut short":     {"\x01\x01\x00\x2e", "\x01\x02\x00\x2e"},
 		"no listener":   {"\x07", "\x00"},

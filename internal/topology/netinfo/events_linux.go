@@ -2,7 +2,6 @@ package netinfo
 
 import (
 	"errors"
-	"net/netip"
 	"os"
 	"syscall"
 
@@ -60,11 +59,6 @@ type tracker struct {
 	neighbours map[neighbour]string // the hardware address, or "" after a failure
 }
 
-type neighbour struct {
-	link int
-	addr netip.Addr
-}
-
 // load replaces what t remembers with the kernel's current state, if it can read that.
 func (t *tracker) load() error {
 	ls, err := netlinkLinks()
@@ -76,11 +70,9 @@ func (t *tracker) load() error {
 		t.links[l.index] = l
 	}
 	t.neighbours = make(map[neighbour]string)
-	known, _ := dump(func() ([]netlink.Neigh, error) { return netlink.NeighList(0, netlink.FAMILY_ALL) })
+	known, _ := readNeighbours()
 	for _, n := range known[:min(len(known), maxNeighbours)] {
-		if len(n.HardwareAddr) > 0 {
-			t.neighbours[neighbour{n.LinkIndex, toAddr(n.IP)}] = string(n.HardwareAddr)
-		}
+		t.neighbours[n.neighbour] = string(n.linkAddr)
 	}
 	return nil
 }

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rdmaconn/rdmaconn/internal/topology/pci"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
@@ -49,7 +50,7 @@ func hardwareAt(devices, address string) hardware {
 	if err != nil {
 		return hardware{err: err}
 	}
-	var hw hardware
+	hw := hardware{attachment: pci.Read(os.DirFS(devices), address)}
 	target, err := os.Readlink(filepath.Join(devices, address, "physfn"))
 	if err == nil {
 		address = filepath.Base(target)

@@ -3,6 +3,7 @@ package netinfo
 import (
 	"cmp"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 
@@ -23,6 +24,9 @@ type link struct {
 	up, loopback bool
 	addrs        []netip.Prefix
 	vlan         int
+	linkAddr     net.HardwareAddr
+	// noARP means that the link does not resolve addresses.
+	noARP bool
 	// tagPriorities maps Linux's priority of a packet to the one in a VLAN's tag.
 	tagPriorities map[uint32]uint32
 	// parent is the link that this one is stacked on, and master the bond or
@@ -54,6 +58,21 @@ func (l *link) holds(a netip.Addr) bool {
 	})
 }
 
+// prefixOf returns the link's own address a with the length of its subnet.
+func (l *link) prefixOf(a netip.Addr) netip.Prefix {
+	for _, p := range l.addrs {
+		if p.Addr() == a.WithZone("") {
+			return p
+		}
+	}
+	return netip.PrefixFrom(a, a.BitLen())
+}
+
+// isOnLink reports whether a is in one of the link's subnets.
+func (l *link) isOnLink(a netip.Addr) bool {
+	return slices.ContainsFunc(l.addrs, func(p netip.Prefix) bool { return p.Contains(a.WithZone("")) })
+}
+
 // inZone reports whether an IPv6 zone is empty or names the link.
 func (l *link) inZone(zone string) bool {
 	return zone == "" || zone == l.name || zone == fmt.Sprint(l.index)
@@ -75,6 +94,14 @@ func (ls links) find(match func(*link) bool) *link {
 
 func (ls links) byIndex(index int) *link {
 	return ls.find(func(l *link) bool { return l.index == index })
+}
+
+// with returns ls with l added, unless it has that already.
+func (ls links) with(l *link) links {
+	if slices.Contains(ls, l) {
+		return ls
+	}
+	return append(ls, l)
 }
 
 // holding returns the link that has a local address, or nil.
@@ -105,7 +132,8 @@ func Devices() ([]provider.Device, error) {
 	devices := make([]provider.Device, len(ls))
 	for i, l := range ls {
 		d := provider.Device{Name: l.name, Port: 1, Interface: l.name, Up: l.up, MTU: l.mtu}
-		d.Rate = ls.beneath(l, inspect).rate
+		lower := ls.beneath(l, inspect)
+		d.Rate, d.NUMANode = lower.rate, lower.node
 		for _, p := range l.addrs {
 			d.Addrs = append(d.Addrs, l.addr(p))
 		}

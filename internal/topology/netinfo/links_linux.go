@@ -141,6 +141,8 @@ func toLink(raw netlink.Link) *link {
 		mtu:             a.MTU,
 		up:              a.RawFlags&usable == usable,
 		loopback:        a.Flags&net.FlagLoopback != 0,
+		noARP:           a.RawFlags&unix.IFF_NOARP != 0,
+		linkAddr:        a.HardwareAddr,
 		parent:          a.ParentIndex,
 		master:          a.MasterIndex,
 		parentNamespace: a.NetNsID,

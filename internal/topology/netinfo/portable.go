@@ -6,7 +6,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"strconv"
 	"syscall"
 )
@@ -52,8 +51,7 @@ func portableLinks() (links, error) {
 // portableLookUp finds a route from the source address that a socket gets. It cannot
 // choose the interface, so it accepts via only if the peer is on that link.
 func portableLookUp(local, remote netip.Addr, via *link) (route, error) {
-	containsPeer := func(p netip.Prefix) bool { return p.Contains(remote.WithZone("")) }
-	if via != nil && !slices.ContainsFunc(via.addrs, containsPeer) {
+	if via != nil && !via.isOnLink(remote) {
 		return route{}, syscall.ENETUNREACH
 	}
 	source, err := socketSource(local, remote)

@@ -184,6 +184,7 @@ func (ls links) describe(path *provider.Path, r route, inspect inspector) {
 	if lower.rate > 0 {
 		path.Bandwidth = qos.Figure[qos.Rate]{Value: lower.rate, Source: qos.Reported}
 	}
+	path.NUMANode = lower.node
 	// The peer's packets arrive on the interface that holds the source address.
 	inbound := ls.holding(r.source)
 	if inbound != nil && inbound != l && !inbound.isPortless() {
@@ -194,10 +195,14 @@ func (ls links) describe(path *provider.Path, r route, inspect inspector) {
 	path.Notes = append(path.Notes, lower.notes...)
 	path.Components = lower.components()
 	if r.gateway.IsValid() {
-		// The gateway counts as local, because the fabric beyond it is unknown.
-		path.Components = append(path.Components,
-			qos.Component{Kind: qos.Switch, Side: qos.Local, Name: "gateway " + r.gateway.String(), Source: qos.Reported})
+		path.Components = append(path.Components, gatewayComponent(r.gateway))
 	}
+}
+
+// gatewayComponent returns a gateway as a switch. It counts as local, because the fabric
+// beyond it is unknown.
+func gatewayComponent(gateway netip.Addr) qos.Component {
+	return reported(qos.Switch, "gateway "+gateway.String())
 }
 
 // Components returns the ports and adapters beneath the interface that holds a

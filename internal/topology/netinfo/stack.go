@@ -3,8 +3,10 @@ package netinfo
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 
+	"github.com/rdmaconn/rdmaconn/internal/topology/pci"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
@@ -16,6 +18,8 @@ type hardware struct {
 	// adapter names the card, or is empty if there is none or it is unknown.
 	adapter string
 	rate    qos.Rate
+	// attachment is that of the adapter.
+	attachment pci.Attachment
 	// err says why the port and the adapter could not be found out.
 	err error
 }
@@ -30,12 +34,25 @@ type underlay struct {
 	// rate is what one flow can get, or zero if that is unknown.
 	rate  qos.Rate
 	notes []string
+	// rates has the speed of each port and of each adapter's PCIe link, or zero.
+	rates map[qos.Component]qos.Rate
+	// node is the NUMA node of the adapters, if they are all on one.
+	node qos.NUMANode
 	// incomplete means that some of the traffic leaves by a port that is not known.
 	incomplete bool
 }
 
 // add merges other into u, except for its rate.
 func (u *underlay) add(other underlay) {
+	if len(u.ports) == 0 {
+		u.node = other.node
+	} else if u.node != other.node {
+		u.node = qos.NUMANode{}
+	}
+	rates := make(map[qos.Component]qos.Rate) // u may be a copy that shares its map
+	maps.Copy(rates, u.rates)
+	maps.Copy(rates, other.rates)
+	u.rates = rates
 	u.ports = union(u.ports, other.ports)
 	u.adapters = union(u.adapters, other.adapters)
 	u.notes = union(u.notes, other.notes)
@@ -64,12 +81,16 @@ func (u underlay) components() []qos.Component {
 	}
 	var cs []qos.Component
 	for _, name := range u.ports {
-		cs = append(cs, qos.Component{Kind: qos.Port, Side: qos.Local, Name: name, Source: qos.Reported})
+		cs = append(cs, reported(qos.Port, name))
 	}
 	for _, name := range u.adapters {
-		cs = append(cs, qos.Component{Kind: qos.Device, Side: qos.Local, Name: name, Source: qos.Reported})
+		cs = append(cs, reported(qos.Device, name))
 	}
 	return cs
+}
+
+func reported(kind qos.Domains, name string) qos.Component {
+	return qos.Component{Kind: kind, Side: qos.Local, Name: name, Source: qos.Reported}
 }
 
 // maxNesting is above the kernel's limit on how deep links nest.
@@ -111,11 +132,17 @@ func (ls links) resolve(l *link, inspect inspector, depth int) underlay {
 		note := fmt.Sprintf("the port beneath %s is unknown: %v", l.name, hw.err)
 		return underlay{incomplete: true, rate: hw.rate, notes: []string{note}}
 	}
-	u := underlay{ports: []string{cmp.Or(hw.port, l.name)}, rate: hw.rate}
+	u := onePort(cmp.Or(hw.port, l.name), hw.rate)
+	u.node = hw.attachment.Node
 	if hw.adapter != "" {
 		u.adapters = []string{hw.adapter}
+		u.rates[reported(qos.Device, hw.adapter)] = hw.attachment.Rate.Value
 	}
 	return u
+}
+
+func onePort(name string, rate qos.Rate) underlay {
+	return underlay{ports: []string{name}, rate: rate, rates: map[qos.Component]qos.Rate{reported(qos.Port, name): rate}}
 }
 
 // isStacked reports whether l sends through its parent. The parent of a veth is only its peer.
@@ -153,11 +180,9 @@ func (ls links) resolveParent(l *link, inspect inspector, depth int) underlay {
 	if parent := ls.byIndex(l.parent); parent != nil && l.parentNamespace < 0 {
 		return ls.resolve(parent, inspect, depth-1)
 	}
-	return underlay{
-		ports: []string{fmt.Sprintf("link %d of namespace %d", l.parent, l.parentNamespace)},
-		rate:  inspect(l).rate,
-		notes: []string{"the port beneath " + l.name + " is in another network namespace"},
-	}
+	u := onePort(fmt.Sprintf("link %d of namespace %d", l.parent, l.parentNamespace), inspect(l).rate)
+	u.notes = []string{"the port beneath " + l.name + " is in another network namespace"}
+	return u
 }
 
 // resolveMembers resolves a bond or a bridge. A flow uses one member at a time, and

@@ -42,7 +42,7 @@ func TestBeneath(t *testing.T) {
 		"lo":    {incomplete: true}, "wg0": {incomplete: true}, "bond1": {incomplete: true}, "loop": {incomplete: true},
 	} {
 		got := ls.beneath(ls.find(func(l *link) bool { return l.name == name }), func(l *link) hardware { return cards[l.name] })
-		got.notes = nil
+		got.notes, got.rates = nil, nil
 		assert.Equal(t, want, got, name)
 		assert.Len(t, got.components(), len(want.ports)+len(want.adapters), name)
 	}

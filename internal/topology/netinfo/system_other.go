@@ -3,6 +3,7 @@
 package netinfo
 
 import (
+	"errors"
 	"net/netip"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -19,6 +20,12 @@ func lookUp(local, remote netip.Addr, via *link) (route, error) {
 }
 
 func isRoutedToSelf(netip.Addr) (bool, error) { return false, nil }
+
+func readNeighbours() ([]neighbourEntry, error) { return nil, nil }
+
+func readSetting(sysctl) int { return 0 }
+
+func nextHops(flow) ([]hop, error) { return nil, errors.ErrUnsupported }
 
 func inspect(*link) hardware { return hardware{} }
 
