@@ -121,3 +121,20 @@ func TestValidateAdvertise(t *testing.T) {
 	assert.ErrorContains(t, err, "needs a name")
 	assert.ErrorContains(t, err, "a prefix in Advertise.Only is invalid")
 }
+
+func TestDescriptionKeepsToOnly(t *testing.T) {
+	shown, hidden := netip.MustParsePrefix("10.0.0.1/24"), netip.MustParsePrefix("10.9.0.1/24")
+	fixesFor := func(p netip.Prefix, table uint32) []verbs.Fix {
+		return []verbs.Fix{
+			{Kind: verbs.FixRoute, Prefix: p.Masked(), Table: table},
+			{Kind: verbs.FixRule, Prefix: p, Table: table},
+			{Kind: verbs.FixNeighbour, Prefix: p},
+		}
+	}
+	var d probe.Description
+	d.Fixes = slices.Concat(fixesFor(hidden, 1), fixesFor(shown, 2))
+	d.Seen.Subnets = []netip.Prefix{hidden.Masked(), shown.Masked()}
+	Advertise{Only: []netip.Prefix{shown.Masked()}}.withhold(&d)
+	assert.Equal(t, fixesFor(shown, 2), d.Fixes)
+	assert.Equal(t, []netip.Prefix{shown.Masked()}, d.Seen.Subnets)
+}
