@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"path/filepath"
+	"sync"
 	"testing"
 	"time"
 
@@ -28,6 +29,8 @@ type pair struct {
 	t                              *testing.T
 	network                        string
 	dialerProgram, listenerProgram string
+	// releaseDials says which of the two is built with a release.
+	releaseDials bool
 	// dialerAddr is not valid if the listener is on another machine.
 	dialerAddr, listenerAddr netip.Addr
 	dialer, listener         *lab.Process
@@ -47,7 +50,10 @@ func eachPair(t *testing.T, networks []string, test func(t *testing.T, p *pair))
 			dialer, listener := roles[0], roles[1]
 			for _, network := range networks {
 				t.Run(fmt.Sprintf("%s_dials_%s/%s", dialer.name, listener.name, network), func(t *testing.T) {
-					test(t, &pair{t: t, network: network, dialerProgram: dialer.peer(t), listenerProgram: listener.peer(t)})
+					test(t, &pair{
+						t: t, network: network, releaseDials: dialer == release,
+						dialerProgram: dialer.peer(t), listenerProgram: listener.peer(t),
+					})
 				})
 			}
 		}
@@ -85,6 +91,17 @@ func (p *pair) startOnTwoLinks(scenario string) lab.Machine {
 	return machine
 }
 
+// cutLoopback silently drops the packets of the pair's network between its loopback addresses.
+func (p *pair) cutLoopback() (mend func()) {
+	protocol := map[string]string{"iwarp": "tcp", "roce": "udp"}[p.network]
+	table := fmt.Sprint("ip cut", p.listenerAddr)
+	rule := fmt.Sprintf("ip daddr { %v, %v } meta l4proto %s drop", p.listenerAddr, p.dialerAddr, protocol)
+	lab.Host.Run(p.t, "nft 'table %s { chain input { type filter hook input priority 0; %s; }; }'", table, rule)
+	mend = sync.OnceFunc(func() { lab.Host.Run(p.t, "nft delete table %s", table) })
+	p.t.Cleanup(mend)
+	return mend
+}
+
 func (p *pair) start(listenerMachine lab.Machine, scenario string, port uint16, moreFlags string) {
 	dir := lab.Dir(p.t)
 	toDialer, toListener := filepath.Join(dir, "dialer"), filepath.Join(dir, "listener")
@@ -93,10 +110,10 @@ func (p *pair) start(listenerMachine lab.Machine, scenario string, port uint16, 
 	flags := fmt.Sprintf("-scenario %s -network %s -limit %v -address %v %s",
 		scenario, p.network, *limit, netip.AddrPortFrom(p.listenerAddr, port), moreFlags)
 	// Opening a FIFO waits for its other end, so both open the two in the same order.
-	p.listener = listenerMachine.Start(p.t, "exec %s %s 3<%s 4>%s",
-		lab.Quote(p.listenerProgram), flags, lab.Quote(toListener), lab.Quote(toDialer))
-	p.dialer = lab.Host.Start(p.t, "exec %s -dial %s 4>%s 3<%s",
-		lab.Quote(p.dialerProgram), flags, lab.Quote(toListener), lab.Quote(toDialer))
+	p.listener = listenerMachine.Start(p.t, "exec %s -released=%t %s 3<%s 4>%s",
+		lab.Quote(p.listenerProgram), !p.releaseDials, flags, lab.Quote(toListener), lab.Quote(toDialer))
+	p.dialer = lab.Host.Start(p.t, "exec %s -dial -released=%t %s 4>%s 3<%s",
+		lab.Quote(p.dialerProgram), p.releaseDials, flags, lab.Quote(toListener), lab.Quote(toDialer))
 }
 
 // awaitRequest waits for the dialer to make a request, and returns its argument.

@@ -21,6 +21,31 @@ func TestLabMultipath(t *testing.T) {
 	playOnLoopback(t, bothNetworks, "multipath-close", "multipath-abort", "multipath-restart")
 }
 
+// These scenarios mostly wait, so they all run side by side.
+func TestLabMultipathCrowds(t *testing.T) {
+	sideBySide := func(scenario string, during func(*pair)) {
+		t.Run(scenario, func(t *testing.T) {
+			t.Parallel()
+			eachPair(t, bothNetworks, func(t *testing.T, p *pair) {
+				t.Parallel()
+				p.startOnLoopback(scenario)
+				during(p)
+				p.wait()
+			})
+		})
+	}
+	sideBySide("multipath-idle-cut", func(p *pair) {
+		p.awaitRequest("cut")
+		mend := p.cutLoopback()
+		p.answer()
+		p.awaitRequest("mend")
+		mend()
+		p.answer()
+	})
+	sideBySide("multipath-idle", func(*pair) {})
+	sideBySide("multipath-killed", func(*pair) {})
+}
+
 func TestLabMultipathStriping(t *testing.T) {
 	eachPair(t, bothNetworks, func(_ *testing.T, p *pair) {
 		p.startOnTwoLinks("multipath-stripe")

@@ -35,6 +35,7 @@ var ctx = context.Background()
 // An end is this process's part in a scenario.
 type end struct {
 	dials     bool
+	released  bool
 	restarted bool
 	network   string
 	source    netip.Addr

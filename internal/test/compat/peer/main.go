@@ -36,6 +36,9 @@ var scenarios = map[string]func(*end){
 	"multipath-failover":   multipathFailover,
 	"multipath-warning":    multipathWarning,
 	"multipath-frames":     multipathFrames,
+	"multipath-idle":       multipathIdle,
+	"multipath-idle-cut":   multipathIdleCut,
+	"multipath-killed":     multipathKilled,
 	"probe-listing":        probeListing,
 	"probe-refused":        probeRefused,
 	"datagram-plain":       datagramPlain,
@@ -55,7 +58,8 @@ func main() {
 	name := flag.String("scenario", "", "the scenario to play")
 	limit := flag.Duration("limit", time.Minute, "how long the scenario may take")
 	flag.BoolVar(&e.dials, "dial", false, "play the dialer, and not the listener")
-	flag.BoolVar(&e.restarted, "restarted", false, "continue the scenario after the listener's restart")
+	flag.BoolVar(&e.released, "released", false, "this end is built with a release")
+	flag.BoolVar(&e.restarted, "restarted", false, "continue the scenario after this end's restart")
 	flag.StringVar(&e.network, "network", "", "iwarp or roce")
 	flag.TextVar(&e.source, "source", netip.Addr{}, "the dialer's address")
 	flag.TextVar(&e.address, "address", netip.AddrPort{}, "the listener's address")

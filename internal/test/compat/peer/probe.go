@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/pathsel"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -14,15 +15,23 @@ import (
 // probeTimeout is the longest that pathsel allows.
 const probeTimeout = time.Minute
 
-// probeListing finds the listener's second address from its advertisement, and
-// then measures a path.
+// probeListing finds the listener's second address from its advertisement, measures
+// a path, and dials with a requirement that only the listing can meet.
 func probeListing(e *end) {
 	d, lc := e.settings()
 	lc.Advertise.Labels = []qos.Label{{Kind: "rack", Name: "r7"}}
-	e.listen(lc)
-	if !e.dials {
-		return
+	l := e.listen(lc)
+	if e.dials {
+		d.Paths = checkListing(e, d)
 	}
+	c := e.connect(d, l)
+	equal("the number of the connection's paths", len(c.Info().Paths), 2)
+	e.exchange(c, kib)
+	e.closeInOrder(c)
+}
+
+// checkListing returns a source of paths that survive the failure of a port.
+func checkListing(e *end, d *conn.Dialer) conn.PathSource {
 	config := pathsel.Config{Providers: d.Providers, Timeout: probeTimeout}
 	paths := must(config.Enumerate(ctx, "rdma", e.address.String()))
 	paths = slices.DeleteFunc(paths, func(p provider.Path) bool { return !onOneLink(p) })
@@ -46,6 +55,7 @@ func probeListing(e *end) {
 	config.IgnoreAdvertised = true
 	p := e.onlyPath(config)
 	require(p.Bandwidth.Source == qos.Measured, "%v has no measured bandwidth: %v", p, p.Notes)
+	return (&pathsel.Config{Providers: d.Providers, Timeout: probeTimeout}).Require(qos.Requirements{Survive: qos.Port})
 }
 
 // probeRefused checks that a refusal still shows the path to be reachable.
