@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -21,19 +22,22 @@ import (
 
 // Each guest has its rxe device on rail1 and its siw device on rail3 in one subnet. rxe leaves by
 // its own interface, and siw by the route, which is rail1's until the remedy has been applied.
-func TestLabDevicesInOneSubnet(t *testing.T) {
+//
+// It waits for silent paths, so .ci/long runs it and the lab's usual run does not.
+func TestLongDevicesInOneSubnet(t *testing.T) {
+	const arpSettings = "net.ipv4.conf.{all,rail1,rail3}.arp_{ignore,announce}"
 	if lab.Role() == "" && os.Getenv("PORT") == "" {
 		for n := 1; n <= 2; n++ {
 			guest := lab.Guest(t, n)
+			settings := strings.Fields(strings.ReplaceAll(guest.Run(t, "sysctl "+arpSettings), " = ", "="))
 			t.Cleanup(func() {
 				_, _ = guest.Try(t, `for r in 1 3; do
 					ip rule del from 198.19.0.%[1]d$r; ip route flush table all 198.19.0.0/24
 					ip addr del 198.19.0.%[1]d$r/24 dev rail$r
-				done; sysctl -q -p /tmp/arp-settings`, n)
+				done; sysctl -qw %[2]s`, n, strings.Join(settings, " "))
 			})
-			guest.Run(t, `set -e; sysctl net.ipv4.conf.{all,rail1,rail3}.arp_{ignore,announce} >/tmp/arp-settings
-				sysctl -qw net.ipv4.conf.{all,rail1,rail3}.arp_{ignore,announce}=0
-				for r in 1 3; do ip addr add 198.19.0.%d$r/24 dev rail$r; done`, n)
+			guest.Run(t, `set -e; sysctl -qw %s=0
+				for r in 1 3; do ip addr add 198.19.0.%d$r/24 dev rail$r; done`, arpSettings, n)
 		}
 	}
 	withServer(t, []netip.Prefix{netip.MustParsePrefix("198.19.0.0/24")}, func(port uint16) {

@@ -153,6 +153,23 @@ func TestWhatCannotBeSeenIsUnknown(t *testing.T) {
 	require.ErrorIs(t, err, syscall.EMFILE)
 }
 
+func TestNoRouteIsAdvisedForANeighbourOfAnotherLink(t *testing.T) {
+	h := newTwoPorts()
+	h.links[0].addrs = append(h.links[0].addrs, netip.MustParsePrefix("10.5.0.1/24"))
+	h.nextHops = func(f flow) ([]hop, error) {
+		if f.via == 2 {
+			return nil, nil
+		}
+		return []hop{{link: 1}}, nil
+	}
+	q := secondAddress(verbs.SteerBound)
+	q.Peer = netip.MustParseAddrPort("10.5.0.9:0")
+	end, err := h.End(q)
+	require.NoError(t, err)
+	require.NotEmpty(t, end.Fixes)
+	assert.False(t, slices.ContainsFunc(end.Fixes, func(f verbs.Fix) bool { return f.Kind == verbs.FixRoute }), end.Fixes)
+}
+
 func TestHazards(t *testing.T) {
 	h := newTwoPorts()
 	hazards := h.Hazards()

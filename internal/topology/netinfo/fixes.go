@@ -139,13 +139,18 @@ func (h *Host) arpFixes(segment links) []verbs.Fix {
 	return fixes
 }
 
-// routeFixes returns a rule and routes that send m's packets for peer by m's own link.
+// routeFixes returns a rule and routes that send m's packets for peer by m's own link. It
+// returns none if m is not an address to use with that peer.
 func (h *Host) routeFixes(m member, peer netip.Addr) []verbs.Fix {
 	table := uint32(firstTable + m.link.index)
 	route := verbs.Fix{Kind: verbs.FixRoute, Interface: m.link.name, Prefix: m.prefix.Masked(), Table: table}
 	fixes := []verbs.Fix{route}
 	if !m.prefix.Contains(peer) {
-		route.Gateway = h.gatewayFor(m, peer)
+		var leadsThere bool
+		route.Gateway, leadsThere = h.gatewayFor(m, peer)
+		if !leadsThere || m.link.isOnLink(peer) {
+			return nil
+		}
 		route.Prefix = netip.PrefixFrom(peer, peer.BitLen())
 		if route.Gateway.IsValid() {
 			route.Prefix = netip.PrefixFrom(peer, 0).Masked()
@@ -156,17 +161,19 @@ func (h *Host) routeFixes(m member, peer netip.Addr) []verbs.Fix {
 }
 
 // gatewayFor returns a gateway on m's link that leads to peer. It returns the zero Addr if
-// peer is on the link, and the unspecified address if no gateway is known.
-func (h *Host) gatewayFor(m member, peer netip.Addr) netip.Addr {
+// peer is on the link, and the unspecified address if no gateway is known. It reports false
+// if peer is a neighbour of another link.
+func (h *Host) gatewayFor(m member, peer netip.Addr) (netip.Addr, bool) {
 	to := netip.AddrPortFrom(peer, 0)
 	own, _ := h.nextHops(flow{to: to, via: m.link.index})
 	usual, _ := h.nextHops(flow{to: to})
 	for _, hop := range slices.Concat(own, usual) {
 		if hop.link == m.link.index || m.prefix.Contains(hop.gateway) {
-			return hop.gateway
+			return hop.gateway, true
 		}
 	}
-	return netip.PrefixFrom(peer, 0).Masked().Addr()
+	isFar := slices.ContainsFunc(usual, func(hop hop) bool { return hop.gateway.IsValid() })
+	return netip.PrefixFrom(peer, 0).Masked().Addr(), isFar
 }
 
 // A Hazard is a group of interfaces whose settings let one carry another's traffic.

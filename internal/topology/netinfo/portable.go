@@ -54,7 +54,8 @@ func portableLookUp(local, remote netip.Addr, via *link) (route, error) {
 	if via != nil && !via.isOnLink(remote) {
 		return route{}, syscall.ENETUNREACH
 	}
-	source, err := socketSource(local, remote)
+	const discardPort = 9
+	source, err := SocketSource(local, netip.AddrPortFrom(remote, discardPort))
 	if err != nil {
 		return route{}, err
 	}
@@ -72,14 +73,15 @@ func portableLookUp(local, remote netip.Addr, via *link) (route, error) {
 	return r, nil
 }
 
-// socketSource connects a UDP socket, which sends nothing, and returns its address.
-func socketSource(local, remote netip.Addr) (netip.Addr, error) {
-	const discardPort = 9
+// SocketSource connects a UDP socket, which sends nothing, and returns its address. The
+// socket is bound to local if that is valid. Unlike [Route], it obeys the rules for to's port.
+func SocketSource(local netip.Addr, to netip.AddrPort) (netip.Addr, error) {
+	remote := to.Addr()
 	var from *net.UDPAddr
 	if local.IsValid() {
 		from = net.UDPAddrFromAddrPort(netip.AddrPortFrom(NumberZone(local), 0))
 	}
-	c, err := net.DialUDP("udp", from, net.UDPAddrFromAddrPort(netip.AddrPortFrom(NumberZone(remote), discardPort)))
+	c, err := net.DialUDP("udp", from, net.UDPAddrFromAddrPort(netip.AddrPortFrom(NumberZone(remote), to.Port())))
 	if call, ok := errors.AsType[*os.SyscallError](err); ok {
 		if call.Syscall == "connect" && !isShortage(call) {
 			return netip.Addr{}, noRoute(remote, call.Err)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
-	"net"
 	"net/netip"
 	"runtime"
 	"sync/atomic"
@@ -77,32 +76,15 @@ func (Network) Route(_ context.Context, q verbs.Query) (provider.Path, error) {
 	path, err := netinfo.Route(nil, q)
 	if err != nil {
 		// A rule may route UDP, or this port, otherwise than the look-up has found.
-		local, ok := sourceFor(q)
-		if !ok {
+		remote := q.Remote.Addr()
+		local, socketErr := netinfo.SocketSource(q.Local, netip.AddrPortFrom(remote, ib.UDPPort))
+		if socketErr != nil || remote.IsMulticast() || local.BitLen() != remote.BitLen() {
 			return provider.Path{}, verbs.ExplainShortage(err)
 		}
 		path = provider.Path{Local: local, Remote: q.Remote, Ethernet: new(provider.EthernetPath)}
 	}
 	path.Ethernet.FlowLabels = true
 	return path, nil
-}
-
-// sourceFor returns the address from which a UDP socket would send RoCE packets to the
-// peer of q, if it could. It sends nothing.
-func sourceFor(q verbs.Query) (netip.Addr, bool) {
-	remote := q.Remote.Addr()
-	if !remote.IsValid() || remote.IsMulticast() {
-		return netip.Addr{}, false
-	}
-	var dialer net.Dialer
-	c, err := dialer.DialUDP(context.Background(), "udp",
-		netip.AddrPortFrom(q.Local, 0), netip.AddrPortFrom(remote, ib.UDPPort))
-	if err != nil {
-		return netip.Addr{}, false
-	}
-	defer c.Close()
-	local := c.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
-	return local, local.BitLen() == remote.BitLen()
 }
 
 // Paths implements softib.Network.
