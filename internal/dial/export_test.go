@@ -6,7 +6,6 @@ import "context"
 var (
 	AlternateFamilies = alternateFamilies
 	LookupRemote      = lookupRemote
-	ShareComponent    = shareComponent
 )
 
 // Race is Stream for any kind of connection.

@@ -72,14 +72,15 @@ func (r *redialer) Replan(ctx context.Context, index int) {
 }
 
 // canJoin reports whether the dial's settings allow path beside others. It must be
-// a new route, and share no component whose failure the connection must survive.
+// a new route, and one that leaves no component, of the kinds to survive, on which all
+// the paths depend. Paths that have a bandwidth together may share some.
 func (r *redialer) canJoin(path provider.Path, others []provider.Path) bool {
 	p, ok := path.Provider.(verbs.Provider)
 	if !ok || !r.dialer.Admits(p) || indexOfRoute(others, path) >= 0 {
 		return false
 	}
-	return !slices.ContainsFunc(others, func(other provider.Path) bool {
-		return shareComponent(path, other, r.dialer.plan.Survive)
+	return !slices.ContainsFunc(path.Components, func(c qos.Component) bool {
+		return r.dialer.plan.Survive.Has(c.Kind) && allDependOn(others, c)
 	})
 }
 
@@ -92,18 +93,13 @@ func indexOfRoute(paths []provider.Path, p provider.Path) int {
 	})
 }
 
-// shareComponent reports whether a and b both depend on a component of one of the
-// given kinds, such as a port or a switch.
-func shareComponent(a, b provider.Path, kinds qos.Domains) bool {
-	for _, ofA := range a.Components {
-		if !kinds.Has(ofA.Kind) {
-			continue
-		}
-		for _, ofB := range b.Components {
-			if ofA.Identity() == ofB.Identity() {
-				return true
-			}
+// allDependOn reports whether c is a component of every one of paths.
+func allDependOn(paths []provider.Path, c qos.Component) bool {
+	same := func(other qos.Component) bool { return other.Identity() == c.Identity() }
+	for _, p := range paths {
+		if !slices.ContainsFunc(p.Components, same) {
+			return false
 		}
 	}
-	return false
+	return true
 }

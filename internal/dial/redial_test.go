@@ -30,6 +30,8 @@ func TestReplan(t *testing.T) {
 	lost := through(p.path("lost"), qos.Port, "eth1")
 	spare := through(p.path("spare"), qos.Port, "eth2")
 	onKeptPort := through(p.path("alias"), qos.Port, "eth0")
+	onKeptCard := through(p.path("adapter"), qos.Device, "card")
+	kept.Components = append(kept.Components, onKeptCard.Components...)
 	ruledOut := (&fakeProvider{network: "ib"}).path("other")
 	updated := lost
 	updated.Notes = []string{"measured again"}
@@ -41,6 +43,7 @@ func TestReplan(t *testing.T) {
 		"the route is still offered": {[]provider.Path{spare, updated}, updated},
 		"another route is offered":   {[]provider.Path{kept, spare}, spare},
 		"only the last may be used":  {[]provider.Path{{}, ruledOut, onKeptPort, spare}, spare},
+		"another kind is shared":     {[]provider.Path{onKeptCard}, onKeptCard},
 		"none may be used":           {[]provider.Path{kept, onKeptPort}, lost},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -60,6 +63,22 @@ func TestReplan(t *testing.T) {
 			assert.Equal(t, []provider.Path{kept, lost}, first.Paths, "the caller's plan was changed")
 		})
 	}
+}
+
+func TestReplanLetsSomePathsOfASetShareAPort(t *testing.T) {
+	p := newFake(fails(errNoListener))
+	on := func(name, port string) provider.Path { return through(p.path(name), qos.Port, port) }
+	d := newFakeDial(connects)
+	d.Network = "roce"
+	first := dial.PathPlan{Paths: []provider.Path{on("a", "eth0"), on("b", "eth1"), on("lost", "eth1")}, Together: true, Survive: qos.Port}
+	answerWith(&d.Config, first, planOf(on("a", "eth0"), on("b", "eth1"), on("new", "eth1")))
+	r, err := dial.NewRedialer(t.Context(), d.Config)
+	require.NoError(t, err)
+
+	r.Replan(t.Context(), 2)
+	_, err = r.Dial(t.Context(), 2, time.Minute, noExtension)
+	require.ErrorIs(t, err, errNoListener)
+	assert.Equal(t, on("new", "eth1"), p.tried()[0].path)
 }
 
 func TestReplanWaitsForHalfOfTheFailureTimeout(t *testing.T) {
@@ -97,12 +116,4 @@ func TestAFailedRedialIsReportedUnlessItWasCancelled(t *testing.T) {
 		assert.ErrorIs(t, err, context.Canceled)
 		assert.Equal(t, reported, d.trace.failed)
 	})
-}
-
-func TestShareComponent(t *testing.T) {
-	var path provider.Path
-	eth0 := through(path, qos.Port, "eth0")
-	assert.True(t, dial.ShareComponent(eth0, eth0, qos.Port))
-	assert.False(t, dial.ShareComponent(eth0, eth0, qos.Device), "only the given kinds count")
-	assert.False(t, dial.ShareComponent(eth0, through(path, qos.Port, "eth1"), qos.Port))
 }
