@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
-	"github.com/rdmaconn/rdmaconn/internal/topology/links"
+	"github.com/rdmaconn/rdmaconn/internal/topology/cabling"
 	"github.com/rdmaconn/rdmaconn/pathsel"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -62,8 +62,8 @@ func (tr tree) paths() []provider.Path {
 		from, to := pair/tr.ports, pair%tr.ports
 		p := traced(fmt.Sprint("a", from), fmt.Sprint("b", to), tr.port,
 			route(0, from, to, lids/tr.lids), route(1, to, from, lids%tr.lids))
-		links.AddHostLink(&p, part(qos.Local, qos.Device, fmt.Sprint(from/2)), tr.pcie)
-		links.AddHostLink(&p, part(qos.Remote, qos.Device, fmt.Sprint(to/2)), tr.pcie)
+		cabling.AddHostLink(&p, part(qos.Local, qos.Device, fmt.Sprint(from/2)), tr.pcie)
+		cabling.AddHostLink(&p, part(qos.Remote, qos.Device, fmt.Sprint(to/2)), tr.pcie)
 		paths = append(paths, p)
 	}
 	return paths
@@ -72,8 +72,8 @@ func (tr tree) paths() []provider.Path {
 // traced returns a path between two ports of one speed, whose routes are known.
 func traced(from, to string, port qos.Rate, forward, back []provider.Hop) provider.Path {
 	p := rail(from, to, us, port)
-	links.RoundTrip{
-		Local: links.End{Port: p.Components[0], Rate: port}, Remote: links.End{Port: p.Components[1], Rate: port},
+	cabling.RoundTrip{
+		Local: cabling.End{Port: p.Components[0], Rate: port}, Remote: cabling.End{Port: p.Components[1], Rate: port},
 		Forward: forward, Return: back, SwitchName: func(h provider.Hop) string { return h.Name },
 	}.AddTo(&p)
 	for _, hop := range slices.Concat(forward, back) {

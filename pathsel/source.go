@@ -53,7 +53,7 @@ func (f *fixedSource) Plan(_ context.Context, req conn.PathRequest) (conn.PathPl
 
 // newPlan says how a connection uses the chosen paths.
 func newPlan(chosen []provider.Path, need qos.Requirements) conn.PathPlan {
-	tooNarrow := func(p provider.Path) bool { return p.Bandwidth.Value < need.MinBandwidth }
+	tooNarrow := func(p provider.Path) bool { return bandwidthOf(&p).Value < need.MinBandwidth }
 	several := len(chosen) > 1
 	return conn.PathPlan{
 		Paths:       chosen,
@@ -172,6 +172,9 @@ func (r *requireSource) choose(ctx context.Context, s *survey) (conn.PathPlan, e
 		return conn.PathPlan{}, s.withStrayLabels(err)
 	}
 	need = chosen[0].Need // its kinds of failure domain are those that the paths have
+	if err := s.confirmTogether(ctx, chosen, need); err != nil {
+		return conn.PathPlan{}, err
+	}
 	p := newPlan(chosen, need)
 	if !p.Together {
 		// One path is enough, so the next best are listed as fallbacks.

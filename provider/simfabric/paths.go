@@ -4,11 +4,12 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
-	"github.com/rdmaconn/rdmaconn/internal/topology/links"
+	"github.com/rdmaconn/rdmaconn/internal/topology/cabling"
 	"github.com/rdmaconn/rdmaconn/internal/topology/sa"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
@@ -203,11 +204,26 @@ func (s source) subnetPaths(ctx context.Context, q verbs.Query) ([]provider.Path
 	paths, err := client.Paths(ctx, s.path(q.Remote), s.port.saQuery(dst, q.Remote, q.Class))
 	s.port.f.locked(func() {
 		for i, p := range paths {
+			paths[i].Bandwidth.Value = min(p.Bandwidth.Value, s.port.link.rate,
+				s.port.f.lowerRates(p.InfiniBand.Forward), s.port.f.lowerRates(p.InfiniBand.Return))
 			// Names are unique here, and easier to read than the GUIDs that the client has used.
 			setLinks(&paths[i], s.port, dst, p.InfiniBand.Forward, p.InfiniBand.Return)
 		}
 	})
 	return paths, verbs.AtStage(verbs.StageRoute, err)
+}
+
+// lowerRates lowers the rates of hops to those of their links, and returns the least. The
+// subnet administrator can state only InfiniBand's standard rates, and so may overstate one.
+func (f *Fabric) lowerRates(route []provider.Hop) qos.Rate {
+	least := qos.Rate(math.MaxInt64)
+	for i, hop := range route {
+		at := slices.IndexFunc(f.switches, func(s *Switch) bool { return s.guid == hop.GUID })
+		rate := f.switches[at].outbound[hop.Out-1].link.rate
+		route[i].Rate = min(hop.Rate, rate)
+		least = min(least, rate)
+	}
+	return least
 }
 
 func (p *Port) saQuery(dst *Port, remote netip.AddrPort, class qos.Class) sa.Query {
@@ -317,7 +333,7 @@ func setLinks(path *provider.Path, src, dst *Port, forward, back []provider.Hop)
 		}
 		return c
 	}
-	local := links.End{Port: add(qos.Port, qos.Local, src.String()), Rate: src.link.rate}
+	local := cabling.End{Port: add(qos.Port, qos.Local, src.String()), Rate: src.link.rate}
 	localDevice := add(qos.Device, qos.Local, src.device.String())
 	for _, hop := range slices.Concat(forward, back) {
 		add(qos.Switch, qos.Fabric, hop.Name)
@@ -326,13 +342,13 @@ func setLinks(path *provider.Path, src, dst *Port, forward, back []provider.Hop)
 	if dst == nil {
 		return
 	}
-	remote := links.End{Port: add(qos.Port, qos.Remote, dst.String()), Rate: dst.link.rate}
+	remote := cabling.End{Port: add(qos.Port, qos.Remote, dst.String()), Rate: dst.link.rate}
 	remoteDevice := add(qos.Device, qos.Remote, dst.device.String())
 	if forward == nil || src == dst {
 		return
 	}
 	name := func(hop provider.Hop) string { return hop.Name }
-	links.RoundTrip{Local: local, Remote: remote, Forward: forward, Return: back, SwitchName: name}.AddTo(path)
-	links.AddHostLink(path, localDevice, src.device.pcieRate)
-	links.AddHostLink(path, remoteDevice, dst.device.pcieRate)
+	cabling.RoundTrip{Local: local, Remote: remote, Forward: forward, Return: back, SwitchName: name}.AddTo(path)
+	cabling.AddHostLink(path, localDevice, src.device.pcieRate)
+	cabling.AddHostLink(path, remoteDevice, dst.device.pcieRate)
 }

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/rdmaconn/rdmaconn/internal/topology/links"
+	"github.com/rdmaconn/rdmaconn/internal/topology/cabling"
 	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -93,8 +93,8 @@ func (t *tracer) describe(ctx context.Context, p *provider.Path) {
 		p.Notes = append(p.Notes, "the bandwidth is the forward route's, since not every link's speed is known")
 	}
 	if src.LID != dst.LID {
-		links.RoundTrip{
-			Local: links.End{Port: local, Rate: forward.first}, Remote: links.End{Port: remote, Rate: back.first},
+		cabling.RoundTrip{
+			Local: cabling.End{Port: local, Rate: forward.first}, Remote: cabling.End{Port: remote, Rate: back.first},
 			Forward: forward.hops, Return: back.hops, SwitchName: switchName,
 		}.AddTo(p)
 	}
@@ -105,15 +105,13 @@ func (t *tracer) describe(ctx context.Context, p *provider.Path) {
 // descriptions. It returns the port.
 func addEnd(p *provider.Path, side qos.Side, n samad.NodeRecord) qos.Component {
 	add := func(kind qos.Domains, name string) qos.Component {
-		c := qos.Component{Kind: kind, Side: side, Name: name, Source: qos.Reported}
-		named := slices.DeleteFunc(slices.Clone(p.Components), func(other qos.Component) bool {
-			return other.Kind != kind || other.Side != side
-		})
-		if len(named) == 0 {
-			p.Components = append(p.Components, c)
+		if named, ok := cabling.OnlyComponent(p, kind, side); ok {
+			return named
 		}
-		if len(named) == 1 { // a bond has several, and which of them this is cannot be told
-			return named[0]
+		c := qos.Component{Kind: kind, Side: side, Name: name, Source: qos.Reported}
+		sameRole := func(c qos.Component) bool { return c.Kind == kind && c.Side == side }
+		if !slices.ContainsFunc(p.Components, sameRole) {
+			p.Components = append(p.Components, c)
 		}
 		return c
 	}

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/rdmaconn/rdmaconn/internal/topology/pci"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
@@ -76,6 +77,11 @@ func (v *Inventory) Rate(p Port) qos.Rate {
 	number, _, _ := strings.Cut(v.newReader().file(p.dir(), "rate"), " ")
 	gbps, _ := strconv.ParseFloat(number, 64)
 	return qos.Rate(gbps * float64(qos.Gbps))
+}
+
+// Attachment returns a device's PCIe rate and NUMA node, as far as they are known.
+func (v *Inventory) Attachment(device string) pci.Attachment {
+	return pci.Read(v.class, path.Join("infiniband", device, "device"))
 }
 
 // GIDs returns the distinct entries of a port's GID table.

@@ -34,6 +34,9 @@ func fakeTree() fstest.MapFS {
 		"infiniband/mlx5_0/ports/2/gids/0":            "fe80:0000:0000:0000:0202:c9ff:fe00:0002",
 		"infiniband/mlx5_0/device/vendor":             "0x15b3",
 		"infiniband/mlx5_0/device/device":             "0x101d",
+		"infiniband/mlx5_0/device/current_link_speed": "8.0 GT/s PCIe",
+		"infiniband/mlx5_0/device/current_link_width": "8",
+		"infiniband/mlx5_0/device/numa_node":          "0",
 		"infiniband/cxgb4_0/node_type":                "4: RNIC",
 		"infiniband/cxgb4_0/ports/2/link_layer":       "Ethernet",
 		"infiniband/cxgb4_0/device/net/eth1/dev_port": "0",
@@ -76,6 +79,9 @@ func TestInventory(t *testing.T) {
 	require.Equal(t, "mlx5_0", v.NameOf(ib.Node))
 	require.Equal(t, []uint32{0x15b3, 0x101d}, []uint32{ib.Vendor, ib.Part})
 	require.Equal(t, 100*qos.Gbps, v.Rate(ib))
+	require.EqualValues(t, 63, v.Attachment(ib.Device).Rate.Value/qos.Gbps)
+	require.Equal(t, qos.NewNUMANode(0), v.Attachment(ib.Device).Node)
+	require.Zero(t, v.Attachment("cxgb4_0"))
 	gids, err := v.GIDs(ib)
 	require.NoError(t, err)
 	require.Equal(t, []netip.Addr{netip.MustParseAddr("fe80::2:c903:0:1")}, gids)

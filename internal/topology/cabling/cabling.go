@@ -1,11 +1,12 @@
-// Package links adds to a path the links that it crosses: as limits on its rate, and as
+// Package cabling adds to a path the links that it crosses: as limits on its rate, and as
 // cables that can fail. It has no locks or goroutines.
-package links
+package cabling
 
 import (
 	"fmt"
 	"slices"
 
+	"github.com/rdmaconn/rdmaconn/internal/topology/pci"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -66,6 +67,31 @@ func addCable(p *provider.Path, a, b string) qos.Component {
 		p.Components = append(p.Components, c)
 	}
 	return c
+}
+
+// AddAdapter adds the NUMA node and the PCIe link of p's local adapter, if they are known.
+func AddAdapter(p *provider.Path, a pci.Attachment) {
+	if a.Node.Known() {
+		p.NUMANode = a.Node
+	}
+	adapter, named := OnlyComponent(p, qos.Device, qos.Local)
+	if !named {
+		adapter = qos.Component{Kind: qos.Device, Side: qos.Local, Name: p.Device, Source: qos.Reported}
+	}
+	AddHostLink(p, adapter, a.Rate.Value)
+}
+
+// OnlyComponent returns p's component of a kind on one side. It reports false if there is
+// none, or if there are several, as beneath a bond.
+func OnlyComponent(p *provider.Path, kind qos.Domains, side qos.Side) (only qos.Component, ok bool) {
+	count := 0
+	for _, c := range p.Components {
+		if c.Kind == kind && c.Side == side {
+			only = c
+			count++
+		}
+	}
+	return only, count == 1
 }
 
 // AddHostLink adds a limit in each direction for a host's port, or for an adapter's PCIe
