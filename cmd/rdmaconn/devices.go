@@ -33,6 +33,7 @@ type deviceReport struct {
 	Up        bool         `json:"up"`
 	MTU       int          `json:"mtu,omitempty"`
 	Rate      int64        `json:"rate_bits_per_second,omitempty"`
+	NUMANode  *int         `json:"numa_node,omitempty"`
 	Addrs     []netip.Addr `json:"addresses"`
 }
 
@@ -73,14 +74,14 @@ func reportProvider(p provider.Provider) providerReport {
 	for _, d := range devices {
 		r.Devices = append(r.Devices, deviceReport{
 			Name: d.Name, Port: d.Port, Interface: d.Interface, Up: d.Up, MTU: d.MTU, Rate: int64(d.Rate),
-			Addrs: append([]netip.Addr{}, d.Addrs...),
+			NUMANode: numaNumber(d.NUMANode), Addrs: append([]netip.Addr{}, d.Addrs...),
 		})
 	}
 	return r
 }
 
 func writeDevices(w io.Writer, reports []providerReport) error {
-	rows := [][]string{{"PROVIDER", "DEVICE", "PORT", "INTERFACE", "STATE", "MTU", "RATE", "ADDRESSES"}}
+	rows := [][]string{{"PROVIDER", "DEVICE", "PORT", "INTERFACE", "STATE", "MTU", "RATE", "NUMA", "ADDRESSES"}}
 	for _, r := range reports {
 		for _, d := range r.Devices {
 			rows = append(rows, deviceRow(r.Provider, d))
@@ -103,7 +104,7 @@ func writeDevices(w io.Writer, reports []providerReport) error {
 }
 
 func deviceRow(provider string, d deviceReport) []string {
-	state, mtu, rate := "down", absent, absent
+	state, mtu, rate, node := "down", absent, absent, absent
 	if d.Up {
 		state = "up"
 	}
@@ -113,6 +114,9 @@ func deviceRow(provider string, d deviceReport) []string {
 	if d.Rate > 0 {
 		rate = qos.Rate(d.Rate).String()
 	}
+	if d.NUMANode != nil {
+		node = fmt.Sprint(*d.NUMANode)
+	}
 	addrs := cmp.Or(joinStrings(d.Addrs, " "), absent)
-	return []string{provider, d.Name, fmt.Sprint(d.Port), cmp.Or(d.Interface, absent), state, mtu, rate, addrs}
+	return []string{provider, d.Name, fmt.Sprint(d.Port), cmp.Or(d.Interface, absent), state, mtu, rate, node, addrs}
 }

@@ -3,7 +3,9 @@ package main
 import (
 	"bytes"
 	"context"
+	"fmt"
 	"io"
+	"net/netip"
 	"os"
 	"regexp"
 	"runtime"
@@ -16,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -138,4 +141,54 @@ func unequalRails() *simfabric.Fabric {
 	b.Port(1).Link().SetRate(25 * qos.Gbps)
 	b.Port(2).Link().Cut()
 	return f
+}
+
+// threeLevels is a fat tree of two pods, with two ports on each host and four LIDs on each port.
+// One leaf has two cables to each of its spines, and one cable to a core switch is slow.
+func threeLevels() *simfabric.Fabric {
+	f := simfabric.New(simfabric.Config{Kind: simfabric.InfiniBand, LMC: 2})
+	named := func(level string, n int) *simfabric.Switch { return f.Switch(fmt.Sprint(level, n+1)) }
+	for pod := range 2 {
+		device := f.Host("ab"[pod : pod+1]).AddDevice()
+		device.SetNUMANode(qos.NewNUMANode(0))
+		for i := range 2 {
+			leaf, spine := named("leaf", 2*pod+i), named("spine", 2*pod+i)
+			device.AddPort(leaf, netip.AddrFrom4([4]byte{10, 0, byte(i), byte(1 + pod)}))
+			for j := range 2 {
+				f.Connect(leaf, named("spine", 2*pod+j))
+				f.Connect(spine, named("core", 2*i+j))
+			}
+		}
+	}
+	f.Connect(f.Switch("leaf1"), f.Switch("spine1"))
+	f.Connect(f.Switch("leaf1"), f.Switch("spine2"))
+	f.Switch("core2").LinkTo(f.Switch("spine3")).SetRate(25 * qos.Gbps)
+	return f
+}
+
+// acrossThreeLevels are the arguments that list all 64 paths of threeLevels.
+const acrossThreeLevels = "paths --probe none 10.0.0.2:7471 --also 10.0.1.2 --survive switch --bw 50G"
+
+// decided returns the decision for paths that were made by hand.
+func decided(t *testing.T, requirements string, paths ...provider.Path) *decision {
+	need, err := qos.ParseRequirements(requirements)
+	require.NoError(t, err)
+	d := &decision{address: "peer:7471", need: need}
+	d.decide(paths)
+	return d
+}
+
+// ethernetPath returns a path between two numbered ports of 10 Gb/s, with unseen links between them.
+func ethernetPath(from, to byte) provider.Path {
+	rate := qos.Figure[qos.Rate]{Value: 10 * qos.Gbps, Source: qos.Reported}
+	p := provider.Path{
+		Provider: conn.SystemProviders()[0], Bandwidth: rate, MiddleUnseen: true, Ethernet: new(provider.EthernetPath),
+		Local: netip.AddrFrom4([4]byte{10, 0, 0, from}), Remote: netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, 0, 1, to}), 7471),
+	}
+	for _, c := range []qos.Component{{Side: qos.Local, Name: fmt.Sprint("eth", from)}, {Side: qos.Remote, Name: fmt.Sprint("eth", to)}} {
+		c.Kind, c.Source = qos.Port, qos.Reported
+		p.Components = append(p.Components, c)
+		p.Limits = append(p.Limits, provider.Limit{Component: c, Rate: rate}, provider.Limit{Component: c, Rate: rate, Return: true})
+	}
+	return p
 }

@@ -1,11 +1,10 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
-	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -26,16 +25,21 @@ type pathsCommand struct {
 func newPaths(providers []provider.Provider) *cobra.Command {
 	p := pathsCommand{providers: providers}
 	cmd := &cobra.Command{
-		Use:   "paths ADDRESS",
+		Use:   "paths HOST:PORT | LID | GID",
 		Short: "List the paths to a peer, and say which would be chosen and why",
 		Long: `paths lists the paths to a peer with their figures and failure domains, then
 the ones that the requirements would choose and the reasons against the others.
 It fails if nothing meets the requirements.
 
 A listener that uses this library answers the probes, without accepting a
-connection, and names its other addresses. Towards any other, latency is unknown.`,
+connection, and names its other addresses. Towards any other, latency is unknown.
+
+On InfiniBand the peer may be a LID or a GID, or several with commas between them
+for its several ports. Only the subnet administrator is asked then, so the peer
+need not run anything.`,
 		Example: `  rdmaconn paths storage:7471
   rdmaconn paths --min-bandwidth 25Gbps --survive port storage:7471
+  rdmaconn paths --survive switch 12,fe80::2:c903:1:2
   rdmaconn paths --prefer-survive switch --dot storage:7471 | dot -Tsvg >paths.svg`,
 		Args: cobra.ExactArgs(1),
 		RunE: p.run,
@@ -51,34 +55,31 @@ connection, and names its other addresses. Towards any other, latency is unknown
 }
 
 func (p *pathsCommand) run(cmd *cobra.Command, args []string) error {
+	ports, err := parsePorts(args[0])
+	if err == nil && ports != nil {
+		err = p.checkPortFlags(cmd)
+	}
+	if err != nil {
+		return err
+	}
 	d := decision{address: args[0], need: p.paths.need}
-	if d.need.Class == qos.DefaultClass {
-		d.need.Class = p.class
-	}
-	config := p.paths.config
-	config.Providers = p.among(p.providers)
-	config.Source = p.source
-	config.Class = d.need.Class
-	switch {
-	case p.probe == "none":
-		config.Probe = pathsel.ProbeNothing
-	case p.probe == "bandwidth":
-		config.Probe = pathsel.ProbeBandwidth
-	case p.probe == "auto" && d.need.MinBandwidth > 0:
-		config.Probe = pathsel.ProbeUnknownBandwidth
-	}
-	if len(config.Providers) == 0 {
+	d.need.Class = cmp.Or(d.need.Class, p.class)
+	var paths []provider.Path
+	switch providers := p.among(p.providers); {
+	case len(providers) == 0:
 		d.err = fmt.Errorf("%w: network %q has no back end %q", conn.ErrNoDevice, p.network, p.backend)
-	} else if paths, err := config.Enumerate(cmd.Context(), p.network, d.address); err != nil {
-		d.err = err
-	} else {
+	case ports != nil:
+		paths, d.err = pathsToPorts(cmd.Context(), providers, ports, d.need.Class)
+	default:
+		paths, d.err = p.config(providers, d.need).Enumerate(cmd.Context(), p.network, d.address)
+	}
+	if d.err == nil {
 		d.decide(paths)
-		if d.err == nil {
-			d.err = reportMistakes(cmd, dialing.UnknownKinds(d.need.Prefer.Survive, paths))
-		}
+	}
+	if d.err == nil {
+		d.err = reportMistakes(cmd, dialing.UnknownKinds(d.need.Prefer.Survive, paths))
 	}
 
-	var err error
 	switch out := cmd.OutOrStdout(); {
 	case p.json:
 		err = writeJSON(out, d.report())
@@ -91,38 +92,17 @@ func (p *pathsCommand) run(cmd *cobra.Command, args []string) error {
 	return errors.Join(d.err, err)
 }
 
-// A decision holds the paths to a peer and the choice among them. A path is referred to by
-// its number, which is its index in verdicts plus one.
-type decision struct {
-	address  string
-	need     qos.Requirements
-	verdicts []pathsel.Verdict
-	// chosen holds the numbers of the chosen paths, the best first.
-	chosen []int
-	// sharedByAll are the components of every path that may work, and
-	// sharedByChosen those of every chosen one.
-	sharedByAll, sharedByChosen []qos.Component
-	err                         error
-}
-
-func (d *decision) decide(paths []provider.Path) {
-	d.verdicts = pathsel.Explain(paths, d.need)
-	d.sharedByAll = pathsel.Shared(slices.DeleteFunc(slices.Clone(paths), isUnreachable)...)
-	chosen, err := pathsel.Select(paths, d.need)
-	if noPath, ok := errors.AsType[*pathsel.NoPathError](err); ok {
-		// The error's other lines repeat the verdicts, which the report shows.
-		headline, _, _ := strings.Cut(noPath.Error(), "\n")
-		err = errors.New(headline)
-		d.verdicts = noPath.Verdicts
+// config says how to list the paths to a host.
+func (p *pathsCommand) config(providers []provider.Provider, need qos.Requirements) *pathsel.Config {
+	config := p.paths.config
+	config.Providers, config.Source, config.Class = providers, p.source, need.Class
+	switch {
+	case p.probe == "none":
+		config.Probe = pathsel.ProbeNothing
+	case p.probe == "bandwidth":
+		config.Probe = pathsel.ProbeBandwidth
+	case p.probe == "auto" && need.MinBandwidth > 0:
+		config.Probe = pathsel.ProbeUnknownBandwidth
 	}
-	d.err = err
-	d.sharedByChosen = pathsel.Shared(chosen...)
-	for _, c := range chosen {
-		same := func(p provider.Path) bool {
-			return p.Provider == c.Provider && p.Interface == c.Interface && p.String() == c.String()
-		}
-		d.chosen = append(d.chosen, slices.IndexFunc(paths, same)+1)
-	}
+	return &config
 }
-
-func isUnreachable(p provider.Path) bool { return p.Reachable.Known() && !p.Reachable.Value }

@@ -26,40 +26,35 @@ func twoSpines(secondLeaf string) *simfabric.Fabric {
 	return f
 }
 
-const railsReport = `   PATH  PROVIDER        DEVICE  FROM      TO             VIA  MTU       BANDWIDTH    LATENCY     REACHABLE
-   1     roce/simulated  sim0:1  10.1.0.1  10.1.0.2:7471  -    4096 (r)  100Gbps (r)  2.01ms (m)  yes (m)
-   2     roce/simulated  sim1:1  10.2.0.1  10.1.0.2:7471  -    4096 (r)  -            -           no (r)
-   3     roce/simulated  sim2:1  10.3.0.1  10.1.0.2:7471  -    4096 (r)  -            -           no (r)
-*  4     roce/simulated  sim1:1  10.2.0.1  10.2.0.2:7471  -    4096 (r)  25Gbps (r)   20µs (m)    yes (m)
-   5     roce/simulated  sim0:1  10.1.0.1  10.2.0.2:7471  -    4096 (r)  -            -           no (r)
-   6     roce/simulated  sim2:1  10.3.0.1  10.2.0.2:7471  -    4096 (r)  -            -           no (r)
-   7     roce/simulated  sim2:1  10.3.0.1  10.3.0.2:7471  -    4096 (r)  100Gbps (r)  -           no (m)
-   8     roce/simulated  sim0:1  10.1.0.1  10.3.0.2:7471  -    4096 (r)  -            -           no (r)
-   9     roce/simulated  sim1:1  10.2.0.1  10.3.0.2:7471  -    4096 (r)  -            -           no (r)
-Figures are (m)easured, (r)eported or (c)onfigured.
+const railsReport = `   PATHS  TO        MTU       BANDWIDTH    LATENCY     REACHABLE
+From 10.1.0.1 over roce/simulated, on sim0:1
+   1      10.1.0.2  4096 (r)  100Gbps (r)  2.01ms (m)  yes (m)
+   5      10.2.0.2  4096 (r)  -            -           no (r)
+   8      10.3.0.2  4096 (r)  -            -           no (r)
+From 10.2.0.1 over roce/simulated, on sim1:1
+   2      10.1.0.2  4096 (r)  -            -           no (r)
+*  4      10.2.0.2  4096 (r)  25Gbps (r)   20µs (m)    yes (m)
+   9      10.3.0.2  4096 (r)  -            -           no (r)
+From 10.3.0.1 over roce/simulated, on sim2:1
+   3      10.1.0.2  4096 (r)  -            -           no (r)
+   6      10.2.0.2  4096 (r)  -            -           no (r)
+   7      10.3.0.2  4096 (r)  100Gbps (r)  -           no (m)
+* is chosen. Figures are (m)easured, (r)eported or (c)onfigured.
+
+Limited by:
+  1: local port "a/sim0/1" and remote port "b/sim0/1" at 100Gbps
+  4: remote port "b/sim1/1" at 25Gbps
 
 Depend on:
-  1, 5, 8: local port "a/sim0/1"
-  1, 5, 8: local device "a/sim0"
+  1, 5, 8: local port "a/sim0/1", local device "a/sim0"
   1: switch "rail1"
-  1-3: remote port "b/sim0/1"
-  1-3: remote device "b/sim0"
-  1: cable "a/sim0/1 - rail1:1"
-  1: cable "b/sim0/1 - rail1:2"
-  2, 4, 9: local port "a/sim1/1"
-  2, 4, 9: local device "a/sim1"
-  3, 6-7: local port "a/sim2/1"
-  3, 6-7: local device "a/sim2"
+  1-3: remote port "b/sim0/1", remote device "b/sim0"
+  2, 4, 9: local port "a/sim1/1", local device "a/sim1"
+  3, 6-7: local port "a/sim2/1", local device "a/sim2"
   4: switch "rail2"
-  4-6: remote port "b/sim1/1"
-  4-6: remote device "b/sim1"
-  4: cable "a/sim1/1 - rail2:1"
-  4: cable "b/sim1/1 - rail2:2"
+  4-6: remote port "b/sim1/1", remote device "b/sim1"
   7: switch "rail3"
-  7-9: remote port "b/sim2/1"
-  7-9: remote device "b/sim2"
-  7: cable "a/sim2/1 - rail3:1"
-  7: cable "b/sim2/1 - rail3:2"
+  7-9: remote port "b/sim2/1", remote device "b/sim2"
 
 Not chosen:
   1: MaxLatency: 2.01ms (measured) is 1.01ms over 1ms
@@ -67,7 +62,9 @@ Not chosen:
   7: Reachable: connect: peer unreachable
 
 Chosen: 4 (requirements: max-latency=1ms)
-Single points of failure: local port "a/sim1/1", local device "a/sim1", switch "rail2", remote port "b/sim1/1", remote device "b/sim1", cable "a/sim1/1 - rail2:1", cable "b/sim1/1 - rail2:2"
+Bandwidth: 25Gbps (reported), limited by remote port "b/sim1/1" at 25Gbps
+Single points of failure: local port "a/sim1/1", local device "a/sim1", switch "rail2", remote
+    port "b/sim1/1", remote device "b/sim1"
 `
 
 func TestPathsTable(t *testing.T) {
@@ -91,8 +88,9 @@ func TestPathsTakesWhatTheOperatorKnows(t *testing.T) {
 		assert.Contains(t, rdmaconn(unprobed).exits(exitFailure).stdout.String(), "the latency is unknown")
 		out := rdmaconn(unprobed + "--assume-latency 8us --assume-bandwidth 1Gbps --also 10.2.0.2,10.3.0.2 " +
 			"--survive power --label power=x@sim0p1 --label power=x@sim1p1 --label power=y@sim2p1").exits(exitOK).stdout.String()
-		assert.Regexp(t, `\n\* .* 10\.1\.0\.1 +10\.1\.0\.2:7471 .* 1Gbps \(c\) +8µs \(c\)`, out)
-		assert.Regexp(t, `\n\* .* 10\.3\.0\.1 +10\.3\.0\.2:7471 `, out)
+		assert.Regexp(t, `From 10\.1\.0\.1 .*\n\* .* 10\.1\.0\.2 .* 1Gbps \(c\) +8µs \(c\)`, out)
+		assert.Regexp(t, `\n\* .* 10\.3\.0\.2 `, out)
+		assert.Contains(t, out, "no known link; the figure is configured, and the slowest has 100Gbps")
 	})
 }
 
@@ -121,27 +119,5 @@ func TestPathsJSON(t *testing.T) {
 		r, text = report("10.9.9.9:7471", exitFailure)
 		assert.Contains(t, r.Error, "10.9.9.9")
 		assert.Contains(t, text, `"paths": []`)
-	})
-}
-
-func TestPathsDot(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		rdmaconn := onSimulated(t, twoSpines(`"leaf\2" &lt;`))
-		graph := rdmaconn("paths --dot 10.0.0.2:7471").exits(exitOK).stdout.String()
-		for _, line := range []string{
-			`n1 [label="10.0.0.1"]`,
-			`n2 [label="switch\nleaf1" shape=box style=filled fillcolor=tomato]`,
-			`n3 [label="switch\nspine1" shape=box style=filled fillcolor=orange]`,
-			`n4 [label="switch\n\"leaf\\2\" &amp;lt;" shape=box style=filled fillcolor=tomato]`,
-			`n10 [label="switch\nspine2" shape=box]`,
-			`n2 -> n3 [style=solid label="1, 4" color=blue penwidth=2]`,
-			`n2 -> n10 [style=dashed dir=back label="2, 4"]`,
-			`n6 -> n1 [style=dotted dir=none]`,
-		} {
-			assert.Contains(t, graph, "\n\t"+line+"\n")
-		}
-		graph = onSimulated(t, unequalRails())("paths --dot --survive port 10.1.0.2:7471").exits(exitOK).stdout.String()
-		assert.Contains(t, graph, `label="7" color=grey`)
-		assert.NotContains(t, graph, "fillcolor", "nothing is shared")
 	})
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"fmt"
 	"net/netip"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -17,27 +16,51 @@ type pathsReport struct {
 	Chosen         []int             `json:"chosen"`
 	SharedByChosen []componentReport `json:"shared_by_chosen"`
 	SharedByAll    []componentReport `json:"shared_by_all"`
-	Error          string            `json:"error,omitempty"`
+	// Capacity is that of the chosen paths together. AfterFailure is what is left of it after
+	// the worst failure that they must survive.
+	Capacity     *capacityReport `json:"capacity,omitempty"`
+	AfterFailure *capacityReport `json:"capacity_after_failure,omitempty"`
+	Error        string          `json:"error,omitempty"`
+}
+
+type capacityReport struct {
+	Bandwidth     figure[int64]    `json:"bandwidth_bits_per_second"`
+	LimitedBy     []limitReport    `json:"limited_by"`
+	Lost          *componentReport `json:"lost,omitempty"`
+	SharingUnseen bool             `json:"sharing_unseen"`
+}
+
+// A limitReport has no component if the limit is a path's own.
+type limitReport struct {
+	Component *componentReport `json:"component,omitempty"`
+	Return    bool             `json:"return"`
+	From      string           `json:"from,omitempty"`
+	Rate      figure[int64]    `json:"rate_bits_per_second"`
 }
 
 type pathReport struct {
-	Number     int               `json:"number"`
-	Provider   string            `json:"provider"`
-	Device     string            `json:"device,omitempty"`
-	Port       int               `json:"port,omitempty"`
-	Interface  string            `json:"interface,omitempty"`
-	Local      netip.Addr        `json:"local,omitzero"`
-	Remote     netip.AddrPort    `json:"remote"`
-	FlowLabel  uint32            `json:"flow_label,omitempty"`
-	MTU        figure[int]       `json:"mtu"`
-	Bandwidth  figure[int64]     `json:"bandwidth_bits_per_second"`
-	Latency    figure[int64]     `json:"latency_ns"`
-	Reachable  figure[bool]      `json:"reachable"`
-	Components []componentReport `json:"components"`
-	Misses     []missReport      `json:"misses"`
-	Notes      []string          `json:"notes,omitempty"`
-	Ethernet   *ethernetReport   `json:"ethernet,omitempty"`
-	InfiniBand *infiniBandReport `json:"infiniband,omitempty"`
+	Number       int               `json:"number"`
+	Provider     string            `json:"provider"`
+	Device       string            `json:"device,omitempty"`
+	Port         int               `json:"port,omitempty"`
+	Interface    string            `json:"interface,omitempty"`
+	Local        netip.Addr        `json:"local,omitzero"`
+	Remote       netip.AddrPort    `json:"remote"`
+	FlowLabel    uint32            `json:"flow_label,omitempty"`
+	MTU          figure[int]       `json:"mtu"`
+	Bandwidth    figure[int64]     `json:"bandwidth_bits_per_second"`
+	Latency      figure[int64]     `json:"latency_ns"`
+	Reachable    figure[bool]      `json:"reachable"`
+	Components   []componentReport `json:"components"`
+	NUMANode     *int              `json:"numa_node,omitempty"`
+	Limits       []limitReport     `json:"limits"`
+	LimitedBy    []limitReport     `json:"limited_by"`
+	MiddleUnseen bool              `json:"middle_unseen"`
+	Remedies     []string          `json:"remedies,omitempty"`
+	Misses       []missReport      `json:"misses"`
+	Notes        []string          `json:"notes,omitempty"`
+	Ethernet     *ethernetReport   `json:"ethernet,omitempty"`
+	InfiniBand   *infiniBandReport `json:"infiniband,omitempty"`
 }
 
 // A figure that is unknown has a null value.
@@ -115,6 +138,12 @@ func (d *decision) report() pathsReport {
 	for i := range r.Paths {
 		r.Paths[i].Number = i + 1
 	}
+	if len(d.chosen) > 0 {
+		r.Capacity = reportCapacity(d.capacity)
+	}
+	if d.afterFailure.Lost != (qos.Component{}) {
+		r.AfterFailure = reportCapacity(d.afterFailure)
+	}
 	if d.err != nil {
 		r.Error = d.err.Error()
 	}
@@ -125,24 +154,58 @@ func reportComponents(parts []qos.Component) []componentReport {
 	return convertAll(parts, func(c qos.Component) componentReport { return componentReport(c) })
 }
 
+// optionalComponent returns nil for the zero Component.
+func optionalComponent(c qos.Component) *componentReport {
+	if c == (qos.Component{}) {
+		return nil
+	}
+	return new(componentReport(c))
+}
+
+// numaNumber returns nil for an unknown node.
+func numaNumber(n qos.NUMANode) *int {
+	if !n.Known() {
+		return nil
+	}
+	return new(n.Number())
+}
+
+func reportLimit(l provider.Limit) limitReport {
+	return limitReport{optionalComponent(l.Component), l.Return, l.From, figureOf(int64(l.Rate.Value), l.Rate.Source)}
+}
+
+func reportCapacity(c pathsel.Capacity) *capacityReport {
+	return &capacityReport{
+		Bandwidth:     figureOf(int64(c.Bandwidth.Value), c.Bandwidth.Source),
+		LimitedBy:     convertAll(c.Bottlenecks, reportLimit),
+		Lost:          optionalComponent(c.Lost),
+		SharingUnseen: c.SharingUnseen,
+	}
+}
+
 func reportPath(v pathsel.Verdict) pathReport {
 	p := v.Path
 	r := pathReport{
-		Provider:   verbs.Name(p.Provider),
-		Device:     p.Device,
-		Port:       p.Port,
-		Interface:  p.Interface,
-		Local:      p.Local,
-		Remote:     p.Remote,
-		FlowLabel:  p.FlowLabel,
-		MTU:        figureOf(p.MTU.Value, p.MTU.Source),
-		Bandwidth:  figureOf(int64(p.Bandwidth.Value), p.Bandwidth.Source),
-		Latency:    figureOf(int64(p.Latency.Value), p.Latency.Source),
-		Reachable:  figureOf(p.Reachable.Value, p.Reachable.Source),
-		Components: reportComponents(p.Components),
-		Misses:     convertAll(v.Misses, func(m pathsel.Miss) missReport { return missReport(m) }),
-		Notes:      p.Notes,
-		Ethernet:   (*ethernetReport)(p.Ethernet),
+		Provider:     verbs.Name(p.Provider),
+		Device:       p.Device,
+		Port:         p.Port,
+		Interface:    p.Interface,
+		Local:        p.Local,
+		Remote:       p.Remote,
+		FlowLabel:    p.FlowLabel,
+		MTU:          figureOf(p.MTU.Value, p.MTU.Source),
+		Bandwidth:    figureOf(int64(p.Bandwidth.Value), p.Bandwidth.Source),
+		Latency:      figureOf(int64(p.Latency.Value), p.Latency.Source),
+		Reachable:    figureOf(p.Reachable.Value, p.Reachable.Source),
+		Components:   reportComponents(p.Components),
+		Misses:       convertAll(v.Misses, func(m pathsel.Miss) missReport { return missReport(m) }),
+		NUMANode:     numaNumber(p.NUMANode),
+		Limits:       convertAll(p.Limits, reportLimit),
+		LimitedBy:    convertAll(limitedBy(&p), reportLimit),
+		MiddleUnseen: p.MiddleUnseen,
+		Remedies:     p.Remedies,
+		Notes:        p.Notes,
+		Ethernet:     (*ethernetReport)(p.Ethernet),
 	}
 	if ib := p.InfiniBand; ib != nil {
 		r.InfiniBand = &infiniBandReport{
@@ -162,7 +225,5 @@ func reportPath(v pathsel.Verdict) pathReport {
 }
 
 func reportHop(h provider.Hop) hopReport {
-	return hopReport{GUID: guid(h), Name: h.Name, In: h.In, Out: h.Out, Rate: int64(h.Rate)}
+	return hopReport{GUID: guid(h.GUID), Name: h.Name, In: h.In, Out: h.Out, Rate: int64(h.Rate)}
 }
-
-func guid(h provider.Hop) string { return fmt.Sprintf("0x%016x", h.GUID) }

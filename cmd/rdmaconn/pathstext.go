@@ -1,54 +1,173 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
 
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/pathsel"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
-// text returns the report for a person: a table of the paths, and then the reasons.
+// A textReport is the report for a person, while it is written.
+type textReport struct {
+	*decision
+	out   strings.Builder
+	names map[uint64]string
+	// shorten drops the GUID from the name of a switch whose description is unique.
+	shorten *strings.Replacer
+}
+
+// text returns a table of the paths, then the details and the reasons, and then the choice.
 func (d *decision) text() string {
-	var b strings.Builder
-	var domains, notes, reasons numbersByKey[string]
-	rows := [][]string{{"", "PATH", "PROVIDER", "DEVICE", "FROM", "TO", "VIA", "MTU", "BANDWIDTH", "LATENCY", "REACHABLE"}}
+	r := textReport{decision: d, names: d.switchNames()}
+	short := make(map[string]string)
+	for id, name := range r.names {
+		short[fmt.Sprintf("%s (%s)", name, guid(id))] = name
+	}
+	r.shorten = newReplacer(short)
+
+	var limits, notes, remedies, reasons numbersByKey[string]
 	for i, v := range d.verdicts {
-		n, mark := i+1, "*"
-		if !slices.Contains(d.chosen, n) {
-			mark = ""
-			reasons.add(whyNot(v), n)
-		}
-		rows = append(rows, append([]string{mark, fmt.Sprint(n)}, cellsOf(v.Path)...))
-		for _, c := range v.Path.Components {
-			domains.add(c.String(), n)
+		n := i + 1
+		if v.Path.Bandwidth.Known() && !isUnreachable(v.Path) {
+			limits.add(describeLimit(&v.Path), n)
 		}
 		for _, note := range v.Path.Notes {
 			notes.add(note, n)
 		}
-	}
-	b.WriteString(table(rows) + "Figures are (m)easured, (r)eported or (c)onfigured.\n")
-	section := func(title string, t numbersByKey[string]) {
-		if len(t.keys) > 0 {
-			fmt.Fprintf(&b, "\n%s:\n", title)
+		for _, remedy := range v.Path.Remedies {
+			remedies.add(remedy, n)
 		}
-		for _, text := range t.keys {
-			fmt.Fprintf(&b, "  %s: %s\n", ranges(t.numbers[text]), oneLine(text))
+		if !d.isChosen(n) {
+			reasons.add(whyNot(v), n)
 		}
 	}
-	section("Depend on", domains)
-	section("Notes", notes)
-	section("Not chosen", reasons)
+	r.out.WriteString(d.table())
+	r.section("Limited by", limits)
+	r.section("Routes there, with each switch's [port out]", r.routes(false))
+	r.section("Routes back", r.routes(true))
+	r.section("Depend on", r.dependencies())
+	r.section("Notes", notes)
+	r.section("Not chosen", reasons)
+	r.section("Remedies", remedies)
 	if len(d.chosen) > 0 {
-		fmt.Fprintf(&b, "\nChosen: %s (requirements: %v)\n", ranges(slices.Sorted(slices.Values(d.chosen))), d.need)
-		if len(d.sharedByChosen) > 0 {
-			fmt.Fprintf(&b, "Single points of failure: %s\n", joinStrings(d.sharedByChosen, ", "))
+		r.choice()
+	}
+	return r.out.String()
+}
+
+func (r *textReport) line(indent, format string, args ...any) {
+	text := oneLine(r.shorten.Replace(fmt.Sprintf(format, args...)))
+	r.out.WriteString(indent + strings.Join(wrap(text, lineWidth-len(indent)-4), "\n    "+indent) + "\n")
+}
+
+func (r *textReport) section(title string, t numbersByKey[string]) {
+	if len(t.keys) > 0 {
+		fmt.Fprintf(&r.out, "\n%s:\n", title)
+	}
+	for _, text := range t.keys {
+		r.line("  ", "%s: %s", ranges(t.numbers[text]), text)
+	}
+}
+
+// describeLimit says what sets p's bandwidth.
+func describeLimit(p *provider.Path) string {
+	slowest, all := slowestLinks(p)
+	var text string
+	switch {
+	case len(slowest) == 0:
+		text = fmt.Sprintf("no known link; the figure is %v", p.Bandwidth.Source)
+	case limitedBy(p) == nil:
+		text = fmt.Sprintf("no known link; the figure is %v, and the slowest has %v",
+			p.Bandwidth.Source, slowest[0].Rate.Value)
+	case all && len(slowest) > 2:
+		text = fmt.Sprintf("all links alike, at %v", slowest[0].Rate.Value)
+	default:
+		text = describeLinks(slowest)
+	}
+	if p.MiddleUnseen {
+		text += "; the links between the hosts cannot be seen"
+	}
+	return text
+}
+
+// describeLinks returns text such as `local port "eth0" and remote port "eth1" at 25Gbps`.
+func describeLinks(links []provider.Limit) string {
+	var parts []string
+	for i, l := range links {
+		text := l.Component.String()
+		switch l.Component.Kind {
+		case "":
+			text = "a path's own rate"
+		case qos.Device:
+			text = "the PCIe link of " + text
+		}
+		if l.Rate.Known() && (i == len(links)-1 || links[i+1].Rate != l.Rate) {
+			text += fmt.Sprint(" at ", l.Rate.Value)
+		}
+		parts = append(parts, text)
+	}
+	return strings.Join(parts, " and ")
+}
+
+// routes returns the paths that take each route in one direction. The LID that packets are sent
+// to picks the route, so it is given too.
+func (r *textReport) routes(back bool) numbersByKey[string] {
+	type route struct{ from, to, switches string }
+	var paths numbersByKey[route]
+	lids := make(map[route][]int)
+	for i := range r.verdicts {
+		p := r.path(i + 1)
+		if !hasRoutes(p) {
+			continue
+		}
+		hops, lid := p.InfiniBand.Forward, p.InfiniBand.DestinationLID
+		if back {
+			hops, lid = p.InfiniBand.Return, p.InfiniBand.SourceLID
+		}
+		names := convertAll(hops, func(h provider.Hop) string { return fmt.Sprintf("%s[%d]", r.names[h.GUID], h.Out) })
+		key := route{switches: cmp.Or(strings.Join(names, " > "), "no switch")}
+		key.from, key.to = endsOf(p)
+		paths.add(key, i+1)
+		lids[key] = append(lids[key], int(lid))
+	}
+	var lines numbersByKey[string]
+	for _, key := range paths.keys {
+		text := fmt.Sprintf("%s > lid %s", key.switches, strings.ReplaceAll(ranges(sortedSet(lids[key])), " ", ""))
+		for _, n := range paths.numbers[key] {
+			lines.add(text, n)
 		}
 	}
-	return b.String()
+	return lines
+}
+
+// dependencies returns the paths that depend on each component that no route shows. Components
+// that have the same paths share a line.
+func (r *textReport) dependencies() numbersByKey[string] {
+	var users numbersByKey[string]
+	for i, v := range r.verdicts {
+		for _, c := range v.Path.Components {
+			if !isOnRoute(&v.Path, c) && !repeatsPort(&v.Path, c) {
+				users.add(c.String(), i+1)
+			}
+		}
+	}
+	var samePaths numbersByKey[string] // its numbers are indexes into users.keys
+	for i, component := range users.keys {
+		samePaths.add(ranges(users.numbers[component]), i)
+	}
+	var lines numbersByKey[string]
+	for _, key := range samePaths.keys {
+		components := convertAll(samePaths.numbers[key], func(i int) string { return users.keys[i] })
+		text := strings.Join(components, ", ")
+		for _, n := range users.numbers[components[0]] {
+			lines.add(text, n)
+		}
+	}
+	return lines
 }
 
 func whyNot(v pathsel.Verdict) string {
@@ -58,52 +177,26 @@ func whyNot(v pathsel.Verdict) string {
 	return joinStrings(v.Misses, "; ")
 }
 
-func cellsOf(p provider.Path) []string {
-	device, from := absent, absent
-	if p.Device != "" {
-		device = fmt.Sprintf("%s:%d", p.Device, p.Port)
+// choice writes the chosen paths, what they can carry, and what they all depend on.
+func (r *textReport) choice() {
+	r.out.WriteString("\n")
+	r.line("", "Chosen: %s (requirements: %v)", ranges(sortedSet(r.chosen)), r.need)
+	switch {
+	case !r.capacity.Bandwidth.Known():
+		r.line("", "Bandwidth: unknown")
+	case len(r.chosen) == 1:
+		r.line("", "Bandwidth: %v, limited by %s", r.capacity.Bandwidth, describeLimit(r.path(r.chosen[0])))
+	default:
+		r.line("", "Bandwidth together: %v, limited by %s", r.capacity.Bandwidth, describeLinks(r.capacity.Bottlenecks))
+		if after := r.afterFailure; after.Lost != (qos.Component{}) {
+			r.line("", "After the worst failure, that of %v: %v", after.Lost, after.Bandwidth)
+		}
+		if r.capacity.SharingUnseen {
+			r.line("", "Sharing could not be seen: if these paths meet on an unknown link, they have less.")
+		}
 	}
-	if p.Local.IsValid() {
-		from = p.Local.String()
+	repeats := func(c qos.Component) bool { return repeatsPort(r.path(r.chosen[0]), c) }
+	if shared := slices.DeleteFunc(slices.Clone(r.sharedByChosen), repeats); len(shared) > 0 {
+		r.line("", "Single points of failure: %s", joinStrings(shared, ", "))
 	}
-	reachable := "no"
-	if p.Reachable.Value {
-		reachable = "yes"
-	}
-	return []string{
-		verbs.Name(p.Provider), device, from, p.Remote.String(), via(p),
-		withSource(fmt.Sprint(p.MTU.Value), p.MTU.Source),
-		withSource(p.Bandwidth.Value.String(), p.Bandwidth.Source),
-		withSource(p.Latency.Value.String(), p.Latency.Source),
-		withSource(reachable, p.Reachable.Source),
-	}
-}
-
-// withSource adds the first letter of a figure's source to its value, as in "4096 (r)".
-func withSource(value string, source qos.Source) string {
-	if source == qos.Unknown {
-		return absent
-	}
-	return fmt.Sprintf("%s (%.1s)", value, source)
-}
-
-// via returns the details that distinguish a path from others between the same addresses.
-func via(p provider.Path) string {
-	var parts []string
-	if ib := p.InfiniBand; ib != nil {
-		parts = append(parts, fmt.Sprintf("lid %d>%d sl %d", ib.SourceLID, ib.DestinationLID, ib.ServiceLevel))
-	}
-	if e := p.Ethernet; e != nil && e.VLAN != 0 {
-		parts = append(parts, fmt.Sprint("vlan ", e.VLAN))
-	}
-	if e := p.Ethernet; e != nil && e.Gateway.IsValid() {
-		parts = append(parts, e.Gateway.String())
-	}
-	if p.FlowLabel != 0 {
-		parts = append(parts, fmt.Sprintf("flow %#x", p.FlowLabel))
-	}
-	if len(parts) == 0 {
-		return absent
-	}
-	return strings.Join(parts, " ")
 }

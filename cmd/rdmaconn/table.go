@@ -2,12 +2,18 @@ package main
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"text/tabwriter"
+	"unicode/utf8"
 )
 
-// absent fills a cell that has no value.
-const absent = "-"
+const (
+	// absent fills a cell that has no value.
+	absent = "-"
+	// lineWidth is the column at which sentences wrap.
+	lineWidth = 100
+)
 
 // oneLine is printable for text that must stay on one line and in one column.
 func oneLine(s string) string {
@@ -28,6 +34,38 @@ func table(rows [][]string) string {
 	_ = w.Flush() // a Builder does not fail
 	return b.String()
 }
+
+// withoutEmptyColumns drops the columns that are absent in every row but the first, which
+// holds the headings.
+func withoutEmptyColumns(rows [][]string) [][]string {
+	for column := len(rows[0]) - 1; column >= 0; column-- {
+		hasValue := func(row []string) bool { return row[column] != absent && row[column] != "" }
+		if rows[1][column] != absent || slices.ContainsFunc(rows[1:], hasValue) {
+			continue
+		}
+		for i := range rows {
+			rows[i] = slices.Delete(rows[i], column, column+1)
+		}
+	}
+	return rows
+}
+
+// wrap breaks text at its spaces into lines of up to width characters, or of one word.
+func wrap(text string, width int) []string {
+	var lines []string
+	for word := range strings.SplitSeq(text, " ") {
+		last := len(lines) - 1
+		if last >= 0 && utf8.RuneCountInString(lines[last]+word) < width {
+			lines[last] += " " + word
+		} else {
+			lines = append(lines, word)
+		}
+	}
+	return lines
+}
+
+// sortedSet returns numbers in ascending order, each once.
+func sortedSet(numbers []int) []int { return slices.Compact(slices.Sorted(slices.Values(numbers))) }
 
 func joinStrings[T fmt.Stringer](items []T, between string) string {
 	texts := make([]string, len(items))

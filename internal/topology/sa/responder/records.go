@@ -2,6 +2,7 @@ package responder
 
 import (
 	"encoding/binary"
+	"net/netip"
 
 	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -123,8 +124,17 @@ func (s snapshot) portInfos(want samad.PortInfoRecord, r request) (records []sam
 
 // paths lists the pairs of LIDs with equal offsets first, as OpenSM does.
 func (s snapshot) paths(want samad.PathRecord, r request) (records []samad.Record, _ samad.Status) {
-	if !r.has(samad.PathSGID | samad.PathDGID) {
+	if r.Mask&(samad.PathSGID|samad.PathSLID) == 0 || r.Mask&(samad.PathDGID|samad.PathDLID) == 0 {
 		return nil, samad.StatusTooFewFields
+	}
+	if !r.has(samad.PathSGID) {
+		want.SGID = s.gidOf(want.SLID)
+	}
+	if !r.has(samad.PathDGID) {
+		want.DGID = s.gidOf(want.DLID)
+	}
+	if !want.SGID.IsValid() || !want.DGID.IsValid() {
+		return nil, 0
 	}
 	src, dst := s.host(want.SGID), s.host(want.DGID)
 	if src == nil || dst == nil {
@@ -162,6 +172,16 @@ func (s snapshot) paths(want samad.PathRecord, r request) (records []samad.Recor
 		}
 	}
 	return records, 0
+}
+
+// gidOf returns the GID of the host's port that has lid, or the zero Addr.
+func (s snapshot) gidOf(lid uint16) netip.Addr {
+	for _, p := range s.ports {
+		if p.hasLID(lid) {
+			return p.GID
+		}
+	}
+	return netip.Addr{}
 }
 
 // capped returns v, but at most limit unless that is zero.
