@@ -8,6 +8,7 @@
 //     port or a rack, whose failure takes down every path that depends on them.
 //   - [Timers] are the timeouts and retry counts behind a failure timeout.
 //
-// Most of them have a text form, for flags and configuration files. The package does
-// no I/O, and has no locks or goroutines.
+// Most of them have a text form, for flags and configuration files. The parsers take pasted
+// text, with its non-breaking spaces and the like. The package does no I/O,
+// and has no locks or goroutines.
 package qos

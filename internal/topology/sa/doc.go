@@ -19,6 +19,7 @@
 //
 //   - sa.go has the Client and its limits, and transport.go its way to the SA.
 //   - paths.go lists paths, and trace.go follows their routes through the switches.
+//     ports.go finds the GIDs of ports that are given by LID.
 //   - query.go asks for records through the cache in cache.go. exchange.go sends
 //     and retransmits the requests, and rmpp.go reassembles the answers. breaker.go
 //     decides when to stop asking for a kind of record.
