@@ -18,6 +18,7 @@ package pathsel
 //   - select.go ranks and chooses. It uses domains.go for failure domains, pair.go for
 //     the best two paths, and stripe.go for larger sets. The last two use index.go and
 //     bitset.go. explain.go says why nothing fits. None of these does any I/O.
+//   - kinds.go finds the kinds of failure domain, and the labels, that name nothing.
 //   - source.go connects both halves to conn.Dialer.
 //
 // Locks: requireSource.mu guards finding or adding a peer, and peer.listing is held

@@ -56,7 +56,7 @@ type pathReport struct {
 	Limits       []limitReport     `json:"limits"`
 	LimitedBy    []limitReport     `json:"limited_by"`
 	MiddleUnseen bool              `json:"middle_unseen"`
-	Remedies     []string          `json:"remedies,omitempty"`
+	Remedies     []remedyReport    `json:"remedies,omitempty"`
 	Misses       []missReport      `json:"misses"`
 	Notes        []string          `json:"notes,omitempty"`
 	Ethernet     *ethernetReport   `json:"ethernet,omitempty"`
@@ -81,6 +81,11 @@ type componentReport struct {
 	Side   qos.Side    `json:"side"`
 	Name   string      `json:"name"`
 	Source qos.Source  `json:"source"`
+}
+
+type remedyReport struct {
+	Side    qos.Side `json:"side"`
+	Command string   `json:"command"`
 }
 
 type missReport struct {
@@ -203,7 +208,7 @@ func reportPath(v pathsel.Verdict) pathReport {
 		Limits:       convertAll(p.Limits, reportLimit),
 		LimitedBy:    convertAll(limitedBy(&p), reportLimit),
 		MiddleUnseen: p.MiddleUnseen,
-		Remedies:     p.Remedies,
+		Remedies:     convertAll(p.Remedies, func(r provider.Remedy) remedyReport { return remedyReport(r) }),
 		Notes:        p.Notes,
 		Ethernet:     (*ethernetReport)(p.Ethernet),
 	}

@@ -29,7 +29,7 @@ func (d *decision) text() string {
 	}
 	r.shorten = newReplacer(short)
 
-	var limits, notes, remedies, reasons numbersByKey[string]
+	var limits, notes, reasons numbersByKey[string]
 	for i, v := range d.verdicts {
 		n := i + 1
 		if v.Path.Bandwidth.Known() && !isUnreachable(v.Path) {
@@ -37,9 +37,6 @@ func (d *decision) text() string {
 		}
 		for _, note := range v.Path.Notes {
 			notes.add(note, n)
-		}
-		for _, remedy := range v.Path.Remedies {
-			remedies.add(remedy, n)
 		}
 		if !d.isChosen(n) {
 			reasons.add(whyNot(v), n)
@@ -52,7 +49,7 @@ func (d *decision) text() string {
 	r.section("Depend on", r.dependencies())
 	r.section("Notes", notes)
 	r.section("Not chosen", reasons)
-	r.section("Remedies", remedies)
+	r.remedies()
 	if len(d.chosen) > 0 {
 		r.choice()
 	}
@@ -175,6 +172,32 @@ func whyNot(v pathsel.Verdict) string {
 		return "acceptable, but not needed"
 	}
 	return joinStrings(v.Misses, "; ")
+}
+
+// remedies writes the commands for each host. They are not wrapped, so that they can be pasted.
+func (r *textReport) remedies() {
+	for _, host := range []struct {
+		side qos.Side
+		name string
+	}{{qos.Local, "this host"}, {qos.Remote, "the peer"}} {
+		var commands numbersByKey[string]
+		var paths []int
+		for i, v := range r.verdicts {
+			for _, remedy := range v.Path.Remedies {
+				if remedy.Side == host.side {
+					commands.add(remedy.Command, i+1)
+					paths = append(paths, i+1)
+				}
+			}
+		}
+		if len(paths) > 0 {
+			r.out.WriteString("\n")
+			r.line("", "To keep paths %s to their own ports, run as root on %s:", ranges(sortedSet(paths)), host.name)
+		}
+		for _, command := range commands.keys {
+			fmt.Fprintf(&r.out, "  %s\n", oneLine(command))
+		}
+	}
 }
 
 // choice writes the chosen paths, what they can carry, and what they all depend on.

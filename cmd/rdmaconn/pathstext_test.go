@@ -61,12 +61,13 @@ func TestRefusalsReferToNumbers(t *testing.T) {
 	for i, name := range []string{"r1", "r2\x1b[2J\n", "r2\x1b[2J\n"} {
 		paths[i].Components = append(paths[i].Components, qos.Component{Kind: "rack", Side: qos.Fabric, Name: name})
 	}
-	paths[1].Remedies, paths[2].Remedies = []string{"set arp_ignore\x1b"}, []string{"set arp_ignore\x1b"}
+	paths[1].Remedies = []provider.Remedy{{Side: qos.Remote, Command: "sysctl\x1b"}}
+	paths[2].Remedies = paths[1].Remedies
 	d := decided(t, "survive=port,rack", paths...)
 	require.Error(t, d.err)
 	text := d.text()
 	assert.Contains(t, text, `2: Survive: it shares local port "eth1" with path 1`)
-	assert.Contains(t, text, "Remedies:\n  2-3: set arp_ignore\\x1b\n")
+	assert.Contains(t, text, "To keep paths 2-3 to their own ports, run as root on the peer:\n  sysctl\\x1b\n")
 	assert.NotContains(t, text+d.err.Error(), "->")
 	assert.NotContains(t, text, "\x1b")
 }

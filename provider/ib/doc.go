@@ -6,8 +6,8 @@
 // simulates a subnet for tests.
 package ib
 
-// Files: adapters.go is the public API, fabric.go lists and checks paths, and
-// session.go keeps one SA client for each local port.
+// Files: adapters.go is the public API, fabric.go lists and checks paths, ports.go lists
+// those to a LID or a GID, and session.go keeps one SA client for each local port.
 //
 // Locks: sessions.openMu is held while a session is opened or closed. It is taken before
 // sessions.mu, which guards the sessions and is never held across a slow call.

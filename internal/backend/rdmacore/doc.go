@@ -12,7 +12,7 @@
 //
 // # Files
 //
-//   - Ports and paths: provider, ports, locate, watch, hotplug, diagnose, release, access.
+//   - Ports and paths: provider, ports, portpaths, locate, watch, hotplug, diagnose, release, access.
 //   - Open devices: device, device_open, device_events, device_bindings, reader,
 //     borrowed, credentials, domain, memlock.
 //   - Connection management: cmid, handshake, resolve, routes, pathrecord, dial,
