@@ -104,6 +104,9 @@ func showProgress(w io.Writer, done, total int, next string) {
 // describePath returns one line with the state and the route of a connection's path i.
 func describePath(i int, p conn.PathInfo) string {
 	line := fmt.Sprintf("path %d is %s", i, p.State)
+	if p.FalseAlarms > 0 {
+		line += fmt.Sprintf(", false alarms %d", p.FalseAlarms)
+	}
 	if p.Path.Provider != nil {
 		line += ": " + p.Path.String()
 	}

@@ -42,6 +42,7 @@ type interval struct {
 type pathInterval struct {
 	State          conn.PathState `json:"state"`
 	BytesPerSecond float64        `json:"bytes_per_second"`
+	FalseAlarms    int            `json:"false_alarms"`
 }
 
 // counters are a connection's byte counts at one time.
@@ -66,7 +67,8 @@ func (r counters) since(before counters, start time.Time) interval {
 	m := interval{Time: r.at.Sub(start), BytesPerSecond: float64(r.sent-before.sent) / seconds}
 	for i, p := range r.paths {
 		sent := p.BytesSent - before.paths[i].BytesSent
-		m.Paths = append(m.Paths, pathInterval{p.State, float64(sent) / seconds})
+		falseAlarms := p.FalseAlarms - before.paths[i].FalseAlarms
+		m.Paths = append(m.Paths, pathInterval{p.State, float64(sent) / seconds, falseAlarms})
 	}
 	return m
 }
@@ -82,14 +84,18 @@ func timelineRow(time, rate string, paths []string) string {
 }
 
 func (m interval) String() string {
-	var paths []string
-	for _, p := range m.Paths {
+	var paths, notes []string
+	for i, p := range m.Paths {
 		cell := string(p.State)
 		if p.BytesPerSecond > 0 {
 			cell += fmt.Sprintf(" %.3f", p.BytesPerSecond/1e9)
 		}
 		paths = append(paths, cell)
+		if p.FalseAlarms > 0 {
+			notes = append(notes, fmt.Sprintf("false alarms on path %d: %d", i, p.FalseAlarms))
+		}
 	}
+	paths = append(paths, notes...)
 	return timelineRow(fmt.Sprintf("%.3f s", m.Time.Seconds()), fmt.Sprintf("%.3f", m.BytesPerSecond/1e9), paths)
 }
 

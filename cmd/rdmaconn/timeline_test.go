@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -19,7 +20,7 @@ func TestTimeline(t *testing.T) {
 	require.Len(t, report.Paths, 1)
 	var sum float64
 	for _, m := range report.Intervals {
-		require.Equal(t, []pathInterval{{conn.PathActive, m.BytesPerSecond}}, m.Paths)
+		require.Equal(t, []pathInterval{{State: conn.PathActive, BytesPerSecond: m.BytesPerSecond}}, m.Paths)
 		sum += m.BytesPerSecond
 	}
 	require.Positive(t, sum)
@@ -27,4 +28,14 @@ func TestTimeline(t *testing.T) {
 	for _, wrong := range [][]string{{"--timeline", "1h"}, {"--timeline", "1s", "--mode", "read"}} {
 		require.Contains(t, start(t, nil, append([]string{"bench"}, wrong...)...).exits(exitUsage).stderr.String(), "--timeline is at most")
 	}
+}
+
+func TestFalseAlarmsAreShown(t *testing.T) {
+	start := time.Now()
+	before := counters{at: start, paths: []conn.PathInfo{{FalseAlarms: 1}, {FalseAlarms: 1}}}
+	after := counters{at: start.Add(time.Second), paths: []conn.PathInfo{
+		{State: conn.PathActive, FalseAlarms: 1}, {State: conn.PathRecovering, FalseAlarms: 3},
+	}}
+	require.Regexp(t, `active +recovering +false alarms on path 1: 2$`, after.since(before, start).String())
+	require.Equal(t, "path 1 is recovering, false alarms 3", describePath(1, after.paths[1]))
 }

@@ -100,6 +100,19 @@ func TestFailoverTakesAboutTenMilliseconds(t *testing.T) {
 	}
 }
 
+func TestStripedFailoverIsAsQuick(t *testing.T) {
+	for rail := range 2 {
+		simulate(t, striped, func(t *testing.T, r *rig) {
+			r.impair(simfabric.Faults{Delay: 50 * time.Microsecond, Rate: 500 * qos.Mbps, Queue: time.Second})
+			client, server := r.Pair(t)
+			time.AfterFunc(20*time.Millisecond, r.rail(rail).Cut)
+			stall := oneWay(16<<10, 0)(t, client, server, 60*time.Millisecond)
+			t.Log(stall)
+			require.Less(t, stall, 20*time.Millisecond)
+		})
+	}
+}
+
 // holdPackets keeps back all packets for d, and those on the first rail for lag longer.
 func (r *rig) holdPackets(d, lag time.Duration) {
 	end := time.Now().Add(d)
@@ -191,6 +204,19 @@ func TestBusyReaderRaisesNoAlarm(t *testing.T) {
 			requireRead(t, server, "b")
 		}
 		require.Zero(t, total(client, server).Suspicions)
+	})
+}
+
+// An adapter cannot say that a probe has arrived, so only its answer prevents an alarm.
+func TestProbeBehindUnreadDataIsAnsweredAtOnce(t *testing.T) {
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		client, _ := r.Pair(t)
+		time.Sleep(20 * time.Millisecond)
+		write(t, client, []byte("unread"))
+		time.Sleep(time.Millisecond)
+		took, err := client.Ping(t.Context())
+		require.NoError(t, err)
+		require.Less(t, took, time.Millisecond)
 	})
 }
 
