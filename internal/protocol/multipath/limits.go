@@ -98,6 +98,8 @@ const (
 	timerSlack = 1500 * time.Microsecond
 	// A subflow is cross-checked after a silence of maxAckDelay and two round trips.
 	maxAckDelay = tickPeriod + time.Millisecond
+	// It waits loadFactor times as much longer as its usual silence is longer than that.
+	loadFactor = 3
 	// Its answer may then lag behind another subflow's by minAnswerLag, or by twice the
 	// longest recent lag. That is half forgotten after lagHalfLife, so a lag that keeps
 	// recurring causes less than one false alarm in twice that time.

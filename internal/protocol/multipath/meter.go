@@ -149,16 +149,22 @@ func (m *meter) promptRTT() time.Duration {
 	return min(m.rtt, max(m.networkRTT, m.rtt-maxAckDelay))
 }
 
-// expectedSilence returns how long a wait for an ack can be without being unusual. It
-// grows with load, so that a busy peer is not probed for every frame.
-func (m *meter) expectedSilence() time.Duration {
-	unloaded := maxAckDelay + 2*m.promptRTT()
-	return unloaded + 3*max(m.usualSilence-unloaded, 0)
+// unloadedSilence returns the longest wait for an ack when nothing queues.
+func (m *meter) unloadedSilence() time.Duration { return maxAckDelay + 2*m.promptRTT() }
+
+// loadMargin returns what is added to the times of a cross-check when waits are usually
+// longer than that. A busy peer is then not probed for every frame.
+func (m *meter) loadMargin() time.Duration {
+	return loadFactor * max(m.usualSilence-m.unloadedSilence(), 0)
 }
+
+// expectedSilence returns how long a wait for an ack can be without being unusual.
+func (m *meter) expectedSilence() time.Duration { return m.unloadedSilence() + m.loadMargin() }
 
 // allowedLag returns how long after another subflow this one may answer a cross-check.
 func (m *meter) allowedLag(now time.Time) time.Duration {
-	return max(minAnswerLag, 2*(m.promptRTT()+m.sendTime(minBusy)), 2*m.peakLag.value(lagHalfLife, now))
+	smallDelivery := m.promptRTT() + m.sendTime(minBusy)
+	return max(minAnswerLag, 2*smallDelivery, 2*m.peakLag.value(lagHalfLife, now), m.loadMargin())
 }
 
 // recordLag records that a cross-check was answered d later than on another subflow.

@@ -88,7 +88,6 @@ func TestFailoverTakesAboutTenMilliseconds(t *testing.T) {
 						requireStates(t, client, conn.PathSuspect, conn.PathActive)
 					})
 				}
-				t.Log(stalls)
 				var sum time.Duration
 				for _, stall := range stalls {
 					require.Less(t, stall, 15*ms)
@@ -100,15 +99,14 @@ func TestFailoverTakesAboutTenMilliseconds(t *testing.T) {
 	}
 }
 
-func TestStripedFailoverIsAsQuick(t *testing.T) {
+// The data that is sent again waits behind what the other path already has.
+func TestStripedFailoverBeatsTheAckTimeout(t *testing.T) {
 	for rail := range 2 {
 		simulate(t, striped, func(t *testing.T, r *rig) {
 			r.impair(simfabric.Faults{Delay: 50 * time.Microsecond, Rate: 500 * qos.Mbps, Queue: time.Second})
 			client, server := r.Pair(t)
 			time.AfterFunc(20*time.Millisecond, r.rail(rail).Cut)
-			stall := oneWay(16<<10, 0)(t, client, server, 60*time.Millisecond)
-			t.Log(stall)
-			require.Less(t, stall, 20*time.Millisecond)
+			require.Less(t, oneWay(16<<10, 0)(t, client, server, 60*time.Millisecond), 20*time.Millisecond)
 		})
 	}
 }
@@ -227,5 +225,30 @@ func TestTrickleDoesNotProbeTheStandby(t *testing.T) {
 		before := r.rail(1).Stats()
 		oneWay(64, 15*time.Millisecond)(t, client, server, 300*time.Millisecond)
 		require.Equal(t, before, r.rail(1).Stats())
+	})
+}
+
+// The standby answers long before the first frame has arrived, but packets get through.
+func TestSuddenlySlowPathIsNotSuspectedEarly(t *testing.T) {
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		client, server := r.Pair(t)
+		time.Sleep(20 * time.Millisecond)
+		r.rail(0).Impair(simfabric.Faults{Rate: 20 * qos.Mbps, Queue: time.Second})
+		transfer(t, client, server, 64<<10, 64<<10)
+		require.Zero(t, total(client, server).Suspicions)
+	})
+}
+
+func TestLoadedPathIsSeldomCrossChecked(t *testing.T) {
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		client, _ := r.echoPair(t)
+		r.rail(0).Impair(simfabric.Faults{Delay: 50 * time.Microsecond, Jitter: 8 * time.Millisecond})
+		exchangeFor(t, client, 2*time.Second) // the sudden change may raise a false alarm
+		before := r.rail(1).Stats().Packets
+		const exchanges = 100
+		for range exchanges {
+			exchange(t, client)
+		}
+		require.Less(t, int(r.rail(1).Stats().Packets-before), exchanges)
 	})
 }
