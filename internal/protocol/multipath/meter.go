@@ -19,7 +19,7 @@ type meter struct {
 	// queueing means that the last frame to be timed took clearly longer than rtt.
 	queueing bool
 
-	// These are the longest and the average time that the subflow was silent while it
+	// These are the longest and a typical time that the subflow was silent while it
 	// owed an ack.
 	peakSilence  peak
 	usualSilence time.Duration
@@ -137,7 +137,12 @@ func (m *meter) longestSilence(now time.Time) time.Duration {
 func (m *meter) recordSilence(d time.Duration, now time.Time) {
 	d = min(d, maxWait)
 	m.peakSilence.record(d, silenceHalfLife, now)
-	m.usualSilence += (d - m.usualSilence) / 8
+	// Long waits weigh more, because the answers to cross-checks add short ones.
+	if d > m.usualSilence {
+		m.usualSilence += (d - m.usualSilence) / 8
+	} else {
+		m.usualSilence -= (m.usualSilence - d) / 32
+	}
 }
 
 // promptRTT returns the round trip to a peer that answers at once. rtt can be longer by
