@@ -77,4 +77,6 @@ const (
 	FixRule
 	// FixNeighbour makes the other host forget its link address for the address of Prefix.
 	FixNeighbour
+	// FixGateway makes the host forget its link address for Gateway, which serves Prefix.
+	FixGateway
 )

@@ -166,8 +166,9 @@ func (h *Host) uplinks(q EndQuery) (links, error) {
 // arrivals returns the links at which the peer's packets arrive, or later may.
 func (h *Host) arrivals(holder *link, q EndQuery) (links, error) {
 	in := links{holder}
+	elsewhere := h.isSeenElsewhere(holder, q)
 	for _, l := range h.links {
-		isSeen := h.isSeenElsewhere(holder, q) && bytes.Equal(l.linkAddr, q.Seen.LinkAddr)
+		isSeen := elsewhere && bytes.Equal(l.linkAddr, q.Seen.LinkAddr)
 		if isSeen || l.holds(q.Local.Addr()) {
 			in = in.with(l)
 		}
@@ -184,10 +185,13 @@ func (h *Host) arrivals(holder *link, q EndQuery) (links, error) {
 	return in, nil
 }
 
-// isSeenElsewhere reports whether the peer sends to another of this host's link addresses than holder's.
+// isSeenElsewhere reports whether the peer sends to the link address of another port than holder's.
 func (h *Host) isSeenElsewhere(holder *link, q EndQuery) bool {
 	hasIt := func(l *link) bool { return bytes.Equal(l.linkAddr, q.Seen.LinkAddr) }
-	return len(q.Seen.LinkAddr) > 0 && !hasIt(holder) && slices.ContainsFunc(h.links, hasIt)
+	if len(q.Seen.LinkAddr) == 0 || hasIt(holder) {
+		return false
+	}
+	return slices.ContainsFunc(h.links, func(l *link) bool { return hasIt(l) && h.usesOtherPort(l, holder) })
 }
 
 // describeEnd lists the hardware beneath c, and the labels that cover it.

@@ -51,10 +51,20 @@ func (h *Host) fixes(holder *link, q EndQuery) []verbs.Fix {
 	}
 	if claimed || h.isSeenElsewhere(holder, q) {
 		for _, m := range members {
-			fixes = append(fixes, verbs.Fix{Kind: verbs.FixNeighbour, Prefix: m.prefix})
+			fixes = append(fixes, h.entryFix(m, q.Peer.Addr()))
 		}
 	}
 	return fixes
+}
+
+// entryFix returns the fix for an entry for m that a neighbour has learned wrongly. A gateway
+// cannot be told to forget its entry, but it corrects that when m's link asks for it anew.
+func (h *Host) entryFix(m member, peer netip.Addr) verbs.Fix {
+	gateway, _ := h.gatewayFor(m, peer)
+	if m.link.isOnLink(peer) || !m.prefix.Contains(gateway) {
+		return verbs.Fix{Kind: verbs.FixNeighbour, Prefix: m.prefix}
+	}
+	return verbs.Fix{Kind: verbs.FixGateway, Prefix: m.prefix, Gateway: gateway}
 }
 
 // filteredUplinks returns the addresses outside subnet that have a route to the peer, but
@@ -250,6 +260,8 @@ func Command(f verbs.Fix) string {
 		return fmt.Sprintf("%s rule add from %v lookup %d", ip, f.Prefix.Addr(), f.Table)
 	case f.Kind == verbs.FixNeighbour && f.Prefix.IsValid():
 		return fmt.Sprintf("%s neigh flush to %v", ip, f.Prefix.Addr())
+	case f.Kind == verbs.FixGateway && f.Gateway.Is4():
+		return fmt.Sprintf("ip neigh flush to %v", f.Gateway)
 	}
 	return ""
 }
