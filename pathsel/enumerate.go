@@ -248,6 +248,7 @@ func (s *survey) withFlowLabels(paths []provider.Path) []provider.Path {
 		for _, p := range all[:len(paths)] {
 			if p.Ethernet != nil && p.Ethernet.FlowLabels {
 				p.FlowLabel = flowLabel(i)
+				forgetRoute(&p)
 				p.Notes = slices.Clip(append(p.Notes, flowLabelNote))
 				all = append(all, p)
 			}

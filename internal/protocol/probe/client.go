@@ -162,8 +162,7 @@ func (c *Client) rate(op uint8) (qos.Rate, error) {
 		if !previousWasLong {
 			bestBitsPerSecond = 0 // a short transfer may have fitted in one burst, and seemed too fast
 		}
-		// The round trip is not sending time, but a noisy one must not inflate the rate.
-		sending := max(took-roundTrip, took*3/4, time.Microsecond)
+		sending := sendingTime(took, roundTrip)
 		bestBitsPerSecond = max(bestBitsPerSecond, 8*float64(size)/sending.Seconds())
 
 		bytesLeft -= size
