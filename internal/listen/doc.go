@@ -20,7 +20,7 @@
 //   - streams.go completes the handshakes of streams, and endpoints.go passes requests on.
 //   - queue.go holds either for the application, and bounds the backlog.
 //   - request.go makes a request wait while the listener is overloaded or has no descriptor.
-//   - advertise.go lists the listener's addresses for probes.
+//   - advertise.go lists the listener's addresses for probes, and describes their paths.
 //
 // # Locks
 //
