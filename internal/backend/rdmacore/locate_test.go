@@ -19,6 +19,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
+	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // A madeUpHost is a /sys/class, and a kernel that puts every address on one port.
@@ -110,6 +111,7 @@ func TestTheKernelChoosesThePort(t *testing.T) {
 	h := newMadeUpHost()
 	h.addRoCE("a", 1, defaultGID+" bond0", testGID+" bond0")
 	h.addRoCE("b", 2, defaultGID+" bond0", testGID+" bond0")
+	h.write("infiniband/b/device/numa_node", "1")
 	h.choice = kernelPort{2, 1}
 	for _, iface := range []string{"bond0", "net1"} {
 		device, _ := h.deviceFor(t, iface)
@@ -122,7 +124,8 @@ func TestTheKernelChoosesThePort(t *testing.T) {
 	devices, err := h.matchLinks(ports, []provider.Device{{Interface: "bond0", Addrs: addrs}}, time.Now())
 	require.NoError(t, err)
 	require.Equal(t, []provider.Device{
-		{Name: "a", Port: 1, Interface: "bond0"}, {Name: "b", Port: 1, Interface: "bond0", Addrs: addrs},
+		{Name: "a", Port: 1, Interface: "bond0"},
+		{Name: "b", Port: 1, Interface: "bond0", Addrs: addrs, NUMANode: qos.NewNUMANode(1)},
 	}, devices)
 }
 

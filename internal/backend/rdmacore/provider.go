@@ -10,6 +10,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/sysfs"
 	"github.com/rdmaconn/rdmaconn/internal/base/sealed"
+	"github.com/rdmaconn/rdmaconn/internal/topology/cabling"
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mad"
@@ -119,6 +120,7 @@ func (l *locator) matchLinks(
 			return nil, err
 		}
 		base := provider.Device{Name: port.Device, Port: port.Num, Up: active}
+		base.NUMANode = l.sysfs.Attachment(port.Device).Node
 		if port.Network == InfiniBand {
 			base.Rate = l.sysfs.Rate(port)
 		}
@@ -130,6 +132,7 @@ func (l *locator) matchLinks(
 				d.Up = d.Up && link.Up
 				d.MTU = maxPayload(port.Network, link.MTU)
 				d.Rate = cmp.Or(d.Rate, link.Rate)
+				d.NUMANode = cmp.Or(d.NUMANode, link.NUMANode)
 				devices = append(devices, d)
 			}
 		}
@@ -246,6 +249,10 @@ func (p *Provider) Paths(ctx context.Context, q verbs.Query) ([]provider.Path, e
 			errs = append(errs, err)
 			continue
 		}
+		attachment := host.sysfs.Attachment(route.Device)
+		for i := range found {
+			cabling.AddAdapter(&found[i], attachment)
+		}
 		paths = append(paths, found...)
 	}
 	if len(paths) == 0 {
@@ -258,6 +265,7 @@ func (p *Provider) Paths(ctx context.Context, q verbs.Query) ([]provider.Path, e
 func (p *Provider) subnetPaths(ctx context.Context, route provider.Path, class qos.Class) ([]provider.Path, error) {
 	// These figures are IPoIB's, and do not apply to the subnet's paths.
 	route.MTU, route.Bandwidth = qos.Figure[int]{}, qos.Figure[qos.Rate]{}
+	route.Limits, route.MiddleUnseen = nil, true
 	if p.fabric == nil {
 		path, err := p.KernelPath(ctx, route, class)
 		return []provider.Path{path}, err
