@@ -108,8 +108,7 @@ func (t *Table) add(terms terms, offer token, cfg Config) (c *Conn, answer token
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for {
-		answer = randomToken()
-		answer[0] = version
+		answer = answerToken(offer, newEndID(t))
 		secret := newSecret(offer, answer)
 		id := secret.connID()
 		if t.conns[id] != nil {

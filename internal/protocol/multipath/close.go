@@ -170,6 +170,7 @@ func (c *Conn) fail(err error) {
 		_ = c.parseFrames(sf, true, time.Time{}) // the connection already has its error
 	}
 	c.ackPeerCloseIfReady()
+	c.leavePaths()
 	c.active = nil
 	c.source = nil
 	c.cancel()

@@ -85,6 +85,9 @@ func newConn(t terms, s secret, cfg Config) *Conn {
 func (c *Conn) start() {
 	c.started = true
 	c.lastWorked = time.Now()
+	for sf := range c.subflows {
+		c.updateMembership(sf)
+	}
 	c.probeAll()
 	c.tickSoon() // probeAll does not set the timer if every subflow has been lost
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/provider"
+	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // A Plan says which paths a dialer wants, and how to use them.
@@ -16,14 +17,32 @@ type Plan struct {
 	// Paths are in order of preference. There are at most MaxPaths.
 	Paths []provider.Path
 	// Stripe spreads data over all the paths. Otherwise all but one stand by.
-	Stripe   bool
+	Stripe bool
+	// Class is the traffic class of every path.
+	Class    qos.Class
 	Redialer Redialer
+}
+
+// dialerID returns the ID under which connections share their paths. It depends on what
+// steers packets and may be hidden from the listener's back end.
+func (p *Plan) dialerID() endID {
+	var steering struct {
+		provider   provider.Provider
+		class      qos.Class
+		flowLabels [MaxPaths]uint32
+	}
+	steering.provider = p.Paths[0].Provider
+	steering.class = p.Class
+	for i := range p.Paths {
+		steering.flowLabels[i] = p.Paths[i].FlowLabel
+	}
+	return newEndID(steering)
 }
 
 // Offer returns the extension that proposes the plan on the path with the given
 // index.
 func (p *Plan) Offer(index int) stream.Extension {
-	t := terms{paths: len(p.Paths), first: index, stripe: p.Stripe}
+	t := terms{paths: len(p.Paths), first: index, stripe: p.Stripe, dialer: p.dialerID()}
 	return stream.Extension{Kind: kindOpen, Token: t.token()}
 }
 
@@ -31,7 +50,7 @@ func (p *Plan) Offer(index int) stream.Extension {
 // be used neither as a subflow nor as a plain stream.
 func Agreed(s *stream.Conn) (bool, error) {
 	e := s.Peer().Extension
-	if e.Kind == kindOpen && e.Token[0] != version {
+	if e.Kind == kindOpen && (e.Token[0] < 1 || e.Token[0] > version) {
 		return false, protocolError("chose version %d of multipath, which was not offered", e.Token[0])
 	}
 	return e.Kind == kindOpen, nil

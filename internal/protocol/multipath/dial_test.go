@@ -113,7 +113,7 @@ func TestConnectionThatStartsWithNoPathTimesOut(t *testing.T) {
 
 // The listener uses such a stream as a subflow, so the dialer must not use it as a plain one.
 func TestAnswerInAnotherVersionFailsTheDial(t *testing.T) {
-	for _, version := range []byte{0, 2} {
+	for _, version := range []byte{0, 3} {
 		simulate(t, conn.PathPlan{}, func(t *testing.T, r *rig) {
 			addr := netip.AddrPortFrom(r.b.Port(0).Addr(), 7471)
 			l, err := r.b.Providers()[0].(verbs.Provider).Listen(addr, verbs.ListenConfig{})

@@ -10,9 +10,9 @@ import (
 )
 
 // These bytes are frozen. The MACs were computed without this package.
-func TestVersion1Bytes(t *testing.T) {
+func TestFrozenBytes(t *testing.T) {
 	offer := (&Plan{Paths: make([]provider.Path, 5), Stripe: true}).Offer(3)
-	require.Equal(t, "01"+"01"+"01"+"05"+"03", hex.EncodeToString(append([]byte{offer.Kind}, offer.Token[:4]...)))
+	require.Equal(t, "01"+"02"+"01"+"05"+"03", hex.EncodeToString(append([]byte{offer.Kind}, offer.Token[:4]...)))
 	require.EqualValues(t, 2, kindJoin)
 
 	var request, answer token

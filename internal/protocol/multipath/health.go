@@ -26,8 +26,9 @@ type health uint8
 const (
 	// healthGood means that the subflow acknowledges in time.
 	healthGood health = iota
-	// healthSuspect means that an ack is overdue, the link is down or the peer
-	// suspects the subflow. It lasts until the peer acknowledges a later frame.
+	// healthSuspect means that an ack is overdue, the link is down, the peer
+	// suspects the subflow or its shared path has failed. It lasts until the peer
+	// acknowledges a later frame, or that path is restored.
 	healthSuspect
 	// healthRecovering means that the subflow works again, but is used only if no
 	// good one is left. It lasts for the slot's hold-down, so that traffic does not
@@ -55,14 +56,19 @@ func (c *Conn) handleAck(sf *subflow, n int64, now time.Time) {
 	if sf.hasDataInFlight() {
 		c.out.recordProgress(now)
 	}
+	// An ack that was not asked for can be of bytes that arrived before a cut.
+	awaited := sf.awaitingAck()
 	sf.acked += n
 	sf.transport.drained = false
 	sf.meter.updateRTT(sf.acked, max(sf.meter.rtt, minAckTimeout)*falseAlarmFactor, now)
 	sf.slot.roundTrip = min(sf.meter.rtt, maxRoundTrip)
 	sf.unacked.drop(c.out.acked)
 	c.markWorking(sf, now)
-	if sf.suspect() && sf.acked >= sf.suspicion.probePos {
+	if awaited && sf.suspect() && sf.acked >= sf.suspicion.probePos {
 		c.markRecovering(sf, now)
+	}
+	if awaited && !sf.suspect() {
+		sf.slot.path.recordAnswer(&sf.member, now)
 	}
 }
 
@@ -87,6 +93,7 @@ func (c *Conn) markRecovering(sf *subflow, now time.Time) {
 	}
 	s.err = nil
 	sf.health = healthRecovering
+	c.updateMembership(sf)
 	sf.meter.busySince = now
 	c.updateActive()
 	c.tickSoon()
@@ -136,32 +143,49 @@ func (c *Conn) markSuspect(sf *subflow, why error) {
 		return
 	}
 	now := time.Now()
+	c.beginSuspicion(sf, why, now)
+	c.probe(sf)
+	c.updateMembership(sf)
+	sf.slot.path.recordSuspect(sf.slot.roundTrip, now)
+	c.updateActive()
+	c.tickSoon()
+}
+
+// beginSuspicion makes sf suspect until a later frame is acknowledged.
+func (c *Conn) beginSuspicion(sf *subflow, why error, now time.Time) {
+	c.adoptPathEvidence(now)
 	sf.suspicion = suspicion{
-		since: now, ackTimeout: c.ackTimeout(sf, 0, now), usualSilence: sf.meter.longestSilence(now),
+		since: now, probePos: sf.written + 1,
+		ackTimeout: c.ackTimeout(sf, 0, now), usualSilence: sf.meter.longestSilence(now),
 	}
 	sf.suspicion.overdueAt = now
 	if sf.awaitingAck() {
 		sf.suspicion.overdueAt = instant.Earlier(now, sf.silentSince.Add(sf.suspicion.ackTimeout))
 	}
 	sf.health = healthSuspect
-	sf.suspicion.probePos = c.probe(sf)
 	sf.slot.err = why
 	sf.slot.Suspicions++
 	c.queueRetransmit(sf)
-	c.updateActive()
-	c.tickSoon()
 }
 
 // dropSubflow removes sf from its slot, and aborts its stream.
 func (c *Conn) dropSubflow(sf *subflow, why error) {
 	s := sf.slot
+	now := time.Now()
+	c.adoptPathEvidence(now)
 	s.subflow = nil
+	c.updateMembership(sf)
 	s.err = why
-	s.end = pathEnd{lostAt: time.Now(), cause: why}
-	s.recordFault(time.Now())
+	s.end = pathEnd{lostAt: now, cause: why}
+	s.recordFault(now)
 	c.workers.Go(sf.stream.Abort)
 	c.queueRetransmit(sf)
-	if why != errReplaced {
+	if why != errReplaced && !sf.suspect() {
+		s.path.recordSuspect(s.roundTrip, now)
+	}
+	// The peer watches the path too, so a crowd of idle connections need not tell it.
+	idleInCrowd := sf.untested() || (!sf.awaitingAck() && s.path.crowded())
+	if why != errReplaced && !idleInCrowd {
 		c.tellPeerOfDoubt(sf)
 	}
 	// If no data can be lost, a peer that disconnects its last subflow has gone for good.
@@ -184,6 +208,9 @@ func (c *Conn) updateActive() {
 	}
 	lostLastPath := best == nil && c.active != nil
 	c.active = best
+	if lostLastPath {
+		c.tickSoon() // no path watches for the connection now
+	}
 	for i := range c.slots {
 		c.redialIfNeeded(&c.slots[i], lostLastPath)
 	}

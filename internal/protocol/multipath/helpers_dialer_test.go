@@ -51,7 +51,7 @@ func (m *manualDialer) offer() (*stream.Conn, error) {
 	if err == nil {
 		answer := s.Peer().Extension
 		require.EqualValues(m.t, 1, answer.Kind)
-		require.EqualValues(m.t, 1, answer.Token[0], "version")
+		require.EqualValues(m.t, 2, answer.Token[0], "version")
 		m.secret = slices.Concat(token, answer.Token[:])
 	}
 	return s, err

@@ -195,6 +195,9 @@ func (c *Conn) recordAnswer(answered *subflow, now time.Time) {
 func (sf *subflow) recordArrival(now time.Time) {
 	silence := now.Sub(sf.silentSince)
 	sf.silentSince = now
+	if sf.awaitingAck() {
+		sf.recordWait(silence, now)
+	}
 	switch {
 	case sf.suspect():
 		// One long silence may be an outage, but a second shows the pace of the path.

@@ -53,6 +53,7 @@ func (c *Conn) receive(sf *subflow) {
 		if sf.frameLeft > 0 {
 			sf.ackDelayed = true // a long frame is acknowledged piece by piece
 			c.lastWorked = now
+			sf.slot.path.hear(now)
 		}
 	}
 	err := c.parseFrames(sf, streamErr != nil, now)
@@ -227,6 +228,7 @@ func (c *Conn) handleHeader(sf *subflow, h header, now time.Time) error {
 	if h.length > 0 {
 		c.in.highest = max(c.in.highest, sf.frameOffset+sf.frameLeft)
 		c.lastWorked = now
+		sf.slot.path.hear(now)
 		if !sf.suspect() {
 			c.source = sf
 		}

@@ -29,16 +29,27 @@ type redialState struct {
 	skipBackoff chan struct{} // ends that wait early
 	refused     bool          // the listener's last answer was that it has no such connection
 	cancelDial  func()        // ends a dial whose handshake has not begun, or is nil
+	turn        *turn         // the turn that the slot holds or awaits, or nil
+	lastResult  dialResult
 }
 
-// needsRedial reports whether s has no subflow, or one that is suspect and has long been silent.
+// needsRedial reports whether s has no subflow, or one that is suspect and has long
+// been silent. An untested one is replaced only when its path works for new subflows alone.
 func (c *Conn) needsRedial(s *slot) bool {
 	if c.err != nil {
 		return false
 	}
 	sf := s.subflow
-	now := time.Now()
-	return sf == nil || (sf.suspect() && !now.Before(c.redialDeadline(sf, now)))
+	switch {
+	case sf == nil:
+		return true
+	case sf.untested():
+		return s.path.lastFailure().expired && s.path.failed.Load()
+	case sf.suspect():
+		now := time.Now()
+		return !now.Before(c.redialDeadline(sf, now))
+	}
+	return false
 }
 
 // redialIfNeeded starts to dial s, if it needs that and this end is the dialer. If
@@ -55,10 +66,12 @@ func (c *Conn) redialIfNeeded(s *slot, urgent bool) {
 	case r.cancelDial != nil && !c.needsRedial(s):
 		// The dial is still waiting for its turn, and would replace a subflow that works.
 		r.cancelDial()
-	case r.running && urgent:
-		select {
-		case r.skipBackoff <- struct{}{}:
-		default:
+	case urgent && r.turn != nil:
+		r.turn.hurry(c.active == nil)
+	case urgent && r.running:
+		signal(r.skipBackoff)
+		if r.lastResult == dialFailed && s.path != nil {
+			signal(s.path.dials.skipBackoff)
 		}
 	}
 }
@@ -70,28 +83,86 @@ func (c *Conn) runRedial(s *slot) {
 	r := &s.redial
 	defer func() { r.running = false }()
 	for c.needsRedial(s) {
-		c.backOffMayUnlock(r)
-		if !c.needsRedial(s) {
-			return
-		}
-		dialTimeout, proofTimeout := c.joinTimeouts()
 		ctx, cancel := context.WithCancel(c.ctx)
 		r.cancelDial = cancel
-		c.mu.Unlock()
-		st, err := c.dialJoin(ctx, s, dialTimeout, proofTimeout)
+		c.awaitTurnMayUnlock(ctx, s)
+		result, err := c.dialSlotMayUnlock(ctx, s)
 		cancel()
-		c.mu.Lock()
 		r.cancelDial = nil
-		r.refused = stream.Refused(err) == stream.ErrJoin
-		switch {
-		case err != nil:
+		r.lastResult = result
+		if r.turn != nil {
+			r.turn.end(result)
+			r.turn = nil
+		}
+		if err != nil {
 			c.redialFailedMayUnlock(s, err)
-		case c.err != nil:
-			c.workers.Go(st.Abort)
-		default:
-			c.attachMayUnlock(s, st, proofLen, nil)
 		}
 	}
+}
+
+// awaitTurnMayUnlock waits until s may be dialed, or until ctx ends.
+func (c *Conn) awaitTurnMayUnlock(ctx context.Context, s *slot) {
+	r := &s.redial
+	// After a failure the path has the backoff. The slot's own keeps growing until a
+	// subflow has lasted through its hold-down.
+	if r.lastResult != dialFailed || !c.started {
+		delay := r.backoff
+		r.backoff = backoff.Next(delay, firstBackoff, c.capToTimeoutFraction(maxBackoff, 2))
+		c.backOffMayUnlock(ctx, delay, r.skipBackoff)
+	}
+	if ctx.Err() != nil || !c.started { // a connection that is being opened does not wait
+		return
+	}
+	if s.path == nil {
+		c.enterPath(s)
+	}
+	t := s.path.requestTurn(s.roundTrip, c.active == nil)
+	r.turn = t
+	c.mu.Unlock()
+	select {
+	case <-t.granted:
+	case <-ctx.Done():
+	}
+	c.mu.Lock()
+	if ctx.Err() != nil || !c.needsRedial(s) {
+		return
+	}
+	c.backOffMayUnlock(ctx, t.backoff, t.path.dials.skipBackoff)
+	// Another connection's dial has shown what this one's own failure would have.
+	if t.replan && r.lastResult != dialFailed && c.active != nil {
+		c.replanMayUnlock(ctx, s)
+	}
+}
+
+// dialSlotMayUnlock dials s once, if it still needs that.
+func (c *Conn) dialSlotMayUnlock(ctx context.Context, s *slot) (dialResult, error) {
+	if ctx.Err() != nil || !c.needsRedial(s) {
+		return dialAbandoned, nil
+	}
+	dialTimeout, proofTimeout := c.joinTimeouts()
+	c.mu.Unlock()
+	st, err := c.dialJoin(ctx, s, dialTimeout, proofTimeout)
+	c.mu.Lock()
+	s.redial.refused = stream.Refused(err) == stream.ErrJoin
+	_, rejected := errors.AsType[*verbs.RejectError](err)
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return dialAbandoned, err
+	case s.redial.refused, rejected && c.active == nil:
+		// A connection with no path left learns from a refusal whether its peer has gone.
+		return dialAnswered, err
+	case err != nil:
+		return dialFailed, err
+	case c.err != nil:
+		c.workers.Go(st.Abort)
+		return dialAbandoned, nil
+	}
+	dialed := s.path
+	c.attachMayUnlock(s, st, proofLen, nil)
+	if s.path != dialed {
+		return dialRerouted, nil
+	}
+	return dialAnswered, nil
 }
 
 // joinTimeouts returns how long a dial may take, and the proofs after it.
@@ -106,11 +177,8 @@ func (c *Conn) joinTimeouts() (dial, proof time.Duration) {
 	return c.limitWait(maxWait, 4, joinRoundTrips*c.roundTrip()), liveness.StallLimit(c.config.Timeout)
 }
 
-// backOffMayUnlock waits before a dial. The wait keeps growing until a subflow has
-// lasted through its hold-down, but is kept short while no subflow works.
-func (c *Conn) backOffMayUnlock(r *redialState) {
-	delay := r.backoff
-	r.backoff = backoff.Next(delay, firstBackoff, c.capToTimeoutFraction(maxBackoff, 2))
+// backOffMayUnlock waits before a dial. The wait is kept short while no subflow works.
+func (c *Conn) backOffMayUnlock(ctx context.Context, delay time.Duration, skip <-chan struct{}) {
 	if c.active == nil {
 		delay = c.capToTimeoutFraction(delay, 16)
 	}
@@ -121,8 +189,8 @@ func (c *Conn) backOffMayUnlock(r *redialState) {
 	defer c.mu.Lock()
 	select {
 	case <-time.After(backoff.Jitter(delay)):
-	case <-r.skipBackoff:
-	case <-c.ctx.Done():
+	case <-skip:
+	case <-ctx.Done():
 	}
 }
 
@@ -139,12 +207,16 @@ func (c *Conn) redialFailedMayUnlock(s *slot, err error) {
 	}
 	// Looking for routes is slow, and usually finds none while no path works.
 	if c.started && c.err == nil && (c.active != nil || errors.Is(err, verbs.ErrStalePath)) {
-		c.mu.Unlock()
-		defer c.mu.Lock()
-		ctx, cancel := context.WithTimeout(c.ctx, maxWait)
-		defer cancel()
-		c.redialer.Replan(ctx, s.index)
+		c.replanMayUnlock(c.ctx, s)
 	}
+}
+
+func (c *Conn) replanMayUnlock(ctx context.Context, s *slot) {
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	ctx, cancel := context.WithTimeout(ctx, maxWait)
+	defer cancel()
+	c.redialer.Replan(ctx, s.index)
 }
 
 func (c *Conn) refusedOnAllPaths() bool {

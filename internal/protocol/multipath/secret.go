@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/binary"
+	"hash/maphash"
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 )
@@ -17,7 +18,9 @@ const (
 
 const (
 	// version is the newest version of the protocol that this package speaks.
-	version = 1
+	version = 2
+	// versionWithIDs is the first in which each end's token has an endID.
+	versionWithIDs = 2
 
 	optionStripe = 0x01
 	proofLen     = 16
@@ -30,11 +33,29 @@ func randomToken() (t token) {
 	return t
 }
 
+// An endID is the same in the tokens of connections that can share their evidence of a
+// path. Addresses do not show that, since several processes can stand behind one.
+type endID [5]byte
+
+// endIDOffset is where the tokens that open a connection have it.
+const endIDOffset = 4
+
+var processSeed = maphash.MakeSeed()
+
+// newEndID returns an ID that is the same only for equal values in this process.
+func newEndID[T comparable](v T) endID {
+	return endID(binary.BigEndian.AppendUint64(nil, maphash.Comparable(processSeed, v)))
+}
+
+// ends names the two ends of a connection.
+type ends struct{ dialer, listener endID }
+
 // terms are what a dialer's offer asks for.
 type terms struct {
 	paths  int // how many there are
 	first  int // the index of the path that carries the offer
 	stripe bool
+	dialer endID
 }
 
 // token encodes t. The bytes that are left over are random, for the secret.
@@ -47,6 +68,17 @@ func (t terms) token() token {
 	}
 	b[2] = byte(t.paths)
 	b[3] = byte(t.first)
+	copy(b[endIDOffset:], t.dialer[:])
+	return b
+}
+
+// answerToken returns the token with which a listener accepts offer.
+func answerToken(offer token, listener endID) token {
+	b := randomToken()
+	b[0] = min(offer[0], version)
+	if b[0] >= versionWithIDs {
+		copy(b[endIDOffset:], listener[:])
+	}
 	return b
 }
 
@@ -62,6 +94,12 @@ func newSecret(offer, answer token) (s secret) {
 	copy(s[:], offer[:])
 	copy(s[len(offer):], answer[:])
 	return s
+}
+
+// ends returns the IDs in the two tokens. Before versionWithIDs the listener's bytes are
+// random, so such a connection shares its paths with no other.
+func (s *secret) ends() ends {
+	return ends{dialer: endID(s[endIDOffset:]), listener: endID(s[len(token{})+endIDOffset:])}
 }
 
 func (s *secret) sign(label string, parts ...[]byte) []byte {

@@ -26,11 +26,22 @@ func (c *Conn) limitWait(d, n, need time.Duration) time.Duration {
 // one would have to begin the same work again.
 func (c *Conn) redialDeadline(sf *subflow, now time.Time) time.Time {
 	sf.askTransport(now)
-	return instant.Later(sf.suspicion.since, sf.lastHeard()).Add(c.redialDelay(sf, now))
+	// When a path is back, its transports need time to retransmit.
+	since := instant.Later(sf.suspicion.since, sf.slot.path.lastFailure().restoredAt)
+	return instant.Later(since, sf.lastHeard()).Add(c.redialDelay(sf, now))
 }
 
 // redialDelay returns how long a suspect subflow may be silent before it is replaced.
 func (c *Conn) redialDelay(sf *subflow, now time.Time) time.Duration {
+	delay := c.ownRedialDelay(sf, now)
+	if wait, servingUntil := sf.queueWait(now); now.Before(servingUntil) && c.active != nil {
+		return max(delay, min(2*wait, maxWait)) // a new subflow would join the same queue
+	}
+	return delay
+}
+
+// ownRedialDelay is redialDelay by the subflow's own evidence.
+func (c *Conn) ownRedialDelay(sf *subflow, now time.Time) time.Duration {
 	if sf.transport.workedAt.After(sf.suspicion.overdueAt) {
 		return c.capToTimeoutFraction(maxWait, 2) // the path is slow or congested, and not cut
 	}
@@ -56,6 +67,7 @@ func (c *Conn) timedOut(now time.Time) bool {
 	if now.Before(c.failureDeadline()) {
 		return false
 	}
+	c.adoptPathEvidence(now)
 	for sf := range c.subflows {
 		sf.askTransport(now)
 		// Older evidence may come from the kernel of a peer that had already stopped.

@@ -30,10 +30,11 @@ type nonblockingStream interface {
 // lower indexes are preferred.
 type slot struct {
 	index    int
-	subflow  *subflow   // nil while the path is down
-	info     verbs.Info // of the latest subflow
-	reported State      // the state that was last reported
-	err      error      // the last thing that went wrong
+	subflow  *subflow    // nil while the path is down
+	info     verbs.Info  // of the latest subflow
+	path     *sharedPath // that info describes; nil before the first subflow or dial
+	reported State       // the state that was last reported
+	err      error       // the last thing that went wrong
 	// providerEnded means that the provider in info will never work again.
 	providerEnded bool
 	end           pathEnd // what the peer's host has said of the path
@@ -57,6 +58,7 @@ type slot struct {
 type subflow struct {
 	stream         nonblockingStream
 	slot           *slot
+	member         membership
 	placesDirectly bool
 
 	// Receiving.
@@ -106,6 +108,9 @@ func (sf *subflow) suspect() bool     { return sf.health == healthSuspect }
 func (sf *subflow) recovering() bool  { return sf.health == healthRecovering }
 func (sf *subflow) awaitingAck() bool { return sf.acked < sf.ackWanted }
 func (sf *subflow) inFlight() int64   { return sf.written - sf.acked }
+
+// untested reports whether sf is suspect with its path, and has not been probed since.
+func (sf *subflow) untested() bool { return sf.suspect() && !sf.awaitingAck() }
 
 func (sf *subflow) hasDataInFlight() bool { return sf.acked < sf.dataEnd }
 
@@ -160,6 +165,9 @@ func (c *Conn) attachMayUnlock(s *slot, st nonblockingStream, joinLen int64, uns
 	s.info = st.Info()
 	s.err = nil
 	s.providerEnded = false
+	c.enterPath(s)
+	sf.member = membership{conn: c, failures: s.path.lastFailure().failures}
+	c.updateMembership(sf)
 	if first := &c.firstInfo; first.Path.Provider == nil {
 		// A listener knows only the addresses until it has a subflow.
 		local, remote := first.Local, first.Remote
@@ -181,11 +189,15 @@ func (c *Conn) attachMayUnlock(s *slot, st nonblockingStream, joinLen int64, uns
 
 // expectAck records that the peer owes an ack of sf up to pos.
 func (c *Conn) expectAck(sf *subflow, pos int64, now time.Time) {
+	wasUntested := sf.untested()
 	if !sf.awaitingAck() {
 		sf.silentSince = now
 	}
 	sf.ackWanted = max(sf.ackWanted, pos)
-	if !sf.suspect() {
+	if wasUntested {
+		c.updateMembership(sf)
+	}
+	if !sf.suspect() || wasUntested {
 		c.tickSoon()
 	}
 }

@@ -4,11 +4,13 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/instant"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
 // A ticker is the connection's one timer. It fires every tickPeriod while this end
 // owes an ack or the peer's is nearly overdue, and otherwise only when something is due.
+// It is off while the connection is idle and has a subflow, whose shared path then watches.
 type ticker struct {
 	timer *time.Timer
 	at    time.Time // when it is set to fire
@@ -36,8 +38,9 @@ func (c *Conn) tickSoon() {
 
 // tickAt sets the timer for at, or for the end of the failure timeout if that is sooner.
 func (c *Conn) tickAt(at time.Time) {
-	if failAt := c.failureDeadline(); failAt.Before(at) {
-		at = failAt
+	if c.failureDeadline().Before(at) {
+		c.adoptPathEvidence(time.Now())
+		at = instant.Earlier(at, c.failureDeadline())
 	}
 	t := &c.ticker
 	t.at = at
@@ -51,7 +54,7 @@ func (c *Conn) tickAt(at time.Time) {
 	}
 }
 
-// tick sends delayed acks and probes, and acts on timeouts. It takes c.mu.
+// tick sends delayed acks, and acts on timeouts. It takes c.mu.
 func (c *Conn) tick() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -93,13 +96,23 @@ func (c *Conn) tick() {
 		c.active.ackNow()
 	}
 	c.updateActive()
-	if !t.soon {
+	if !t.soon && !c.idle() {
 		c.tickAt(next)
 	}
 	c.flushMayUnlock()
 }
 
-// tickSubflow does what is due on sf, and returns when more will be due.
+// idle reports whether the connection has a subflow that works, and waits for nothing.
+func (c *Conn) idle() bool {
+	for sf := range c.subflows {
+		if sf.awaitingAck() || sf.recovering() {
+			return false
+		}
+	}
+	return c.active != nil
+}
+
+// tickSubflow does what is due on sf, and returns when more will be due, or zero.
 func (c *Conn) tickSubflow(sf *subflow, now time.Time) (next time.Time) {
 	s := sf.slot
 	sf.arrivedAtTick = sf.arrived
@@ -113,17 +126,17 @@ func (c *Conn) tickSubflow(sf *subflow, now time.Time) (next time.Time) {
 	if sf.deferred {
 		c.tickSoon()
 	}
-	next = sf.lastWorked.Add(c.probeInterval())
-	if !sf.suspect() && !sf.awaitingAck() && !now.Before(next) {
-		c.probe(sf)
-	}
 	if !sf.suspect() && sf.awaitingAck() {
-		next = c.checkAck(sf, now)
+		var queued bool
+		next, queued = c.checkQueued(sf, now)
+		if !queued {
+			next = c.checkAck(sf, now)
+		}
 	}
-	if sf.suspect() {
+	if sf.suspect() && sf.awaitingAck() {
 		return c.redialDeadline(sf, now)
 	}
-	if sf.recovering() && s.holdDownUntil.Before(next) {
+	if sf.recovering() && (next.IsZero() || s.holdDownUntil.Before(next)) {
 		return s.holdDownUntil
 	}
 	return next

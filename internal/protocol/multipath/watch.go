@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/eventqueue"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -122,6 +123,7 @@ func (c *Conn) networkChanged(change verbs.Change) {
 	if !c.started || c.err != nil {
 		return
 	}
+	now := time.Now()
 	routeChange := change.Kind == verbs.PathChanged
 	specific := change.Interface != "" || change.Addr.IsValid()
 	for i := range c.slots {
@@ -130,12 +132,19 @@ func (c *Conn) networkChanged(change verbs.Change) {
 			continue
 		}
 		sf := s.subflow
+		down := change.Down && specific && !routeChange
 		switch {
 		case sf == nil || sf.suspect():
 			// Routes change too often to be worth a dial each time.
 			c.redialIfNeeded(s, !change.Down && !routeChange)
-		case change.Down && specific && !routeChange:
+		case down && !sf.awaitingAck() && s.path.crowded():
+			// The last few of the crowd tell the peer, and test the path for the rest.
+			s.path.fail(now)
+			c.suspectWithPath(sf, errLinkDown, now)
+		case down:
 			c.suspectAndTellPeer(sf, errLinkDown)
+		case s.path.crowded():
+			s.path.probeBy(now)
 		case !sf.awaitingAck():
 			c.probe(sf)
 		}
