@@ -198,10 +198,10 @@ func (h *Host) isSeenElsewhere(holder *link, q EndQuery) bool {
 func (h *Host) describeEnd(c crossing, q EndQuery) verbs.End {
 	var out, in underlay
 	for _, l := range c.out {
-		out.add(h.links.beneath(l, h.inspect))
+		out.add(h.beneath(l))
 	}
 	for _, l := range c.in {
-		in.add(h.links.beneath(l, h.inspect))
+		in.add(h.beneath(l))
 	}
 	both := out
 	both.add(in)
@@ -235,7 +235,7 @@ func (h *Host) labelOn(l *link, label qos.Label, local netip.Addr) (qos.Componen
 			addrs = append(addrs, p.Addr())
 		}
 	}
-	for _, name := range append([]string{l.name}, h.links.beneath(l, h.inspect).ports...) {
+	for _, name := range append([]string{l.name}, h.beneath(l).ports...) {
 		for _, addr := range addrs {
 			if part, covered := label.Component(qos.Local, addr, name); covered {
 				return part, true

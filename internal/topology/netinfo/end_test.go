@@ -32,10 +32,11 @@ func newTwoPorts() *twoPorts {
 			addrs: []netip.Prefix{netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 0, 0, byte(i + 1)}), 24)},
 		})
 	}
-	h.inspect = func(l *link) hardware {
+	inspect := func(l *link) hardware {
 		pcie := pci.Attachment{Rate: qos.Figure[qos.Rate]{Value: 63 * qos.Gbps}, Node: qos.NewNUMANode(l.index - 1)}
 		return hardware{adapter: "card", rate: qos.Rate(l.index) * 25 * qos.Gbps, attachment: pcie}
 	}
+	h.beneath = func(l *link) underlay { return h.links.beneath(l, inspect) }
 	h.setting = func(s sysctl) int { return h.settings[s.iface+"."+s.name] }
 	h.nextHops = func(f flow) ([]hop, error) {
 		second := h.links[1]
@@ -135,9 +136,9 @@ func TestEndHasLimitsAndTheLabelsOfEachPort(t *testing.T) {
 	}
 	assert.Equal(t, []qos.Rate{25, 63, 25, 50, 63}, rates)
 
-	lower := h.links.beneath(h.links[0], h.inspect)
+	lower := h.beneath(h.links[0])
 	assert.Equal(t, qos.NewNUMANode(0), lower.node)
-	lower.add(h.links.beneath(h.links[1], h.inspect))
+	lower.add(h.beneath(h.links[1]))
 	assert.False(t, lower.node.Known(), "a bond over two nodes is on neither")
 }
 

@@ -9,8 +9,12 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// firstTable plus a link's index is the routing table that a fix gives the link.
-const firstTable = 7400
+const (
+	// firstTable plus a link's index is the routing table that a fix gives the link.
+	firstTable = 7400
+	// maxMembers is the most addresses on a segment that one path's fixes cover.
+	maxMembers = 64
+)
 
 // A member is one of the host's addresses on a segment.
 type member struct {
@@ -24,10 +28,11 @@ type member struct {
 func (h *Host) fixes(holder *link, q EndQuery) []verbs.Fix {
 	segment := h.segment(holder, q.Local.Addr(), q.Seen.Subnets)
 	subnet := holder.prefixOf(q.Local.Addr())
-	var members []member
+	members := []member{{holder, subnet}}
 	for _, l := range segment {
 		for _, p := range l.addrs {
-			if p.Addr().BitLen() == subnet.Addr().BitLen() && !p.Addr().IsLinkLocalUnicast() {
+			usable := p.Addr().BitLen() == subnet.Addr().BitLen() && !p.Addr().IsLinkLocalUnicast()
+			if usable && p != subnet && len(members) < maxMembers {
 				members = append(members, member{l, p})
 			}
 		}
@@ -88,9 +93,9 @@ func (h *Host) filteredUplinks(subnet netip.Prefix, q EndQuery) []member {
 
 // usesOtherPort reports whether l depends on a port that holder does not.
 func (h *Host) usesOtherPort(l, holder *link) bool {
-	own := h.links.beneath(holder, h.inspect).ports
-	other := h.links.beneath(l, h.inspect)
-	return l != holder && (other.incomplete || len(union(own, other.ports)) > len(own))
+	own, other := h.beneath(holder).ports, h.beneath(l)
+	isNew := func(port string) bool { return !slices.Contains(own, port) }
+	return l != holder && (other.incomplete || slices.ContainsFunc(other.ports, isNew))
 }
 
 // isClaimed reports whether ARP may lead the packets for m to another port.
@@ -197,7 +202,7 @@ type Hazard struct {
 func (h *Host) Hazards() []Hazard {
 	var hazards []Hazard
 	for _, l := range h.links {
-		if !l.up || l.kind == unknownKind || !h.links.resolvesAddrs(l) {
+		if !l.up || l.kind == unknownKind || !l.resolvesAddrs() {
 			continue
 		}
 		for _, p := range l.addrs {

@@ -14,7 +14,7 @@ import (
 type Host struct {
 	links      links
 	neighbours []neighbourEntry
-	inspect    inspector
+	beneath    func(*link) underlay
 	nextHops   func(flow) ([]hop, error)
 	// setting returns one of Linux's IPv4 settings for an interface or for "all", or 0 if
 	// it cannot be read. That is the default, and the value that isolates the least.
@@ -69,7 +69,7 @@ func Look() (*Host, error) {
 	return &Host{
 		links:      ls,
 		neighbours: neighbours,
-		inspect:    remember(inspect),
+		beneath:    remember(func(l *link) underlay { return ls.beneath(l, inspect) }),
 		setting:    remember(readSetting),
 		nextHops:   func(f flow) ([]hop, error) { return route(f).hops, route(f).err },
 	}, nil
@@ -157,7 +157,7 @@ func (h *Host) segment(holder *link, local netip.Addr, subnets []netip.Prefix) l
 	}
 	heard := h.hearingWith(holder)
 	for _, l := range h.links {
-		if l != holder && h.links.resolvesAddrs(l) && (heard[l.index] || slices.ContainsFunc(l.addrs, inSubnet)) {
+		if l != holder && l.resolvesAddrs() && (heard[l.index] || slices.ContainsFunc(l.addrs, inSubnet)) {
 			segment = append(segment, l)
 		}
 	}
@@ -183,7 +183,7 @@ func (h *Host) hearingWith(l *link) map[int]bool {
 }
 
 // resolvesAddrs reports whether l takes part in ARP and neighbour discovery. A bond or a
-// bridge does that for its members.
-func (ls links) resolvesAddrs(l *link) bool {
-	return !l.noARP && !l.isPortless() && ls.byIndex(l.master) == nil
+// bridge does that for its members, and those of a VRF have routes of their own.
+func (l *link) resolvesAddrs() bool {
+	return !l.noARP && !l.isPortless() && l.master == 0
 }
