@@ -31,7 +31,7 @@ import (
 
 // The tests in this file dial from an isolated namespace, with the ports d1 and d2, to the
 // namespace "far", with l1 and l2. The cables end in the namespace "net", on the bridge br1.
-const cabling = `mount -t tmpfs run /run
+const twoHostsScript = `mount -t tmpfs run /run
 	ip netns add far; ip netns add net; far ip link set lo up
 	for b in br1 br2; do net ip link add $b up type bridge mcast_snooping 0; done
 	for i in 1 2; do
@@ -93,7 +93,7 @@ func betweenTwoHosts(t *testing.T, setup string, serve func()) bool {
 	if !lab.Isolate(t) {
 		return false
 	}
-	shell(t, cabling+"\n"+setup)
+	shell(t, twoHostsScript+"\n"+setup)
 	// Linux starts to forward through a new link a little after it has a carrier.
 	shell(t, `while { ip -br link; far ip -br link; net ip -br link; } | grep -E '^(to-)?[dl][12]@' | grep -qv ' UP '; do sleep 0.02; done`)
 	lab.Host.Spawn(t, "listener", lab.Wrap("ip netns exec far")).WaitFor("listening")
