@@ -174,8 +174,15 @@ func TestLivePeerIsNotTakenForKilled(t *testing.T) {
 			time.Sleep(outage)
 			r.rail(1).Mend()
 		},
+		"the same, while the other is down": func(r *rig, m *middlebox, _ *conn.Listener) {
+			r.rail(1).Cut()
+			m.refuse(true, r.b.Port(0))
+			m.reset(r.b.Ports()...)
+			time.Sleep(outage)
+			r.rail(1).Mend()
+		},
 		"each path is refused in turn": func(r *rig, m *middlebox, _ *conn.Listener) {
-			for _, p := range r.b.Ports() {
+			for _, p := range []*simfabric.Port{r.b.Port(1), r.b.Port(0), r.b.Port(1)} {
 				m.refuse(true, p)
 				m.reset(p)
 				time.Sleep(outage)
