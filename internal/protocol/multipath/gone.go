@@ -20,8 +20,9 @@ import (
 
 const (
 	// rejoinWait is how long a live dialer may take to notice a reset and to send a join,
-	// apart from the round trips.
-	rejoinWait = time.Second
+	// apart from the rejoinRoundTrips.
+	rejoinWait       = time.Second
+	rejoinRoundTrips = 4
 	// rebindWait is how long a live listener may take to bind a device that has returned.
 	rebindWait = 3 * time.Second
 )
@@ -48,7 +49,7 @@ type outage struct {
 
 // rejoinTime returns how long it may take from a reset to the answer to a dial.
 func (c *Conn) rejoinTime() time.Duration {
-	roundTrips := joinRoundTrips * c.roundTrip()
+	roundTrips := rejoinRoundTrips * c.roundTrip()
 	return c.limitWait(rejoinWait+roundTrips, 4, roundTrips)
 }
 

@@ -49,7 +49,7 @@ func TestLabKilledPeer(t *testing.T) {
 		killTest{
 			providers:  func() (_, _ provider.Provider) { return iwarp.Adapters(), roce.Adapters() },
 			iWARPRails: [2]lab.Rail{lab.SIW, lab.SIW},
-			conns:      1,
+			conns:      2,
 		}.run(t, func() (_, _ lab.Machine) { return lab.Guest(t, 1), lab.Guest(t, 2) })
 	})
 }
@@ -105,6 +105,16 @@ func (k killTest) play(t *testing.T) {
 			add("listener", conntest.Accept(t, l))
 		}
 	}
+	// One connection of each group is busy in both directions, and the others are idle.
+	for _, conns := range groups {
+		go func() {
+			for data := make([]byte, 4096); ; time.Sleep(time.Millisecond) {
+				if _, err := conns[0].Write(data); err != nil {
+					return
+				}
+			}
+		}()
+	}
 	meet(t, "connected")
 	if lab.Role() == "victim" {
 		time.Sleep(endlessTimeout)
@@ -117,8 +127,8 @@ func (k killTest) play(t *testing.T) {
 		go func() {
 			var err error
 			for _, c := range conns {
-				_ = c.SetReadDeadline(start.Add(lab.Patience / 4))
-				_, err = c.Read(make([]byte, 1))
+				_ = c.SetReadDeadline(start.Add(lab.Patience / 2))
+				_, err = io.Copy(io.Discard, c)
 				results <- err
 			}
 			fmt.Printf("%s: %v after the order to kill: %v\n", name, time.Since(start).Round(time.Millisecond), err)
