@@ -172,7 +172,7 @@ func (s *setSearch) ceiling(all []int) flow {
 			least = worst([]flow{least, s.relaxedFlow(nil, all, anyNumber, scenario{n, lost})})
 		}
 	}
-	stepLimit := s.steps + maxStepsIfSmaller*2
+	stepLimit := s.steps + s.budget/8
 	try(noLoss)
 	for _, lost := range losses {
 		try(lost)

@@ -165,7 +165,7 @@ func (m *flowModel) survivingRoutes(set []int, sc scenario) []*route {
 func (m *flowModel) flow(set []int, sc scenario) flow {
 	routes := m.survivingRoutes(set, sc)
 	p, links := sc.newPacking(routes, len(routes))
-	solved := p.solve(math.MaxInt)
+	solved := p.solve(maxStepsPerBound)
 	f := m.newFlow(sc, solved, links)
 	for i, r := range routes {
 		if r.own.Known() && solved.prices[p.columns[i][0].row] > 0 {

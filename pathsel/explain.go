@@ -24,6 +24,8 @@ type NoPathError struct {
 	Bottlenecks []provider.Limit
 	// Reason says why no combination of paths would do, if any was tried.
 	Reason string
+	// GaveUp means that the search for a set of paths stopped at its limit. One may exist.
+	GaveUp bool
 }
 
 // A Verdict lists the requirements that a path misses.
@@ -59,6 +61,8 @@ func (e *NoPathError) Error() string {
 		b.WriteString("the peer is unreachable on every path")
 	case cause != nil || need == (qos.Requirements{}).String():
 		b.WriteString("no path is usable")
+	case e.GaveUp:
+		b.WriteString("no paths were found for " + need)
 	default:
 		b.WriteString("no path meets " + need)
 	}
@@ -227,7 +231,7 @@ func (s *selection) explainShortfall(e *NoPathError) string {
 	if short == nil || (!onlyTooNarrow && !short.gaveUp) {
 		return ""
 	}
-	e.Bottlenecks = short.Bottlenecks
+	e.Bottlenecks, e.GaveUp = short.Bottlenecks, short.gaveUp
 	var b strings.Builder
 	switch {
 	case short.gaveUp:

@@ -11,13 +11,12 @@ import (
 // The search for a set can take exponential time, so its steps are limited. A step is
 // about one arithmetic operation.
 const (
-	// maxSteps is for the sets of up to maxChosen paths.
-	maxSteps = 1 << 28
-	// maxStepsIfSmaller is for each smaller size. Past it the search goes on to the next
-	// size, so that the set which it finds may not be the smallest.
-	maxStepsIfSmaller = maxSteps / 16
+	// maxSteps is divided among the parts of the search, and is about a second's work. A
+	// sixteenth goes to each size of set, an eighth to ceiling, and a quarter each to
+	// exchange and to the last attempt.
+	maxSteps = 1 << 29
 	// maxStepsPerBound is for one linear program over all the candidates.
-	maxStepsPerBound = maxSteps / 32
+	maxStepsPerBound = 1 << 23
 )
 
 // A setSearch looks for the fewest candidates that have a bandwidth together. It is a
@@ -30,32 +29,42 @@ type setSearch struct {
 	target     qos.Rate
 	// fewest is a lower bound on the paths that must be left after any loss.
 	fewest int
+	// budget is maxSteps, except in tests.
+	budget int
 	// stepLimit is the value of steps at which the search stops, and gaveUp says that it has.
 	stepLimit int
 	gaveUp    bool
 }
 
-// find returns the smallest set of the candidates in all that has the bandwidth, or nil.
+// find returns a set of the candidates in all that has the bandwidth, or nil. It is the
+// smallest, unless the search ran out of steps for a smaller size.
 func (s *setSearch) find(all []int) []int {
-	s.gaveUp = false
 	s.fewest = 1
 	for s.fewest < maxChosen && len(s.relax(nil, all, s.fewest, s.flows(nil))) == 0 {
 		s.fewest++
 	}
 	for size := s.fewest; size <= maxChosen; size++ {
-		s.gaveUp = false
-		s.stepLimit = s.steps + maxStepsIfSmaller
-		if size == maxChosen {
-			s.stepLimit = s.steps + maxSteps
-		}
-		if !s.canSpread(nil, all, size) {
-			continue
-		}
-		if set := s.extend(nil, all, size); set != nil {
+		if set := s.attempt(all, size, s.budget/16); set != nil {
 			return set
 		}
 	}
-	return nil
+	if !s.gaveUp {
+		return nil
+	}
+	if set, f := s.exchange(all, s.budget/4); f.rate >= s.target {
+		return s.withoutSpares(set)
+	}
+	return s.attempt(all, maxChosen, s.budget/4)
+}
+
+// attempt looks for a set of up to size paths, for so many steps.
+func (s *setSearch) attempt(all []int, size, steps int) []int {
+	s.gaveUp = false
+	s.stepLimit = s.steps + steps
+	if !s.canSpread(nil, all, size) {
+		return nil
+	}
+	return s.extend(nil, all, size)
 }
 
 // shortFlows returns those of set's flows that are under the target, the least first.
@@ -136,34 +145,10 @@ func (s *setSearch) helpers(set, remaining []int, short []flow) []int {
 			list[place].headroom += max(0, s.headroom(h.index, f.scenario, spare))
 		}
 	}
-	slices.SortFunc(list, func(a, b helper) int { return cmp.Or(cmp.Compare(b.headroom, a.headroom), a.index-b.index) })
+	slices.SortStableFunc(list, func(a, b helper) int { return cmp.Compare(b.headroom, a.headroom) })
 	indexes := make([]int, len(list))
 	for place, h := range list {
 		indexes[place] = h.index
 	}
 	return indexes
-}
-
-// greedyBest adds the most promising candidate again and again, and returns the worst
-// flow of the best set on the way. It shows what can be had when find has failed.
-func (s *setSearch) greedyBest(remaining []int) flow {
-	var set []int
-	short := s.shortFlows(nil)
-	best := short[0]
-	for len(set) < maxChosen {
-		helpers := s.helpers(set, remaining, short)
-		if len(helpers) == 0 {
-			break
-		}
-		set = append(set, helpers[0])
-		remaining = slices.DeleteFunc(s.compatibleWithLast(set, remaining), func(i int) bool { return i == helpers[0] })
-		short = s.shortFlows(set)
-		if len(short) == 0 {
-			break
-		}
-		if short[0].rate > best.rate {
-			best = short[0]
-		}
-	}
-	return best
 }

@@ -126,6 +126,13 @@ func TestSelectInLargeTrees(t *testing.T) {
 	}
 }
 
+func TestSearchThatGivesUpDoesNotSayThatThereIsNoSet(t *testing.T) {
+	paths, need := tree{4, 2, 4, 4, 400 * g, 200 * g, 0, 271}.paths(), parse(t, "bw>=851G survive=cable")
+	err := pathsel.SelectWithin(1<<20, paths, need)
+	require.ErrorContains(t, err, "the search gave up")
+	assert.NotContains(t, err.Error(), "no path meets")
+}
+
 func BenchmarkSelectSet(b *testing.B) {
 	for _, c := range largeTrees {
 		b.Run(c.name, func(b *testing.B) {

@@ -173,12 +173,15 @@ type selection struct {
 	ranked []*candidate
 	// disjoint holds the kinds of failure domain that the chosen paths must survive.
 	disjoint *domains
+	// budget is maxSteps, except in tests.
+	budget int
 	// shortfall says why combineBandwidth found no set, if it looked for one.
 	shortfall *shortfall
 }
 
 func newSelection(paths []provider.Path, need qos.Requirements) *selection {
 	s := &selection{paths: paths, need: need, ranked: rank(paths, need), disjoint: newDomains(need.Survive, paths)}
+	s.budget = maxSteps
 	for _, c := range s.ranked {
 		if s.disjoint.unknown(c) != 0 {
 			c.missed |= survive

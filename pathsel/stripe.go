@@ -122,9 +122,12 @@ func (s *selection) combineBandwidth() []*candidate {
 		return cmp.Compare(bandwidthOf(b.path).Value, bandwidthOf(a.path).Value)
 	})
 	search := setSearch{flowModel: newFlowModel(cs, s.disjoint), compatible: rules.compatible}
-	search.target = s.need.MinBandwidth
+	search.target, search.budget = s.need.MinBandwidth, s.budget
 	all := search.distinct(rules, s.need.Prefer.Near)
-	if ceiling := search.ceiling(all); ceiling.rate < search.target {
+	// The ceiling's own rate has the rounding errors of a long calculation, so a refusal
+	// rests on its prices.
+	ceiling := search.ceiling(all)
+	if ceiling.rate < search.target && len(search.keepPromising(nil, slices.Clone(all), maxChosen, ceiling)) == 0 {
 		s.shortfall = &shortfall{Capacity: search.describe(ceiling), ofAll: true}
 		return nil
 	}
@@ -138,8 +141,13 @@ func (s *selection) combineBandwidth() []*candidate {
 		found = search.find(all)
 	}
 	if found == nil {
-		s.shortfall = &shortfall{Capacity: search.describe(search.greedyBest(all)), gaveUp: search.gaveUp}
-		return nil
+		// A few more steps show what can be had.
+		set, best := search.exchange(all, search.budget/256)
+		if best.rate < search.target {
+			s.shortfall = &shortfall{Capacity: search.describe(best), gaveUp: search.gaveUp}
+			return nil
+		}
+		found = search.withoutSpares(set)
 	}
 	return slices.DeleteFunc(slices.Clone(s.ranked), func(c *candidate) bool {
 		return !slices.ContainsFunc(found, func(i int) bool { return cs[i] == c })
