@@ -14,11 +14,14 @@ package pathsel
 // Files:
 //
 //   - config.go, enumerate.go and measure.go list and probe paths, and watch.go
-//     repeats that.
-//   - select.go ranks and chooses. It uses domains.go for failure domains, pair.go for
-//     the best two paths, and stripe.go for larger sets. The last two use index.go and
-//     bitset.go. explain.go says why nothing fits. None of these does any I/O.
-//   - kinds.go finds the kinds of failure domain, and the labels, that name nothing.
+//     repeats that. ends.go adds what each path depends on at its two hosts, and
+//     together.go measures a chosen set at once.
+//   - select.go ranks and chooses. It uses domains.go for failure domains, pair.go (with
+//     index.go and bitset.go) for the best two paths, and stripe.go for larger sets.
+//     explain.go and remedy.go say why nothing fits. None of these does any I/O.
+//   - capacity.go computes what flows through a set, over the links that network.go
+//     numbers, as a linear program that simplex.go solves. search.go looks for a set that
+//     has a bandwidth, with the help of bounds.go and exchange.go.
 //   - source.go connects both halves to conn.Dialer.
 //
 // Locks: requireSource.mu guards finding or adding a peer, and peer.listing is held

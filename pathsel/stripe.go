@@ -110,6 +110,9 @@ func (m *flowModel) addsShare(set []int, share float64) func(i int) bool {
 	}
 }
 
+// stepsToExplain is spent for each candidate on finding a good set for a refusal to describe.
+const stepsToExplain = 1 << 15
+
 // combineBandwidth returns the fewest paths that have MinBandwidth together, by rank. If
 // it finds none, it sets s.shortfall.
 func (s *selection) combineBandwidth() []*candidate {
@@ -141,8 +144,7 @@ func (s *selection) combineBandwidth() []*candidate {
 		found = search.find(all)
 	}
 	if found == nil {
-		// A few more steps show what can be had.
-		set, best := search.exchange(all, search.budget/256)
+		set, best := search.exchange(all, min(len(all), 128)*stepsToExplain)
 		if best.rate < search.target {
 			s.shortfall = &shortfall{Capacity: search.describe(best), gaveUp: search.gaveUp}
 			return nil
