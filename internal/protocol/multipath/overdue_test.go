@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -97,6 +98,33 @@ func TestFailoverTakesAboutTenMilliseconds(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestConnectionsThatShareAPathFailOverAsQuickly(t *testing.T) {
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		l := r.Listener(t)
+		var clients []*conn.Conn
+		for range 10 {
+			clients = append(clients, r.Dial(t, l))
+			server := conntest.Accept(t, l)
+			go func() { _, _ = io.Copy(server, server) }() // exchange notices a failure
+		}
+		time.Sleep(time.Second)
+		time.AfterFunc(20*time.Millisecond, r.rail(0).Cut)
+		stalls := make(chan time.Duration)
+		for _, c := range clients {
+			go func() {
+				var longest time.Duration
+				defer func() { stalls <- longest }()
+				longest = exchangeFor(t, c, 50*time.Millisecond)
+			}()
+		}
+		var longest time.Duration
+		for range clients {
+			longest = max(longest, <-stalls)
+		}
+		require.Less(t, longest, 10*time.Millisecond)
+	})
 }
 
 // The data that is sent again waits behind what the other path already has.
