@@ -29,7 +29,7 @@ import (
 // These benchmarks run between two network namespaces, with default settings, and
 // give Linux's Multipath TCP its turns in the same run:
 //
-//	internal/test/lab/run -n 0 ./internal/protocol/multipath -run '^$' -bench . -benchtime 1x -timeout 30m
+//	internal/test/lab/run -n 0 ./internal/protocol/multipath -run '^$' -bench Standby -benchtime 1x
 
 var (
 	cuts    = flag.Int("cuts", 100, "number of cuts for each contender in BenchmarkSilentCuts")

@@ -13,6 +13,8 @@
 //   - A probe is a frame that asks for an ack at once.
 //   - A subflow is suspect when an ack is overdue on it. Its unacknowledged data is
 //     then retransmitted on another subflow.
+//   - A cross-check probes a silent subflow and the others together, to tell a dead
+//     path from a paused peer.
 //   - A subflow's transport is the queue pair beneath its stream. It sees single
 //     packets, so it can tell a slow path from a dead one.
 //
