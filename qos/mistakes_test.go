@@ -18,7 +18,7 @@ func TestMistakesNameTheRightForm(t *testing.T) {
 		"max-bandwidth=1G":            "the cap on a connection is service-rate",
 		"rate>=1G":                    `"bw>=1G" for what the path must have`,
 		"survive>port":                `did you mean "survive=port"?`,
-		"bandwith>=1G":                `did you mean "bandwidth"?`,
+		"bandwdth>=1G":                `did you mean "bandwidth"?`,
 		"survice=port":                `did you mean "survive"?`,
 		"prefer=latnecy":              `did you mean "latency"?`,
 		"prefer=numa":                 "prefer-numa=0",

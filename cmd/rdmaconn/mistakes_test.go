@@ -13,7 +13,7 @@ import (
 
 func TestMistakesInFlags(t *testing.T) {
 	for line, want := range map[string]string{
-		"paths --min-bandwith 1G a:1":                    "did you mean --min-bandwidth?",
+		"paths --min-bandwdth 1G a:1":                    "did you mean --min-bandwidth?",
 		"cat --rate 1G a:1":                              "did you mean --service-rate?",
 		"paths --network rcoe a:1":                       `did you mean "roce"?`,
 		"ping --dscp EF --require class=bulk a:1":        "--class 46/0 contradicts the requirement class=bulk",

@@ -90,7 +90,7 @@ func TestPathsTakesWhatTheOperatorKnows(t *testing.T) {
 			"--survive power --label power=x@sim0p1 --label power=x@sim1p1 --label power=y@sim2p1").exits(exitOK).stdout.String()
 		assert.Regexp(t, `From 10\.1\.0\.1 .*\n\* .* 10\.1\.0\.2 .* 1Gbps \(c\) +8µs \(c\)`, out)
 		assert.Regexp(t, `\n\* .* 10\.3\.0\.2 `, out)
-		assert.Contains(t, out, "no known link; the figure is configured, and the slowest has 100Gbps")
+		assert.Contains(t, out, "something unknown; the figure is configured, and the slowest link has 100Gbps")
 	})
 }
 

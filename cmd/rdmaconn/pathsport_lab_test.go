@@ -23,9 +23,12 @@ func TestLabPathsToPort(t *testing.T) {
 	t.Setenv(asCommand, "") // the process on the subnet runs this test, and not the command
 	ibfabric.Run(t, "h1", func(t *testing.T) {
 		t.Cleanup(ib.CloseIdle)
-		// ibsim's copy of sysfs lacks this file.
-		layer := filepath.Join(os.Getenv("IBFABRIC_DIR"), "class/infiniband", ibfabric.Device, "ports/1/link_layer")
-		require.NoError(t, os.WriteFile(layer, []byte("InfiniBand\n"), 0o644))
+		// ibsim's copy of sysfs lacks these files.
+		for name, text := range map[string]string{"ports/1/link_layer": "InfiniBand", "device/numa_node": "1"} {
+			name = filepath.Join(os.Getenv("IBFABRIC_DIR"), "class/infiniband", ibfabric.Device, name)
+			require.NoError(t, os.MkdirAll(filepath.Dir(name), 0o755))
+			require.NoError(t, os.WriteFile(name, []byte(text+"\n"), 0o644))
+		}
 		paths := func(code int, args ...string) *invocation {
 			return start(t, nil, append([]string{"paths"}, args...)...).exits(code)
 		}
@@ -36,6 +39,7 @@ func TestLabPathsToPort(t *testing.T) {
 		gid := ibfabric.GID(t, "h2", 1)
 		byGID := report(gid.String(), "--class", "bulk")
 		require.Len(t, byGID.Paths, 16)
+		assert.Equal(t, new(1), byGID.Paths[0].NUMANode)
 		first := byGID.Paths[0].InfiniBand
 		assert.EqualValues(t, 2, first.ServiceLevel)
 

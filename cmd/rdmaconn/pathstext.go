@@ -76,9 +76,9 @@ func describeLimit(p *provider.Path) string {
 	var text string
 	switch {
 	case len(slowest) == 0:
-		text = fmt.Sprintf("no known link; the figure is %v", p.Bandwidth.Source)
+		text = fmt.Sprintf("something unknown; the figure is %v", p.Bandwidth.Source)
 	case limitedBy(p) == nil:
-		text = fmt.Sprintf("no known link; the figure is %v, and the slowest has %v",
+		text = fmt.Sprintf("something unknown; the figure is %v, and the slowest link has %v",
 			p.Bandwidth.Source, slowest[0].Rate.Value)
 	case all && len(slowest) > 2:
 		text = fmt.Sprintf("all links alike, at %v", slowest[0].Rate.Value)

@@ -52,7 +52,7 @@ func (f *fabric) pathsFrom(
 	if !local.Active {
 		return nil, fmt.Errorf("%w: the port is down", verbs.ErrUnreachable)
 	}
-	base := provider.Path{Device: d.Name, Port: d.Port, NUMANode: d.NUMANode}
+	base := provider.Path{Device: d.Name, Port: d.Port}
 	s, err := f.acquire(ctx, base)
 	if err != nil {
 		return nil, err

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/topology/cabling"
+	"github.com/rdmaconn/rdmaconn/internal/topology/pci"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -42,8 +44,13 @@ func (p *Provider) PathsToPort(ctx context.Context, to verbs.PortAddr, class qos
 		return nil, err
 	}
 	paths, err := fabric.PathsToPort(ctx, devices, to, class)
+	var attachment pci.Attachment
 	for i := range paths {
 		paths[i].Provider = p
+		if i == 0 || paths[i].Device != paths[i-1].Device {
+			attachment = host.sysfs.Attachment(paths[i].Device)
+		}
+		cabling.AddAdapter(&paths[i], attachment)
 	}
 	return paths, err
 }
