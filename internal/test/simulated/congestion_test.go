@@ -14,6 +14,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/test/conformance"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -99,7 +100,7 @@ func TestABottleneckIsUsedWell(t *testing.T) {
 		{1, 64 << 10, 200, 200 * time.Microsecond, 50 * time.Millisecond, 0.7},
 		{1, 64 << 10, 200, 20 * time.Millisecond, 50 * time.Millisecond, 0.6},
 		{1, 64 << 10, 200, 20 * time.Millisecond, 2 * time.Millisecond, 0.4},
-		{fewerIfSlow(1000), 20e3, 1, 200 * time.Microsecond, 50 * time.Millisecond, 0.7},
+		{testsize.FewerIfSlow(1000), 20e3, 1, 200 * time.Microsecond, 50 * time.Millisecond, 0.7},
 		{200, 100e3, 1, 20 * time.Millisecond, 2 * time.Millisecond, 0.3},
 	} {
 		simtest.Run(t, fmt.Sprint(test.flows, " flows,", test.rtt, ",queue ", test.queue), func(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
@@ -63,7 +64,7 @@ func TestAThousandDialsShareOneLookupAndOnePathQuery(t *testing.T) {
 		cfg.LMC, cfg.Faults.Delay = 2, 5*time.Microsecond
 		r := simtest.Tree(t, cfg, 2)
 		s := r.Setup()
-		l, conns := s.Listener(t), make([]net.Conn, fewerIfSlow(1000))
+		l, conns := s.Listener(t), make([]net.Conn, testsize.FewerIfSlow(1000))
 		if cfg.Kind == simfabric.InfiniBand { // All are to be waiting when the answer comes.
 			r.Uplink().Cut()
 			time.AfterFunc(100*time.Millisecond, r.Uplink().Mend)

@@ -13,6 +13,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -122,7 +123,7 @@ func TestALongPacketLifetimeDoesNotLoosenTheBound(t *testing.T) {
 func TestManyIdleConnectionsAllFailInTime(t *testing.T) {
 	simtest.RunOnEachKind(t, func(t *testing.T, cfg simfabric.Config) {
 		cfg.Faults.Delay = 100 * time.Microsecond
-		r, idle := simtest.Pair(t, cfg, 1), make([]simtest.Load, fewerIfSlow(300))
+		r, idle := simtest.Pair(t, cfg, 1), make([]simtest.Load, testsize.FewerIfSlow(300))
 		for i := range idle {
 			idle[i] = simtest.Loads["idle"]
 		}

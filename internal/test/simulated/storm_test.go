@@ -15,6 +15,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/simtest"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
@@ -49,7 +50,7 @@ func TestAThousandDialsAtOnceAreAllAccepted(t *testing.T) {
 		simtest.Run(t, name, func(t *testing.T) {
 			s := simtest.Pair(t, simfabric.Config{Faults: c.faults}, 1).Setup()
 			l := s.Listener(t)
-			errs, took := dialAtOnce(t, s, l, fewerIfSlow(1000))
+			errs, took := dialAtOnce(t, s, l, testsize.FewerIfSlow(1000))
 			t.Log(took)
 			require.Less(t, took, c.within)
 			for _, err := range errs {
@@ -115,7 +116,7 @@ func TestShortConnectionsShareASlowLink(t *testing.T) {
 		var clients sync.WaitGroup
 		var failed atomic.Int32
 		start := time.Now()
-		for range fewerIfSlow(1000) {
+		for range testsize.FewerIfSlow(1000) {
 			clients.Go(func() {
 				c, err := s.Dialer.Dial(s.Network, l.Addr().String())
 				if err == nil {

@@ -2,7 +2,11 @@
 // the processor is emulated.
 package testsize
 
-import "testing"
+import (
+	"runtime/debug"
+	"slices"
+	"testing"
+)
 
 // Count returns n, or a tenth of it under -short. It is for seeds, repeats or bytes.
 func Count(n int) int {
@@ -10,4 +14,13 @@ func Count(n int) int {
 		return max(n/10, 1)
 	}
 	return n
+}
+
+// FewerIfSlow returns n, or a part of it under -short and under the race detector, which is slow.
+func FewerIfSlow(n int) int {
+	info, _ := debug.ReadBuildInfo()
+	if slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		return max(n/8, 1)
+	}
+	return Count(n)
 }
