@@ -45,7 +45,7 @@ func TestLongDevicesInOneSubnet(t *testing.T) {
 			return
 		}
 		address := fmt.Sprint("198.19.0.11:", port)
-		config := pathsel.Config{Providers: []provider.Provider{roce.Adapters(), iwarp.Adapters()}}
+		config := pathsel.Config{Providers: []provider.Provider{roce.Adapters(), iwarp.Adapters()}, Timeout: lab.GuestTimeout}
 		_, err := selectPair(t, config, address, false)
 		require.Error(t, err)
 		t.Log(err)

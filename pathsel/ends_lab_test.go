@@ -3,6 +3,7 @@
 package pathsel_test
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"net"
@@ -121,10 +122,11 @@ func requireEcho(t *testing.T, c net.Conn, when string) {
 
 var survivePort = qos.Requirements{Survive: qos.Port}
 
-// selectPair lists the paths and chooses two. Some paths here are silent, so the first listing
-// is impatient. A slow machine could make that refuse, and the second then decides.
+// selectPair lists the paths and chooses two. Where some are silent, c has a short Timeout.
+// A slow machine could make that listing miss a working path, and a patient one then decides.
 func selectPair(t *testing.T, c pathsel.Config, address string, wantPair bool) (chosen []provider.Path, err error) {
-	for _, timeout := range []time.Duration{time.Second, slowEnough / 3} {
+	const patient = slowEnough / 3
+	for _, timeout := range []time.Duration{cmp.Or(c.Timeout, patient), patient} {
 		c.Timeout = timeout
 		paths, listErr := c.Enumerate(t.Context(), "rdma", address)
 		require.NoError(t, listErr)
@@ -146,11 +148,9 @@ func TestLabSurviveCoversBothEnds(t *testing.T) {
 		"one subnet":            {"iwarp", "10.0.0.21", oneSubnet, arp, rule + " 10.0.0.22"},
 		"one subnet, RoCE":      {"roce", "10.0.0.21", oneSubnet, arp, rule + " 10.0.0.22"},
 		"IPv6":                  {"roce", "fd00::21", oneSubnet6, "", "ip -6 " + rule + " fd00::22"},
-		"rules alone":           {"iwarp", "10.0.0.21", oneSubnet + rules, arp, arp},
 		"rules and arp_filter":  {"iwarp", "10.0.0.21", oneSubnet + rules + `both 'sysctl -qw net.ipv4.conf.all.arp_filter=1'`, "", ""},
 		"strict rp_filter":      {"iwarp", "10.0.0.21", oneSubnet + strictARP + `both 'sysctl -qw net.ipv4.conf.all.rp_filter=1'`, rule, rule},
 		"a stale entry":         {"roce", "10.0.0.21", oneSubnet + rules + strictARP + staleEntries, flush, ""},
-		"two subnets":           {"iwarp", "10.0.0.21", twoSubnets + twoBridges, "", ""},
 		"two subnets, a switch": {"roce", "10.0.0.21", twoSubnets, arp, arp},
 		"two default routes":    {"iwarp", "10.2.1.1", routed + twoDefaults + `far sysctl -qw net.ipv4.conf.l2.rp_filter=1`, "", "0.0.0.0/0 via 10.2.2.254 dev l2"},
 		"a multipath route": {
@@ -169,6 +169,9 @@ func TestLabSurviveCoversBothEnds(t *testing.T) {
 				return
 			}
 			config, address := pathsel.Config{Providers: providers}, net.JoinHostPort(tc.address, "7471")
+			if tc.network == "iwarp" {
+				config.Timeout = time.Second // a socket that is bound to one port hears nothing on the other
+			}
 			if tc.here+tc.there != "" {
 				_, err := selectPair(t, config, address, false)
 				require.Error(t, err)

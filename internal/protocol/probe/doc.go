@@ -10,8 +10,9 @@
 // a path depends on, such as a port or a switch.
 //
 // wire.go has the encodings, client.go the prober's end, and server.go the listener's.
-// end.go has all three for descriptions.
+// end.go has all three for descriptions. together.go measures several probes at once.
 //
 // Server.mu guards the counts of active probes, and no other lock is taken under
-// it. The package starts no goroutines: the caller of [Server.Admit] runs each probe.
+// it. The caller of [Server.Admit] runs each probe. Only [BandwidthTogether] starts
+// goroutines, and it waits for them.
 package probe
