@@ -2,6 +2,7 @@ package probe
 
 import (
 	"encoding/binary"
+	"errors"
 	"io"
 	"net/netip"
 	"slices"
@@ -48,7 +49,7 @@ func (c *Client) Describe(seen verbs.Sighting) (Description, bool, error) {
 		return Description{}, false, failedAfterHandshake(err)
 	}
 	err := c.readAnswer(request)
-	if err == ErrRefused { //nolint:errorlint // readAnswer does not wrap it
+	if errors.Is(err, ErrRefused) {
 		return Description{}, false, nil
 	}
 	if err != nil {
