@@ -214,6 +214,7 @@ linters:
             - github.com/rdmaconn/rdmaconn/conn
             - github.com/rdmaconn/rdmaconn/internal/dial
             - github.com/rdmaconn/rdmaconn/internal/protocol/probe
+            - github.com/rdmaconn/rdmaconn/internal/topology/netinfo
             - github.com/rdmaconn/rdmaconn/internal/verbs
             - github.com/rdmaconn/rdmaconn/internal/base
             - github.com/rdmaconn/rdmaconn/provider$
