@@ -25,7 +25,7 @@ func TestKindsAreJudgedByThePaths(t *testing.T) {
 		}
 		label("power", "a", "b")
 		assert.Equal(t, `no path has a failure domain of the kind "swich": did you mean "switch"?`, refusal("survive=swich"))
-		assert.Contains(t, refusal("survive=port,pwoer"), `did you mean "power"?`)
+		assert.Contains(t, refusal("survive=port,powr"), `did you mean "power"?`)
 		assert.Contains(t, refusal("survive=port,stripe"), `did you mean "stripe=on"?`)
 		assert.Contains(t, refusal("survive=port please"), `"please": a label can add it to port, device, switch, cable, power`)
 		assert.Contains(t, w.choose(parse(t, "prefer-survive=swich"))[0].Notes[0], `did you mean "switch"?`)

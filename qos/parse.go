@@ -76,7 +76,12 @@ func plainText(s string) string {
 
 // foldName returns a name in lower case, and without the separators between its words.
 func foldName(s string) string {
-	return strings.NewReplacer("-", "", "_", "", " ", "").Replace(strings.ToLower(s))
+	return strings.Map(func(r rune) rune {
+		if r == '-' || r == '_' || r == ' ' {
+			return -1
+		}
+		return unicode.ToLower(r)
+	}, s)
 }
 
 // unitHint returns the likely right form of text, which is a number with a wrong or missing
