@@ -15,6 +15,9 @@
 //     then retransmitted on another subflow.
 //   - A cross-check probes a silent subflow and the others together, to tell a dead
 //     path from a paused peer.
+//   - A shared path is all the slots, of any connection, that reach one process in one
+//     way. It probes their subflows in turn. When it fails they all become suspect, and
+//     those that sent no probe for that are untested.
 //   - A subflow's transport is the queue pair beneath its stream. It sees single
 //     packets, so it can tell a slow path from a dead one.
 //
@@ -27,6 +30,9 @@
 //   - Sending: write.go, send.go and ping.go. schedule.go chooses the subflow.
 //   - Watching subflows: subflow.go, health.go, overdue.go, silence.go, tick.go, meter.go and
 //     watch.go. status.go reports on them.
+//   - Shared paths: path.go has their table. pathwatch.go probes one and decides when it
+//     has failed, and follow.go has the connections act on that. load.go allows for its
+//     queues, and turns.go paces its dials.
 //   - Blocking: wait.go. Data structures: buffer.go and spans.go.
 //   - Formats and constants: frame.go and limits.go.
 //
@@ -37,7 +43,8 @@
 // that may release it have MayUnlock in their names. Any state can change
 // meanwhile, and any subflow can be lost.
 //
-// Conn.mu is taken before a stream's lock and before the event queue's. Table.mu
+// Conn.mu is taken before a stream's lock and before the event queue's. Under it also
+// come the process-wide sharedPaths.mu and then sharedPath.mu. Table.mu
 // and the process-wide watches.mu are never held together with another lock.
 //
 // # Goroutines
@@ -47,7 +54,8 @@
 // polling. No call blocks in a stream's Read or Write once that stream is a
 // subflow, because its path may be dead.
 //
-// Each connection has one timer, which runs Conn.tick. Abort and the end of a close
+// Each shared path has a timer, which runs sharedPath.tick. Each connection has one too,
+// which runs Conn.tick and is off while the connection is idle. Abort and the end of a close
 // wait for Conn.workers: these accept the first subflow, redial a slot, abort a lost
 // subflow, and free the subflows at the end. Package closing has a goroutine for a
 // close that goes on in the background. One goroutine calls Config.Notify while

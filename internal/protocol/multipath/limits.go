@@ -111,7 +111,7 @@ const (
 	// and not a fault.
 	falseAlarmFactor = 8
 
-	// probePeriod is how long an idle subflow goes without a probe.
+	// probePeriod is how often a shared path probes one of its subflows.
 	probePeriod = 500 * time.Millisecond
 	// A path is dialed again when its suspect subflow has been silent for redialAfter.
 	// A distant one gets redialRoundTrips, in which its transport can retransmit twice.

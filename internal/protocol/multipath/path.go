@@ -84,8 +84,7 @@ type sharedPath struct {
 // A membership is a subflow's place on its slot's path. Conn.mu guards it.
 type membership struct {
 	conn  *Conn
-	list  *list.List // the path's trusted or untested, or nil
-	place *list.Element
+	place place[subflow] // in the path's trusted or untested, or in neither
 	// failures is how often the path had failed when the subflow joined it.
 	failures int
 }
@@ -161,17 +160,28 @@ func (c *Conn) updateMembership(sf *subflow) {
 	case sf.untested():
 		want = &p.untested
 	}
-	if want == m.list {
+	if want == m.place.list {
 		return
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if m.list != nil {
-		m.list.Remove(m.place)
+	m.place.move(sf, want)
+}
+
+// A place is where a *T is in one of several lists, if it is in any.
+type place[T any] struct {
+	list    *list.List
+	element *list.Element
+}
+
+// move puts v at the back of a list, or in none if that is nil.
+func (p *place[T]) move(v *T, to *list.List) {
+	if p.list != nil {
+		p.list.Remove(p.element)
 	}
-	m.list, m.place = want, nil
-	if want != nil {
-		m.place = want.PushBack(sf)
+	*p = place[T]{list: to}
+	if to != nil {
+		p.element = to.PushBack(v)
 	}
 }
 

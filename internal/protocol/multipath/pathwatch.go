@@ -1,6 +1,7 @@
 package multipath
 
 import (
+	"runtime"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/instant"
@@ -22,7 +23,7 @@ const (
 	sampleSize = 8
 	// A doubt is checked every doubtPeriod. The first check probes the sample. The path has
 	// failed after doubtChecks, once minSuspects have become suspect since the first.
-	doubtPeriod = 40 * time.Millisecond
+	doubtPeriod = 30 * time.Millisecond
 	doubtChecks = 4
 	minSuspects = 3
 	// Once a new subflow works, a sample of the old ones has retestRoundTrips to answer, and
@@ -60,6 +61,9 @@ func (p *sharedPath) tickByLocked(at time.Time) {
 // tick runs on the path's timer. It decides under p.mu, and then acts under each
 // connection's own lock.
 func (p *sharedPath) tick() {
+	// A timer's goroutine runs ahead of those that are waiting for a processor, and they may
+	// have acks to deliver. Going behind them also shows an overload as lateness.
+	runtime.Gosched()
 	now := time.Now()
 	p.mu.Lock()
 	if workedAt, paused := p.workedAtLocked(now); paused {
