@@ -44,8 +44,8 @@
 // meanwhile, and any subflow can be lost.
 //
 // Conn.mu is taken before a stream's lock and before the event queue's. Under it also
-// come the process-wide sharedPaths.mu and then sharedPath.mu. Table.mu
-// and the process-wide watches.mu are never held together with another lock.
+// come the process-wide sharedPaths.mu and then sharedPath.mu. Table.mu and the
+// process-wide watches.mu are never held together with another lock.
 //
 // # Goroutines
 //
