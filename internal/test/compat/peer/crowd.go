@@ -41,7 +41,7 @@ func (cs crowd) await(condition func(conn.Info) bool) {
 func (cs crowd) suspicions() (n int) {
 	for _, c := range cs {
 		for _, p := range c.Info().Paths {
-			n += int(p.Suspicions)
+			n += p.Suspicions
 		}
 	}
 	return n
@@ -71,8 +71,8 @@ func multipathIdle(e *end) {
 	e.exchangeOnEach(cs)
 }
 
-// multipathIdleCut cuts the first path of idle connections until it is down. That takes the
-// failure timeout, for which only probes keep the connections alive on the second.
+// multipathIdleCut cuts one path of idle connections until it is down. That takes the
+// failure timeout, for which only probes keep the connections alive on the other.
 func multipathIdleCut(e *end) {
 	d, lc := e.settings(e.bothNetworks()...)
 	d.FailureTimeout = 4 * time.Second
@@ -81,7 +81,8 @@ func multipathIdleCut(e *end) {
 	cs := e.connectCrowd(d, l)
 	e.drain(d, l)
 
-	cut := slices.IndexFunc(cs[0].Info().Paths, func(p conn.PathInfo) bool { return p.Path.Provider.Network() == e.network })
+	onNetwork := func(p conn.PathInfo) bool { return p.Path.Provider.Network() == e.network }
+	cut := slices.IndexFunc(cs[0].Info().Paths, onNetwork)
 	e.request("cut")
 	cs.await(func(info conn.Info) bool { return info.Paths[cut].State == conn.PathDown })
 	e.exchangeOnEach(cs)

@@ -120,11 +120,12 @@ func multipathFailover(e *end) {
 	for _, index := range []int{active, 1 - active} {
 		path := func() conn.PathInfo { return c.Info().Paths[index] }
 		remote := path().Path.Remote.Addr()
-		e.exchangeDuring(c, fmt.Sprint("cut ", remote))
 
-		// The link stays cut until the dialer has begun to replace the path.
+		// The link stays cut until the dialer has begun to replace the path. The gate closes
+		// first, because a join that went into the cut would be slow to be repeated.
 		rejoins := path().Rejoins
 		joining, release := gate.hold(remote)
+		e.exchangeDuring(c, fmt.Sprint("cut ", remote))
 		e.exchangeUntil(c, func() bool { return !c.Info().Redundant && (!e.dials || len(joining) > 0) })
 		e.exchangeDuring(c, "mend")
 		release()
