@@ -156,6 +156,8 @@ type Route struct {
 	// TrafficClass and FlowLabel may be left zero in a packet that arrived.
 	TrafficClass uint8
 	FlowLabel    uint32
+	// Interface is the index of the interface to leave by, or zero for the host's choice.
+	Interface int32
 }
 
 // An Arrival is a packet that arrived, or an error about a packet.

@@ -190,6 +190,7 @@ func (p *port) toCMRoute(r Route, pkey uint16) cm.Route {
 		TrafficClass: r.TrafficClass,
 		FlowLabel:    r.FlowLabel,
 		PKey:         pkey,
+		Interface:    r.Interface,
 	}
 }
 
@@ -203,5 +204,6 @@ func fromCMRoute(r cm.Route) Route {
 		ServiceLevel: r.ServiceLevel,
 		TrafficClass: r.TrafficClass &^ ecnBits,
 		FlowLabel:    r.FlowLabel,
+		Interface:    r.Interface,
 	}
 }

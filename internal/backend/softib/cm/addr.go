@@ -31,6 +31,8 @@ type Route struct {
 	PKey uint16
 	// SourcePort is the UDP port from which a datagram arrived, or zero.
 	SourcePort uint16
+	// Interface is the index of the interface to leave by, or zero for the host's choice.
+	Interface int32
 }
 
 func (r Route) pkey() uint16 {

@@ -144,6 +144,9 @@ func (m *Manager) onDREQ(now time.Time, from Route, tid uint64, dreq *mad.DREQ) 
 	if known && c.state != ended && dreq.RemoteQPN != c.qpn {
 		return false
 	}
+	if known {
+		from.Interface = c.Route.Interface
+	}
 	// Answer even for an unknown connection, because the peer waits for the DREP.
 	m.send(from, tid, &mad.DREP{IDs: swapIDs(dreq.IDs)})
 	if !known {

@@ -27,7 +27,7 @@ func (p *port) Diagnose(to softib.Route, within time.Duration) error {
 	}
 	f, failed := p.failures.Get(to.Addr, within)
 	if !failed {
-		_, err := p.routeMTU(to.Addr, p.egressInterface(to.Addr))
+		_, err := p.routeMTU(to.Addr, to.Interface)
 		failed = errors.As(err, &f.errno)
 	}
 	switch {

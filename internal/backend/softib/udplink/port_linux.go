@@ -57,9 +57,6 @@ type port struct {
 	// sendSockets is keyed by the source port that was asked for. Key 0 holds the default
 	// socket, whose port the kernel chose.
 	sendSockets map[uint16]socket
-	// egressInterfaces has the interface index for each peer whose path leaves by another
-	// interface than the kernel would choose.
-	egressInterfaces map[netip.Addr]int32
 	sender
 }
 
@@ -74,10 +71,9 @@ func (n Network) open(addr netip.Addr) (softib.Port, error) {
 		return nil, err
 	}
 	p := &port{
-		addr:             addr,
-		bufferSize:       min(cmp.Or(max(n.Buffer, 0), DefaultBuffer), math.MaxInt32),
-		sendSockets:      make(map[uint16]socket),
-		egressInterfaces: make(map[netip.Addr]int32),
+		addr:        addr,
+		bufferSize:  min(cmp.Or(max(n.Buffer, 0), DefaultBuffer), math.MaxInt32),
+		sendSockets: make(map[uint16]socket),
 	}
 	if n.AdapterOf != nil {
 		p.adapter = n.AdapterOf(name, addr)

@@ -46,13 +46,10 @@ func (p *port) Resolve(_ context.Context, path provider.Path, class qos.Class) (
 		TrafficClass: class.TrafficClass(),
 		ServiceLevel: level,
 		FlowLabel:    path.FlowLabel & ib.MaxFlowLabel,
+		Interface:    int32(index),
 	}
 	if _, ok := p.socketForLocked(route.FlowLabel); !ok {
 		route.FlowLabel = 0
-	}
-	delete(p.egressInterfaces, route.Addr)
-	if index != 0 {
-		p.egressInterfaces[route.Addr] = int32(index)
 	}
 	return route, nil
 }
@@ -90,18 +87,10 @@ func (p *port) Describe(route softib.Route) provider.Path {
 		path = provider.Path{Ethernet: new(provider.EthernetPath)}
 	}
 	path.Ethernet.FlowLabels = true
-	if mtu, _ := p.routeMTU(route.Addr, p.egressInterface(route.Addr)); mtu != 0 { // Diagnose reports the error.
+	if mtu, _ := p.routeMTU(route.Addr, route.Interface); mtu != 0 { // Diagnose reports the error.
 		path.MTU = qos.Figure[int]{Value: mtu, Source: qos.Reported}
 	}
 	return path
-}
-
-// egressInterface returns the index of the interface that leads to remote, or 0 for the
-// kernel's choice.
-func (p *port) egressInterface(remote netip.Addr) int32 {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.egressInterfaces[remote]
 }
 
 // routeMTU returns the path MTU to remote, or why the kernel would not send there. It asks

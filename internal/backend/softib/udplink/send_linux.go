@@ -107,7 +107,7 @@ func (p *port) sendLocked(s socket, to *softib.Route, packets [][]byte, segment 
 			return err
 		case errno == unix.EMSGSIZE:
 			size := len(packets[0]) - ib.Opcode(packets[0][0]).HeaderLen() - ib.ICRCLen
-			mtu, _ := p.routeMTU(to.Addr, p.egressInterfaces[to.Addr]) // With no route, nothing fits.
+			mtu, _ := p.routeMTU(to.Addr, to.Interface) // With no route, nothing fits.
 			return &verbs.SizeError{What: "packet", Size: size, Limit: min(mtu, ib.FitMTU(size-1))}
 		case errno == unix.ECONNREFUSED:
 			return nil // This is one more ICMP message about an earlier packet, perhaps to another peer.
@@ -188,7 +188,7 @@ func (p *port) setIPOptionsLocked(c *control, to *softib.Route) {
 		data := c.add(level, ipv6FlowInfo, 4)
 		binary.BigEndian.PutUint32(data, to.FlowLabel&ib.MaxFlowLabel)
 	}
-	switch index := p.egressInterfaces[to.Addr]; {
+	switch index := to.Interface; {
 	case index == 0:
 	case p.addr.Is4():
 		info := c.add(level, unix.IP_PKTINFO, unix.SizeofInet4Pktinfo)
