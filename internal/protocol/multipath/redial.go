@@ -94,7 +94,7 @@ func (c *Conn) runRedial(s *slot) {
 			r.turn.end(result)
 			r.turn = nil
 		}
-		if err != nil {
+		if err != nil && result != dialAbandoned {
 			c.redialFailedMayUnlock(s, err)
 		}
 	}
@@ -137,7 +137,7 @@ func (c *Conn) awaitTurnMayUnlock(ctx context.Context, s *slot) {
 // dialSlotMayUnlock dials s once, if it still needs that.
 func (c *Conn) dialSlotMayUnlock(ctx context.Context, s *slot) (dialResult, error) {
 	if ctx.Err() != nil || !c.needsRedial(s) {
-		return dialAbandoned, nil
+		return dialAbandoned, ctx.Err()
 	}
 	dialTimeout, proofTimeout := c.joinTimeouts()
 	c.mu.Unlock()
@@ -155,7 +155,7 @@ func (c *Conn) dialSlotMayUnlock(ctx context.Context, s *slot) (dialResult, erro
 		return dialFailed, err
 	case c.err != nil:
 		c.workers.Go(st.Abort)
-		return dialAbandoned, nil
+		return dialAbandoned, c.err
 	}
 	dialed := s.path
 	c.attachMayUnlock(s, st, proofLen, nil)
