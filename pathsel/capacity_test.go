@@ -214,15 +214,19 @@ func TestOppositeWaysThroughACableAreNotShared(t *testing.T) {
 }
 
 // throughput returns the rate of a stream from host a to host b, once it is under way.
-func (w *world) throughput(paths conn.PathSource, port int) qos.Rate {
-	const warmUp, size = 2 << 20, 6 << 20
+// If need has Survive, the last cable is cut first.
+func (w *world) throughput(need qos.Requirements) qos.Rate {
+	const port, warmUp, size = 7472, 2 << 20, 6 << 20
 	lc := conn.ListenConfig{Providers: w.b.Providers()}
 	l, err := lc.Listen(w.t.Context(), "rdma", fmt.Sprint(":", port))
 	require.NoError(w.t, err)
 	defer l.Close()
-	d := w.dialer(paths)
+	d := w.dialer(pathsel.Require(need))
 	c, err := d.Dial("rdma", fmt.Sprint(w.b.Port(0).Addr(), ":", port))
 	require.NoError(w.t, err)
+	if cables := w.Links(); need.Survive != "" {
+		cables[len(cables)-1].Cut()
+	}
 	go func() {
 		defer c.Close()
 		for block := make([]byte, 1<<20); ; {
@@ -248,19 +252,21 @@ func TestAGrantedSetDeliversItsBandwidth(t *testing.T) {
 	for name, c := range map[string]struct {
 		build func() *simfabric.Fabric
 		pcie  qos.Rate
-		want  qos.Rate
+		need  string
 	}{
-		"one fast port":      {twoSwitches(simfabric.InfiniBand, 1, 400*m, 2, 100*m), 0, 200 * m},
-		"two ports, 4 ways":  {twoSwitches(simfabric.Ethernet, 2, 250*m, 4, 100*m), 0, 400 * m},
-		"a shared cable":     {twoSwitches(simfabric.Ethernet, 2, 100*m, 1, 150*m), 0, 150 * m},
-		"a shared PCIe link": {twoSwitches(simfabric.InfiniBand, 2, 100*m, 2, 100*m), 160 * m, 160 * m},
+		"one fast port":      {twoSwitches(simfabric.InfiniBand, 1, 400*m, 2, 100*m), 0, "bw>=200Mbps"},
+		"four cables":        {twoSwitches(simfabric.Ethernet, 2, 250*m, 4, 100*m), 0, "bw>=400Mbps"},
+		"a shared cable":     {twoSwitches(simfabric.Ethernet, 2, 100*m, 1, 150*m), 0, "bw>=150Mbps"},
+		"a shared PCIe link": {twoSwitches(simfabric.InfiniBand, 2, 100*m, 2, 100*m), 160 * m, "bw>=160Mbps"},
+		"after a cut":        {twoSwitches(simfabric.Ethernet, 2, 400*m, 3, 100*m), 0, "bw>=200Mbps survive=cable"},
 	} {
 		inWorld(t, c.build, conn.ListenConfig{}, func(t *testing.T, w *world) {
 			if c.pcie > 0 {
 				w.b.Port(0).Device().SetPCIeRate(c.pcie)
 			}
-			got := w.throughput(pathsel.Require(qos.Requirements{MinBandwidth: c.want}), 7472)
-			assert.InEpsilon(t, float64(c.want), float64(got), 0.1, name) // headers take 2%
+			need := parse(t, c.need)
+			got := w.throughput(need)
+			assert.InEpsilon(t, float64(need.MinBandwidth), float64(got), 0.1, name) // headers take 2%
 		})
 	}
 }

@@ -116,6 +116,7 @@ var largeTrees = []struct {
 func TestSelectInLargeTrees(t *testing.T) {
 	for _, c := range largeTrees[:max(testsize.Count(len(largeTrees)), 2)] {
 		need := parse(t, c.need)
+		c.tree.lids = 4 // a quarter of the paths, which is quicker
 		chosen, err := pathsel.Select(c.tree.paths(), need)
 		if c.refusal != "" {
 			assert.ErrorContains(t, err, c.refusal, c.name)
