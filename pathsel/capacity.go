@@ -6,13 +6,15 @@ import (
 	"math"
 	"slices"
 
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // A Capacity says what can flow through a set of paths.
 type Capacity struct {
-	// Bandwidth is that of the slower direction. It is unknown if that of a path is.
+	// Bandwidth is that of the slower direction. It is unknown if that of a path is, or
+	// if a path's components of a kind that is to be survived are.
 	Bandwidth qos.Figure[qos.Rate]
 	// Bottlenecks are the links that together hold the paths to Bandwidth. Where links
 	// in a row are equally slow, only one of them is listed.
@@ -35,19 +37,21 @@ func CapacityOf(paths []provider.Path, survive qos.Domains) (Capacity, error) {
 	if err := survive.Validate(); err != nil {
 		return Capacity{}, err
 	}
+	failures := newDomains(dial.ResolveKinds(survive, paths), paths)
 	var cs []*candidate
 	var set []int
 	for i := range paths {
-		p := &paths[i]
-		if !p.Bandwidth.Known() && !unreachable(p) {
+		c := &candidate{path: &paths[i], order: i}
+		known := c.path.Bandwidth.Known() && failures.unknown(c) == 0
+		if !known && !unreachable(c.path) {
 			return Capacity{SharingUnseen: true}, nil
 		}
-		if carries(p) {
+		if carries(c.path) {
 			set = append(set, len(cs))
-			cs = append(cs, &candidate{path: p, order: i})
+			cs = append(cs, c)
 		}
 	}
-	m := newFlowModel(cs, newDomains(survive, paths))
+	m := newFlowModel(cs, failures)
 	c := m.describe(worst(m.flows(set)))
 	c.SharingUnseen = slices.ContainsFunc(cs, func(c *candidate) bool { return partlyUnseen(c.path) })
 	return c, nil

@@ -270,3 +270,14 @@ func TestAGrantedSetDeliversItsBandwidth(t *testing.T) {
 		})
 	}
 }
+
+func TestCapacityOfReadsKindsAsSelectDoes(t *testing.T) {
+	paths := []provider.Path{over("a1", "b1", "x", "x"), over("a2", "b2", "y", "y")}
+	for survive, want := range map[qos.Domains]string{
+		"": "200Gbps (reported)", "port": "100Gbps (reported)", "ports": "100Gbps (reported)", "prot": "unknown", "rack": "unknown",
+	} {
+		c, err := pathsel.CapacityOf(paths, survive)
+		require.NoError(t, err)
+		assert.Equal(t, want, c.Bandwidth.String(), survive)
+	}
+}
