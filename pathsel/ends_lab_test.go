@@ -67,6 +67,13 @@ const (
 		done; done
 		both 'for i in 1 2; do ip addr add 10.$h.$i.1/24 dev $p$i; done';`
 	twoDefaults = `both 'for i in 1 2; do ip route add default via 10.$h.$i.254 metric $i; done';`
+
+	// A remedy must leave each of the listener's addresses its route to a third network.
+	thirdNetwork = `far ip link add side up type veth peer name side-far
+		far ip link set side-far up; far ip route add 10.3.0.0/24 dev side`
+	thirdNetworkIsReached = `for a in $(far ip -o -4 addr show scope global | awk -F'[ /]+' '{print $4}'); do
+		far ip route get 10.3.0.2 from $a | grep 'dev side'
+	done`
 )
 
 func shell(t *testing.T, script string) {
@@ -153,6 +160,10 @@ func TestLabSurviveCoversBothEnds(t *testing.T) {
 		"a stale entry":         {"roce", "10.0.0.21", oneSubnet + rules + strictARP + staleEntries, flush, ""},
 		"two subnets, a switch": {"roce", "10.0.0.21", twoSubnets, arp, arp},
 		"two default routes":    {"iwarp", "10.2.1.1", routed + twoDefaults + `far sysctl -qw net.ipv4.conf.l2.rp_filter=1`, "", "0.0.0.0/0 via 10.2.2.254 dev l2"},
+		"a route to the peer's network": {
+			"iwarp", "10.2.1.1", routed + `both 'for i in 1 2; do ip route add 10.0.0.0/14 via 10.$h.$i.254 metric $i; done'`,
+			"", "10.0.0.0/14 via 10.2.2.254 dev l2",
+		},
 		"a multipath route": {
 			"roce", "10.2.1.1", routed + `both 'ip route add default nexthop via 10.$h.1.254 nexthop via 10.$h.2.254'`, rule, rule,
 		},
@@ -180,7 +191,9 @@ func TestLabSurviveCoversBothEnds(t *testing.T) {
 				assert.Contains(t, here, tc.here)
 				assert.Contains(t, there, tc.there)
 				assert.Equal(t, []bool{tc.here == "", tc.there == ""}, []bool{here == "", there == ""})
+				shell(t, thirdNetwork)
 				shell(t, here+"\nfar bash -ec "+lab.Quote(there))
+				shell(t, thirdNetworkIsReached)
 			}
 			chosen, err := selectPair(t, config, address, true)
 			require.NoError(t, err)

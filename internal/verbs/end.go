@@ -79,4 +79,9 @@ const (
 	FixNeighbour
 	// FixGateway makes the host forget its link address for Gateway, which serves Prefix.
 	FixGateway
+	// FixLongerRoutes makes packets from the address of Prefix keep the main table's routes
+	// that are longer than Prefix.
+	FixLongerRoutes
+	// FixSubnetRule makes packets from the address of Prefix to its subnet use Table.
+	FixSubnetRule
 )

@@ -16,7 +16,7 @@
 //     hardware_linux.go asks those ports' drivers.
 //   - end.go finds the ports that a path may cross at this host, from the facts in
 //     host.go and host_linux.go. arp.go has Linux's rules for ARP, and fixes.go the
-//     changes of settings that keep ports apart.
+//     changes of settings that keep ports apart. command.go writes those as commands.
 //   - cache.go keeps recent links and routes.
 //   - watch.go passes changes to watchers. events_linux.go reads them from netlink,
 //     and poll.go finds them without it.

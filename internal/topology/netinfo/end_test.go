@@ -187,20 +187,3 @@ func TestHazards(t *testing.T) {
 	h.links = append(h.links, &link{index: 3, name: "eth3", kind: "device"})
 	assert.Empty(t, h.Hazards())
 }
-
-func TestCommandTakesNoShellSyntaxFromAPeer(t *testing.T) {
-	assert.Equal(t, "sysctl -w net.ipv4.conf.eth0/7.arp_ignore=1 net.ipv4.conf.eth0/7.arp_announce=2",
-		Command(verbs.Fix{Kind: verbs.FixARP, Interface: "eth0.7"}))
-	subnet := netip.MustParsePrefix("10.0.0.0/24")
-	for _, f := range []verbs.Fix{
-		{Kind: verbs.FixARP, Interface: "a;id;b"},
-		{Kind: verbs.FixARP, Interface: "-p"},
-		{Kind: verbs.FixARP},
-		{Kind: verbs.FixRoute, Interface: "a\nb", Prefix: subnet, Table: 7401},
-		{Kind: verbs.FixRoute, Interface: "eth0", Prefix: subnet, Table: 254},
-		{Kind: verbs.FixNeighbour},
-		{Kind: 99, Interface: "eth0", Prefix: subnet, Table: 7401},
-	} {
-		assert.Empty(t, Command(f), f)
-	}
-}

@@ -1,10 +1,8 @@
 package netinfo
 
 import (
-	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -65,11 +63,11 @@ func (h *Host) fixes(holder *link, q EndQuery) []verbs.Fix {
 // entryFix returns the fix for an entry for m that a neighbour has learned wrongly. A gateway
 // cannot be told to forget its entry, but it corrects that when m's link asks for it anew.
 func (h *Host) entryFix(m member, peer netip.Addr) verbs.Fix {
-	gateway, _ := h.gatewayFor(m, peer)
-	if m.link.isOnLink(peer) || !m.prefix.Contains(gateway) {
+	way, _ := h.hopFor(m, peer)
+	if m.link.isOnLink(peer) || !m.prefix.Contains(way.gateway) {
 		return verbs.Fix{Kind: verbs.FixNeighbour, Prefix: m.prefix}
 	}
-	return verbs.Fix{Kind: verbs.FixGateway, Prefix: m.prefix, Gateway: gateway}
+	return verbs.Fix{Kind: verbs.FixGateway, Prefix: m.prefix, Gateway: way.gateway}
 }
 
 // filteredUplinks returns the addresses outside subnet that have a route to the peer, but
@@ -154,41 +152,55 @@ func (h *Host) arpFixes(segment links) []verbs.Fix {
 	return fixes
 }
 
-// routeFixes returns a rule and routes that send m's packets for peer by m's own link. It
+// routeFixes returns rules and routes that send m's packets for peer by m's own link. It
 // returns none if m is not an address to use with that peer.
 func (h *Host) routeFixes(m member, peer netip.Addr) []verbs.Fix {
 	table := uint32(firstTable + m.link.index)
-	route := verbs.Fix{Kind: verbs.FixRoute, Interface: m.link.name, Prefix: m.prefix.Masked(), Table: table}
-	fixes := []verbs.Fix{route}
-	if !m.prefix.Contains(peer) {
-		var leadsThere bool
-		route.Gateway, leadsThere = h.gatewayFor(m, peer)
-		if !leadsThere || m.link.isOnLink(peer) {
-			return nil
-		}
-		route.Prefix = netip.PrefixFrom(peer, peer.BitLen())
-		if route.Gateway.IsValid() {
-			route.Prefix = netip.PrefixFrom(peer, 0).Masked()
-		}
-		fixes = append(fixes, route)
+	toSubnet := verbs.Fix{Kind: verbs.FixRoute, Interface: m.link.name, Prefix: m.prefix.Masked(), Table: table}
+	rule := verbs.Fix{Kind: verbs.FixRule, Prefix: m.prefix, Table: table}
+	if m.prefix.Contains(peer) {
+		return []verbs.Fix{toSubnet, rule}
 	}
-	return append(fixes, verbs.Fix{Kind: verbs.FixRule, Prefix: m.prefix, Table: table})
+	way, leadsThere := h.hopFor(m, peer)
+	if !leadsThere || m.link.isOnLink(peer) {
+		return nil
+	}
+	toPeer := toSubnet
+	if !way.gateway.IsValid() {
+		toPeer.Prefix = netip.PrefixFrom(peer, peer.BitLen())
+		return []verbs.Fix{toSubnet, toPeer, rule}
+	}
+	toPeer.Prefix, toPeer.Gateway = netip.PrefixFrom(peer, way.bits).Masked(), way.gateway
+
+	// That route would also take the packets for the host's other networks, such as those of
+	// its containers. Each rule goes ahead of the ones before, so the exceptions come last.
+	keepOthers := verbs.Fix{Kind: verbs.FixLongerRoutes, Prefix: netip.PrefixFrom(m.prefix.Addr(), way.bits)}
+	fixes := []verbs.Fix{toSubnet, toPeer, rule, keepOthers}
+	if h.links.find(func(l *link) bool { return l != m.link && l.isOnLink(m.prefix.Addr()) }) != nil {
+		fixes = append(fixes, verbs.Fix{Kind: verbs.FixSubnetRule, Prefix: m.prefix, Table: table})
+	}
+	return fixes
 }
 
-// gatewayFor returns a gateway on m's link that leads to peer. It returns the zero Addr if
-// peer is on the link, and the unspecified address if no gateway is known. It reports false
-// if peer is a neighbour of another link.
-func (h *Host) gatewayFor(m member, peer netip.Addr) (netip.Addr, bool) {
+// hopFor returns the gateway on m's link that leads to peer, and the length of the prefix
+// that the main table has for peer. The gateway is the zero Addr if peer is on the link, and
+// the unspecified address if none is known. It reports false if peer is a neighbour of
+// another link.
+func (h *Host) hopFor(m member, peer netip.Addr) (way hop, leadsThere bool) {
 	to := netip.AddrPortFrom(peer, 0)
 	own, _ := h.nextHops(flow{to: to, via: m.link.index})
 	usual, _ := h.nextHops(flow{to: to})
+	if len(usual) > 0 {
+		way.bits = usual[0].bits
+	}
 	for _, hop := range slices.Concat(own, usual) {
 		if hop.link == m.link.index || m.prefix.Contains(hop.gateway) {
-			return hop.gateway, true
+			way.gateway = hop.gateway
+			return way, true
 		}
 	}
-	isFar := slices.ContainsFunc(usual, func(hop hop) bool { return hop.gateway.IsValid() })
-	return netip.PrefixFrom(peer, 0).Masked().Addr(), isFar
+	way.gateway = netip.PrefixFrom(peer, 0).Masked().Addr()
+	return way, slices.ContainsFunc(usual, func(hop hop) bool { return hop.gateway.IsValid() })
 }
 
 // A Hazard is a group of interfaces whose settings let one carry another's traffic.
@@ -243,47 +255,4 @@ func addHazard(hazards []Hazard, next Hazard) []Hazard {
 	}
 	hazards[i].Fixes = append(hazards[i].Fixes, next.Fixes...)
 	return hazards
-}
-
-// Command returns the shell command that applies f. It returns "" if f is incomplete, or
-// names an interface that a shell might misread.
-func Command(f verbs.Fix) string {
-	ip := "ip"
-	if f.Prefix.Addr().Is6() {
-		ip = "ip -6"
-	}
-	// Lower tables, such as the main one, may be in use.
-	hasTable := f.Prefix.IsValid() && f.Table > firstTable
-	switch {
-	case f.Kind == verbs.FixARP && isPlainName(f.Interface):
-		// In a setting's name, a slash stands for a dot of the interface's.
-		conf := "net.ipv4.conf." + strings.ReplaceAll(f.Interface, ".", "/")
-		return fmt.Sprintf("sysctl -w %s.arp_ignore=1 %s.arp_announce=2", conf, conf)
-	case f.Kind == verbs.FixRoute && hasTable && isPlainName(f.Interface):
-		return fmt.Sprintf("%s route replace %v%s dev %s table %d", ip, f.Prefix, viaClause(f), f.Interface, f.Table)
-	case f.Kind == verbs.FixRule && hasTable:
-		return fmt.Sprintf("%s rule add from %v lookup %d", ip, f.Prefix.Addr(), f.Table)
-	case f.Kind == verbs.FixNeighbour && f.Prefix.IsValid():
-		return fmt.Sprintf("%s neigh flush to %v", ip, f.Prefix.Addr())
-	case f.Kind == verbs.FixGateway && f.Gateway.Is4():
-		return fmt.Sprintf("ip neigh flush to %v", f.Gateway)
-	}
-	return ""
-}
-
-func viaClause(f verbs.Fix) string {
-	switch {
-	case !f.Gateway.IsValid():
-		return ""
-	case f.Gateway.IsUnspecified():
-		return " via GATEWAY"
-	case f.Gateway.Is6() && f.Prefix.Addr().Is4():
-		return " via inet6 " + f.Gateway.String()
-	}
-	return " via " + f.Gateway.String()
-}
-
-func isPlainName(name string) bool {
-	const first = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
-	return name != "" && strings.Contains(first, name[:1]) && strings.Trim(name, first+"_-.") == ""
 }

@@ -44,6 +44,8 @@ type flow struct {
 type hop struct {
 	link    int
 	gateway netip.Addr
+	// bits is the length of the route's prefix.
+	bits int
 }
 
 type sysctl struct{ iface, name string }

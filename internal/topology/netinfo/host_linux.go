@@ -75,7 +75,11 @@ func nextHops(f flow) ([]hop, error) {
 	if err != nil || len(answers) == 0 || len(answers[0]) < unix.SizeofRtMsg {
 		return nil, err
 	}
-	return parseHops(answers[0][unix.SizeofRtMsg:], 0)
+	hops, err := parseHops(answers[0][unix.SizeofRtMsg:], 0)
+	for i := range hops {
+		hops[i].bits = int(nl.DeserializeRtMsg(answers[0]).Dst_len)
+	}
+	return hops, err
 }
 
 // parseHops reads the attributes of a route, or those of one hop of a multipath route,
