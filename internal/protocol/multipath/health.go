@@ -81,9 +81,13 @@ func (c *Conn) markWorking(sf *subflow, now time.Time) {
 func (c *Conn) markRecovering(sf *subflow, now time.Time) {
 	s := sf.slot
 	holdDown := max(falseAlarmHoldDown, holdDownRoundTrips*s.roundTrip)
-	if now.Sub(sf.suspicion.since) < falseAlarmFactor*sf.suspicion.ackTimeout {
+	lasted := now.Sub(sf.suspicion.since)
+	if lasted < falseAlarmFactor*sf.suspicion.ackTimeout {
 		sf.meter.recordSilence(sf.suspicion.ackTimeout, now) // which lengthens the next timeout
-		s.FalseAlarms++
+		// After a busy spell the ack timeout can be so long that real outages come here too.
+		if s.err != errLinkDown && lasted < max(redialAfter, redialRoundTrips*s.roundTrip) {
+			s.FalseAlarms++
+		}
 	} else {
 		s.recordFault(now)
 		holdDown = s.holdDown()
@@ -185,7 +189,9 @@ func (c *Conn) dropSubflow(sf *subflow, why error) {
 	}
 	// The peer watches the path too, so a crowd of idle connections need not tell it.
 	idleInCrowd := sf.untested() || (!sf.awaitingAck() && s.path.crowded())
-	if why != errReplaced && !idleInCrowd {
+	// The listener ends the old subflow when a new one joins. A doubt would then apply to the new one.
+	replaced := why == errReplaced || (sf.suspect() && s.redial.running)
+	if !replaced && !idleInCrowd {
 		c.tellPeerOfDoubt(sf)
 	}
 	// If no data can be lost, a peer that disconnects its last subflow has gone for good.

@@ -105,3 +105,33 @@ func TestFlappingPathRestsLonger(t *testing.T) {
 		require.Less(t, exchange(t, client), stallTarget)
 	})
 }
+
+func TestOutageIsOneSuspicionAndNoFalseAlarm(t *testing.T) {
+	for name, fail := range map[string]func(*simfabric.Link){"cut": (*simfabric.Link).Cut, "down": (*simfabric.Link).Down} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, standby, func(t *testing.T, r *rig) {
+				client, server := r.echoPair(t)
+				fail(r.rail(0))
+				time.Sleep(3 * time.Second)
+				r.rail(0).Mend()
+				r.rail(0).Up()
+				time.Sleep(10 * time.Second)
+				for _, c := range []*conn.Conn{client, server} {
+					requireStates(t, c, conn.PathActive, conn.PathStandby)
+					require.Equal(t, conn.PathInfo{Suspicions: 1, Rejoins: 1}, total(c))
+				}
+			})
+		})
+	}
+}
+
+func TestLinkThatWasDownIsNoFalseAlarm(t *testing.T) {
+	simulate(t, standby, func(t *testing.T, r *rig) {
+		client, _ := r.echoPair(t)
+		r.rail(0).Down()
+		time.Sleep(5 * time.Millisecond)
+		r.rail(0).Up()
+		time.Sleep(2 * time.Second)
+		require.Equal(t, conn.PathInfo{Suspicions: 1}, total(client))
+	})
+}
