@@ -101,6 +101,9 @@ func TestFailoverTakesAboutTenMilliseconds(t *testing.T) {
 }
 
 func TestConnectionsThatShareAPathFailOverAsQuickly(t *testing.T) {
+	// The exchanges are spread over their period, and the cut falls between two packets. If
+	// those coincided, the order of goroutines would decide what is lost.
+	const spacing, cutAt = 213 * time.Microsecond, 20*time.Millisecond + 500*time.Nanosecond
 	simulate(t, standby, func(t *testing.T, r *rig) {
 		l := r.Listener(t)
 		var clients []*conn.Conn
@@ -110,7 +113,7 @@ func TestConnectionsThatShareAPathFailOverAsQuickly(t *testing.T) {
 			go func() { _, _ = io.Copy(server, server) }() // exchange notices a failure
 		}
 		time.Sleep(time.Second)
-		time.AfterFunc(20*time.Millisecond, r.rail(0).Cut)
+		time.AfterFunc(cutAt, r.rail(0).Cut)
 		stalls := make(chan time.Duration)
 		for _, c := range clients {
 			go func() {
@@ -118,6 +121,7 @@ func TestConnectionsThatShareAPathFailOverAsQuickly(t *testing.T) {
 				defer func() { stalls <- longest }()
 				longest = exchangeFor(t, c, 50*time.Millisecond)
 			}()
+			time.Sleep(spacing)
 		}
 		var longest time.Duration
 		for range clients {
