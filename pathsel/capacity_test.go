@@ -224,7 +224,8 @@ func (w *world) throughput(need qos.Requirements) qos.Rate {
 	d := w.dialer(pathsel.Require(need))
 	c, err := d.Dial("rdma", fmt.Sprint(w.b.Port(0).Addr(), ":", port))
 	require.NoError(w.t, err)
-	if cables := w.Links(); need.Survive != "" {
+	if need.Survive != "" {
+		cables := w.Links()
 		cables[len(cables)-1].Cut()
 	}
 	go func() {

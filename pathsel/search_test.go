@@ -150,7 +150,7 @@ func BenchmarkSelectSet(b *testing.B) {
 // TestSelectAgainstEverySet checks that no bound drops a set that would do.
 func TestSelectAgainstEverySet(t *testing.T) {
 	sizes := make(map[int]int)
-	for seed := range uint64(testsize.Count(60)) {
+	for seed := range uint64(60) {
 		r := rand.New(rand.NewPCG(seed, 3))
 		tr := tree{
 			ports: 2 + r.IntN(3), leaves: 1 + r.IntN(3), spines: 1 + r.IntN(4), lids: 2,
