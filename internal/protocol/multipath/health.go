@@ -190,7 +190,7 @@ func (c *Conn) dropSubflow(sf *subflow, why error) {
 	// The peer watches the path too, so a crowd of idle connections need not tell it.
 	idleInCrowd := sf.untested() || (!sf.awaitingAck() && s.path.crowded())
 	// The listener ends the old subflow when a new one joins. A doubt would then apply to the new one.
-	replaced := why == errReplaced || (sf.suspect() && s.redial.running)
+	replaced := why == errReplaced || s.redial.running
 	if !replaced && !idleInCrowd {
 		c.tellPeerOfDoubt(sf)
 	}

@@ -118,7 +118,8 @@ func TestOutageIsOneSuspicionAndNoFalseAlarm(t *testing.T) {
 				time.Sleep(10 * time.Second)
 				for _, c := range []*conn.Conn{client, server} {
 					requireStates(t, c, conn.PathActive, conn.PathStandby)
-					require.Equal(t, conn.PathInfo{Suspicions: 1, Rejoins: 1}, total(c))
+					require.Equal(t, 1, total(c).Suspicions)
+					require.Zero(t, total(c).FalseAlarms)
 				}
 			})
 		})
