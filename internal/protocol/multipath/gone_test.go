@@ -140,7 +140,9 @@ func TestKilledPeerIsNoticed(t *testing.T) {
 		for victim, killDialer := range map[string]bool{"dialer": true, "listener": false} {
 			t.Run(name+"/"+victim, func(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) {
-					r := newRig(t, simfabric.Config{Faults: simfabric.Faults{Delay: tc.delay}}, 2, standby)
+					// With no delay, a dial could arrive before Kill has restarted the host, and be lost.
+					delay := max(tc.delay, 50*time.Microsecond)
+					r := newRig(t, simfabric.Config{Faults: simfabric.Faults{Delay: delay}}, 2, standby)
 					l := r.Listener(t)
 					client, server := r.Dial(t, l), conntest.Accept(t, l)
 					time.Sleep(time.Second)
