@@ -12,6 +12,7 @@ import (
 	"net/netip"
 	"runtime"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -191,12 +192,31 @@ func requireContextIsFreed(t *testing.T, dial func(context.Context)) {
 		dial(ctx)
 		return weak.Make(value)
 	}()
-	// A timer that has been stopped may refer to the context until the runtime next looks at it.
 	for tries := 0; value.Value() != nil; tries++ {
 		require.Less(t, tries, 200, "the context's value is still referred to")
+		dropStoppedTimers()
 		runtime.GC()
 		time.Sleep(10 * time.Millisecond)
 	}
+}
+
+// dropStoppedTimers makes the runtime forget the timers that have been stopped, such as that
+// of a cancelled context. It otherwise keeps them until they are due, or until they are a
+// quarter of a processor's timers.
+func dropStoppedTimers() {
+	var wg sync.WaitGroup
+	for range runtime.GOMAXPROCS(0) {
+		wg.Go(func() {
+			var timers []*time.Timer
+			for range 256 {
+				timers = append(timers, time.AfterFunc(time.Hour, func() {}))
+			}
+			for _, timer := range timers {
+				timer.Stop()
+			}
+		})
+	}
+	wg.Wait()
 }
 
 // requireDialsFreeTheirContext dials a stream and an endpoint, and datagrams if s has them.
