@@ -78,6 +78,10 @@ func localShell(tb testing.TB) shell {
 	cmd := exec.Command("bash", "--norc")
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = file, file, file
 	require.NoError(tb, cmd.Start())
-	go func() { _ = cmd.Wait() }() // the shell reports the line's status itself
+	// cmd.Wait would close a descriptor at some later time, when a test may be counting them.
+	// A Process that has only a PID holds none.
+	byPID := &os.Process{Pid: cmd.Process.Pid}
+	require.NoError(tb, cmd.Process.Release())
+	go func() { _, _ = byPID.Wait() }() // the shell reports the line's status itself
 	return ours
 }
