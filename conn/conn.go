@@ -12,7 +12,6 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/paced"
-	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // A transport is what a Conn wraps: a stream over one path or several, which may
@@ -32,15 +31,24 @@ type Conn struct {
 	cleanup       runtime.Cleanup
 }
 
-// newConn wraps an open stream, and limits it to rate unless that is zero.
-func newConn(network string, opened dial.Conn, rate qos.Rate, o origin) *Conn {
-	var t transport = opened.Single
-	if opened.Multi != nil {
+// newConn wraps an open stream.
+func newConn(network string, opened dial.Conn, outcome dial.Outcome) *Conn {
+	var t transport
+	switch {
+	case opened.Multi != nil:
 		t = multipathTransport{opened.Multi}
+	case opened.Plain != nil:
+		t = opened.Plain
+	default:
+		t = opened.Single
 	}
-	info := t.Info()
+	info, o := t.Info(), dialOrigin(outcome)
+	if opened.Remote.IsValid() {
+		info.Local, info.Remote = opened.Local, opened.Remote
+		o.upgraded = true
+	}
 	c := &Conn{
-		transport: pace(t, rate),
+		transport: pace(t, outcome.ServiceRate),
 		network:   network,
 		local:     tcpAddr(info.Local),
 		remote:    tcpAddr(info.Remote),

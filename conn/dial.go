@@ -42,6 +42,17 @@ type Dialer struct {
 	// that software is then tried only on evidence that an adapter does not work.
 	FallbackDelay time.Duration
 
+	// PlainTCP lets a stream fall back to plain TCP if the server speaks no RDMA.
+	PlainTCP bool
+	// Upgrade lets a stream that has reached a listener over TCP, as through NAT or a
+	// proxy, move to the adapters at the addresses that the listener offers. The
+	// listener has to set [ListenConfig.Upgrade]. The stream moves before the dial
+	// returns, and keeps the addresses of the first connection. If it cannot move, the
+	// first connection carries on, and Info.Unapplied says why.
+	Upgrade bool
+	// UpgradeTo, if not empty, limits the offered addresses that an upgrade follows.
+	UpgradeTo []netip.Prefix
+
 	// BusyPoll is how long a blocked call spins before it sleeps. Spinning lowers
 	// latency, but occupies a processor. It is at most 100 ms.
 	BusyPoll time.Duration
@@ -85,7 +96,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	if err != nil {
 		return nil, d.failed(network, outcome, err)
 	}
-	c := newConn(network, opened, outcome.ServiceRate, dialOrigin(outcome))
+	c := newConn(network, opened, outcome)
 	process.dialed(c, outcome.FellBack)
 	d.Trace.connected(c.Info)
 	return c, nil
@@ -128,6 +139,9 @@ func (d *Dialer) config(network, address string) dial.Config {
 		Options:       d.options(),
 		MaxWindow:     d.MaxWindow,
 		FallbackDelay: d.FallbackDelay,
+		PlainTCP:      d.PlainTCP,
+		Upgrade:       d.Upgrade,
+		UpgradeTo:     d.UpgradeTo,
 		Paths:         planFunc(d.Paths),
 		Tracer:        tracer{d.Trace},
 	}

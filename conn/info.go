@@ -12,8 +12,8 @@ import (
 
 // Info describes the path and settings of a connection, and why they were chosen.
 type Info struct {
-	// Network is "ib", "roce" or "iwarp", and Backend is the kind of
-	// implementation in use.
+	// Network is "ib", "roce" or "iwarp", or "tcp" for a plain connection. Backend is
+	// the kind of implementation in use.
 	Network string
 	Backend provider.Backend
 	// Path is the path in use.
@@ -32,6 +32,9 @@ type Info struct {
 	// FellBack means that a dial got software, though this host has an adapter for
 	// the route. Others says why.
 	FellBack bool
+	// Upgraded means that the stream began over TCP, and moved to Path before it was
+	// returned. Its LocalAddr and RemoteAddr are those of the first connection.
+	Upgraded bool
 
 	// Class is the traffic class asked for, and ClassApplied reports whether this end's
 	// packets carry it.
@@ -67,6 +70,7 @@ type origin struct {
 	others     []dial.Attempt
 	remembered bool
 	fellBack   bool
+	upgraded   bool
 	unapplied  []string
 }
 
@@ -88,6 +92,7 @@ func (o *origin) info(qp verbs.Info) Info {
 		Path:                qp.Path,
 		Remembered:          o.remembered,
 		FellBack:            o.fellBack,
+		Upgraded:            o.upgraded,
 		Class:               o.options.Class,
 		ClassApplied:        qp.ClassApplied,
 		FailureTimeout:      o.options.Timeout(),

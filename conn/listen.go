@@ -36,6 +36,12 @@ type ListenConfig struct {
 	// default because only one process can use it on an address.
 	SoftwareRoCE bool
 
+	// PlainTCP serves plain TCP clients too, on the same port and through the same Accept.
+	PlainTCP bool
+	// Upgrade offers the addresses of this host's adapters to a dialer that has come over
+	// TCP, and has set [Dialer.Upgrade]. Advertise limits the offer.
+	Upgrade bool
+
 	// Backlog bounds the connections that wait to be accepted. Beyond it, dialers
 	// are told that the listener is busy, and try again until they fail with [ErrBusy].
 	// It is at most 65536; zero means 1024.
@@ -80,8 +86,8 @@ func Listen(network, address string) (net.Listener, error) {
 // provider can listen; [Listener.Bindings] says which ones are listening.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
 	trace := lc.Trace
-	wrap := func(opened dial.Conn, o verbs.Options) *Conn {
-		c := newConn(network, opened, 0, origin{options: o})
+	wrap := func(opened dial.Conn, outcome dial.Outcome) *Conn {
+		c := newConn(network, opened, outcome)
 		trace.connected(c.Info)
 		process.accepted(c)
 		return c
@@ -127,6 +133,8 @@ func (lc *ListenConfig) resolve(ctx context.Context, network, address string) (l
 		MaxWindow: lc.MaxWindow,
 		Backlog:   cmp.Or(lc.Backlog, verbs.DefaultBacklog),
 		Advertise: advertise,
+		PlainTCP:  lc.PlainTCP,
+		Upgrade:   lc.Upgrade,
 		Tracer:    listenTracer{tracer{lc.Trace}},
 	}, nil
 }

@@ -19,7 +19,7 @@ import (
 // A Provider is one interconnect together with one back end, such as RoCE in software.
 // Only this module implements it. Providers are comparable and safe for concurrent use.
 type Provider interface {
-	// Network returns "ib", "roce" or "iwarp".
+	// Network returns "ib", "roce" or "iwarp", or "tcp" for a plain connection.
 	Network() string
 	// Backend says what implements the protocol.
 	Backend() Backend
@@ -38,6 +38,7 @@ const (
 	Adapter   Backend = "adapter"   // an RDMA device in the kernel, used through rdma-core
 	Software  Backend = "software"  // this library, over ordinary sockets
 	Simulated Backend = "simulated" // this library, over an in-process fabric
+	Kernel    Backend = "kernel"    // the system's TCP, on a connection that uses no RDMA
 )
 
 // A Device is one port of an RDMA device or, for a software back end, a network

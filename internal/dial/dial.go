@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/plain"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/gate"
@@ -29,6 +30,9 @@ type Config struct {
 	Options       verbs.Options
 	MaxWindow     int
 	FallbackDelay time.Duration
+	PlainTCP      bool
+	Upgrade       bool
+	UpgradeTo     []netip.Prefix
 	// Paths, if not nil, chooses the paths. Otherwise routing does.
 	Paths func(context.Context, PathRequest) (PathPlan, error)
 	// ForgetWinner keeps this dial from changing the order of later ones.
@@ -51,7 +55,8 @@ type Tracer interface {
 	PathEvents() func(multipath.Event)
 }
 
-// An Outcome says how a dial went. After a failure, only Remote is set.
+// An Outcome says how a dial went. After a failure, only Remote is set. A listener
+// describes a connection that it has accepted in the same way.
 type Outcome struct {
 	// Remote is the first candidate's address, or zero if there was none.
 	Remote netip.AddrPort
@@ -69,10 +74,14 @@ type Outcome struct {
 	Unapplied []string
 }
 
-// A Conn is an open byte stream. Exactly one of its fields is set.
+// A Conn is an open byte stream. Exactly one of Single, Multi and Plain is set.
 type Conn struct {
 	Single *stream.Conn
 	Multi  *multipath.Conn
+	Plain  *plain.Conn
+	// Local and Remote are set if the stream has been upgraded. They are the addresses
+	// of the first connection, which are the ones that the application sees.
+	Local, Remote netip.AddrPort
 }
 
 // Stream opens a byte stream, over several paths if the path plan asks for that.

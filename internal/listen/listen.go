@@ -27,6 +27,8 @@ type Config struct {
 	// Backlog must be positive.
 	Backlog   int
 	Advertise Advertise
+	// PlainTCP and Upgrade apply only to streams.
+	PlainTCP, Upgrade bool
 	// Tracer must not be nil.
 	Tracer Tracer
 

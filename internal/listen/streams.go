@@ -28,7 +28,7 @@ type Aborter interface{ Abort() }
 // with TCP, a handshake completes before Accept, and never makes Accept fail.
 type StreamListener[C Aborter] struct {
 	config Config
-	wrap   func(dial.Conn, verbs.Options) C
+	wrap   func(dial.Conn, dial.Outcome) C
 	binder *Binder[verbs.Listener]
 	queue  *acceptQueue[C]
 	// creating holds one value for each queue pair that is being made for a new stream.
@@ -50,7 +50,7 @@ type StreamListener[C Aborter] struct {
 
 // Streams binds cfg.Addr for byte streams. It calls wrap as each handshake
 // completes, with the options in force, and queues the result for Accept.
-func Streams[C Aborter](cfg Config, wrap func(dial.Conn, verbs.Options) C) (*StreamListener[C], error) {
+func Streams[C Aborter](cfg Config, wrap func(dial.Conn, dial.Outcome) C) (*StreamListener[C], error) {
 	l := &StreamListener[C]{
 		config:   cfg,
 		wrap:     wrap,
@@ -208,7 +208,7 @@ func (l *StreamListener[C]) acceptAndQueue(ctx context.Context, p verbs.Provider
 		l.queue.release()
 		return err
 	}
-	c := l.wrap(conn, r.config.Options)
+	c := l.wrap(conn, dial.Outcome{Options: r.config.Options})
 	if !l.queue.push(c) {
 		c.Abort()
 	}

@@ -24,7 +24,7 @@ type accepted struct {
 	options verbs.Options
 }
 
-func wrapStream(c dial.Conn, o verbs.Options) accepted { return accepted{c, o} }
+func wrapStream(c dial.Conn, o dial.Outcome) accepted { return accepted{c, o.Options} }
 
 func (a accepted) Abort() {
 	if a.Multi != nil {
@@ -216,9 +216,9 @@ func TestCloseAbortsWhatHasNotBeenAccepted(t *testing.T) {
 func TestAHandshakeThatCompletesDuringCloseIsAborted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, 1)
-		l, err := Streams(r.Config, func(c dial.Conn, o verbs.Options) accepted {
+		l, err := Streams(r.Config, func(c dial.Conn, o dial.Outcome) accepted {
 			time.Sleep(time.Minute)
-			return accepted{c, o}
+			return accepted{c, o.Options}
 		})
 		require.NoError(t, err)
 		client := r.dial(t, stream.Config{})

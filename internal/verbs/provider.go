@@ -64,6 +64,9 @@ type Traits struct {
 	// Exclusive means that using an address denies it to other processes, so
 	// the provider is dialed last and listens only on request.
 	Exclusive bool
+	// OverTCP means that each connection is one of the system's TCP connections. It
+	// passes NAT and proxies, and its port is one that plain TCP programs can reach.
+	OverTCP bool
 	// HostRefuses means that a host's connection manager refuses a request for
 	// port 0 by itself, whatever its listeners are doing. That rejection has
 	// private data, and one that stands for an ICMP error has none.

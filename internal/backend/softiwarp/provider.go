@@ -61,6 +61,7 @@ func (p Provider) payloadPerPacket(mtu int, ipv6 bool) int {
 func (Provider) Traits() verbs.Traits {
 	return verbs.Traits{
 		Wildcard:       true,
+		OverTCP:        true,
 		Steering:       verbs.SteerBound,
 		MaxConnectData: maxPrivateData,
 		MaxAcceptData:  maxPrivateData,
