@@ -92,7 +92,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	if err := d.validate(); err != nil {
 		return nil, d.failed(network, dial.Outcome{}, err)
 	}
-	opened, outcome, err := dial.Stream(ctx, d.config(network, address))
+	opened, outcome, err := dial.Stream(ctx, d.config(dial.StreamNetwork(network, d.PlainTCP), address))
 	if err != nil {
 		return nil, d.failed(network, outcome, err)
 	}

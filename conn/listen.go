@@ -37,6 +37,7 @@ type ListenConfig struct {
 	SoftwareRoCE bool
 
 	// PlainTCP serves plain TCP clients too, on the same port and through the same Accept.
+	// The networks "tcp", "tcp4" and "tcp6" then stand for "rdma", "rdma4" and "rdma6".
 	PlainTCP bool
 	// Upgrade offers the addresses of this host's adapters to a dialer that has come over
 	// TCP, and has set [Dialer.Upgrade]. Advertise limits the offer.
@@ -72,8 +73,8 @@ type Advertise struct {
 }
 
 // Listen listens on address, on the named network: "ib", "roce", "iwarp", or
-// "rdma" for all of them. Addresses are as for TCP in package net. The result
-// is a [*Listener].
+// "rdma" for all of them. A name that ends in 4 or 6, such as "rdma4", listens on IPv4
+// or IPv6 alone. Addresses are as for TCP in package net. The result is a [*Listener].
 func Listen(network, address string) (net.Listener, error) {
 	var lc ListenConfig
 	return lc.Listen(context.Background(), network, address)
@@ -93,7 +94,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 		return c
 	}
 	var streams *listen.StreamListener[*Conn]
-	cfg, err := lc.resolve(ctx, network, address)
+	cfg, err := lc.resolve(ctx, dial.StreamNetwork(network, lc.PlainTCP), address)
 	if err == nil {
 		streams, err = listen.Streams(cfg, wrap)
 	}
@@ -115,20 +116,22 @@ func (lc *ListenConfig) resolve(ctx context.Context, network, address string) (l
 	if err != nil {
 		return listen.Config{}, err
 	}
-	providers, err := dial.Filter{Network: network, Backend: lc.Backend}.Select(providersOrSystem(lc.Providers))
+	filter := dial.Filter{Network: network, Backend: lc.Backend}
+	providers, err := filter.Select(providersOrSystem(lc.Providers))
 	if err != nil {
 		return listen.Config{}, err
 	}
 	if lc.omitsExclusive(network) {
 		providers = slices.DeleteFunc(providers, func(p verbs.Provider) bool { return p.Traits().Exclusive })
 	}
-	addr, err := dial.LookupLocal(ctx, address)
+	addr, err := dial.LookupLocal(ctx, filter.Family(), address)
 	if err != nil {
 		return listen.Config{}, err
 	}
 	return listen.Config{
 		Providers: providers,
 		Addr:      addr,
+		Family:    filter.Family(),
 		Options:   lc.options(),
 		MaxWindow: lc.MaxWindow,
 		Backlog:   cmp.Or(lc.Backlog, verbs.DefaultBacklog),
@@ -142,7 +145,8 @@ func (lc *ListenConfig) resolve(ctx context.Context, network, address string) (l
 // omitsExclusive reports whether to leave out the providers that would deny the
 // address to other processes. They listen only if the caller asked for them.
 func (lc *ListenConfig) omitsExclusive(network string) bool {
-	return network == dial.AnyNetwork && len(lc.Providers) == 0 && !lc.SoftwareRoCE
+	base, _ := dial.SplitNetwork(network)
+	return base == dial.AnyNetwork && len(lc.Providers) == 0 && !lc.SoftwareRoCE
 }
 
 func (lc *ListenConfig) options() verbs.Options {

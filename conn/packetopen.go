@@ -146,7 +146,7 @@ func (lc *ListenConfig) listenPacketError(network string, addr netip.AddrPort, e
 // checkDatagrams refuses the network "iwarp" by name, so that the error is the same
 // whichever providers and devices there are.
 func checkDatagrams(network string) error {
-	if network == "iwarp" {
+	if base, _ := dial.SplitNetwork(network); base == "iwarp" {
 		return fmt.Errorf("%w; use ib, roce or rdma", datagram.ErrNoDatagrams)
 	}
 	return nil

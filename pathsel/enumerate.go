@@ -50,6 +50,7 @@ func opError(network string, err error) error {
 type survey struct {
 	Config
 	address   string
+	family    verbs.Family
 	providers []verbs.Provider
 	// greetings are from the last run in which one of the caller's addresses
 	// answered. They name the listener's other addresses, so it can still be found
@@ -58,9 +59,9 @@ type survey struct {
 }
 
 func (c *Config) newSurvey(network, address string) (*survey, error) {
-	s := &survey{Config: *c, address: address}
-	s.Source = dial.NormalizeSource(s.Source)
 	filter := dial.Filter{Network: network}
+	s := &survey{Config: *c, address: address, family: filter.Family()}
+	s.Source = dial.NormalizeSource(s.Source)
 	if err := filter.Validate(); err != nil {
 		return nil, err
 	}
@@ -85,7 +86,7 @@ func (c *Config) newSurvey(network, address string) (*survey, error) {
 
 // resolve returns the addresses that the caller gave, by name or in Addrs.
 func (s *survey) resolve(ctx context.Context) ([]netip.AddrPort, error) {
-	remotes, err := dial.LookupPeer(ctx, s.Resolver, s.address, maxAddrs, s.Addrs)
+	remotes, err := dial.LookupPeer(ctx, s.Resolver, s.family, s.address, maxAddrs, s.Addrs)
 	if err != nil {
 		return nil, err
 	}
@@ -196,6 +197,9 @@ func (s *survey) advertisedTargets(given []netip.AddrPort, explored []*target) [
 			remote := netip.AddrPortFrom(a.Addr, given[0].Port())
 			var advertisedBy uint64
 			if !slices.Contains(given, remote) {
+				if !s.family.Has(a.Addr) {
+					continue
+				}
 				advertisedBy = g.Listener
 				newAddrs++
 				if newAddrs > maxAddrs || s.IgnoreAdvertised || !dial.CanReach(s.Source, a.Addr) {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
 	"github.com/rdmaconn/rdmaconn/internal/command/bench"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
 // attachedFlag makes a server exit when its standard input ends. bench passes it to the
@@ -27,7 +28,7 @@ func (b *benchCommand) serve(cmd *cobra.Command) error {
 	ctx, cancel := context.WithCancel(cmd.Context())
 	defer cancel()
 	lc := b.listenConfig()
-	lc.Providers = b.providers(b.softwareRoCE || b.network == "roce")
+	lc.Providers = b.providers(b.softwareRoCE || b.filter().Interconnect() == "roce")
 	lc.BusyPoll = b.busyPoll
 	l, err := listen(ctx, lc, b.network, b.listen)
 	if err != nil {
@@ -76,7 +77,10 @@ func (b *benchCommand) startServer(cmd *cobra.Command) (address string, stop fun
 		self = os.Args[0]
 	}
 	host := "127.0.0.1"
-	if b.network == "roce" {
+	switch filter := b.filter(); {
+	case filter.Family() == verbs.IPv6:
+		host = "[::1]"
+	case filter.Interconnect() == "roce":
 		// Software RoCE binds UDP port 4791, which another program may need on 127.0.0.1.
 		host = udplink.RandomLoopback().String()
 	}

@@ -39,6 +39,18 @@ func (c choice) Set(s string) error {
 	return nil
 }
 
+// A networkChoice is a choice of network, whose name may end in an address family.
+type networkChoice struct{ choice }
+
+func (c networkChoice) Set(s string) error {
+	base, family := dialing.SplitNetwork(s)
+	if err := c.choice.Set(base); err != nil {
+		return err
+	}
+	*c.value += string(family)
+	return nil
+}
+
 // addChoice adds a flag whose default is the first of allowed.
 func addChoice(cmd *cobra.Command, value *string, name, short, usage string, allowed ...string) {
 	*value = allowed[0]
@@ -81,8 +93,10 @@ const anyBackend = "any"
 
 // addNetwork adds only the flags that choose providers.
 func (f *connFlags) addNetwork(cmd *cobra.Command) {
-	addChoice(cmd, &f.network, "network", "n", "network to use; rdma is the best available",
+	addChoice(cmd, &f.network, "network", "n", "network to use; rdma is the best available; add 4 or 6 for one IP version",
 		"rdma", "ib", "roce", "iwarp")
+	network := cmd.Flags().Lookup("network")
+	network.Value = networkChoice{network.Value.(choice)}
 	addChoice(cmd, &f.backend, "backend", "", "back end to insist on",
 		anyBackend, string(provider.Adapter), string(provider.Software))
 	cmd.ValidArgsFunction = cobra.NoFileCompletions
@@ -122,9 +136,13 @@ func (f *connFlags) required() provider.Backend {
 	return provider.Backend(f.backend)
 }
 
+func (f *connFlags) filter() dialing.Filter {
+	return dialing.Filter{Network: f.network, Backend: f.required()}
+}
+
 // among returns the providers that the flags admit.
 func (f *connFlags) among(providers []provider.Provider) []provider.Provider {
-	filter := dialing.Filter{Network: f.network, Backend: f.required()}
+	filter := f.filter()
 	return slices.DeleteFunc(slices.Clone(providers), func(p provider.Provider) bool { return !filter.Admits(p) })
 }
 

@@ -89,7 +89,7 @@ func (d *dialer) listCandidates(ctx context.Context) error {
 
 // listRouted makes a candidate of each pair of a provider and a peer's address.
 func (d *dialer) listRouted(ctx context.Context, providers []verbs.Provider, trace verbs.Trace) error {
-	remotes, err := lookupRemote(ctx, d.Resolver, trace, d.Address)
+	remotes, err := lookupRemote(ctx, d.Resolver, trace, d.Family(), d.Address)
 	if err != nil {
 		return err
 	}
@@ -140,6 +140,9 @@ func (d *dialer) listPlanned(ctx context.Context, providers []verbs.Provider) er
 		}
 		if !d.Admits(p) {
 			return fmt.Errorf("path %d uses %s, which the network or Backend rules out", i, verbs.Name(p))
+		}
+		if !d.Family().Has(path.Remote.Addr()) {
+			return fmt.Errorf("path %d leads to %v, which the network %q rules out", i, path.Remote, d.Network)
 		}
 		d.candidates = append(d.candidates, candidate{provider: p, remote: path.Remote, path: path})
 	}

@@ -1,6 +1,7 @@
 package dial
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"net/netip"
@@ -31,9 +32,9 @@ func CanReach(source, remote netip.Addr) bool {
 }
 
 // LookupLocal resolves an address to listen on. A listener takes one address, so
-// it prefers IPv4, as package net does. An empty host gives the unspecified address.
-func LookupLocal(ctx context.Context, address string) (netip.AddrPort, error) {
-	addrs, err := lookup(ctx, nil, nil, address)
+// it prefers IPv4, as package net does. An empty host gives the family's wildcard.
+func LookupLocal(ctx context.Context, family verbs.Family, address string) (netip.AddrPort, error) {
+	addrs, err := lookup(ctx, nil, nil, family, cmp.Or(address, ":"))
 	if err != nil {
 		return netip.AddrPort{}, err
 	}
@@ -47,83 +48,85 @@ func LookupLocal(ctx context.Context, address string) (netip.AddrPort, error) {
 
 // lookupRemote resolves an address to dial, in the order in which to try the
 // results. An empty or unspecified host means this host.
-func lookupRemote(ctx context.Context, r *net.Resolver, trace verbs.Trace, address string) ([]netip.AddrPort, error) {
+func lookupRemote(
+	ctx context.Context, r *net.Resolver, trace verbs.Trace, family verbs.Family, address string,
+) ([]netip.AddrPort, error) {
 	if address == "" {
 		return nil, &net.AddrError{Err: "missing address"}
 	}
-	addrs, err := lookup(ctx, r, trace, address)
+	addrs, err := lookup(ctx, r, trace, family, address)
 	if err != nil {
 		return nil, err
 	}
 	first := addrs[0]
-	if !first.Addr().IsUnspecified() {
-		return addrs, nil
+	if first.Addr().IsUnspecified() {
+		return withPort(loopbacksFor(first.Addr(), family), first.Port()), nil
 	}
-	return withPort(loopbacksFor(first.Addr()), first.Port()), nil
+	addrs = alternateFamilies(addrs)
+	return addrs[:min(len(addrs), maxAddrs)], nil
 }
 
 // loopbacksFor returns the addresses that an unspecified address stands for in a dial.
-func loopbacksFor(unspecified netip.Addr) []netip.Addr {
-	if unspecified.Is4() {
+func loopbacksFor(unspecified netip.Addr, family verbs.Family) []netip.Addr {
+	switch {
+	case unspecified.Is4(), family == verbs.IPv4:
 		return []netip.Addr{ipv4Loopback}
+	case family == verbs.IPv6:
+		return []netip.Addr{netip.IPv6Loopback()}
 	}
 	return []netip.Addr{ipv4Loopback, netip.IPv6Loopback()}
 }
 
 // LookupPeer resolves an address whose paths are to be listed. It returns at most
-// limit of the host's addresses, in the resolver's order, followed by extra. An
-// empty or unspecified host means this host, as in a dial.
+// limit of the host's addresses, in the resolver's order, followed by those of extra
+// that are of the family. An empty or unspecified host means this host, as in a dial.
 func LookupPeer(
-	ctx context.Context, r *net.Resolver, address string, limit int, extra []netip.Addr,
+	ctx context.Context, r *net.Resolver, family verbs.Family, address string, limit int, extra []netip.Addr,
+) ([]netip.AddrPort, error) {
+	addrs, err := lookup(ctx, r, nil, family, address)
+	if err != nil {
+		return nil, err
+	}
+	var peers []netip.Addr
+	add := func(ip netip.Addr) {
+		if ip.IsUnspecified() {
+			peers = append(peers, loopbacksFor(ip, family)...)
+		} else {
+			peers = append(peers, ip)
+		}
+	}
+	for _, addr := range addrs[:min(len(addrs), limit)] {
+		add(addr.Addr())
+	}
+	for _, ip := range extra {
+		if family.Has(ip) {
+			add(ip.Unmap())
+		}
+	}
+	return withPort(peers, addrs[0].Port()), nil
+}
+
+// lookup resolves address as package net would for TCP, and returns at least one
+// result. An empty host gives the family's wildcard.
+func lookup(
+	ctx context.Context, r *net.Resolver, trace verbs.Trace, family verbs.Family, address string,
 ) ([]netip.AddrPort, error) {
 	host, port, err := splitAddress(ctx, r, address)
 	if err != nil {
 		return nil, err
 	}
 	var ips []netip.Addr
-	if host == "" {
-		ips = []netip.Addr{netip.IPv6Unspecified()}
-	} else if literal, err := netip.ParseAddr(host); err == nil {
+	switch literal, notLiteral := netip.ParseAddr(host); {
+	case host == "", literal == netip.IPv6Unspecified():
+		ips = []netip.Addr{family.Wildcard()}
+	case notLiteral != nil:
+		ips, err = lookupHost(ctx, r, trace, family, host)
+	case family.Has(literal):
 		ips = []netip.Addr{literal}
-	} else {
-		ips, err = lookupHost(ctx, r, nil, host)
-		if err != nil {
-			return nil, err
-		}
+	default:
+		err = &net.AddrError{Err: "no suitable address found", Addr: host}
 	}
-	var peers []netip.Addr
-	for _, ip := range slices.Concat(ips[:min(len(ips), limit)], extra) {
-		if ip.Unmap().IsUnspecified() {
-			peers = append(peers, loopbacksFor(ip.Unmap())...)
-		} else {
-			peers = append(peers, ip)
-		}
-	}
-	return withPort(peers, port), nil
-}
-
-// lookup resolves address as package net would for TCP, and returns at least one
-// result. An empty host gives the unspecified address.
-func lookup(ctx context.Context, r *net.Resolver, trace verbs.Trace, address string) ([]netip.AddrPort, error) {
-	if addr, err := netip.ParseAddrPort(address); err == nil {
-		return []netip.AddrPort{netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())}, nil
-	}
-	if address == "" {
-		address = ":"
-	}
-	host, port, err := splitAddress(ctx, r, address)
-	if err != nil {
-		return nil, err
-	}
-	ips := []netip.Addr{netip.IPv6Unspecified()}
-	if host != "" {
-		ips, err = lookupHost(ctx, r, trace, host)
-		if err != nil {
-			return nil, err
-		}
-	}
-	addrs := alternateFamilies(withPort(ips, port))
-	return addrs[:min(len(addrs), maxAddrs)], nil
+	return withPort(ips, port), err
 }
 
 // splitAddress returns the host and the port number. Service names are TCP's.
@@ -138,11 +141,13 @@ func splitAddress(ctx context.Context, r *net.Resolver, address string) (host st
 
 // lookupHost asks r for host's addresses. The resolver makes concurrent lookups of
 // one name share one query.
-func lookupHost(ctx context.Context, r *net.Resolver, trace verbs.Trace, host string) (ips []netip.Addr, err error) {
+func lookupHost(
+	ctx context.Context, r *net.Resolver, trace verbs.Trace, family verbs.Family, host string,
+) (ips []netip.Addr, err error) {
 	// Run returns the error wrapped with its stage. The unwrapped one is returned
 	// instead, because net.OpError must see the resolver's Timeout method.
 	_ = trace.Run(verbs.StageLookup, func() error {
-		ips, err = r.LookupNetIP(ctx, "ip", host)
+		ips, err = r.LookupNetIP(ctx, "ip"+string(family), host)
 		return err
 	})
 	return ips, err

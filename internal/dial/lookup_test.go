@@ -39,15 +39,15 @@ func TestLookupOfLiterals(t *testing.T) {
 		{":9", "[::]:9", "[127.0.0.1:9 [::1]:9]", "[127.0.0.1:9 [::1]:9]"},
 	} {
 		names := nameServer(1)
-		local, err := dial.LookupLocal(t.Context(), tc.address)
+		local, err := dial.LookupLocal(t.Context(), verbs.AnyFamily, tc.address)
 		require.NoError(t, err)
 		assert.Equal(t, tc.local, local.String(), "listening on %q", tc.address)
 
-		remotes, err := dial.LookupRemote(t.Context(), names.Resolver(), nil, tc.address)
+		remotes, err := dial.LookupRemote(t.Context(), names.Resolver(), nil, verbs.AnyFamily, tc.address)
 		require.NoError(t, err)
 		assert.Equal(t, tc.remote, fmt.Sprint(remotes), "dialing %q", tc.address)
 
-		peers, err := dial.LookupPeer(t.Context(), names.Resolver(), tc.address, 8, nil)
+		peers, err := dial.LookupPeer(t.Context(), names.Resolver(), verbs.AnyFamily, tc.address, 8, nil)
 		require.NoError(t, err)
 		assert.Equal(t, tc.peer, fmt.Sprint(peers), "listing the paths to %q", tc.address)
 		assert.Zero(t, names.Queries.Load())
@@ -55,13 +55,13 @@ func TestLookupOfLiterals(t *testing.T) {
 }
 
 func TestOnlyAListenerTakesAnEmptyAddress(t *testing.T) {
-	local, err := dial.LookupLocal(t.Context(), "")
+	local, err := dial.LookupLocal(t.Context(), verbs.AnyFamily, "")
 	require.NoError(t, err)
 	assert.Equal(t, "[::]:0", local.String())
 
-	_, err = dial.LookupRemote(t.Context(), nil, nil, "")
+	_, err = dial.LookupRemote(t.Context(), nil, nil, verbs.AnyFamily, "")
 	assert.EqualError(t, err, "missing address")
-	_, err = dial.LookupPeer(t.Context(), nil, "", 8, nil)
+	_, err = dial.LookupPeer(t.Context(), nil, verbs.AnyFamily, "", 8, nil)
 	assert.EqualError(t, err, "missing port in address")
 }
 
@@ -71,11 +71,11 @@ func TestLookupOfMalformedAddresses(t *testing.T) {
 		"127.0.0.1:65536": "invalid port",
 		"::1:9":           "too many colons",
 	} {
-		_, err := dial.LookupLocal(t.Context(), address)
+		_, err := dial.LookupLocal(t.Context(), verbs.AnyFamily, address)
 		assert.ErrorContains(t, err, want)
-		_, err = dial.LookupRemote(t.Context(), nil, nil, address)
+		_, err = dial.LookupRemote(t.Context(), nil, nil, verbs.AnyFamily, address)
 		assert.ErrorContains(t, err, want)
-		_, err = dial.LookupPeer(t.Context(), nil, address, 8, nil)
+		_, err = dial.LookupPeer(t.Context(), nil, verbs.AnyFamily, address, 8, nil)
 		assert.ErrorContains(t, err, want)
 	}
 }
@@ -85,7 +85,7 @@ func TestLookupKeepsSixteenDistinctAddresses(t *testing.T) {
 	want := names.Addrs[:16]
 	names.Addrs = append([]netip.Addr{want[0]}, names.Addrs...)
 	var trace recorder
-	remotes, err := dial.LookupRemote(t.Context(), names.Resolver(), trace.Stages(nil, peer), "storage.test.:9")
+	remotes, err := dial.LookupRemote(t.Context(), names.Resolver(), trace.Stages(nil, peer), verbs.AnyFamily, "storage.test.:9")
 	require.NoError(t, err)
 	require.Len(t, remotes, len(want))
 	for i, remote := range remotes {
@@ -98,7 +98,7 @@ func TestLookupPeerAddsExtraAddressesAfterTheLimit(t *testing.T) {
 	extra := []netip.Addr{
 		netip.MustParseAddr("::ffff:10.0.0.1"), netip.MustParseAddr("127.0.0.2"), netip.IPv4Unspecified(),
 	}
-	peers, err := dial.LookupPeer(t.Context(), nameServer(5).Resolver(), "storage.test.:9", 2, extra)
+	peers, err := dial.LookupPeer(t.Context(), nameServer(5).Resolver(), verbs.AnyFamily, "storage.test.:9", 2, extra)
 	require.NoError(t, err)
 	assert.Equal(t, "[127.0.0.2:9 127.0.0.3:9 10.0.0.1:9 127.0.0.1:9]", fmt.Sprint(peers))
 	assert.Equal(t, netip.IPv4Unspecified(), extra[2], "the caller's slice was changed")
@@ -107,7 +107,7 @@ func TestLookupPeerAddsExtraAddressesAfterTheLimit(t *testing.T) {
 // A net.OpError finds Timeout only on the error directly inside it.
 func TestResolverErrorIsNotWrapped(t *testing.T) {
 	trace := new(recorder).Stages(nil, peer)
-	_, err := dial.LookupRemote(t.Context(), nameServer(0).Resolver(), trace, "storage.test.:9")
+	_, err := dial.LookupRemote(t.Context(), nameServer(0).Resolver(), trace, verbs.AnyFamily, "storage.test.:9")
 	require.IsType(t, &net.DNSError{}, err)
 	dns, _ := errors.AsType[*net.DNSError](err)
 	assert.True(t, dns.IsNotFound)

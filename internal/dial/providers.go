@@ -3,6 +3,7 @@ package dial
 import (
 	"fmt"
 	"net"
+	"strings"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -11,17 +12,49 @@ import (
 // AnyNetwork is the network name that matches every provider.
 const AnyNetwork = "rdma"
 
-// A Filter chooses providers by network and back end.
+// SplitNetwork splits a network's name, such as "roce4", into the name without its
+// address family, and that family.
+func SplitNetwork(network string) (base string, family verbs.Family) {
+	for _, family := range []verbs.Family{verbs.IPv4, verbs.IPv6} {
+		if base, ok := strings.CutSuffix(network, string(family)); ok {
+			return base, family
+		}
+	}
+	return network, verbs.AnyFamily
+}
+
+// StreamNetwork returns the network that a stream uses when the caller names network.
+// If plain TCP will do, "tcp" stands for AnyNetwork, and keeps its address family.
+func StreamNetwork(network string, plainTCP bool) string {
+	if base, family := SplitNetwork(network); base == "tcp" && plainTCP {
+		return AnyNetwork + string(family)
+	}
+	return network
+}
+
+// A Filter chooses providers by network and back end, and addresses by family.
 type Filter struct {
-	// Network is "ib", "roce", "iwarp" or AnyNetwork.
+	// Network is "ib", "roce", "iwarp" or AnyNetwork, and may end in an address family.
 	Network string
 	// Backend, if not empty, is the only kind of back end to admit.
 	Backend provider.Backend
 }
 
+// Interconnect returns f.Network without its address family.
+func (f Filter) Interconnect() string {
+	base, _ := SplitNetwork(f.Network)
+	return base
+}
+
+// Family returns the address family that f.Network names.
+func (f Filter) Family() verbs.Family {
+	_, family := SplitNetwork(f.Network)
+	return family
+}
+
 // Validate returns a [net.UnknownNetworkError] if f names no known network.
 func (f Filter) Validate() error {
-	switch f.Network {
+	switch f.Interconnect() {
 	case AnyNetwork, "ib", "roce", "iwarp":
 		return nil
 	}
@@ -30,7 +63,7 @@ func (f Filter) Validate() error {
 
 // Admits reports whether p passes the filter.
 func (f Filter) Admits(p provider.Provider) bool {
-	if f.Network != AnyNetwork && p.Network() != f.Network {
+	if want := f.Interconnect(); want != AnyNetwork && p.Network() != want {
 		return false
 	}
 	return f.Backend == "" || p.Backend() == f.Backend
@@ -56,7 +89,11 @@ func (f Filter) Apply(given []provider.Provider) (admitted []verbs.Provider, for
 // one provider, or an error that says which setting is at fault.
 func (f Filter) Select(given []provider.Provider) ([]verbs.Provider, error) {
 	if err := f.Validate(); err != nil {
-		return nil, fmt.Errorf("%w (want rdma, ib, roce or iwarp)", err)
+		err = fmt.Errorf("%w (want rdma, ib, roce or iwarp)", err)
+		if f.Interconnect() == "tcp" {
+			err = fmt.Errorf("%w; for streams, set PlainTCP, or dial through Dialer.HTTPDialer", err)
+		}
+		return nil, err
 	}
 	admitted, foreign := f.Apply(given)
 	switch {

@@ -50,11 +50,11 @@ func TestFilterNamesTheSettingThatLeavesNoProvider(t *testing.T) {
 }
 
 func TestFilterRefusesAnUnknownNetwork(t *testing.T) {
-	filter := dial.Filter{Network: "tcp"}
-	assert.Equal(t, net.UnknownNetworkError("tcp"), filter.Validate())
+	filter := dial.Filter{Network: "udp"}
+	assert.Equal(t, net.UnknownNetworkError("udp"), filter.Validate())
 
 	_, err := filter.Select(mixedProviders())
-	assert.EqualError(t, err, "unknown network tcp (want rdma, ib, roce or iwarp)")
+	assert.EqualError(t, err, "unknown network udp (want rdma, ib, roce or iwarp)")
 	_, ok := errors.AsType[net.UnknownNetworkError](err)
 	assert.True(t, ok)
 }

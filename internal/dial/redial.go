@@ -76,7 +76,7 @@ func (r *redialer) Replan(ctx context.Context, index int) {
 // the paths depend. Paths that have a bandwidth together may share some.
 func (r *redialer) canJoin(path provider.Path, others []provider.Path) bool {
 	p, ok := path.Provider.(verbs.Provider)
-	if !ok || !r.dialer.Admits(p) || indexOfRoute(others, path) >= 0 {
+	if !ok || !r.dialer.Admits(p) || !r.dialer.Family().Has(path.Remote.Addr()) || indexOfRoute(others, path) >= 0 {
 		return false
 	}
 	return !slices.ContainsFunc(path.Components, func(c qos.Component) bool {

@@ -103,6 +103,7 @@ func (a Advertise) withhold(d *probe.Description) {
 // An advertiser lists a listener's addresses for the peers that probe it.
 type advertiser struct {
 	Advertise
+	family   verbs.Family
 	bindings func() []dial.Attempt
 
 	mu       sync.Mutex
@@ -146,7 +147,7 @@ func (a *advertiser) addBindingLocked(b dial.Attempt, devices []provider.Device)
 	found := false
 	for _, d := range devices {
 		for _, addr := range d.Addrs {
-			coveredByWildcard := bound.IsUnspecified() && (bound.Is6() || addr.Is4())
+			coveredByWildcard := bound.IsUnspecified() && (bound.Is6() || addr.Is4()) && a.family.Has(addr)
 			if addr == bound || coveredByWildcard {
 				a.addLocked(b.Provider, d, addr)
 				found = true

@@ -46,6 +46,7 @@ type Binder[S Socket] struct {
 	// serve uses a socket until ctx ends, or returns why it cannot go on.
 	serve  func(ctx context.Context, p verbs.Provider, s S) error
 	tracer Tracer
+	family verbs.Family
 
 	addr    netip.AddrPort // constant once start has returned
 	changed chan struct{}  // wakes the goroutine that follows changes
@@ -76,6 +77,7 @@ func newBinder[S Socket](cfg Config) *Binder[S] {
 	b := &Binder[S]{
 		providers: cfg.Providers,
 		tracer:    cfg.Tracer,
+		family:    cfg.Family,
 		changed:   make(chan struct{}, 1),
 		closing:   make(chan struct{}),
 	}
@@ -104,8 +106,8 @@ func (b *Binder[S]) Close() {
 // start binds addr and begins to serve. It fails only if no provider can bind.
 func (b *Binder[S]) start(addr netip.AddrPort) error {
 	if addr.Addr().IsUnspecified() {
-		// As in package net, either wildcard means both families.
-		addr = netip.AddrPortFrom(netip.IPv6Unspecified(), addr.Port())
+		// As in package net, either wildcard means both families, unless the network names one.
+		addr = netip.AddrPortFrom(b.family.Wildcard(), addr.Port())
 	}
 	// Watching begins first, so that no change is missed.
 	stopWatching, mustPoll := b.watch()
@@ -246,7 +248,7 @@ func (b *Binder[S]) applyPlanLocked() {
 	for i, bd := range b.bindings {
 		current[i] = bd.target
 	}
-	targets, complete := planTargets(b.providers, b.addr.Addr(), current)
+	targets, complete := planTargets(b.providers, b.addr.Addr(), b.family, current)
 	b.outdated = !complete
 	// Unbinding comes first, because a new device may need the port that software has.
 	for _, bd := range b.bindings {
@@ -287,7 +289,7 @@ func (b *Binder[S]) bindingForLocked(t target) *binding[S] {
 func (b *Binder[S]) bindLocked(bd *binding[S]) {
 	port := b.addr.Port()
 	bd.socket, bd.err = b.openUnlessClosing(bd.provider, netip.AddrPortFrom(bd.addr, port))
-	if bd.err != nil && bd.addr.IsUnspecified() && !errors.Is(bd.err, syscall.EADDRINUSE) {
+	if bd.err != nil && bd.addr.IsUnspecified() && b.family == verbs.AnyFamily && !errors.Is(bd.err, syscall.EADDRINUSE) {
 		// The host may have no IPv6.
 		bd.socket, bd.err = b.openUnlessClosing(bd.provider, netip.AddrPortFrom(netip.IPv4Unspecified(), port))
 	}

@@ -21,7 +21,9 @@ type Config struct {
 	// Providers all listen. An adapter must come before software of its network.
 	Providers []verbs.Provider
 	// Addr may have an unspecified address, and a port of 0.
-	Addr      netip.AddrPort
+	Addr netip.AddrPort
+	// Family limits the addresses that an unspecified Addr stands for.
+	Family    verbs.Family
 	Options   verbs.Options
 	MaxWindow int
 	// Backlog must be positive.
@@ -93,12 +95,13 @@ func Requests(cfg Config, handle Handler) (*Binder[verbs.Listener], error) {
 	b := newBinder[verbs.Listener](cfg)
 	server := &requestServer{handle: handle, config: &cfg}
 	if !cfg.Advertise.RefuseProbes {
-		a := &advertiser{Advertise: cfg.Advertise, bindings: b.Bindings}
+		a := &advertiser{Advertise: cfg.Advertise, family: cfg.Family, bindings: b.Bindings}
 		server.probes = probe.NewServer(a.addresses)
 	}
 	b.open = func(p verbs.Provider, addr netip.AddrPort) (verbs.Listener, error) {
 		l, err := p.Listen(addr, verbs.ListenConfig{
 			Options: cfg.Options,
+			Family:  cfg.Family,
 			// The socket's own backlog only absorbs bursts, which include probes and joins.
 			Backlog:  max(cfg.Backlog, verbs.DefaultBacklog),
 			Dropped:  func(remote netip.AddrPort, err error) { cfg.reportFailure(p, remote, err) },

@@ -29,13 +29,15 @@ func ownsAddresses(p verbs.Provider) bool { return p.Backend() == provider.Adapt
 // planTargets lists what should be bound now in order to listen on want, given what is.
 // A provider that has nothing to bind appears once, with the reason. complete is false
 // if some provider's addresses could not be listed. It then keeps those that it has.
-func planTargets(providers []verbs.Provider, want netip.Addr, current []target) (targets []target, complete bool) {
+func planTargets(
+	providers []verbs.Provider, want netip.Addr, family verbs.Family, current []target,
+) (targets []target, complete bool) {
 	complete = true
 	owned := make(map[string][]netip.Addr) // by network
 	for _, p := range providers {
 		taken := owned[p.Network()]
 		// A wildcard socket would cover the addresses that are taken.
-		addrs, err := bindableAddrs(p, want, len(taken) == 0)
+		addrs, err := bindableAddrs(p, want, family, len(taken) == 0)
 		if isFailure(err) {
 			complete = false
 			addrs = addrsOf(current, p, func(t target) bool { return t.err == nil })
@@ -74,7 +76,7 @@ func addrsOf(targets []target, p verbs.Provider, match func(target) bool) []neti
 }
 
 // bindableAddrs returns the addresses that p must bind in order to listen on want.
-func bindableAddrs(p verbs.Provider, want netip.Addr, wildcardAllowed bool) ([]netip.Addr, error) {
+func bindableAddrs(p verbs.Provider, want netip.Addr, family verbs.Family, wildcardAllowed bool) ([]netip.Addr, error) {
 	if want.IsUnspecified() {
 		if wildcardAllowed && p.Traits().Wildcard {
 			return []netip.Addr{want}, nil
@@ -88,7 +90,7 @@ func bindableAddrs(p verbs.Provider, want netip.Addr, wildcardAllowed bool) ([]n
 	for _, d := range devices {
 		for _, addr := range d.Addrs {
 			all = append(all, addr)
-			matches := addr == want || (want.IsUnspecified() && !lacksZone(addr))
+			matches := addr == want || (want.IsUnspecified() && family.Has(addr) && !lacksZone(addr))
 			if matches && !slices.Contains(matching, addr) {
 				matching = append(matching, addr)
 			}
@@ -96,6 +98,8 @@ func bindableAddrs(p verbs.Provider, want netip.Addr, wildcardAllowed bool) ([]n
 	}
 	switch {
 	case err != nil || len(matching) > 0:
+	case want.IsUnspecified() && family != verbs.AnyFamily:
+		err = fmt.Errorf("%w has an IPv%s address in this network namespace", verbs.ErrNoDevice, family)
 	case want.IsUnspecified():
 		err = fmt.Errorf("%w has an address in this network namespace", verbs.ErrNoDevice)
 	case len(all) == 0:

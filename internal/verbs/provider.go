@@ -117,6 +117,8 @@ const (
 // ends that need them before a request arrives.
 type ListenConfig struct {
 	Options
+	// Family, if it is IPv6, keeps the wildcard :: from covering IPv4 too.
+	Family Family
 	// Backlog bounds the requests that have arrived and have not been returned
 	// by Next. Zero means DefaultBacklog. One more is either left for its sender to
 	// repeat, or rejected with [BusyData].

@@ -66,7 +66,7 @@ func (p Provider) listen(addr netip.AddrPort, cfg verbs.ListenConfig, halfOpenLi
 	network := "tcp6"
 	if addr.Addr().Is4() {
 		network = "tcp4"
-	} else if addr.Addr().IsUnspecified() {
+	} else if addr.Addr().IsUnspecified() && cfg.Family != verbs.IPv6 {
 		network = "tcp"
 	}
 	lc := net.ListenConfig{KeepAlive: -1, Control: func(network, _ string, raw syscall.RawConn) error {
