@@ -257,7 +257,7 @@ func (d *fabricDial) listenConfig() listen.Config {
 // listen listens on all of the second host's addresses until the test ends.
 func (d *fabricDial) listen(t *testing.T) *listen.StreamListener[openStream] {
 	t.Helper()
-	l, err := listen.Streams(d.listenConfig(), func(c dial.Conn, _ verbs.Options) openStream { return use(t, c) })
+	l, err := listen.Streams(d.listenConfig(), func(c dial.Conn, _ dial.Outcome) openStream { return use(t, c) })
 	require.NoError(t, err)
 	t.Cleanup(func() { l.Close() })
 	return l
