@@ -125,6 +125,7 @@ func (d *Dialer) validate() error {
 	return errors.Join(
 		checkSettings(d.options(), d.MaxWindow),
 		checkRange("FallbackDelay", d.FallbackDelay, 0, maxFailureTimeout),
+		dial.ValidateUpgradeTo(d.UpgradeTo),
 	)
 }
 

@@ -75,6 +75,9 @@ type origin struct {
 }
 
 func dialOrigin(o dial.Outcome) origin {
+	if o.NotUpgraded != "" {
+		o.Unapplied = append(slices.Clip(o.Unapplied), "Upgrade: "+o.NotUpgraded)
+	}
 	return origin{
 		options:    o.Options,
 		others:     o.Others,

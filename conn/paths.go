@@ -32,6 +32,9 @@ type PathRequest struct {
 	// Redial means that a path has failed or was stale, so that what was learned
 	// earlier may be out of date.
 	Redial bool
+	// Offered is set for an upgrade. It has the offered addresses that the Dialer may follow,
+	// and Address has the first. A plan that leads to any other is refused.
+	Offered []netip.Addr
 }
 
 // A PathPlan is a PathSource's answer.

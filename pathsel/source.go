@@ -99,8 +99,8 @@ type requireSource struct {
 	peers cache.Cache[peerKey, *peer]
 }
 
-// A peerKey holds everything that a listing depends on, except the providers: a slice
-// cannot be part of a key.
+// A peerKey holds everything that a listing depends on, except the providers and the
+// offered addresses: a slice cannot be part of a key.
 type peerKey struct {
 	network, address string
 	source           netip.Addr
@@ -112,6 +112,7 @@ type peerKey struct {
 // A peer holds the result of the last listing for one address.
 type peer struct {
 	providers []provider.Provider
+	offered   []netip.Addr
 	// finished counts the listings that ran to their end.
 	finished atomic.Uint64
 
@@ -202,6 +203,16 @@ func (r *requireSource) configFor(req conn.PathRequest) Config {
 	if len(c.Providers) == 0 {
 		c.Providers = req.Providers
 	}
+	if len(req.Offered) > 0 {
+		// An upgrade leads only to the adapters that were offered.
+		c.Addrs = req.Offered
+		c.IgnoreAdvertised = true
+		isRuledOut := func(p provider.Provider) bool { return !slices.Contains(req.Providers, p) }
+		c.Providers = slices.DeleteFunc(slices.Clone(c.Providers), isRuledOut)
+		if len(c.Providers) == 0 {
+			c.Providers = req.Providers
+		}
+	}
 	return c
 }
 
@@ -212,8 +223,9 @@ func (r *requireSource) peer(req conn.PathRequest) (*peer, error) {
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if p, ok := r.peers.Get(key, peerLifetime); ok && slices.Equal(p.providers, c.Providers) {
-		return p, nil
+	known, ok := r.peers.Get(key, peerLifetime)
+	if ok && slices.Equal(known.providers, c.Providers) && slices.Equal(known.offered, req.Offered) {
+		return known, nil
 	}
 	s, err := c.newSurvey(req.Network, req.Address)
 	if err != nil {
@@ -222,7 +234,7 @@ func (r *requireSource) peer(req conn.PathRequest) (*peer, error) {
 	if err := r.need.Validate(); err != nil {
 		return nil, err
 	}
-	p := &peer{providers: c.Providers, listing: semaphore.NewWeighted(1), survey: s}
+	p := &peer{providers: c.Providers, offered: req.Offered, listing: semaphore.NewWeighted(1), survey: s}
 	r.peers.Put(key, p)
 	return p, nil
 }

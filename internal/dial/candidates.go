@@ -21,6 +21,7 @@ type PathRequest struct {
 	Class            qos.Class
 	FailureTimeout   time.Duration
 	Redial           bool
+	Offered          []netip.Addr
 }
 
 // A PathPlan converts from conn.PathPlan, which documents the fields.
@@ -77,6 +78,9 @@ func (d *dialer) listCandidates(ctx context.Context) error {
 		return &ContextError{Err: err}
 	}
 	trace := d.Tracer.Stages(nil, netip.AddrPort{})
+	if d.Paths == nil && d.claim != nil {
+		return d.listOffered(providers)
+	}
 	if d.Paths == nil {
 		return d.listRouted(ctx, providers, trace)
 	}
@@ -121,7 +125,7 @@ func (d *dialer) listPlanned(ctx context.Context, providers []verbs.Provider) er
 	for _, p := range providers {
 		d.request.Providers = append(d.request.Providers, p)
 	}
-	plan, err := d.Paths(ctx, d.request)
+	plan, err := d.askPaths(ctx, d.request)
 	if err != nil {
 		return err
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/plain"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/upgrade"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/gate"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -39,6 +40,11 @@ type Config struct {
 	ForgetWinner bool
 	// Tracer must not be nil.
 	Tracer Tracer
+
+	// asks, if not nil, makes this the first dial of an upgrade, which leaves its stream
+	// uncommitted. claim, if not nil, makes it the second.
+	asks  *upgrade.Request
+	claim *claim
 }
 
 // A Tracer is told what happens during a dial. It is called from many goroutines,
@@ -72,6 +78,8 @@ type Outcome struct {
 	FellBack bool
 	// Unapplied has a sentence for each setting that is not in force.
 	Unapplied []string
+	// NotUpgraded says why a stream stayed where it was, though an upgrade was asked for.
+	NotUpgraded string
 }
 
 // A Conn is an open byte stream. Exactly one of Single, Multi and Plain is set.
@@ -86,6 +94,14 @@ type Conn struct {
 
 // Stream opens a byte stream, over several paths if the path plan asks for that.
 func Stream(ctx context.Context, cfg Config) (Conn, Outcome, error) {
+	if cfg.Upgrade {
+		return upgradeStream(ctx, cfg)
+	}
+	return openStream(ctx, cfg)
+}
+
+// openStream is Stream with no upgrade, or one of the two dials of an upgrade.
+func openStream(ctx context.Context, cfg Config) (Conn, Outcome, error) {
 	conn, outcome, err := run(ctx, cfg, func(ctx context.Context, d *dialer) (Conn, error) {
 		if (d.plan.Together && len(d.candidates) > 1) || d.plan.Survive != "" {
 			return d.dialMultipath(ctx)
@@ -102,15 +118,15 @@ func Stream(ctx context.Context, cfg Config) (Conn, Outcome, error) {
 func (d *dialer) dialSingle(ctx context.Context) (Conn, error) {
 	// The listener holds a racing stream back until it is committed, so that its
 	// application never accepts an attempt that lost.
-	racing := len(d.candidates) > 1
+	racing := len(d.candidates) > 1 || d.asks != nil || d.claim != nil
 	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*stream.Conn, error) {
-		return stream.Dial(ctx, p, path, stream.Config{Options: o, MaxWindow: d.MaxWindow, Racing: racing})
+		return d.dialStream(ctx, p, path, stream.Config{Options: o, MaxWindow: d.MaxWindow, Racing: racing})
 	}
 	s, err := race(ctx, d, open, (*stream.Conn).Abort)
 	if err != nil {
 		return Conn{}, err
 	}
-	if racing {
+	if racing && d.asks == nil {
 		return commit(s)
 	}
 	return Conn{Single: s}, nil
@@ -162,6 +178,9 @@ func run[T any](
 		d = fresh
 		result, err = connect(ctx, d)
 	}
+	if err != nil && d.claim != nil {
+		err = d.claimFailed(err)
+	}
 	if err != nil {
 		return zero, d.failure(), err
 	}
@@ -177,6 +196,7 @@ type dialer struct {
 	plan    PathPlan    // what Paths answered
 
 	candidates []candidate
+	skipped    AttemptsError // offered candidates that failed too recently to be tried
 	winner     *candidate
 	deadline   time.Time // when the failure timeout runs out; set with winner
 	unapplied  []string
@@ -194,7 +214,7 @@ func (d *dialer) success() Outcome {
 		Remote:      d.candidates[0].remote,
 		Options:     d.Options,
 		ServiceRate: d.plan.ServiceRate,
-		Others:      d.others(),
+		Others:      append(d.others(), d.skipped...),
 		Remembered:  !d.winner.demoted && d.anyCandidate(d.wasPassedOver),
 		FellBack:    d.fellBack(),
 		Unapplied:   d.unapplied,

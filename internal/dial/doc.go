@@ -27,6 +27,7 @@
 //   - timeout.go bounds the attempts, without counting the wait for a turn.
 //   - multipath.go opens a stream over several paths, and redial.go replaces the
 //     paths that it loses.
+//   - upgrade.go opens the first connection of an upgrade, and claim.go the second.
 //   - errors.go ranks the failures, and describe.go words them.
 //   - labels.go finds the kinds of failure domain, and the interfaces in labels, that name nothing.
 //
@@ -35,6 +36,7 @@
 // A race starts one goroutine for each candidate that it tries. InTurn makes its
 // attempts on the calling goroutine, and starts one that decides when to give each up.
 // Host checks have one goroutine, and one for each check. They all end with the attempt.
+// The first connection of an upgrade has one that waits for the listener to drop it.
 //
 // Only the calling goroutine changes the list of candidates. When a race ends it cancels
 // the other attempts, but does not wait for them: an attempt that connects too late

@@ -87,8 +87,12 @@ type refusal struct {
 	roundTrip time.Duration
 }
 
-// refusalFor returns a refusal that c's host gave to another candidate.
+// refusalFor returns a refusal that c's host gave to another candidate. The offer of an
+// upgrade shows as much.
 func (d *dialer) refusalFor(c *candidate) refusal {
+	if d.claim != nil {
+		return d.claim.answered
+	}
 	for i := range d.candidates {
 		other := &d.candidates[i]
 		if other.remote.Addr() == c.remote.Addr() && !other.refusal.at.IsZero() {

@@ -23,7 +23,7 @@ func tryInTurn[T any](ctx context.Context, d *dialer, open OpenFunc[T]) (T, erro
 		c := &d.candidates[i]
 		changed := make(chan struct{}, 1)
 		a := d.newAttempt(ctx, *c, timeout, changed)
-		if len(d.candidates) > 1 {
+		if len(d.candidates) > 1 || d.claim != nil {
 			isElsewhere := func(next *candidate) bool { return next.index > i && next.remote != c.remote }
 			go d.supervise(a, changed, d.refusalFor(c), d.anyCandidate(isElsewhere))
 		}

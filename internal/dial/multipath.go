@@ -36,8 +36,11 @@ func (d *dialer) dialMultipath(ctx context.Context) (Conn, error) {
 	plan := multipath.Plan{Paths: d.plan.Paths, Stripe: d.plan.Stripe, Class: d.Options.Class, Redialer: newRedialer(d)}
 	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (offeredStream, error) {
 		offer := plan.Offer(indexOfRoute(plan.Paths, path))
+		if d.claim != nil {
+			offer = d.claim.token.ClaimWith(offer)
+		}
 		cfg := stream.Config{Options: o, MaxWindow: d.MaxWindow, Racing: true, Extension: offer}
-		s, err := stream.Dial(ctx, p, path, cfg)
+		s, err := d.dialStream(ctx, p, path, cfg)
 		return offeredStream{s, offer}, err
 	}
 	first, err := race(ctx, d, open, offeredStream.Abort)
@@ -53,11 +56,11 @@ func (d *dialer) dialMultipath(ctx context.Context) (Conn, error) {
 		return d.useSinglePath(first.Conn)
 	}
 
-	m := plan.Open(first.Conn, first.offer, multipath.Config{
-		Timeout:   d.Options.Timeout(),
-		MaxWindow: d.MaxWindow,
-		Notify:    d.Tracer.PathEvents(),
-	})
+	cfg := multipath.Config{Timeout: d.Options.Timeout(), MaxWindow: d.MaxWindow, Notify: d.Tracer.PathEvents()}
+	if d.claim != nil {
+		cfg.Local, cfg.Remote = d.claim.first.Local, d.claim.first.Remote
+	}
+	m := plan.Open(first.Conn, first.offer, cfg)
 	if err := d.startMultipath(ctx, m); err != nil {
 		m.Abort()
 		return Conn{}, err

@@ -38,6 +38,9 @@ type Filter struct {
 	Network string
 	// Backend, if not empty, is the only kind of back end to admit.
 	Backend provider.Backend
+
+	// admitsTCP lets a provider that runs over TCP pass, for the first connection of an upgrade.
+	admitsTCP bool
 }
 
 // Interconnect returns f.Network without its address family.
@@ -63,6 +66,9 @@ func (f Filter) Validate() error {
 
 // Admits reports whether p passes the filter.
 func (f Filter) Admits(p provider.Provider) bool {
+	if v, ok := p.(verbs.Provider); ok && f.admitsTCP && isOverTCP(v) {
+		return true
+	}
 	if want := f.Interconnect(); want != AnyNetwork && p.Network() != want {
 		return false
 	}

@@ -52,7 +52,7 @@ func (r *redialer) Replan(ctx context.Context, index int) {
 	defer cancel()
 	request := r.dialer.request
 	request.Redial = true
-	plan, err := r.dialer.Paths(ctx, request)
+	plan, err := r.dialer.askPaths(ctx, request)
 	if err != nil {
 		return
 	}

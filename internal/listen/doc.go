@@ -18,6 +18,7 @@
 //   - listen.go has the settings, and the entry points for requests and datagrams.
 //   - targets.go decides what should be bound, and binder.go keeps it bound.
 //   - streams.go completes the handshakes of streams, and endpoints.go passes requests on.
+//   - upgrade.go makes offers to the dialers that ask for an upgrade, and checks their claims.
 //   - queue.go holds either for the application, and bounds the backlog.
 //   - request.go makes a request wait while the listener is overloaded or has no descriptor.
 //   - advertise.go lists the listener's addresses for probes, and describes their paths.

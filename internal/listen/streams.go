@@ -13,6 +13,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/upgrade"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
@@ -37,6 +38,8 @@ type StreamListener[C Aborter] struct {
 	multipaths multipath.Table
 	// uncommitted holds the streams whose dialers have yet to say that they won the race.
 	uncommitted liveness.Confirmations
+	// offers holds the offers of an upgrade that dialers may still claim.
+	offers upgrade.Table
 
 	// ctx bounds the handshakes of new connections, and ends with Drain or Close.
 	ctx    context.Context
@@ -169,8 +172,16 @@ func (l *StreamListener[C]) admit(
 	if l.ctx.Err() != nil {
 		return nil, stream.ErrDraining
 	}
+	if hello.Extension.Claim {
+		if err := l.admitClaim(r); err != nil {
+			return nil, err
+		}
+	}
 	req.creating = l.creating
 	if l.queue.reserve() {
+		if asked, ok := upgrade.ParseRequest(hello.Extension); ok && l.config.Upgrade && p.Traits().OverTCP {
+			return func() error { return l.acceptWithOffer(ctx, p, r, asked) }, nil
+		}
 		return func() error { return l.acceptAndQueue(ctx, p, r) }, nil
 	}
 	dialerRetries := hello.Extended()
@@ -199,20 +210,31 @@ func (l *StreamListener[C]) acceptAndQueue(ctx context.Context, p verbs.Provider
 			MaxWindow: r.config.MaxWindow,
 			Notify:    l.config.Tracer.PathEvents(),
 		}
+		if r.claimed != nil {
+			cfg.Local, cfg.Remote = r.claimed.Local, r.claimed.Remote
+		}
 		// Accept has its own timeout, which allows for joins that wait their turn at the dialer.
 		conn.Multi, err = l.multipaths.Accept(l.ctx, r.hello.Extension, local, remote, r.acceptSubflow, cfg)
 	} else {
 		conn.Single, err = l.acceptSingle(ctx, r)
 	}
+	if err == nil && r.claimed != nil {
+		err = takeOffer(r.claimed, &conn)
+	}
 	if err != nil {
 		l.queue.release()
 		return err
 	}
-	c := l.wrap(conn, dial.Outcome{Options: r.config.Options})
+	l.enqueue(conn, r)
+	return nil
+}
+
+// enqueue gives conn the place in the queue that has been reserved for it.
+func (l *StreamListener[C]) enqueue(conn dial.Conn, r *streamRequest) {
+	c := l.wrap(conn, dial.Outcome{Options: r.config.Options, NotUpgraded: r.notUpgraded})
 	if !l.queue.push(c) {
 		c.Abort()
 	}
-	return nil
 }
 
 // acceptSingle accepts a stream over one path. If the dialer is racing several
@@ -239,6 +261,10 @@ type streamRequest struct {
 	hello  stream.Hello
 	config stream.Config
 	began  time.Time
+	// claimed, if not nil, is the offer of an upgrade that the request claims.
+	claimed *upgrade.Entry
+	// notUpgraded is for a request that asks for an upgrade, in case it is kept.
+	notUpgraded string
 }
 
 // acceptSubflow is a multipath.AcceptFunc. It accepts one path of a multipath
@@ -250,5 +276,6 @@ func (r *streamRequest) acceptSubflow(ctx context.Context, reply stream.Extensio
 	}
 	cfg := r.config
 	cfg.Extension = reply
+	cfg.Extension.Claim = r.claimed != nil
 	return stream.Accept(ctx, r.Request, r.hello, cfg)
 }

@@ -3,6 +3,7 @@ package multipath
 import (
 	"cmp"
 	"context"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -21,6 +22,9 @@ type Config struct {
 	// Notify, if not nil, is called for each change of a path's state, in order and
 	// with no lock held.
 	Notify func(Event)
+	// Local and Remote, if valid, are the connection's addresses in its events. Otherwise
+	// those of the first path are.
+	Local, Remote netip.AddrPort
 }
 
 // A Conn is a stream over several paths. It is safe for concurrent use.

@@ -1,6 +1,7 @@
 package multipath
 
 import (
+	"cmp"
 	"net/netip"
 	"time"
 
@@ -105,7 +106,11 @@ func (c *Conn) reportChanges() (changed bool) {
 			continue
 		}
 		c.events.Push(Event{
-			Local: c.firstInfo.Local, Remote: c.firstInfo.Remote, Index: i, Was: was, Status: c.statusLocked(),
+			Local:  cmp.Or(c.config.Local, c.firstInfo.Local),
+			Remote: cmp.Or(c.config.Remote, c.firstInfo.Remote),
+			Index:  i,
+			Was:    was,
+			Status: c.statusLocked(),
 		})
 	}
 	return changed

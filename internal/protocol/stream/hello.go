@@ -3,6 +3,7 @@ package stream
 import (
 	"encoding/binary"
 	"fmt"
+	"math"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -20,8 +21,9 @@ const (
 	flagBigEndian = 0x01
 	flagExtended  = 0x04
 
-	// The options byte has the racing flag in its lowest bit, and a DSCP in its top six.
+	// The options byte has two flags, and a DSCP in its top six bits.
 	optionRacing = 0x01
+	optionClaim  = 0x02
 	dscpShift    = 2
 
 	plainHelloLen    = 40
@@ -34,6 +36,17 @@ type Extension struct {
 	// Kind says what Token means. Zero means that there is no token.
 	Kind  uint8
 	Token [16]byte
+	// Claim means, from a dialer, that Token takes up an offer of package upgrade. From a
+	// listener it means that the offer was its own.
+	Claim bool
+	// Data follows the token. Its length is at most what ExtensionRoom returns.
+	Data string
+}
+
+// ExtensionRoom returns the most Data that an Extension can have, in a handshake that
+// carries maxPrivateData bytes. rdma_cm counts those in one byte.
+func ExtensionRoom(maxPrivateData int) int {
+	return min(maxPrivateData, math.MaxUint8) - extendedHelloLen
 }
 
 // A Hello is what one end says about itself in the handshake.
@@ -89,9 +102,13 @@ func (h *Hello) marshal() []byte {
 	if h.Racing {
 		b[5] |= optionRacing
 	}
+	if h.Extension.Claim {
+		b[5] |= optionClaim
+	}
 	b[6] = h.Extension.Kind
+	b[7] = byte(len(h.Extension.Data))
 	copy(b[plainHelloLen:], h.Extension.Token[:])
-	return b
+	return append(b, h.Extension.Data...)
 }
 
 // ParseHello reads the private data of a connection request, or of its acceptance.
@@ -114,7 +131,13 @@ func ParseHello(b []byte) (Hello, error) {
 		h.Racing = b[5]&optionRacing != 0
 		h.dscp = b[5] >> dscpShift
 		h.Extension.Kind = b[6]
+		h.Extension.Claim = b[5]&optionClaim != 0
 		copy(h.Extension.Token[:], b[plainHelloLen:])
+		data := b[extendedHelloLen:]
+		if len(data) < int(b[7]) {
+			return Hello{}, notStreamError("its handshake is cut short")
+		}
+		h.Extension.Data = string(data[:b[7]])
 	}
 	if h.credits == 0 || h.table.len == 0 || h.firstBuffer.len == 0 || (h.Probe && !h.Extended()) {
 		return Hello{}, notStreamError("its handshake offers no room for data")

@@ -18,6 +18,9 @@ var ErrJoin = errors.New("it knows no connection that this path may join")
 // ErrDraining is why a listener that only keeps its port for joins refuses a new stream.
 var ErrDraining = errors.New("the listener is shutting down")
 
+// ErrToken is why a listener refuses a stream that claims an upgrade.
+var ErrToken = errors.New("it has no open offer of an upgrade with this token")
+
 // refusalTag begins the private data with which an rdmaconn listener rejects a
 // request. The version of the extensions and a reason code follow it.
 const refusalTag = "RDMC"
@@ -30,6 +33,7 @@ var refusalReasons = [...]error{
 	4: verbs.ErrNoQueuePairs,
 	5: ErrJoin,
 	6: ErrDraining,
+	7: ErrToken,
 }
 
 // Refusal returns the private data that tells a dialer why it was rejected.

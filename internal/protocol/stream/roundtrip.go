@@ -21,6 +21,9 @@ type roundTrip struct {
 	limited bool
 }
 
+// HandshakeTime returns how long the handshake took, which is at least one round trip.
+func (c *Conn) HandshakeTime() time.Duration { return c.roundTrip.handshake }
+
 // current returns the round trip, including the time in queues.
 func (r *roundTrip) current() time.Duration {
 	r.update()
