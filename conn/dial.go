@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"syscall"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
@@ -16,6 +17,11 @@ import (
 // A Dialer holds the settings for connecting. The zero value works, and its
 // methods are safe for concurrent use.
 type Dialer struct {
+	// Timeout, if not zero, bounds a whole dial, with the look-up of its host. Deadline, if
+	// not zero, is when dials fail. Each acts as a context's deadline does, for every kind of
+	// connection. Neither extends FailureTimeout, after which a silent peer fails a dial.
+	Timeout  time.Duration
+	Deadline time.Time
 	// FailureTimeout bounds the time to notice a dead peer, both while connecting
 	// and afterwards, whether the connection is idle or busy. A connection survives
 	// an outage of a quarter of this time. It is from 10 ms to 24 h; zero means 10 s.
@@ -41,6 +47,18 @@ type Dialer struct {
 	// trying the next. Zero means 250 ms, or less if FailureTimeout is short, except
 	// that software is then tried only on evidence that an adapter does not work.
 	FallbackDelay time.Duration
+
+	// Control, if not nil, is called before each attempt to connect, and its error fails that
+	// attempt. As in [net.Dialer], network is "tcp4" or "tcp6", or for datagrams "udp4" or
+	// "udp6", and address has been looked up. That includes the addresses of an upgrade, of
+	// further paths and of pathsel's probes, so Control may be called from many goroutines
+	// at once, and after the dial has returned.
+	//
+	// For software iWARP and plain TCP, c is the socket. Adapters and software RoCE have
+	// none, and are not used if Control calls a method of c: see [HasSocket].
+	Control func(network, address string, c syscall.RawConn) error
+	// ControlContext, if not nil, replaces Control. ctx has the values of the dial's context.
+	ControlContext func(ctx context.Context, network, address string, c syscall.RawConn) error
 
 	// PlainTCP lets a stream fall back to plain TCP if the server speaks no RDMA.
 	PlainTCP bool
@@ -89,9 +107,20 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 // Many dials to one listener take turns. For as long as it answers the others, that wait
 // does not count against FailureTimeout.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	c, err := d.DialStream(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+// DialStream is [Dialer.DialContext] with a result that needs no type assertion.
+func (d *Dialer) DialStream(ctx context.Context, network, address string) (*Conn, error) {
 	if err := d.validate(); err != nil {
 		return nil, d.failed(network, dial.Outcome{}, err)
 	}
+	ctx, cancel := d.withDeadline(ctx)
+	defer cancel()
 	opened, outcome, err := dial.Stream(ctx, d.config(dial.StreamNetwork(network, d.PlainTCP), address))
 	if err != nil {
 		return nil, d.failed(network, outcome, err)
@@ -118,7 +147,26 @@ func (d *Dialer) GRPCDialer(network string) func(ctx context.Context, address st
 }
 
 func (d *Dialer) options() verbs.Options {
-	return verbs.Options{Class: d.Class, FailureTimeout: d.FailureTimeout, Timers: d.Timers, BusyPoll: d.BusyPoll}
+	return verbs.Options{
+		Class:          d.Class,
+		FailureTimeout: d.FailureTimeout,
+		Timers:         d.Timers,
+		BusyPoll:       d.BusyPoll,
+		Control:        controlFunc(d.ControlContext, d.Control),
+	}
+}
+
+// withDeadline returns a context that also ends as Timeout and Deadline say. As in package
+// net, a negative Timeout has already passed.
+func (d *Dialer) withDeadline(ctx context.Context) (context.Context, context.CancelFunc) {
+	deadline := d.Deadline
+	if end := time.Now().Add(d.Timeout); d.Timeout != 0 && (deadline.IsZero() || end.Before(deadline)) {
+		deadline = end
+	}
+	if deadline.IsZero() {
+		return ctx, func() {}
+	}
+	return context.WithDeadline(ctx, deadline)
 }
 
 func (d *Dialer) validate() error {

@@ -10,7 +10,8 @@
 // libraries. If it has none, this library speaks the same wire protocols in
 // software. Each such implementation is a provider, and [SystemProviders] lists
 // the default ones. A [Dialer] and a [ListenConfig] hold the settings for every
-// kind of connection below.
+// kind of connection below. They have the usual settings of their namesakes in package
+// net, and [HasSocket] tells a Control function whether it can set socket options.
 //
 // # Streams
 //

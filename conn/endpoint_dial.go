@@ -26,6 +26,8 @@ func (d *Dialer) DialEndpoint(ctx context.Context, network, address string, cfg 
 	if err := d.validate(); err != nil {
 		return nil, d.failed(network, dial.Outcome{}, err)
 	}
+	ctx, cancel := d.withDeadline(ctx)
+	defer cancel()
 	opener := endpointOpener{network: network, config: cfg}
 	e, outcome, err := dial.InTurn(ctx, d.config(network, address), opener.open)
 	if err != nil {

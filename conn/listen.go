@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
@@ -35,6 +36,14 @@ type ListenConfig struct {
 	// SoftwareRoCE adds software RoCE to the network "rdma". It is left out by
 	// default because only one process can use it on an address.
 	SoftwareRoCE bool
+
+	// Control, if not nil, is called before each binding is made, also for devices and
+	// addresses that appear later. Its error fails Listen, or the later binding. As in
+	// [net.ListenConfig], network is "tcp4" or "tcp6", or for datagrams "udp4" or "udp6".
+	//
+	// For software iWARP and plain TCP, c is the listening socket. Adapters and software
+	// RoCE have none, and do not listen if Control calls a method of c: see [HasSocket].
+	Control func(network, address string, c syscall.RawConn) error
 
 	// PlainTCP serves plain TCP clients too, on the same port and through the same Accept.
 	// The networks "tcp", "tcp4" and "tcp6" then stand for "rdma", "rdma4" and "rdma6".
@@ -150,7 +159,13 @@ func (lc *ListenConfig) omitsExclusive(network string) bool {
 }
 
 func (lc *ListenConfig) options() verbs.Options {
-	return verbs.Options{Class: lc.Class, FailureTimeout: lc.FailureTimeout, Timers: lc.Timers, BusyPoll: lc.BusyPoll}
+	return verbs.Options{
+		Class:          lc.Class,
+		FailureTimeout: lc.FailureTimeout,
+		Timers:         lc.Timers,
+		BusyPoll:       lc.BusyPoll,
+		Control:        controlFunc(nil, lc.Control),
+	}
 }
 
 // A listenTracer is a tracer that also counts a listener's failed handshakes.

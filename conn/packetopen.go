@@ -176,6 +176,9 @@ func (d *Dialer) DialPacket(ctx context.Context, network, address string) (*Pack
 	}
 	dialConfig := d.config(network, address)
 	dialConfig.ForgetWinner = true // what works for datagrams says nothing about streams
+	dialConfig.Datagrams = true
+	ctx, cancel := d.withDeadline(ctx)
+	defer cancel()
 	c, outcome, err := dial.InTurn(ctx, dialConfig, open)
 	if err != nil {
 		return nil, opError("dial", network, nil, udpAddr(outcome.Remote), publicError(err))

@@ -74,6 +74,9 @@ func tryCandidate[T any](d *dialer, a *attempt, open OpenFunc[T]) (T, error) {
 		if err != nil {
 			return err
 		}
+		if err := d.askControl(a); err != nil {
+			return err
+		}
 		a.update(func(s *status) { s.path = path })
 		turn, err := a.takeTurn(d, r.lastTransient == nil)
 		if err != nil {

@@ -38,6 +38,8 @@ type Config struct {
 	Paths func(context.Context, PathRequest) (PathPlan, error)
 	// ForgetWinner keeps this dial from changing the order of later ones.
 	ForgetWinner bool
+	// Datagrams means that the dial stands for one of UDP, as far as Options.Control sees.
+	Datagrams bool
 	// Tracer must not be nil.
 	Tracer Tracer
 

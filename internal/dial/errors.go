@@ -87,6 +87,8 @@ func rankOf(err error) rank {
 	switch {
 	case contextEnded:
 		return rankContext
+	case verbs.IsControlError(err):
+		return rankOther
 	case verbs.DescriptorShortage(err) != nil: // whatever else it matches, nothing was found out
 		return rankOther
 	case unanswered:
@@ -105,7 +107,8 @@ func rankOf(err error) rank {
 
 // isRefusal reports whether err is an answer from the peer's host.
 func isRefusal(err error) bool {
-	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, verbs.ErrProtocol)
+	refused := errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, verbs.ErrProtocol)
+	return refused && !verbs.IsControlError(err)
 }
 
 // An unansweredError is the timeout of an attempt that is known to have reached the peer.

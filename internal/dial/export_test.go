@@ -22,5 +22,5 @@ func NewRedialer(ctx context.Context, cfg Config) (*Redialer, error) {
 	if err := d.listCandidates(ctx); err != nil {
 		return nil, err
 	}
-	return newRedialer(d), nil
+	return newRedialer(ctx, d), nil
 }

@@ -94,7 +94,7 @@ func (d *dialer) attemptFailed(a *attempt, err error) {
 func (a *attempt) failureIsEvidence(err error) bool {
 	s := a.status()
 	switch {
-	case verbs.DescriptorShortage(err) != nil:
+	case verbs.DescriptorShortage(err) != nil, verbs.IsControlError(err):
 		return false
 	case s.contact == listenerBusy || s.phase == queued || s.phase == preparing:
 		return false

@@ -33,7 +33,8 @@ func (d *dialer) dialMultipath(ctx context.Context) (Conn, error) {
 		return Conn{}, fmt.Errorf("cannot survive the failure of a %s: Paths gave no paths to use together",
 			d.plan.Survive)
 	}
-	plan := multipath.Plan{Paths: d.plan.Paths, Stripe: d.plan.Stripe, Class: d.Options.Class, Redialer: newRedialer(d)}
+	redialer := newRedialer(ctx, d)
+	plan := multipath.Plan{Paths: d.plan.Paths, Stripe: d.plan.Stripe, Class: d.Options.Class, Redialer: redialer}
 	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (offeredStream, error) {
 		offer := plan.Offer(indexOfRoute(plan.Paths, path))
 		if d.claim != nil {

@@ -151,7 +151,7 @@ func (r *racer[T]) start(ctx context.Context, c *candidate) {
 	a := new(runner)
 	if r.remembers() && !c.isSoftware() && r.anyCandidate(c.outranks) {
 		// If software outruns an adapter, later dials need to know how this ended.
-		a.attempt = r.newAttempt(context.Background(), *c, r.timeout, r.changed)
+		a.attempt = r.newAttempt(r.valuesForControl(ctx), *c, r.timeout, r.changed)
 		a.detach = context.AfterFunc(ctx, func() { a.cancel(interruption(ctx)) })
 	} else {
 		a.attempt = r.newAttempt(ctx, *c, r.timeout, r.changed)

@@ -17,13 +17,14 @@ import (
 // long as the connection lasts.
 type redialer struct {
 	dialer *dialer
+	values context.Context // what Control needs of the dial's context
 
 	mu    sync.Mutex
 	paths []provider.Path // by the index of the subflow
 }
 
-func newRedialer(d *dialer) *redialer {
-	return &redialer{dialer: d, paths: slices.Clone(d.plan.Paths)}
+func newRedialer(ctx context.Context, d *dialer) *redialer {
+	return &redialer{dialer: d, values: d.valuesForControl(ctx), paths: slices.Clone(d.plan.Paths)}
 }
 
 // Dial implements multipath.Redialer.
@@ -38,7 +39,7 @@ func (r *redialer) Dial(
 		cfg := stream.Config{Options: o, MaxWindow: r.dialer.MaxWindow, Extension: extension()}
 		return stream.Dial(ctx, p, path, cfg)
 	}
-	s, err := tryPath(ctx, r.dialer.Config, gate.Join, path, within, open)
+	s, err := tryPath(withValues(ctx, r.values), r.dialer.Config, gate.Join, path, within, open)
 	if err != nil && ctx.Err() == nil {
 		r.dialer.Tracer.AttemptFailed(Attempt{Provider: path.Provider, Addr: path.Remote, Err: err})
 	}
@@ -52,7 +53,7 @@ func (r *redialer) Replan(ctx context.Context, index int) {
 	defer cancel()
 	request := r.dialer.request
 	request.Redial = true
-	plan, err := r.dialer.askPaths(ctx, request)
+	plan, err := r.dialer.askPaths(withValues(ctx, r.values), request)
 	if err != nil {
 		return
 	}

@@ -103,7 +103,8 @@ func (b *Binder[S]) Close() {
 	b.running.Wait()
 }
 
-// start binds addr and begins to serve. It fails only if no provider can bind.
+// start binds addr and begins to serve. It fails only if no provider can bind, or the
+// user's Control returns an error.
 func (b *Binder[S]) start(addr netip.AddrPort) error {
 	if addr.Addr().IsUnspecified() {
 		// As in package net, either wildcard means both families, unless the network names one.
@@ -115,9 +116,11 @@ func (b *Binder[S]) start(addr netip.AddrPort) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.choosePortLocked(addr)
-	if !b.anyLocked(func(err error) bool { return err == nil }) {
+	if !b.anyLocked(func(err error) bool { return err == nil }) || b.anyLocked(verbs.IsControlError) {
+		failed := slices.DeleteFunc(b.Bindings(), func(a dial.Attempt) bool { return a.Err == nil })
+		b.unbindAllLocked()
 		stopWatching()
-		return dial.AttemptsError(b.Bindings())
+		return dial.AttemptsError(failed)
 	}
 
 	ctx, cancel := context.WithCancel(context.Background())
@@ -289,8 +292,8 @@ func (b *Binder[S]) bindingForLocked(t target) *binding[S] {
 func (b *Binder[S]) bindLocked(bd *binding[S]) {
 	port := b.addr.Port()
 	bd.socket, bd.err = b.openUnlessClosing(bd.provider, netip.AddrPortFrom(bd.addr, port))
-	if bd.err != nil && bd.addr.IsUnspecified() && b.family == verbs.AnyFamily && !errors.Is(bd.err, syscall.EADDRINUSE) {
-		// The host may have no IPv6.
+	mayLackIPv6 := bd.err != nil && !errors.Is(bd.err, syscall.EADDRINUSE) && !verbs.IsControlError(bd.err)
+	if mayLackIPv6 && bd.addr.IsUnspecified() && b.family == verbs.AnyFamily {
 		bd.socket, bd.err = b.openUnlessClosing(bd.provider, netip.AddrPortFrom(netip.IPv4Unspecified(), port))
 	}
 	bd.err = verbs.ExplainShortage(bd.err)

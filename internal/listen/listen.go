@@ -42,6 +42,19 @@ func (cfg *Config) streamConfig() stream.Config {
 	return stream.Config{Options: cfg.Options, MaxWindow: cfg.MaxWindow}
 }
 
+// askControl lets the user's Control refuse a binding of p's that has no socket. It sees the
+// address that was asked for, so that refusing a wildcard refuses all that it stands for.
+func (cfg *Config) askControl(p verbs.Provider, protocol string) error {
+	if p.Traits().OverTCP && protocol == "tcp" {
+		return nil
+	}
+	addr := cfg.Addr
+	if addr.Addr().IsUnspecified() {
+		addr = netip.AddrPortFrom(cfg.Family.Wildcard(), addr.Port())
+	}
+	return verbs.AtStage(verbs.StageBind, cfg.Options.Control.Ask(context.Background(), protocol, addr))
+}
+
 // reportFailure tells the tracer that remote got no connection.
 func (cfg *Config) reportFailure(p verbs.Provider, remote netip.AddrPort, err error) {
 	cfg.Tracer.AttemptFailed(dial.Attempt{Provider: p, Addr: remote, Err: verbs.AtStage(verbs.StageAccept, err)})
@@ -99,6 +112,9 @@ func Requests(cfg Config, handle Handler) (*Binder[verbs.Listener], error) {
 		server.probes = probe.NewServer(a.addresses)
 	}
 	b.open = func(p verbs.Provider, addr netip.AddrPort) (verbs.Listener, error) {
+		if err := cfg.askControl(p, "tcp"); err != nil {
+			return nil, err
+		}
 		l, err := p.Listen(addr, verbs.ListenConfig{
 			Options: cfg.Options,
 			Family:  cfg.Family,
@@ -159,7 +175,12 @@ func refuse(req verbs.Request, reason error) {
 // table's Close.
 func Datagrams(cfg Config, table *datagram.Table) (*Binder[*datagram.Socket], error) {
 	b := newBinder[*datagram.Socket](cfg)
-	b.open = table.Bind
+	b.open = func(p verbs.Provider, addr netip.AddrPort) (*datagram.Socket, error) {
+		if err := cfg.askControl(p, "udp"); err != nil {
+			return nil, err
+		}
+		return table.Bind(p, addr)
+	}
 	b.serve = func(ctx context.Context, _ verbs.Provider, s *datagram.Socket) error {
 		err := s.Serve()
 		if table.Err() != nil {

@@ -20,6 +20,9 @@ type Options struct {
 	Timers qos.Timers
 	// BusyPoll is how long Wait spins, yielding the processor, before it parks.
 	BusyPoll time.Duration
+	// Control is applied by a provider with the OverTCP trait to each socket with which it
+	// connects or listens. For any other provider, its caller asks Control first.
+	Control Control
 	// Trace, if not nil, is told when each stage of opening begins and ends.
 	Trace Trace
 	// PortOpen, if not nil, is called during Connect if the back end learns that

@@ -195,13 +195,18 @@ func (q activeQP) dialTCP(ctx context.Context, sourcePort, port uint16) (*net.TC
 	path.Local = netinfo.NumberZone(path.Local)
 	path.Remote = netip.AddrPortFrom(netinfo.NumberZone(path.Remote.Addr()), port)
 	var guard connectGuard
-	ctx, stop := guard.context(ctx)
+	guarded, stop := guard.context(ctx)
 	defer stop()
 	d := net.Dialer{KeepAlive: -1, Control: func(network, address string, raw syscall.RawConn) error {
 		if err := guard.watch(raw); err != nil {
 			return err
 		}
 		if err := q.followPath(network, address, raw); err != nil {
+			return err
+		}
+		// The user sees the zone by its name, and not by its number.
+		remote := netip.AddrPortFrom(q.path.Remote.Addr(), port)
+		if err := q.options.Control.Apply(ctx, network, remote.String(), raw); err != nil {
 			return err
 		}
 		return withFD(raw, func(fd uintptr) error {
@@ -219,11 +224,11 @@ func (q activeQP) dialTCP(ctx context.Context, sourcePort, port uint16) (*net.TC
 	if usesFlowLabel(path) {
 		// DialTCP calls bind even without a local address. That would fail here,
 		// because connectWithLabel has already begun to connect the socket.
-		c, err := d.DialContext(ctx, "tcp", path.Remote.String())
+		c, err := d.DialContext(guarded, "tcp", path.Remote.String())
 		tcp, _ := c.(*net.TCPConn)
 		return tcp, err
 	}
-	return d.DialTCP(ctx, "tcp", netip.AddrPortFrom(path.Local, sourcePort), path.Remote)
+	return d.DialTCP(guarded, "tcp", netip.AddrPortFrom(path.Local, sourcePort), path.Remote)
 }
 
 // A noReplyError says that the peer closed the connection without a Reply.

@@ -19,6 +19,8 @@ import (
 // listenError translates a failure to listen on addr.
 func listenError(addr netip.AddrPort, err error) error {
 	switch {
+	case verbs.IsControlError(err):
+		return stripOp(err)
 	case errors.Is(err, errAddrInUse) && addr.Port() == 0:
 		return verbs.NoFreePort(syscall.EADDRINUSE)
 	case errors.Is(err, errAddrInUse):
@@ -48,6 +50,8 @@ func (q activeQP) dialError(err error) error {
 	switch {
 	case err == nil:
 		return nil
+	case verbs.IsControlError(err):
+		return stripOp(err)
 	case errors.Is(err, errRefused):
 		return &verbs.RejectError{Reason: verbs.RejectNoListener}
 	case isReset(err):
@@ -127,6 +131,9 @@ func isFromSyscall(err error, name string) bool {
 
 // stripOp returns err without its operation and addresses, which callers add.
 func stripOp(err error) error {
+	if e, ok := errors.AsType[*verbs.ControlError](err); ok {
+		return e
+	}
 	if e, ok := errors.AsType[*os.SyscallError](err); ok {
 		return e.Err
 	}

@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"syscall"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softiwarp/portmap"
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/wire/iwpm"
 )
 
 // A dial tries the plain port first, and asks the peer's port mapper only if that does not
@@ -67,7 +69,13 @@ func (q activeQP) dialListener(ctx context.Context) (*net.TCPConn, error) {
 			Local:     netinfo.NumberZone(q.path.Local),
 			Listener:  netip.AddrPortFrom(netinfo.NumberZone(remote.Addr()), remote.Port()),
 			RoundTrip: time.Since(start),
-			Control:   q.followPath,
+			Control: func(network, address string, raw syscall.RawConn) error {
+				if err := q.followPath(network, address, raw); err != nil {
+					return err
+				}
+				mapperAddr := netip.AddrPortFrom(remote.Addr(), iwpm.Port)
+				return q.options.Control.Apply(ctx, network, mapperAddr.String(), raw)
+			},
 		})
 		if err == nil {
 			cancelPlain()
@@ -82,6 +90,8 @@ func (q activeQP) dialListener(ctx context.Context) (*net.TCPConn, error) {
 	switch {
 	case err == nil:
 		return c, nil
+	case verbs.IsControlError(err):
+		return nil, q.dialError(err)
 	case refused && !asked:
 		ask()
 	case !refused && (!asked || plainCtx.Err() == nil):
