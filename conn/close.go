@@ -116,7 +116,7 @@ func (c *Conn) Abort() {
 // forget removes a closed connection from the process's open ones.
 func (c *Conn) forget() {
 	c.cleanup.Stop()
-	process.closed(c.counters())
+	process.remove(c.record)
 }
 
 // SetLinger sets what Close does with data that the peer has not acknowledged, as the

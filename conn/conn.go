@@ -24,7 +24,7 @@ type Conn struct {
 	transport     transport
 	network       string
 	local, remote net.Addr
-	origin        origin
+	record        *record
 	multipath     *multipath.Conn // nil unless the connection has several paths
 	lossCounted   atomic.Bool     // ProcessStats.Lost includes this connection
 	closing       closeState
@@ -52,8 +52,14 @@ func newConn(network string, opened dial.Conn, outcome dial.Outcome) *Conn {
 		network:   network,
 		local:     tcpAddr(info.Local),
 		remote:    tcpAddr(info.Remote),
-		origin:    o,
 		multipath: opened.Multi,
+	}
+	c.record = &record{
+		source:   streamSource{c.transport, c.multipath},
+		local:    c.local,
+		remote:   c.remote,
+		origin:   o,
+		provider: info.Path.Provider,
 	}
 	c.closeWhenDropped()
 	return c
@@ -75,7 +81,7 @@ func (c *Conn) opError(op string, err error) error {
 	if err != nil && !c.lossCounted.Load() && isLoss(err) {
 		alreadyCounted := c.lossCounted.Swap(true)
 		if !alreadyCounted {
-			process.count(func(s *ProcessStats) { s.Lost++ })
+			process.count(c.record.provider, func(s *counts) { s.Lost++ })
 		}
 	}
 	return opError(op, c.network, c.local, c.remote, err)
@@ -173,12 +179,4 @@ func (c *Conn) Ping(ctx context.Context) (time.Duration, error) {
 }
 
 // Info reports the connection's path and settings, and why they were chosen.
-func (c *Conn) Info() Info {
-	info := c.origin.info(c.transport.Info())
-	if c.multipath != nil {
-		status := c.multipath.Status()
-		info.Paths = pathInfos(status)
-		info.Redundant = status.Redundant
-	}
-	return info
-}
+func (c *Conn) Info() Info { return streamSource{c.transport, c.multipath}.info(&c.record.origin) }

@@ -126,7 +126,7 @@ func (d *Dialer) DialStream(ctx context.Context, network, address string) (*Conn
 		return nil, d.failed(network, outcome, err)
 	}
 	c := newConn(network, opened, outcome)
-	process.dialed(c, outcome.FellBack)
+	process.dialed(c.record)
 	d.Trace.connected(c.Info)
 	return c, nil
 }
@@ -198,7 +198,7 @@ func (d *Dialer) config(network, address string) dial.Config {
 
 // failed counts a failed dial of a stream or an endpoint, and wraps its error.
 func (d *Dialer) failed(network string, outcome dial.Outcome, err error) error {
-	process.count(func(s *ProcessStats) { s.FailedDials++ })
+	process.count(nil, func(s *counts) { s.FailedDials++ })
 	source := netip.AddrPortFrom(dial.NormalizeSource(d.Source), 0)
 	return opError("dial", network, tcpAddr(source), tcpAddr(outcome.Remote), publicError(err))
 }

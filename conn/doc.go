@@ -67,7 +67,10 @@
 //
 // [Info] says which path and settings a connection got, and why. [Stats],
 // [EndpointStats] and [PacketStats] count one connection's traffic, and
-// [ReadProcessStats] returns the [ProcessStats] of all streams and endpoints. A
-// [Trace] has hooks for each [Step] of connecting, which is one [Stage] of one
+// [ReadProcessStats] returns the [ProcessStats] of all streams and endpoints.
+// [ReadProviderStats] divides them into [ProviderStats]. [Sockets] lists each open
+// connection and listener as a [Socket], with its [SocketKind] and [SocketState].
+//
+// A [Trace] has hooks for each [Step] of connecting, which is one [Stage] of one
 // attempt, and for later events. [SlogTrace] makes a Trace that logs them.
 package conn

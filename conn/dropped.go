@@ -7,7 +7,7 @@ import (
 )
 
 // A connection that the program drops without Close is closed by the garbage collector,
-// as a socket is. Its goroutines, timers and counters therefore point only to the engine
+// as a socket is. Its goroutines, timers and record therefore point only to the engine
 // inside it, and each call that can block keeps the wrapper alive until it returns.
 
 // whenDropped calls closeEngine in a new goroutine once wrapper is unreachable, unless
@@ -24,23 +24,26 @@ func whenDropped[T any](wrapper *T, closeEngine func()) runtime.Cleanup {
 // The methods below ignore the error of Close, because nobody is left to tell.
 
 func (c *Conn) closeWhenDropped() {
-	transport, counters := c.transport, c.counters()
+	transport, record := c.transport, c.record
 	c.cleanup = whenDropped(c, func() {
 		_ = transport.CloseWith(closing.Options{})
-		process.closed(counters)
+		process.remove(record)
 	})
 }
 
 func (e *Endpoint) closeWhenDropped() {
-	engine, counters := e.engine, e.counters()
+	engine, record := e.engine, e.record
 	e.cleanup = whenDropped(e, func() {
 		engine.AwaitUnused()
 		_ = engine.Close()
-		process.closed(counters)
+		process.remove(record)
 	})
 }
 
 func (c *PacketConn) closeWhenDropped() {
-	table, unbind := c.table, c.unbind
-	c.cleanup = whenDropped(c, func() { _ = table.Close(unbind) })
+	table, unbind, record := c.table, c.unbind, c.record
+	c.cleanup = whenDropped(c, func() {
+		_ = table.Close(unbind)
+		process.remove(record)
+	})
 }

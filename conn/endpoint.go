@@ -30,8 +30,8 @@ type Endpoint struct {
 	network string
 	config  EndpointConfig
 	cleanup runtime.Cleanup
-	// origin is set before the engine starts, and is read only after that.
-	origin origin
+	// record is filled in before the engine starts, and is read only after that.
+	record *record
 }
 
 // EndpointLimits say what an endpoint can do, which its device and the handshake
@@ -128,7 +128,7 @@ func (e *Endpoint) Abort() {
 // forget removes a closed endpoint from the process's open connections.
 func (e *Endpoint) forget() {
 	e.cleanup.Stop()
-	process.closed(e.counters())
+	process.remove(e.record)
 }
 
 // PrivateData returns what the peer sent in the handshake. On InfiniBand and
@@ -149,7 +149,5 @@ func (e *Endpoint) Info() Info {
 	if !e.engine.Started() {
 		return Info{}
 	}
-	info := e.origin.info(e.engine.Info())
-	info.Unapplied = append(info.Unapplied, e.config.unapplied(e.Limits())...)
-	return info
+	return e.record.origin.info(e.engine.Info())
 }

@@ -34,7 +34,7 @@ func (d *Dialer) DialEndpoint(ctx context.Context, network, address string, cfg 
 		return nil, d.failed(network, outcome, err)
 	}
 	e.start(dialOrigin(outcome), opener.reply.PrivateData, outcome.ServiceRate)
-	process.dialed(e, outcome.FellBack)
+	process.dialed(e.record)
 	d.Trace.connected(e.Info)
 	return e, nil
 }

@@ -23,6 +23,7 @@ type EndpointListener struct {
 	network  string
 	addr     net.Addr
 	requests *listen.EndpointListener
+	record   *record
 }
 
 // ListenEndpoint is [ListenConfig.Listen] for endpoints. Backlog bounds the
@@ -37,6 +38,8 @@ func (lc *ListenConfig) ListenEndpoint(ctx context.Context, network, address str
 		return nil, opError("listen", network, nil, tcpAddr(cfg.Addr), publicError(err))
 	}
 	l.addr = tcpAddr(l.requests.Addr())
+	l.record = &record{source: listenerSource{KindEndpointListener, l.requests}, local: l.addr}
+	process.add(l.record)
 	return l, nil
 }
 
@@ -74,6 +77,7 @@ func (l *EndpointListener) Bindings() []Attempt { return publicAttempts(l.reques
 // that it has returned, and their endpoints, are not affected. A second Close
 // fails, but it too returns only once the port is free.
 func (l *EndpointListener) Close() error {
+	defer process.remove(l.record)
 	return opError("close", l.network, nil, l.addr, l.requests.Close())
 }
 
@@ -127,8 +131,8 @@ func (r *EndpointRequest) Accept(ctx context.Context, cfg EndpointConfig) (*Endp
 		trace.AttemptFailed(dial.Attempt{Provider: r.request.Provider, Addr: remote, Err: err})
 		return nil, r.opError("accept", err)
 	}
-	e.start(origin{options: options}, r.request.Params().PrivateData, 0)
-	process.accepted(e)
+	e.start(dialOrigin(dial.Outcome{Options: options}), r.request.Params().PrivateData, 0)
+	process.add(e.record)
 	trace.hooks.connected(e.Info)
 	return e, nil
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint"
@@ -141,6 +142,7 @@ func newEndpoint(network string, qp verbs.QP, cfg EndpointConfig) *Endpoint {
 		engineConfig.Domain = cfg.Domain.memory.Domain()
 	}
 	e.engine = endpoint.New(qp, engineConfig)
+	e.record = &record{source: endpointSource{e.engine}}
 	e.closeWhenDropped()
 	return e
 }
@@ -170,11 +172,16 @@ func (e *Endpoint) prepare(trace verbs.Trace, limit int) (p verbs.Params, err er
 
 // start allows all kinds of work, once the handshake is over.
 func (e *Endpoint) start(o origin, peerData []byte, rate qos.Rate) {
-	e.origin = o
-	info := e.engine.Info()
+	info, limits := e.engine.Info(), e.Limits()
+	// The handshake has settled these, but the engine has them only once it has started.
+	limits.InitiatorDepth, limits.ResponderDepth = info.InitiatorDepth, info.ResponderDepth
+	o.unapplied = slices.Concat(o.unapplied, e.config.unapplied(limits))
+	rec := e.record
+	rec.origin, rec.provider = o, info.Path.Provider
+	rec.local, rec.remote = tcpAddr(info.Local), tcpAddr(info.Remote)
 	e.engine.Start(endpoint.Connection{
-		Local:          tcpAddr(info.Local),
-		Remote:         tcpAddr(info.Remote),
+		Local:          rec.local,
+		Remote:         rec.remote,
 		PrivateData:    peerData,
 		FailureTimeout: o.options.Timeout(),
 		BytesPerSecond: bytesPerSecond(rate),

@@ -66,24 +66,27 @@ type Info struct {
 
 // An origin holds the parts of Info that are known from how a connection was opened.
 type origin struct {
-	options    verbs.Options
-	others     []dial.Attempt
-	remembered bool
-	fellBack   bool
-	upgraded   bool
-	unapplied  []string
+	options     verbs.Options
+	others      []dial.Attempt
+	remembered  bool
+	fellBack    bool
+	upgraded    bool
+	notUpgraded bool
+	unapplied   []string
 }
 
 func dialOrigin(o dial.Outcome) origin {
 	if o.NotUpgraded != "" {
 		o.Unapplied = append(slices.Clip(o.Unapplied), "Upgrade: "+o.NotUpgraded)
 	}
+	o.Options.Trace = nil // the application's hooks may refer to the connection, which a record must not
 	return origin{
-		options:    o.Options,
-		others:     o.Others,
-		remembered: o.Remembered,
-		fellBack:   o.FellBack,
-		unapplied:  o.Unapplied,
+		options:     o.Options,
+		others:      o.Others,
+		remembered:  o.Remembered,
+		fellBack:    o.FellBack,
+		notUpgraded: o.NotUpgraded != "",
+		unapplied:   o.Unapplied,
 	}
 }
 

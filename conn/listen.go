@@ -99,7 +99,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	wrap := func(opened dial.Conn, outcome dial.Outcome) *Conn {
 		c := newConn(network, opened, outcome)
 		trace.connected(c.Info)
-		process.accepted(c)
+		process.add(c.record)
 		return c
 	}
 	var streams *listen.StreamListener[*Conn]
@@ -110,7 +110,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	if err != nil {
 		return nil, opError("listen", network, nil, tcpAddr(cfg.Addr), publicError(err))
 	}
-	return &Listener{streams: streams, network: network, addr: tcpAddr(streams.Addr())}, nil
+	return newListener(network, streams, tcpAddr(streams.Addr())), nil
 }
 
 // resolve checks lc's settings, chooses the providers and looks up address.
@@ -172,6 +172,6 @@ func (lc *ListenConfig) options() verbs.Options {
 type listenTracer struct{ tracer }
 
 func (t listenTracer) AttemptFailed(a dial.Attempt) {
-	process.count(func(s *ProcessStats) { s.FailedAccepts++ })
-	t.tracer.AttemptFailed(a)
+	process.count(a.Provider, func(s *counts) { s.FailedAccepts++ })
+	t.hooks.attemptFailed(a)
 }

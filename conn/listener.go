@@ -15,6 +15,14 @@ type Listener struct {
 	streams *listen.StreamListener[*Conn]
 	network string
 	addr    net.Addr
+	record  *record
+}
+
+// newListener wraps streams, and adds it to the process's sockets.
+func newListener(network string, streams *listen.StreamListener[*Conn], addr net.Addr) *Listener {
+	rec := &record{source: listenerSource{KindListener, streams}, local: addr}
+	process.add(rec)
+	return &Listener{streams: streams, network: network, addr: addr, record: rec}
 }
 
 // Accept waits for the next connection, a [*Conn].
@@ -43,7 +51,10 @@ func (l *Listener) Bindings() []Attempt { return publicAttempts(l.streams.Bindin
 // Accepted connections stay open, but can no longer replace a path that they lose:
 // see [Listener.Graceful]. A second Close fails, but it too returns only once the
 // port is free.
-func (l *Listener) Close() error { return l.opError("close", l.streams.Close()) }
+func (l *Listener) Close() error {
+	defer process.remove(l.record)
+	return l.opError("close", l.streams.Close())
+}
 
 // Graceful returns l for a server that closes its listener when a graceful shutdown
 // begins, as [net/http.Server.Shutdown] does.

@@ -36,6 +36,7 @@ type PacketConn struct {
 	bindings func() []Attempt
 	unbind   func() // closes the table's sockets
 	cleanup  runtime.Cleanup
+	record   *record
 }
 
 // A PacketAddr is the address of a [PacketConn]'s peer. It can be passed to
@@ -239,5 +240,6 @@ func (c *PacketConn) checkOpen() error {
 // A second Close fails, but it too returns only once the port is free.
 func (c *PacketConn) Close() error {
 	c.cleanup.Stop()
+	defer process.remove(c.record)
 	return opError("close", c.network, c.local, c.remote, c.table.Close(c.unbind))
 }

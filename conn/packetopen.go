@@ -130,8 +130,20 @@ func (lc *ListenConfig) ListenPacket(ctx context.Context, network, address strin
 		bindings: func() []Attempt { return publicAttempts(binder.Bindings()) },
 		unbind:   binder.Close,
 	}
-	c.closeWhenDropped()
+	c.start()
 	return c, nil
+}
+
+// start adds c to the process's sockets, and has it closed if it is dropped.
+func (c *PacketConn) start() {
+	c.record = &record{
+		source: packetSource{c.table, c.bindings},
+		local:  c.local,
+		remote: c.remote,
+		dialed: c.remote != nil,
+	}
+	process.add(c.record)
+	c.closeWhenDropped()
 }
 
 // listenPacketError wraps err, and suggests software RoCE if that would have helped.
@@ -215,9 +227,9 @@ func dialPacket(ctx context.Context, cfg datagram.Config, p verbs.Provider, path
 	}
 	remote := datagram.At(path.Remote)
 	if _, err := table.Resolve(ctx, &remote); err != nil {
-		c.Close()
+		_ = table.Close(c.unbind) // nothing has been written
 		return nil, verbs.AtStage(StageConnect, err)
 	}
-	c.closeWhenDropped()
+	c.start()
 	return c, nil
 }

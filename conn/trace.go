@@ -1,6 +1,8 @@
 package conn
 
 import (
+	"context"
+	"errors"
 	"net/netip"
 	"time"
 
@@ -66,6 +68,13 @@ func (t *Trace) connected(info func() Info) {
 	}
 }
 
+// attemptFailed calls the AttemptFailed hook, if there is one.
+func (t *Trace) attemptFailed(a dial.Attempt) {
+	if t != nil && t.AttemptFailed != nil {
+		t.AttemptFailed(Attempt(a))
+	}
+}
+
 // A tracer implements dial.Tracer and listen.Tracer with a Trace, which may be nil.
 type tracer struct{ hooks *Trace }
 
@@ -88,18 +97,20 @@ func (t tracer) Stages(p provider.Provider, remote netip.AddrPort) verbs.Trace {
 	}
 }
 
-// Retry also counts the retry in ProcessStats.
+// Retry also counts the retry.
 func (t tracer) Retry(failed dial.Attempt, delay time.Duration) {
-	process.count(func(s *ProcessStats) { s.Retries++ })
+	process.count(failed.Provider, func(s *counts) { s.Retries++ })
 	if t.hooks != nil && t.hooks.Retry != nil {
 		t.hooks.Retry(Attempt(failed), delay)
 	}
 }
 
+// AttemptFailed also counts the attempt, if it shows a failure of its provider.
 func (t tracer) AttemptFailed(a dial.Attempt) {
-	if t.hooks != nil && t.hooks.AttemptFailed != nil {
-		t.hooks.AttemptFailed(Attempt(a))
+	if a.WasMade() && !errors.Is(a.Err, context.Canceled) {
+		process.count(a.Provider, func(s *counts) { s.failedAttempts++ })
 	}
+	t.hooks.attemptFailed(a)
 }
 
 func (t tracer) Bound(a dial.Attempt) {

@@ -35,6 +35,9 @@ func (a Attempt) String() string {
 	return name + ": " + a.Err.Error()
 }
 
+// WasMade is false if the attempt was skipped, or its provider had no device for it.
+func (a Attempt) WasMade() bool { return rankOf(a.Err) != rankNoDevice }
+
 // An AttemptsError lists attempts that all failed. It is always returned unwrapped,
 // so that package conn can replace it with its public type of the same name.
 type AttemptsError []Attempt
