@@ -188,7 +188,7 @@ linters:
         conn:
           list-mode: lax
           files:
-            - "${base-path}/conn/**"
+            - "${base-path}/conn/*.go"
             - "!$test"
           deny:
             - pkg: github.com/rdmaconn/rdmaconn
@@ -201,6 +201,19 @@ linters:
             - github.com/rdmaconn/rdmaconn/internal/base
             - github.com/rdmaconn/rdmaconn/provider
             - github.com/rdmaconn/rdmaconn/qos
+        # The debug page shows what conn lists.
+        debugpage:
+          list-mode: lax
+          files:
+            - "${base-path}/conn/debugpage/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
+          allow:
+            - github.com/rdmaconn/rdmaconn/conn$
+            - github.com/rdmaconn/rdmaconn/internal/verbs$
+            - github.com/rdmaconn/rdmaconn/provider$
         # Choosing paths is built on conn.
         pathsel:
           list-mode: lax

@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"errors"
 	"slices"
 	"time"
 
@@ -62,6 +63,21 @@ type Info struct {
 	SuggestedAckTimeout time.Duration
 	// Unapplied has a sentence for each setting that is not in force.
 	Unapplied []string
+}
+
+func (info Info) isPlain() bool { return info.Backend == provider.Kernel }
+
+// fallback returns the attempts that explain why the connection is plain, or has fallen
+// back to software. It leaves out the providers that have no device.
+func (info Info) fallback() (reasons []Attempt) {
+	for _, a := range info.Others {
+		hasDevice := !errors.Is(a.Err, ErrNoDevice) || errors.Is(a.Err, verbs.ErrUnusable)
+		wasBetter := info.isPlain() || (info.FellBack && a.Provider.Backend() == provider.Adapter)
+		if hasDevice && wasBetter {
+			reasons = append(reasons, a)
+		}
+	}
+	return reasons
 }
 
 // An origin holds the parts of Info that are known from how a connection was opened.

@@ -8,13 +8,12 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/listen"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
-	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 // SlogTrace returns a Trace that logs to l. It logs stages, and providers that have
 // no device, at the level Debug. It logs connections, retries and failed attempts
 // at Info, and events that degrade a listener or a connection at Warn. A fallback to
-// software is one of those.
+// software is one of those. A connection has the attribute "plain" or "upgraded" if it is so.
 func SlogTrace(l *slog.Logger) *Trace {
 	log := func(level slog.Level, msg string, err error, attrs ...slog.Attr) {
 		if err != nil {
@@ -38,17 +37,7 @@ func SlogTrace(l *slog.Logger) *Trace {
 			log(level, "rdma attempt failed", a.Err, a.attrs()...)
 		},
 		Connected: func(info Info) {
-			attrs := []slog.Attr{
-				slog.String("path", info.Path.String()),
-				slog.Duration("detection", info.DetectionTime),
-			}
-			if len(info.Unapplied) > 0 {
-				attrs = append(attrs, slog.Any("unapplied", info.Unapplied))
-			}
-			if info.FellBack {
-				attrs = append(attrs, slog.Any("fallback", adapterFailures(info.Others)))
-			}
-			log(warnIf(info.FellBack || len(info.Unapplied) > 0), "rdma connected", nil, attrs...)
+			log(warnIf(info.FellBack || len(info.Unapplied) > 0), "rdma connected", nil, info.attrs()...)
 		},
 		Bound: func(a Attempt) {
 			if a.Err == nil {
@@ -67,15 +56,25 @@ func SlogTrace(l *slog.Logger) *Trace {
 	}
 }
 
-// adapterFailures describes the attempts on adapters that have a device.
-func adapterFailures(attempts []Attempt) (failures []string) {
-	for _, a := range attempts {
-		hasDevice := !errors.Is(a.Err, ErrNoDevice) || errors.Is(a.Err, verbs.ErrUnusable)
-		if a.Provider.Backend() == provider.Adapter && hasDevice {
-			failures = append(failures, a.String())
-		}
+func (info Info) attrs() []slog.Attr {
+	attrs := []slog.Attr{slog.String("path", info.Path.String()), slog.Duration("detection", info.DetectionTime)}
+	if info.isPlain() {
+		attrs = append(attrs, slog.Bool("plain", true))
 	}
-	return failures
+	if info.Upgraded {
+		attrs = append(attrs, slog.Bool("upgraded", true))
+	}
+	if len(info.Unapplied) > 0 {
+		attrs = append(attrs, slog.Any("unapplied", info.Unapplied))
+	}
+	var reasons []string
+	for _, a := range info.fallback() {
+		reasons = append(reasons, a.String())
+	}
+	if info.FellBack || len(reasons) > 0 {
+		attrs = append(attrs, slog.Any("fallback", reasons))
+	}
+	return attrs
 }
 
 func warnIf(degraded bool) slog.Level {

@@ -25,9 +25,11 @@ type Socket struct {
 	// Err is the cause of SocketFailed.
 	Err error
 
-	// Info is that of a stream or an endpoint. It has the provider and the device, and
-	// says why the connection fell back or was not upgraded.
+	// Info is that of a stream or an endpoint. It has the provider and the device.
 	Info Info
+	// Fallback holds those of Info.Others that explain why the connection is plain, or
+	// has fallen back to software.
+	Fallback []Attempt
 	// Unread counts the bytes that have arrived at a stream or an endpoint, and have not
 	// been read. Unacked counts those that have been written or sent, and are not known
 	// to have reached the peer.

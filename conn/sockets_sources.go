@@ -34,6 +34,7 @@ func (c streamSource) info(o *origin) Info {
 func (c streamSource) describe(s *Socket, o *origin) {
 	s.setSnapshot(c.transport.Snapshot())
 	s.Info = c.info(o)
+	s.Fallback = s.Info.fallback()
 	s.Stats = Stats(c.transport.Stats())
 }
 
@@ -78,6 +79,7 @@ func (endpointSource) kind() SocketKind { return KindEndpoint }
 func (e endpointSource) describe(s *Socket, o *origin) {
 	s.setSnapshot(e.engine.Snapshot())
 	s.Info = o.info(e.engine.Info())
+	s.Fallback = s.Info.fallback()
 	s.EndpointStats = EndpointStats(e.engine.Stats())
 }
 
