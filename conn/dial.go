@@ -60,7 +60,14 @@ type Dialer struct {
 	// ControlContext, if not nil, replaces Control. ctx has the values of the dial's context.
 	ControlContext func(ctx context.Context, network, address string, c syscall.RawConn) error
 
-	// PlainTCP lets a stream fall back to plain TCP if the server speaks no RDMA.
+	// PlainTCP lets a stream fall back to plain TCP if the server speaks no RDMA, and makes
+	// "tcp" a name for the network "rdma". The first dial sends such a server a handshake
+	// that it does not understand, and then opens a new connection, which carries only the
+	// caller's bytes. Later dials remember the server, and notice within a minute if it
+	// has been upgraded.
+	//
+	// Plain TCP ranks below software iWARP, so it is not used if the network, Backend or
+	// Providers rules that out. Nor is it used with Paths, or for endpoints and datagrams.
 	PlainTCP bool
 	// Upgrade lets a stream that has reached a listener over TCP, as through NAT or a
 	// proxy, move to the adapters at the addresses that the listener offers. The

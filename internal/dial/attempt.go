@@ -31,6 +31,7 @@ type attempt struct {
 	// checking means that the host checks have begun. It belongs to the goroutine
 	// that decides about the attempt.
 	checking bool
+	hangUps  int // the tries that were closed unanswered, if the dial may fall back to plain TCP
 }
 
 // newAttempt returns an attempt that signals changed, if not nil, as it progresses.
@@ -83,7 +84,10 @@ func tryCandidate[T any](d *dialer, a *attempt, open OpenFunc[T]) (T, error) {
 			return err
 		}
 		defer func() { turn.Leave(err) }() // open may run the caller's code, which may panic
-		conn, err = open(a.ctx, a.provider, path, a.options(d, path))
+		err = d.watchForPlain(a, func() (err error) {
+			conn, err = open(a.ctx, a.provider, path, a.options(d, path))
+			return err
+		})
 		if err == nil || isRejectionByHost(err) {
 			recentAnswers.Put(routeOf(a.provider, path), struct{}{})
 		}
@@ -145,7 +149,7 @@ func (a *attempt) options(d *dialer, path provider.Path) verbs.Options {
 	options.Trace = p.followStages(d.Tracer.Stages(a.provider, a.remote))
 	options.PortOpen = func() {
 		recentAnswers.Put(route, struct{}{})
-		p.madeContact(portOpen)
+		p.portOpened()
 	}
 	return options
 }
@@ -167,10 +171,10 @@ func (a *attempt) noteRetry(err error) {
 }
 
 // interruption returns the error that says why ctx has ended: a connectTimeoutError,
-// or else a *ContextError.
+// a *plainServerError, or else a *ContextError.
 func interruption(ctx context.Context) error {
 	switch cause := context.Cause(ctx); cause.(type) { //nolint:errorlint // the caller's cause may wrap anything
-	case connectTimeoutError, *ContextError:
+	case connectTimeoutError, *plainServerError, *ContextError:
 		return cause
 	}
 	return &ContextError{Err: ctx.Err()}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -93,22 +94,33 @@ func (d *dialer) listCandidates(ctx context.Context) error {
 
 // listRouted makes a candidate of each pair of a provider and a peer's address.
 func (d *dialer) listRouted(ctx context.Context, providers []verbs.Provider, trace verbs.Trace) error {
-	remotes, err := lookupRemote(ctx, d.Resolver, trace, d.Family(), d.Address)
+	remotes, err := d.reachableRemotes(ctx, trace)
 	if err != nil {
 		return err
 	}
 	for _, p := range providers {
 		for _, remote := range remotes {
-			if CanReach(d.Source, remote.Addr()) {
-				d.candidates = append(d.candidates, candidate{provider: p, remote: remote})
-			}
+			d.candidates = append(d.candidates, candidate{provider: p, remote: remote})
 		}
-	}
-	if len(d.candidates) == 0 {
-		return fmt.Errorf("%q has no address of the same family as Source %v", d.Address, d.Source)
 	}
 	d.orderCandidates()
 	return nil
+}
+
+// reachableRemotes returns the peer's addresses that suit the source. There is at least one.
+func (c *Config) reachableRemotes(ctx context.Context, trace verbs.Trace) ([]netip.AddrPort, error) {
+	if c.remotes != nil {
+		return c.remotes, nil
+	}
+	remotes, err := lookupRemote(ctx, c.Resolver, trace, c.Family(), c.Address)
+	if err != nil {
+		return nil, err
+	}
+	remotes = slices.DeleteFunc(remotes, func(remote netip.AddrPort) bool { return !CanReach(c.Source, remote.Addr()) })
+	if len(remotes) == 0 {
+		return nil, fmt.Errorf("%q has no address of the same family as Source %v", c.Address, c.Source)
+	}
+	return remotes, nil
 }
 
 // listPlanned makes a candidate of each path that d.Paths chooses.

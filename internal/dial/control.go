@@ -20,8 +20,8 @@ func (d *dialer) askControl(a *attempt) error {
 
 // valuesForControl returns a context for the attempts that may outlive the dial. It never
 // ends. It keeps ctx's values only if there is a Control, which may decide by them.
-func (d *dialer) valuesForControl(ctx context.Context) context.Context {
-	if d.Options.Control == nil {
+func (c *Config) valuesForControl(ctx context.Context) context.Context {
+	if c.Options.Control == nil {
 		return context.Background()
 	}
 	return context.WithoutCancel(ctx)

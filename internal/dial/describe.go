@@ -50,6 +50,21 @@ func (e AttemptsError) Error() string {
 	return abridge(texts, maxCauses, "; ")
 }
 
+// withNote adds a remark to the text of a dial's error. err may be nil.
+func withNote(err error, note string) error {
+	const format = "%w (%s)"
+	switch err := err.(type) { //nolint:errorlint // these two are never wrapped, and have to stay so
+	case nil, *ContextError:
+		return err
+	case AttemptsError:
+		told := err.worthMentioning()[0]
+		i := slices.IndexFunc(err, func(a Attempt) bool { return a.Provider == told.Provider && a.Addr == told.Addr })
+		err[i].Err = fmt.Errorf(format, told.Err, note)
+		return err
+	}
+	return fmt.Errorf(format, err, note)
+}
+
 // worthMentioning returns the attempts that the text covers, by falling rank.
 func (e AttemptsError) worthMentioning() []Attempt {
 	attempts := slices.Clone(e)

@@ -47,6 +47,12 @@ type Config struct {
 	// uncommitted. claim, if not nil, makes it the second.
 	asks  *upgrade.Request
 	claim *claim
+
+	// These are set if the dial may fall back to plain TCP. remotes are Address's, and waited
+	// is the part of the failure timeout that has been used.
+	remotes []netip.AddrPort
+	waited  time.Duration
+	search  *search
 }
 
 // A Tracer is told what happens during a dial. It is called from many goroutines,
@@ -96,6 +102,15 @@ type Conn struct {
 
 // Stream opens a byte stream, over several paths if the path plan asks for that.
 func Stream(ctx context.Context, cfg Config) (Conn, Outcome, error) {
+	if cfg.PlainTCP {
+		return streamOrPlain(ctx, cfg)
+	}
+	conn, outcome, err := rdmaStream(ctx, cfg)
+	return conn, outcome, suggestPlainTCP(err)
+}
+
+// rdmaStream is Stream with no fallback to plain TCP.
+func rdmaStream(ctx context.Context, cfg Config) (Conn, Outcome, error) {
 	if cfg.Upgrade {
 		return upgradeStream(ctx, cfg)
 	}

@@ -29,6 +29,8 @@
 //   - multipath.go opens a stream over several paths, and redial.go replaces the
 //     paths that it loses.
 //   - upgrade.go opens the first connection of an upgrade, and claim.go the second.
+//   - plain.go falls back to plain TCP, on the evidence that plainsearch.go finds and
+//     plainserver.go remembers.
 //   - errors.go ranks the failures, and describe.go words them.
 //   - labels.go finds the kinds of failure domain, and the interfaces in labels, that name nothing.
 //
@@ -37,6 +39,8 @@
 // A race starts one goroutine for each candidate that it tries. InTurn makes its
 // attempts on the calling goroutine, and starts one that decides when to give each up.
 // Host checks have one goroutine, and one for each check. They all end with the attempt.
+// A dial that may fall back to plain TCP has one more for each iWARP handshake in progress.
+// A port check and a recheck have one each, which can outlive the dial by a failure timeout.
 // The first connection of an upgrade has one that waits for the listener to drop it.
 //
 // Only the calling goroutine changes the list of candidates. When a race ends it cancels
@@ -44,6 +48,7 @@
 // aborts its own connection. An adapter's attempt that software has outrun is not
 // cancelled, so that its result can correct what is remembered.
 //
+// server.mu is held while the cache of servers is locked, and while searches are cancelled.
 // connectTimeout.mu is held while progress.mu or the gate's lock is taken. Those two, the
 // locks of the process-wide caches, and redialer.mu, which guards the paths of one
 // multipath connection, are never held while another is taken.

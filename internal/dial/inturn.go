@@ -17,7 +17,7 @@ type finalError struct{ error }
 // tryInTurn tries the candidates one at a time, on the calling goroutine. A rejection by
 // the peer's application is final.
 func tryInTurn[T any](ctx context.Context, d *dialer, open OpenFunc[T]) (T, error) {
-	ctx, timeout := withConnectTimeout(ctx, d.Options.Timeout())
+	ctx, timeout := withConnectTimeout(ctx, d.Options.Timeout()-d.waited)
 	defer timeout.stop()
 	for i := 0; i < len(d.candidates) && ctx.Err() == nil; i++ {
 		c := &d.candidates[i]

@@ -41,6 +41,8 @@ type status struct {
 	admitted time.Time
 	// sent is when its first request went to the peer.
 	sent time.Time
+	// roundTrip is how long the port then took to open, or zero.
+	roundTrip time.Duration
 	// failing is when there came to be evidence that it will not connect: the host
 	// ignored every check, or there were too many protocol errors.
 	failing        time.Time
@@ -81,6 +83,15 @@ func (p *progress) update(change func(*status)) {
 
 func (p *progress) madeContact(c contact) {
 	p.update(func(s *status) { s.contact = max(s.contact, c) })
+}
+
+func (p *progress) portOpened() {
+	p.update(func(s *status) {
+		s.contact = max(s.contact, portOpen)
+		if s.roundTrip == 0 {
+			s.roundTrip = time.Since(s.sent)
+		}
+	})
 }
 
 // followStages returns a Trace that keeps the phase up to date, and then calls next,

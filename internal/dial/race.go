@@ -27,7 +27,7 @@ func race[T any](ctx context.Context, d *dialer, open OpenFunc[T], discard func(
 	if deadline, ok := ctx.Deadline(); ok {
 		r.callerDeadline = deadline
 	}
-	ctx, r.timeout = withConnectTimeout(ctx, d.Options.Timeout())
+	ctx, r.timeout = withConnectTimeout(ctx, d.Options.Timeout()-d.waited)
 	defer r.timeout.stop()
 	defer close(r.over)
 

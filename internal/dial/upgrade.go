@@ -102,15 +102,7 @@ func noteOnFailure(err, why error) error {
 	if errors.Is(why, errNoAdapters) || errors.Is(why, errNotOverTCP) {
 		return err
 	}
-	const format = "%w (and no upgrade: %v)"
-	attempts, ok := err.(AttemptsError) //nolint:errorlint // it is never wrapped, and has to stay so
-	if !ok {
-		return fmt.Errorf(format, err, why)
-	}
-	told := attempts.worthMentioning()[0]
-	i := slices.IndexFunc(attempts, func(a Attempt) bool { return a.Provider == told.Provider && a.Addr == told.Addr })
-	attempts[i].Err = fmt.Errorf(format, told.Err, why)
-	return attempts
+	return withNote(err, "and no upgrade: "+why.Error())
 }
 
 // An upgrader holds a first connection that has not been committed.
@@ -132,18 +124,18 @@ func (u *upgrader) finish(ctx context.Context) (Conn, Outcome, error) {
 	}
 	second, outcome, why := u.claim(ctx)
 	if why == nil {
-		u.endFirst()
+		dropUncommitted(u.first, u.Options.Timeout())
 		left := Attempt{Provider: p, Addr: u.info.Remote, Err: errMoved}
 		outcome.Others = slices.Concat(outcome.Others, u.outcome.Others, []Attempt{left})
 		second.Local, second.Remote = u.info.Local, u.info.Remote
 		return second, outcome, nil
 	}
 	if ctx.Err() != nil {
-		u.endFirst()
+		dropUncommitted(u.first, u.Options.Timeout())
 		return Conn{}, u.outcome, &ContextError{Err: ctx.Err()}
 	}
 	if u.Paths != nil || !u.Admits(p) || u.offer.MustMove {
-		u.endFirst()
+		dropUncommitted(u.first, u.Options.Timeout())
 		return streamWithoutUpgrade(ctx, u.Config, why)
 	}
 	if err := u.first.Commit(); err != nil {
@@ -234,15 +226,14 @@ func (u *upgrader) addressesToFollow() ([]upgrade.Address, error) {
 	return allowed, nil
 }
 
-// endFirst lets the listener drop the first connection, and frees this end once it has.
+// dropUncommitted lets the listener drop a racing stream, and frees this end once it has.
 // A reset so soon after the handshake could crash a listener's siw.
-func (u *upgrader) endFirst() {
-	first, deadline := u.first, time.Now().Add(u.Options.Timeout())
+func dropUncommitted(s *stream.Conn, timeout time.Duration) {
 	// Any error means that the connection has ended already.
-	_ = first.CloseWrite()
-	_ = first.SetReadDeadline(deadline)
+	_ = s.CloseWrite()
+	_ = s.SetReadDeadline(time.Now().Add(timeout))
 	go func() {
-		defer first.Abort()
-		_, _ = first.Read(make([]byte, 1))
+		defer s.Abort()
+		_, _ = s.Read(make([]byte, 1))
 	}()
 }

@@ -28,6 +28,9 @@ type Options struct {
 	// PortOpen, if not nil, is called during Connect if the back end learns that
 	// the peer's port is open before the listener answers, as TCP's handshake shows.
 	PortOpen func()
+	// MayBePlain tells a TCPProvider that the server may speak no RDMA. Connect then adds a
+	// line end to the private data, so that a server which reads lines answers at once.
+	MayBePlain bool
 }
 
 // Timeout returns the failure timeout in force.

@@ -73,6 +73,9 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 	connected := time.Now()
 	q.handshakeStep = "the MPA Request"
 	req := q.provider.config.newRequest(p)
+	if q.options.MayBePlain {
+		endLine(&req)
+	}
 	// The socket is empty, so the write does not block.
 	if _, err := c.Write(req.Append(nil)); err != nil {
 		c.Close()
@@ -98,6 +101,10 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 	case errors.Is(err, mpa.ErrMalformed):
 		n.useCRC = req.CRC
 		fault = notAReply(received.Bytes(), err)
+		if q.options.MayBePlain && isOtherProtocol(received.Bytes()) {
+			conn.Close() // a Terminate would only be more for that server to misread
+			return verbs.Params{}, verbs.OtherProtocol(fault)
+		}
 	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
 		closeAfterReply(conn, &received, connected.Add(min(q.options.Timeout()/2, maxAbandonedWait)))
 		return verbs.Params{}, err
@@ -111,7 +118,7 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 	if fault != nil {
 		// If the Terminate is lost, the peer still sees the connection close.
 		_ = sendAndClose(conn, fault.fpdu(n.useCRC), terminateWait)
-		return verbs.Params{}, fault
+		return verbs.Params{}, markOtherProtocol(fault, received.Bytes())
 	}
 	err = q.open(conn, n, func() { q.sendReadyToReceive(reply) })
 	return paramsOf(reply), err
@@ -239,7 +246,9 @@ func (noReplyError) Error() string {
 		"speak only MPA revision 1, or not speak iWARP"
 }
 
-func (noReplyError) Unwrap() []error { return []error{verbs.ErrDisconnected, syscall.ECONNREFUSED} }
+func (noReplyError) Unwrap() []error {
+	return []error{verbs.ErrDisconnected, syscall.ECONNREFUSED, verbs.ErrHungUp}
+}
 
 // replyError translates a failure of the socket before the Reply has arrived.
 func replyError(err error) error {

@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 // The functions in this file translate the system's errors. Where one number has several
@@ -44,8 +45,8 @@ func describeMissing(addr netip.Addr) string {
 }
 
 // dialError translates a failure to open the TCP connection. err may be nil.
-func (q activeQP) dialError(err error) error {
-	local, remote := q.path.Local, q.path.Remote
+func dialError(path provider.Path, err error) error {
+	local, remote := path.Local, path.Remote
 	binding, connecting := isFromSyscall(err, "bind"), isFromSyscall(err, "connect")
 	switch {
 	case err == nil:

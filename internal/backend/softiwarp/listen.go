@@ -228,6 +228,7 @@ func (l *listener) readRequest(r *request, entry *list.Element) {
 	}
 	// A peer that connects and leaves without a word is only checking the port.
 	checkedPort := received.Len() == 0 && (errors.Is(err, io.EOF) || isReset(err))
+	checkedPort = checkedPort || isPortCheck(r.handshake)
 	if !stopping && !checkedPort {
 		l.reportDropped(r, r.explainBadRequest(err, received.Bytes()))
 	}

@@ -56,7 +56,7 @@ func (q activeQP) dialListener(ctx context.Context) (*net.TCPConn, error) {
 	mapper := q.provider.config.mapperFor(remote.Addr())
 	if mapper == nil {
 		c, err := q.dialTCP(ctx, 0, remote.Port())
-		return c, q.dialError(err)
+		return c, dialError(q.path, err)
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -91,11 +91,11 @@ func (q activeQP) dialListener(ctx context.Context) (*net.TCPConn, error) {
 	case err == nil:
 		return c, nil
 	case verbs.IsControlError(err):
-		return nil, q.dialError(err)
+		return nil, dialError(q.path, err)
 	case refused && !asked:
 		ask()
 	case !refused && (!asked || plainCtx.Err() == nil):
-		return nil, q.dialError(err)
+		return nil, dialError(q.path, err)
 	}
 	found := <-answer
 	if found.err == nil {
@@ -104,7 +104,7 @@ func (q activeQP) dialListener(ctx context.Context) (*net.TCPConn, error) {
 	if verbs.DescriptorShortage(found.err) != nil {
 		return nil, fmt.Errorf("cannot ask the peer's port mapper: %w", verbs.ExplainShortage(stripOp(found.err)))
 	}
-	return nil, q.dialError(err)
+	return nil, dialError(q.path, err)
 }
 
 // dialMapped connects to the port that the peer's mapper has named.
@@ -115,7 +115,8 @@ func (q activeQP) dialMapped(ctx context.Context, m portmap.Mapping) (*net.TCPCo
 		c, err = q.dialTCP(ctx, 0, m.Port) // TCP already uses that source port
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%w, on port %d, which the peer's port mapper gave", q.dialError(err), m.Port)
+		return nil, fmt.Errorf("%w, on port %d, which the peer's port mapper gave",
+			dialError(q.path, err), m.Port)
 	}
 	return c, nil
 }

@@ -1,0 +1,152 @@
+package softiwarp
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/wire/mpa"
+	"github.com/rdmaconn/rdmaconn/provider"
+)
+
+// This file has what a dial needs if its server may speak no RDMA.
+
+var _ verbs.TCPProvider = Provider{}
+
+// portCheck is the Request that CheckPort sends. It asks for markers, so this package and
+// siw reject it without involving an application.
+//
+// The length of its private data is written as the bytes 1 and '\n'. The header is then a
+// line of text with no zero byte, which matters because Redis looks for the end of a line
+// only up to the first zero. The data is spaces, so that it is no command in any protocol.
+var portCheck = mpa.Handshake{
+	Markers:     true,
+	CRC:         true,
+	Revision:    1,
+	PrivateData: bytes.Repeat([]byte{' '}, 1<<8|'\n'),
+}
+
+// isPortCheck reports whether req is from CheckPort.
+func isPortCheck(req mpa.Handshake) bool {
+	return req.Markers && bytes.Equal(req.PrivateData, portCheck.PrivateData)
+}
+
+// endLine makes req end a line of text, so that a server which reads lines answers it at
+// once. It adds nothing if a byte of req ends one by chance, since what follows that byte
+// would become a second line.
+func endLine(req *mpa.Handshake) {
+	const lineEnd = "\r\n"
+	if len(req.PrivateData)+len(lineEnd) <= maxPrivateData && !slices.Contains(req.Append(nil), '\n') {
+		req.PrivateData = append(slices.Clip(req.PrivateData), lineEnd...)
+	}
+}
+
+// DialPlain implements verbs.TCPProvider.
+func (Provider) DialPlain(ctx context.Context, q verbs.Query, o verbs.Options) (net.Conn, error) {
+	c, err := dialPlain(ctx, q, o)
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func dialPlain(ctx context.Context, q verbs.Query, o verbs.Options) (*net.TCPConn, error) {
+	d := net.Dialer{KeepAlive: -1}
+	d.ControlContext = func(ctx context.Context, network, address string, raw syscall.RawConn) error {
+		err := withFD(raw, func(fd uintptr) error {
+			deferPortChoice(fd)
+			return applyClass(fd, q.Remote.Addr().Is6(), o.Class)
+		})
+		if err != nil {
+			return err
+		}
+		return o.Control.Apply(ctx, network, address, raw)
+	}
+	local := netip.AddrPortFrom(netinfo.NumberZone(q.Local), 0)
+	remote := netip.AddrPortFrom(netinfo.NumberZone(q.Remote.Addr()), q.Remote.Port())
+	c, err := d.DialTCP(ctx, "tcp", local, remote)
+	if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, context.DeadlineExceeded) {
+		if deadline, ok := ctx.Deadline(); ok && !deadline.After(time.Now()) {
+			<-ctx.Done() // net.Dialer's own timer may fire just before the context's
+		}
+	}
+	if err != nil && ctx.Err() != nil {
+		return nil, ctx.Err()
+	}
+	return c, dialError(provider.Path{Local: q.Local, Remote: q.Remote}, err)
+}
+
+// CheckPort implements verbs.TCPProvider.
+func (Provider) CheckPort(ctx context.Context, q verbs.Query, o verbs.Options) error {
+	c, err := dialPlain(ctx, q, o)
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	// The socket is empty, so the write does not block.
+	if _, err := c.Write(portCheck.Append(nil)); err != nil {
+		return replyError(err)
+	}
+	began, distance := time.Now(), 2*roundTripOf(c)
+	// A server that waits for the rest of a message gives up when the stream ends. That
+	// comes late, because siw stops listening if a connection ends before it has accepted it.
+	halfClose := time.AfterFunc(o.Timeout()/20+distance, func() {
+		_ = c.CloseWrite() // if this fails, so does the read
+	})
+	defer halfClose.Stop()
+
+	var received bytes.Buffer
+	_, err = readHandshake(io.TeeReader(checkReader{c, began.Add(o.Timeout()/5 + 2*distance)}, &received), true)
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, mpa.ErrMalformed):
+		return markOtherProtocol(notAReply(received.Bytes(), err), received.Bytes())
+	case errors.Is(err, os.ErrDeadlineExceeded) && received.Len() == 0:
+		return fmt.Errorf("%w an MPA Request, or the end of its stream, within %v",
+			verbs.ErrSilent, time.Since(began).Round(time.Millisecond))
+	}
+	return replyError(err)
+}
+
+// A checkReader reads until a deadline, and then once more. This process may not have been
+// running, and a read whose deadline has passed does not look at what has arrived.
+type checkReader struct {
+	net.Conn
+	deadline time.Time
+}
+
+func (r checkReader) Read(b []byte) (int, error) {
+	const lastWait = 10 * time.Millisecond
+	_ = r.SetReadDeadline(r.deadline) // if this fails, so does the read
+	n, err := r.Conn.Read(b)
+	if !errors.Is(err, os.ErrDeadlineExceeded) {
+		return n, err
+	}
+	_ = r.SetReadDeadline(time.Now().Add(lastWait))
+	return r.Conn.Read(b)
+}
+
+// isOtherProtocol reports whether received differs from the key that begins a Reply.
+func isOtherProtocol(received []byte) bool {
+	_, err := mpa.HandshakeLen(received[:min(len(received), mpa.HeaderLen-1)], true)
+	return err != nil
+}
+
+// markOtherProtocol makes fault match verbs.ErrOtherProtocol if received shows that.
+func markOtherProtocol(fault error, received []byte) error {
+	if isOtherProtocol(received) {
+		return verbs.OtherProtocol(fault)
+	}
+	return fault
+}

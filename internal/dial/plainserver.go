@@ -1,0 +1,230 @@
+package dial
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/cache"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
+)
+
+// This file remembers which servers are plain, and notices when that changes.
+
+const (
+	// serverLifetime is how long a server is remembered after it last showed what it is.
+	serverLifetime = 10 * time.Minute
+	// recheckInterval is how often RDMA is tried again while dials to a plain server go on.
+	recheckInterval = time.Minute
+	// doubtInterval is the least time between two doubts about one server, so that a server
+	// whose protocol has no answers is not probed by every dial.
+	doubtInterval = time.Second
+)
+
+var servers cache.Cache[serverKey, *server]
+
+// A serverKey names the dials that would find the same server.
+type serverKey struct {
+	filter Filter
+	best   verbs.Provider
+	source netip.Addr
+	// first is the address that the dials try first. One that was found plain does not draw
+	// the dials that begin at another, so a name's addresses keep their shares of the load.
+	first netip.AddrPort
+}
+
+// A server is what the dials that have PlainTCP set know of one serverKey.
+type server struct {
+	key    serverKey
+	checks cache.Cache[netip.AddrPort, struct{}] // the port checks that found a listener
+
+	mu sync.Mutex
+	// plain is the evidence that the server is plain, or nil. speaksRDMA is the opposite.
+	// While neither is set, one dial finds out, and closes finding when it has.
+	plain      *plainServerError
+	speaksRDMA bool
+	finding    chan struct{}
+	searches   map[*search]struct{}
+
+	nextRecheck, nextDoubt time.Time
+}
+
+// A plainServerError is the evidence that the server at an address is plain. It is also the
+// error of the RDMA attempts that were given up because of it.
+type plainServerError struct {
+	remote netip.AddrPort
+	why    error
+	// fellBack means that this host has an adapter with a route to the server.
+	fellBack atomic.Bool
+}
+
+func (e *plainServerError) Error() string {
+	return "the server at " + e.remote.String() + " speaks no RDMA: " + causeOf(e.why, false).text
+}
+
+func serverFor(key serverKey) *server {
+	// Load fails only if the function or the context does.
+	s, _ := servers.Load(context.Background(), key, serverLifetime, func() (*server, error) {
+		return &server{key: key, searches: make(map[*search]struct{})}, nil
+	})
+	return s
+}
+
+// await returns the evidence that the server is plain, or nil. If another dial is finding
+// that out, it first waits for at most limit. The caller must call done when it knows what
+// the server is, or fails, and may do so more than once.
+func (s *server) await(ctx context.Context, limit time.Duration) (known *plainServerError, done func()) {
+	s.mu.Lock()
+	known, finding := s.plain, s.finding
+	switch {
+	case known != nil || s.speaksRDMA:
+		s.mu.Unlock()
+		return known, func() {}
+	case finding == nil:
+		s.finding = make(chan struct{})
+		s.mu.Unlock()
+		return nil, sync.OnceFunc(s.endFinding)
+	}
+	s.mu.Unlock()
+
+	timer := time.NewTimer(limit)
+	defer timer.Stop()
+	select {
+	case <-finding:
+	case <-timer.C:
+	case <-ctx.Done():
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.plain, func() {}
+}
+
+func (s *server) endFinding() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	close(s.finding)
+	s.finding = nil
+}
+
+func (s *server) addSearch(search *search) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.searches[search] = struct{}{}
+	if s.plain != nil {
+		search.tell(s.plain)
+	}
+}
+
+func (s *server) removeSearch(search *search) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.searches, search)
+}
+
+// foundPlain records the evidence that remote has a plain server, and ends the searches.
+// Silence is no evidence against a server that has spoken RDMA, since that may be paused.
+func (s *server) foundPlain(remote netip.AddrPort, why error) {
+	silent := errors.Is(why, verbs.ErrSilent)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if silent && s.speaksRDMA {
+		return
+	}
+	s.plain = &plainServerError{remote: remote, why: why}
+	s.speaksRDMA = false
+	s.nextRecheck = time.Now().Add(recheckInterval)
+	if silent {
+		s.nextRecheck = time.Now() // a paused listener answers the recheck as soon as it resumes
+	}
+	for search := range s.searches {
+		search.tell(s.plain)
+	}
+	servers.Put(s.key, s)
+}
+
+// connected records that an RDMA connection has been opened.
+func (s *server) connected() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.plain = nil
+	s.speaksRDMA = true
+	servers.Put(s.key, s)
+}
+
+// answeredCheck records that a port check found a listener.
+func (s *server) answeredCheck() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.speaksRDMA = s.plain == nil
+}
+
+// timedOut records that the server has been silent for a whole failure timeout. That is
+// longer than a pause, so what it spoke before no longer counts.
+func (s *server) timedOut() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.speaksRDMA = false
+}
+
+// forget drops known, unless newer evidence has replaced it.
+func (s *server) forget(known *plainServerError) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.plain == known {
+		s.plain = nil
+	}
+}
+
+// doubt makes the next dial try RDMA, because a plain connection has ended without a byte
+// from the server. That is what a listener does that serves no plain clients.
+func (s *server) doubt(known *plainServerError) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.plain == known && !time.Now().Before(s.nextDoubt) {
+		s.plain = nil
+		s.nextDoubt = time.Now().Add(doubtInterval)
+	}
+}
+
+// beginRecheck reports whether the caller has to recheck known.
+func (s *server) beginRecheck(known *plainServerError) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.plain != known || time.Now().Before(s.nextRecheck) {
+		return false
+	}
+	s.nextRecheck = time.Now().Add(recheckInterval)
+	servers.Put(s.key, s)
+	return true
+}
+
+// recheck dials a plain server with RDMA, and forgets that it is plain if a listener
+// answers. The stream is never committed, so an rdmaconn listener's application does not see it.
+func (d *plainDial) recheck(ctx context.Context, known *plainServerError) {
+	cfg := d.Config
+	cfg.remotes = []netip.AddrPort{known.remote}
+	cfg.Tracer = noTracer{}
+	cfg.ForgetWinner = true
+	cfg.Providers = slices.DeleteFunc(slices.Clone(cfg.Providers), func(p provider.Provider) bool {
+		return p.(verbs.Provider).Traits().Exclusive // Select has checked the type
+	})
+	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*stream.Conn, error) {
+		return stream.Dial(ctx, p, path, stream.Config{Options: o, MaxWindow: stream.MinWindow, Racing: true})
+	}
+	s, _, err := run(ctx, cfg, func(ctx context.Context, d *dialer) (*stream.Conn, error) {
+		return race(ctx, d, open, (*stream.Conn).Abort)
+	})
+	switch {
+	case err == nil:
+		d.server.connected()
+		dropUncommitted(s, d.Options.Timeout())
+	case errors.Is(err, verbs.ErrRejected):
+		d.server.forget(known)
+	}
+}

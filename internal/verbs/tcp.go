@@ -1,0 +1,34 @@
+package verbs
+
+import (
+	"context"
+	"errors"
+	"net"
+)
+
+// A TCPProvider is a Provider with the OverTCP trait that can also reach a server which
+// speaks no RDMA. Both methods open a TCP connection of their own, with the class and the
+// Control of o, and fail to connect with the same errors as a queue pair.
+type TCPProvider interface {
+	Provider
+
+	// DialPlain opens a connection on which it sends nothing.
+	DialPlain(ctx context.Context, q Query, o Options) (net.Conn, error)
+
+	// CheckPort asks what kind of server has the port, in a way that an iWARP listener
+	// answers without its application. It returns nil for such a listener. For any other
+	// server the error matches ErrOtherProtocol, ErrHungUp or ErrSilent. Apart from TCP's
+	// own handshake, it takes a fifth of the failure timeout and four round trips at most.
+	CheckPort(ctx context.Context, q Query, o Options) error
+}
+
+// These say what a TCP server did in place of answering an MPA Request. An error that
+// matches one has its own text and kind.
+var (
+	ErrOtherProtocol = errors.New("the server answered in another protocol")
+	ErrHungUp        = errors.New("the server closed the connection without an answer")
+	ErrSilent        = errors.New("the server did not answer")
+)
+
+// OtherProtocol makes err match ErrOtherProtocol. Its text stays the same.
+func OtherProtocol(err error) error { return &marked{err, ErrOtherProtocol} }
