@@ -92,8 +92,8 @@ type Dialer struct {
 }
 
 // Dial connects to address on the named network: "ib", "roce", "iwarp", or
-// "rdma" for the best available. Addresses are as for TCP in package net.
-// The result is a [*Conn].
+// "rdma" for the best available. A name that ends in 4 or 6, such as "rdma4", uses IPv4
+// or IPv6 alone. Addresses are as for TCP in package net. The result is a [*Conn].
 func Dial(network, address string) (net.Conn, error) {
 	var d Dialer
 	return d.Dial(network, address)
@@ -113,6 +113,9 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 //
 // Many dials to one listener take turns. For as long as it answers the others, that wait
 // does not count against FailureTimeout.
+//
+// The DNS and connect hooks of an [net/http/httptrace.ClientTrace] in ctx are called. There is
+// one ConnectStart for each address tried, and its ConnectDone comes as the dial ends.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
 	c, err := d.DialStream(ctx, network, address)
 	if err != nil {
@@ -128,7 +131,13 @@ func (d *Dialer) DialStream(ctx context.Context, network, address string) (*Conn
 	}
 	ctx, cancel := d.withDeadline(ctx)
 	defer cancel()
-	opened, outcome, err := dial.Stream(ctx, d.config(dial.StreamNetwork(network, d.PlainTCP), address))
+	cfg := d.config(dial.StreamNetwork(network, d.PlainTCP), address)
+	ctx, connects := traceConnects(ctx, network)
+	if connects != nil {
+		cfg.Connecting = connects.start
+	}
+	opened, outcome, err := dial.Stream(ctx, cfg)
+	connects.finish(outcome, err)
 	if err != nil {
 		return nil, d.failed(network, outcome, err)
 	}

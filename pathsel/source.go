@@ -17,6 +17,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/base/cache"
+	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -107,6 +108,8 @@ type peerKey struct {
 	resolver         *net.Resolver
 	class            qos.Class
 	timeout          time.Duration
+	// hasControl stands for the Dialer's Control, which may rule out providers.
+	hasControl bool
 }
 
 // A peer holds the result of the last listing for one address.
@@ -132,7 +135,7 @@ func (p *peer) isFreshLocked() bool {
 }
 
 func (r *requireSource) Plan(ctx context.Context, req conn.PathRequest) (conn.PathPlan, error) {
-	p, err := r.peer(req)
+	p, err := r.peer(req, dial.HasControl(ctx))
 	if err != nil {
 		return conn.PathPlan{}, err
 	}
@@ -150,6 +153,9 @@ func (r *requireSource) Plan(ctx context.Context, req conn.PathRequest) (conn.Pa
 		plan, err := r.choose(ctx, p.survey)
 		if ctx.Err() != nil {
 			return conn.PathPlan{}, ctx.Err() // the next waiter lists with its own context
+		}
+		if dial.ControlRefusal(ctx) != nil {
+			return plan, err // another dial's Control may allow more
 		}
 		p.plan, p.err = plan, err
 		p.listedAt = time.Now()
@@ -217,9 +223,9 @@ func (r *requireSource) configFor(req conn.PathRequest) Config {
 }
 
 // peer returns the peer that req dials, and adds it if it is new.
-func (r *requireSource) peer(req conn.PathRequest) (*peer, error) {
+func (r *requireSource) peer(req conn.PathRequest, hasControl bool) (*peer, error) {
 	c := r.configFor(req)
-	key := peerKey{req.Network, req.Address, c.Source, c.Resolver, c.Class, c.Timeout}
+	key := peerKey{req.Network, req.Address, c.Source, c.Resolver, c.Class, c.Timeout, hasControl}
 
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -75,6 +75,9 @@ func tryCandidate[T any](d *dialer, a *attempt, open OpenFunc[T]) (T, error) {
 		if err != nil {
 			return err
 		}
+		if d.Connecting != nil && d.claim == nil && a.kind != gate.Join {
+			d.Connecting(a.remote)
+		}
 		if err := d.askControl(a); err != nil {
 			return err
 		}
@@ -105,6 +108,10 @@ func (d *dialer) route(ctx context.Context, c candidate) (provider.Path, error) 
 	path, err := c.provider.Route(ctx, verbs.Query{Local: d.Source, Remote: c.remote, Class: d.Options.Class})
 	if errors.Is(err, verbs.ErrNoDevice) {
 		return path, err
+	}
+	if err == nil && d.Options.Control != nil && c.provider.Traits().OverTCP {
+		// Control may give the socket another route, so the source address is left to the system.
+		path = provider.Path{Provider: path.Provider, Local: d.Source, Remote: path.Remote}
 	}
 	return path, verbs.AtStage(verbs.StageAddress, err)
 }

@@ -80,7 +80,7 @@ func (d *dialer) claimFailed(err error) error {
 func (d *dialer) askPaths(ctx context.Context, req PathRequest) (PathPlan, error) {
 	c := d.claim
 	if c == nil {
-		return d.Paths(ctx, req)
+		return d.callPaths(ctx, req)
 	}
 	req.Address = netip.AddrPortFrom(c.addresses[0].Addr, c.port).String()
 	for _, a := range c.addresses {
@@ -91,7 +91,7 @@ func (d *dialer) askPaths(ctx context.Context, req PathRequest) (PathPlan, error
 	req.Providers = slices.DeleteFunc(slices.Clone(req.Providers), func(p provider.Provider) bool {
 		return p.Backend() == provider.Software
 	})
-	plan, err := d.Paths(ctx, req)
+	plan, err := d.callPaths(ctx, req)
 	if err != nil {
 		return PathPlan{}, err
 	}

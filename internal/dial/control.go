@@ -2,6 +2,8 @@ package dial
 
 import (
 	"context"
+	"fmt"
+	"sync/atomic"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -40,4 +42,44 @@ func (c valuesContext) Value(key any) any {
 		return v
 	}
 	return c.values.Value(key)
+}
+
+// A listingControl carries a dial's Control to the probes that its path source makes. It
+// travels in the context, so that it passes through sources that wrap another.
+type listingControl struct {
+	control verbs.Control
+	refusal atomic.Pointer[error] // the latest error that control returned for a probe
+}
+
+type listingControlKey struct{}
+
+// listingControlOf returns nil if ctx is not that of a dial with a Control.
+func listingControlOf(ctx context.Context) *listingControl {
+	l, _ := ctx.Value(listingControlKey{}).(*listingControl)
+	return l
+}
+
+// HasControl reports whether a Control sees the probes that are made with ctx.
+func HasControl(ctx context.Context) bool { return listingControlOf(ctx) != nil }
+
+// ControlRefusal returns an error that the Control in ctx has returned for a probe, or nil.
+// What was listed with ctx may then not hold for another dial.
+func ControlRefusal(ctx context.Context) error {
+	if l := listingControlOf(ctx); l != nil && l.refusal.Load() != nil {
+		return *l.refusal.Load()
+	}
+	return nil
+}
+
+// callPaths calls d.Paths with a context through which Control sees its probes.
+func (d *dialer) callPaths(ctx context.Context, req PathRequest) (PathPlan, error) {
+	if d.Options.Control == nil {
+		return d.Paths(ctx, req)
+	}
+	ctx = context.WithValue(ctx, listingControlKey{}, &listingControl{control: d.Options.Control})
+	plan, err := d.Paths(ctx, req)
+	if refusal := ControlRefusal(ctx); err != nil && refusal != nil && !verbs.IsControlError(err) {
+		err = fmt.Errorf("%w; %w", refusal, err)
+	}
+	return plan, err
 }

@@ -40,6 +40,9 @@ type Config struct {
 	ForgetWinner bool
 	// Datagrams means that the dial stands for one of UDP, as far as Options.Control sees.
 	Datagrams bool
+	// Connecting, if not nil, is called before each try that has a route. Tries at the
+	// addresses of an upgrade, and those that add a path to a connection, are left out.
+	Connecting func(remote netip.AddrPort)
 	// Tracer must not be nil.
 	Tracer Tracer
 
@@ -74,6 +77,8 @@ type Tracer interface {
 type Outcome struct {
 	// Remote is the first candidate's address, or zero if there was none.
 	Remote netip.AddrPort
+	// Reached is the winner's address. After an upgrade it is the first connection's.
+	Reached netip.AddrPort
 	// Options are those in force. The path plan may have replaced the class.
 	Options verbs.Options
 	// ServiceRate is the path plan's. The caller has to enforce it.
@@ -229,6 +234,7 @@ func (d *dialer) failure() Outcome {
 func (d *dialer) success() Outcome {
 	return Outcome{
 		Remote:      d.candidates[0].remote,
+		Reached:     d.winner.remote,
 		Options:     d.Options,
 		ServiceRate: d.plan.ServiceRate,
 		Others:      append(d.others(), d.skipped...),

@@ -23,7 +23,7 @@
 //     moves those that failed recently to the end.
 //   - race.go and inturn.go start and end the attempts, by the rules in evidence.go.
 //   - attempt.go and retry.go make one attempt, and progress.go follows it.
-//   - control.go lets the user's Control function refuse an attempt that has no socket.
+//   - control.go takes the user's Control function to attempts with no socket, and to probes.
 //   - hostcheck.go tells a slow listener from a host that cannot be reached.
 //   - timeout.go bounds the attempts, without counting the wait for a turn.
 //   - multipath.go opens a stream over several paths, and redial.go replaces the

@@ -22,10 +22,18 @@ const (
 
 // Probe opens a probe along path, and retries after transient errors. After o's
 // failure timeout it gives up with [verbs.ErrUnreachable], or with the listener's
-// refusal if the listener is busy. The probe ends when ctx does.
+// refusal if the listener is busy. The probe ends when ctx does. If ctx is that of a
+// dial, the dial's Control sees the probe.
 func Probe(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*probe.Client, error) {
 	path.Provider = p
+	listing := listingControlOf(ctx)
+	if listing != nil {
+		o.Control = listing.control
+	}
 	s, err := tryPath(ctx, Config{Options: o, Tracer: noTracer{}}, gate.Probe, path, o.Timeout(), probe.Connect)
+	if listing != nil && verbs.IsControlError(err) {
+		listing.refusal.Store(&err)
+	}
 	if _, timedOut := errors.AsType[connectTimeoutError](err); timedOut {
 		// The usual text names a setting that probes do not have.
 		return nil, fmt.Errorf("%w: no answer within %v", verbs.ErrUnreachable, o.Timeout())

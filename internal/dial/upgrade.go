@@ -127,6 +127,7 @@ func (u *upgrader) finish(ctx context.Context) (Conn, Outcome, error) {
 		dropUncommitted(u.first, u.Options.Timeout())
 		left := Attempt{Provider: p, Addr: u.info.Remote, Err: errMoved}
 		outcome.Others = slices.Concat(outcome.Others, u.outcome.Others, []Attempt{left})
+		outcome.Reached = u.outcome.Reached
 		second.Local, second.Remote = u.info.Local, u.info.Remote
 		return second, outcome, nil
 	}

@@ -69,8 +69,8 @@ func (p Provider) listen(addr netip.AddrPort, cfg verbs.ListenConfig, halfOpenLi
 	} else if addr.Addr().IsUnspecified() && cfg.Family != verbs.IPv6 {
 		network = "tcp"
 	}
-	lc := net.ListenConfig{KeepAlive: -1, Control: func(network, address string, raw syscall.RawConn) error {
-		if err := cfg.Control.Apply(context.Background(), network, address, raw); err != nil {
+	lc := net.ListenConfig{KeepAlive: -1, Control: func(network, _ string, raw syscall.RawConn) error {
+		if err := cfg.Control.Apply(context.Background(), network, addr.String(), raw); err != nil {
 			return err
 		}
 		return withFD(raw, func(fd uintptr) error {
