@@ -95,10 +95,11 @@ func (pc *PacketConfig) tableConfig(network string, o verbs.Options, maxWindow i
 }
 
 // ListenPacket binds address for datagrams on the named network: "ib", "roce", or
-// "rdma" for both. iWARP has no datagrams, so "iwarp" gives an error that matches
-// [errors.ErrUnsupported]. Ports are separate from those of [Listen], as UDP's are
-// from TCP's. Under "rdma", a host with no adapter needs [ListenConfig.SoftwareRoCE].
-// The result is a [*PacketConn].
+// "rdma" for both, with a 4 or a 6 at the end for one version of IP. iWARP has no
+// datagrams, so "iwarp" gives an error that matches [errors.ErrUnsupported].
+//
+// Ports are separate from those of [Listen], as UDP's are from TCP's. Under "rdma", a
+// host with no adapter needs [ListenConfig.SoftwareRoCE]. The result is a [*PacketConn].
 func ListenPacket(network, address string) (net.PacketConn, error) {
 	var lc ListenConfig
 	return lc.ListenPacket(context.Background(), network, address)
