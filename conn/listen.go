@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"syscall"
 	"time"
@@ -47,7 +49,14 @@ type ListenConfig struct {
 
 	// PlainTCP serves plain TCP clients too, on the same port and through the same Accept.
 	// The networks "tcp", "tcp4" and "tcp6" then stand for "rdma", "rdma4" and "rdma6".
+	//
+	// The listener then fails if it cannot have the TCP port. iWARP adapters cannot share
+	// that port, so software iWARP serves their peers.
 	PlainTCP bool
+	// PlainTCPWait is how long a client may be silent before it is taken for a plain one.
+	// It delays the plain clients of a protocol in which the server speaks first, and no
+	// others. Three round trips are added to it. It is from 1 ms to 1 min; zero means 300 ms.
+	PlainTCPWait time.Duration
 	// Upgrade offers the addresses of this host's adapters to a dialer that has come over
 	// TCP, and has set [Dialer.Upgrade]. Advertise limits the offer.
 	Upgrade bool
@@ -64,7 +73,13 @@ type ListenConfig struct {
 	Trace *Trace
 }
 
-const maxBacklog = 1 << 16
+const (
+	maxBacklog = 1 << 16
+	// The default wait lets Linux resend a lost MPA Request, which it does after 200 ms.
+	defaultPlainTCPWait = 300 * time.Millisecond
+	minPlainTCPWait     = time.Millisecond
+	maxPlainTCPWait     = time.Minute
+)
 
 // Advertise says what a listener tells peers that probe it with package pathsel.
 // With the zero value, anyone who can connect learns the listener's addresses,
@@ -95,6 +110,45 @@ func Listen(network, address string) (net.Listener, error) {
 // and follows devices and addresses as they come and go. It fails only if no
 // provider can listen; [Listener.Bindings] says which ones are listening.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
+	l, err := lc.ListenStream(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return l, nil
+}
+
+// ListenStream is like [ListenConfig.Listen], and returns the concrete type.
+func (lc *ListenConfig) ListenStream(ctx context.Context, network, address string) (*Listener, error) {
+	return lc.listenStream(ctx, network, address, nil)
+}
+
+// Adopt is like [ListenConfig.ListenStream], but takes its TCP connections from ln: a
+// socket that was inherited, one with options such as SO_REUSEPORT, or a wrapper that
+// reads the PROXY protocol. The other providers listen on ln's address and port where they
+// can, and their connections do not pass through ln. So wrap TLS and access control
+// around the result, and not around ln.
+//
+// ln's address must be a [*net.TCPAddr]. Closing the result closes ln, and so does a
+// failure of Adopt. If ln's Accept fails with an error that is not temporary, so does
+// the result's.
+func (lc *ListenConfig) Adopt(ctx context.Context, network string, ln net.Listener) (*Listener, error) {
+	addr, ok := ln.Addr().(*net.TCPAddr)
+	if !ok || addr == nil || addr.Port == 0 {
+		ln.Close()
+		err := fmt.Errorf("%w: only a listener on a TCP port can be adopted", os.ErrInvalid)
+		return nil, opError("listen", network, nil, ln.Addr(), err)
+	}
+	l, err := lc.listenStream(ctx, network, addr.String(), ln)
+	if err != nil {
+		ln.Close()
+	}
+	return l, err
+}
+
+// listenStream listens on address. adopted, if not nil, already does so for TCP.
+func (lc *ListenConfig) listenStream(
+	ctx context.Context, network, address string, adopted net.Listener,
+) (*Listener, error) {
 	trace := lc.Trace
 	wrap := func(opened dial.Conn, outcome dial.Outcome) *Conn {
 		c := newConn(network, opened, outcome)
@@ -104,6 +158,10 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	}
 	var streams *listen.StreamListener[*Conn]
 	cfg, err := lc.resolve(ctx, dial.StreamNetwork(network, lc.PlainTCP), address)
+	if err == nil {
+		port := listen.TCPPort{Adopted: adopted, PlainWait: cmp.Or(lc.PlainTCPWait, defaultPlainTCPWait)}
+		err = cfg.UseTCPPort(port, slices.Concat(lc.Providers, systemProviders()))
+	}
 	if err == nil {
 		streams, err = listen.Streams(cfg, wrap)
 	}
@@ -119,6 +177,7 @@ func (lc *ListenConfig) resolve(ctx context.Context, network, address string) (l
 	err := errors.Join(
 		checkSettings(lc.options(), lc.MaxWindow),
 		checkRange("Backlog", lc.Backlog, 1, maxBacklog),
+		checkRange("PlainTCPWait", lc.PlainTCPWait, minPlainTCPWait, maxPlainTCPWait),
 		advertise.Validate(),
 		ctx.Err(),
 	)

@@ -51,10 +51,18 @@ func (l *Listener) Bindings() []Attempt { return publicAttempts(l.streams.Bindin
 // Accepted connections stay open, but can no longer replace a path that they lose:
 // see [Listener.Graceful]. A second Close fails, but it too returns only once the
 // port is free.
+//
+// With PlainTCP, Close first gives Accept up to 250 ms to return the connections that are
+// open, since a silent client may have been waiting for PlainTCPWait.
 func (l *Listener) Close() error {
 	defer process.remove(l.record)
 	return l.opError("close", l.streams.Close())
 }
+
+// Drain refuses new connections, and returns at once. Accept goes on to return those that
+// are queued or in their handshake, and then fails with [net.ErrClosed]. As with
+// [Listener.Graceful], the port is kept until Close.
+func (l *Listener) Drain() error { return l.opError("close", l.streams.Drain()) }
 
 // Graceful returns l for a server that closes its listener when a graceful shutdown
 // begins, as [net/http.Server.Shutdown] does.
@@ -66,7 +74,7 @@ func (l *Listener) Graceful() net.Listener { return gracefulListener{l} }
 
 type gracefulListener struct{ *Listener }
 
-func (g gracefulListener) Close() error { return g.opError("close", g.streams.Drain()) }
+func (g gracefulListener) Close() error { return g.opError("close", g.streams.StopAccepting()) }
 
 func (l *Listener) opError(op string, err error) error {
 	return opError(op, l.network, nil, l.addr, err)

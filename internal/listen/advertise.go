@@ -121,7 +121,7 @@ func (a *advertiser) addresses() []probe.Address {
 	if a.list != nil && time.Since(a.listedAt) <= addressesLifetime {
 		return a.list
 	}
-	bindings := slices.DeleteFunc(slices.Clone(a.bindings()), func(b dial.Attempt) bool { return b.Err != nil })
+	bindings := slices.DeleteFunc(slices.Clone(a.bindings()), func(b dial.Attempt) bool { return !servesRDMA(b) })
 	devices := make(map[provider.Provider][]provider.Device)
 	for _, b := range bindings {
 		if devices[b.Provider] != nil {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
 	"github.com/rdmaconn/rdmaconn/internal/dial"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/plain"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -47,6 +48,7 @@ type Binder[S Socket] struct {
 	serve  func(ctx context.Context, p verbs.Provider, s S) error
 	tracer Tracer
 	family verbs.Family
+	tcp    TCPPort
 
 	addr    netip.AddrPort // constant once start has returned
 	changed chan struct{}  // wakes the goroutine that follows changes
@@ -91,6 +93,18 @@ func (b *Binder[S]) Addr() netip.AddrPort { return b.addr }
 // Bindings lists the bindings. Those that have no socket have Err set.
 func (b *Binder[S]) Bindings() []dial.Attempt { return slices.Clone(*b.snapshot.Load()) }
 
+// sockets returns the sockets that are open.
+func (b *Binder[S]) sockets() (open []S) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, bd := range b.bindings {
+		if bd.err == nil {
+			open = append(open, bd.socket)
+		}
+	}
+	return open
+}
+
 // Close returns once the port is free, except on a device that takes longer than
 // openGrace to open. It may be called more than once.
 func (b *Binder[S]) Close() {
@@ -103,8 +117,8 @@ func (b *Binder[S]) Close() {
 	b.running.Wait()
 }
 
-// start binds addr and begins to serve. It fails only if no provider can bind, or the
-// user's Control returns an error.
+// start binds addr and begins to serve. It fails only if no provider can bind, a TCP
+// port that it needs cannot be had, or the user's Control returns an error.
 func (b *Binder[S]) start(addr netip.AddrPort) error {
 	if addr.Addr().IsUnspecified() {
 		// As in package net, either wildcard means both families, unless the network names one.
@@ -116,11 +130,10 @@ func (b *Binder[S]) start(addr netip.AddrPort) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.choosePortLocked(addr)
-	if !b.anyLocked(func(err error) bool { return err == nil }) || b.anyLocked(verbs.IsControlError) {
-		failed := slices.DeleteFunc(b.Bindings(), func(a dial.Attempt) bool { return a.Err == nil })
+	if failed := b.fatalFailuresLocked(); failed != nil {
 		b.unbindAllLocked()
 		stopWatching()
-		return dial.AttemptsError(failed)
+		return failed
 	}
 
 	ctx, cancel := context.WithCancel(context.Background())
@@ -131,6 +144,19 @@ func (b *Binder[S]) start(addr netip.AddrPort) error {
 		b.followChanges(ctx, mustPoll)
 	})
 	return nil
+}
+
+// fatalFailuresLocked returns the failures for which the listener cannot start, if any.
+func (b *Binder[S]) fatalFailuresLocked() dial.AttemptsError {
+	for _, bd := range b.bindings {
+		if bd.provider == b.tcp.holder() && bd.err != nil {
+			return dial.AttemptsError{b.attempt(bd)}
+		}
+	}
+	if b.anyLocked(func(err error) bool { return err == nil }) && !b.anyLocked(verbs.IsControlError) {
+		return nil
+	}
+	return slices.DeleteFunc(b.Bindings(), func(a dial.Attempt) bool { return a.Err == nil })
 }
 
 // choosePortLocked makes the first bindings. For port 0, the first provider picks
@@ -251,7 +277,7 @@ func (b *Binder[S]) applyPlanLocked() {
 	for i, bd := range b.bindings {
 		current[i] = bd.target
 	}
-	targets, complete := planTargets(b.providers, b.addr.Addr(), b.family, current)
+	targets, complete := planTargets(b.providers, b.addr.Addr(), b.family, b.tcp.holder(), current)
 	b.outdated = !complete
 	// Unbinding comes first, because a new device may need the port that software has.
 	for _, bd := range b.bindings {
@@ -278,6 +304,9 @@ func (b *Binder[S]) bindingForLocked(t target) *binding[S] {
 		return previous
 	}
 	bd := &binding[S]{target: t}
+	if previous != nil && previous.stop != nil && t.provider == b.tcp.holder() && b.tcp.Adopted != nil {
+		return previous // an adopted socket cannot be opened again
+	}
 	if t.err == nil {
 		b.bindLocked(bd)
 	}
@@ -383,7 +412,11 @@ func (b *Binder[S]) serveSocket(ctx context.Context, bd *binding[S]) {
 }
 
 func (b *Binder[S]) attempt(bd *binding[S]) dial.Attempt {
-	return dial.Attempt{Provider: bd.provider, Addr: netip.AddrPortFrom(bd.addr, b.addr.Port()), Err: bd.err}
+	addr := netip.AddrPortFrom(bd.addr, b.addr.Port())
+	if b.tcp.excludes(bd.provider) {
+		return dial.Attempt{Provider: plain.Provider{}, Addr: addr, Err: bd.err}
+	}
+	return dial.Attempt{Provider: bd.provider, Addr: addr, Err: bd.err}
 }
 
 // publishLocked updates what Bindings returns.

@@ -19,6 +19,8 @@
 //   - targets.go decides what should be bound, and binder.go keeps it bound.
 //   - streams.go completes the handshakes of streams, and endpoints.go passes requests on.
 //   - upgrade.go makes offers to the dialers that ask for an upgrade, and checks their claims.
+//   - tcp.go uses the TCP port for plain clients and upgrades, or adopts it.
+//   - shutdown.go drains and closes a listener of streams.
 //   - queue.go holds either for the application, and bounds the backlog.
 //   - request.go makes a request wait while the listener is overloaded or has no descriptor.
 //   - advertise.go lists the listener's addresses for probes, and describes their paths.
@@ -40,8 +42,9 @@
 //     ends them and waits for them. Each socket is opened on a goroutine of its own,
 //     for which Close waits only briefly.
 //   - A socket's goroutine starts one for each probe, and ends them before it ends.
-//   - A StreamListener starts one for each handshake. Its Drain cancels all but
-//     the joins. Its Close cancels them all, and waits for them.
+//   - A StreamListener starts one for each handshake. Its StopAccepting cancels all but
+//     the joins. Its Close cancels them all, and waits for them. Its Drain starts one,
+//     which ends when the silent plain clients have been queued, or with Close.
 //   - An EndpointListener starts one for each request that waits for a place in the
 //     backlog, and ends them likewise.
 package listen

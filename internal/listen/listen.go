@@ -31,11 +31,15 @@ type Config struct {
 	Advertise Advertise
 	// PlainTCP and Upgrade apply only to streams.
 	PlainTCP, Upgrade bool
+	// TCP is set by [Config.UseTCPPort].
+	TCP TCPPort
 	// Tracer must not be nil.
 	Tracer Tracer
 
 	// onShortage, if not nil, is called while peers wait because no descriptor is free.
 	onShortage func(error)
+	// tcpUser is set if the listener has to hold its TCP port.
+	tcpUser tcpUser
 }
 
 func (cfg *Config) streamConfig() stream.Config {
@@ -106,6 +110,7 @@ type Handler func(ctx context.Context, p verbs.Provider, req verbs.Request)
 // are answered here, so they take no place in a backlog and reach no application.
 func Requests(cfg Config, handle Handler) (*Binder[verbs.Listener], error) {
 	b := newBinder[verbs.Listener](cfg)
+	b.tcp = cfg.TCP
 	server := &requestServer{handle: handle, config: &cfg}
 	if !cfg.Advertise.RefuseProbes {
 		a := &advertiser{Advertise: cfg.Advertise, family: cfg.Family, bindings: b.Bindings}
@@ -122,6 +127,7 @@ func Requests(cfg Config, handle Handler) (*Binder[verbs.Listener], error) {
 			Backlog:  max(cfg.Backlog, verbs.DefaultBacklog),
 			Dropped:  func(remote netip.AddrPort, err error) { cfg.reportFailure(p, remote, err) },
 			Shortage: cfg.shortageHook(p, addr),
+			TCP:      cfg.tcpConfig(p),
 		})
 		return l, verbs.AtStage(verbs.StageBind, err)
 	}
@@ -148,12 +154,15 @@ func (s *requestServer) serve(ctx context.Context, p verbs.Provider, l verbs.Lis
 	for {
 		req, err := l.Next(ctx)
 		if err != nil {
+			s.config.checkAdopted(ctx, p, err)
 			return err
 		}
 		hello, isProbe := probe.Recognize(req.Params().PrivateData)
 		switch {
 		case !isProbe:
 			s.handle(ctx, p, req)
+		case s.config.TCP.excludes(p):
+			refuse(req, errExcluded)
 		case s.probes == nil:
 			refuse(req, nil)
 		default:

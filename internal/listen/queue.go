@@ -26,20 +26,37 @@ const (
 type acceptQueue[C any] struct {
 	// places holds one value for each entry of ready and each handshake in progress.
 	places chan struct{}
+	// plainPlaces does the same for plain TCP connections. Those wait for a place, and
+	// would otherwise take each one that comes free from the dialers that try again.
+	plainPlaces chan struct{}
 	// overflow holds one value for each request that waits for a place.
 	overflow chan struct{}
 
 	mu       sync.Mutex
 	changed  sync.Cond
-	ready    ring.Queue[C]
+	ready    ring.Queue[entry[C]]
 	waiters  int   // the calls of pop in progress
 	shortage error // what one of them is to return, or nil
 	deadline progress.Deadline
-	closed   bool
+	// expected counts the connections that may still be pushed once draining is set.
+	expected int
+	draining bool
+	// closed is why pop fails from now on, or nil.
+	closed error
+}
+
+// An entry is a queued connection, and the channel in which it holds a place.
+type entry[C any] struct {
+	conn   C
+	places chan struct{}
 }
 
 func newAcceptQueue[C any](backlog int) *acceptQueue[C] {
-	q := &acceptQueue[C]{places: make(chan struct{}, backlog), overflow: make(chan struct{}, maxOverflow)}
+	q := &acceptQueue[C]{
+		places:      make(chan struct{}, backlog),
+		plainPlaces: make(chan struct{}, backlog),
+		overflow:    make(chan struct{}, maxOverflow),
+	}
 	q.changed.L = &q.mu
 	return q
 }
@@ -68,16 +85,58 @@ func (q *acceptQueue[C]) release() { <-q.places }
 
 // push puts c in its reserved place. If the queue is closed it returns false, and
 // c remains the caller's.
-func (q *acceptQueue[C]) push(c C) bool {
+func (q *acceptQueue[C]) push(c C) bool { return q.pushEntry(entry[C]{c, q.places}) }
+
+func (q *acceptQueue[C]) pushEntry(e entry[C]) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.closed {
-		q.release()
+	if q.closed != nil {
+		<-e.places
 		return false
 	}
-	q.ready.Push(c)
+	q.ready.Push(e)
 	q.changed.Signal()
 	return true
+}
+
+// expect announces a connection that may be pushed. It returns false if the queue is
+// draining or closed. Otherwise the caller must go on to call endExpecting.
+func (q *acceptQueue[C]) expect() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.draining || q.closed != nil {
+		return false
+	}
+	q.expected++
+	return true
+}
+
+func (q *acceptQueue[C]) endExpecting() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.expected--
+	if q.isDrainedLocked() {
+		q.changed.Broadcast()
+	}
+}
+
+// drain makes pop fail once it has returned the connections that are queued or expected.
+func (q *acceptQueue[C]) drain() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.draining = true
+	q.changed.Broadcast()
+}
+
+// isDrained reports whether pop will return no more connections.
+func (q *acceptQueue[C]) isDrained() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.closed != nil || q.isDrainedLocked()
+}
+
+func (q *acceptQueue[C]) isDrainedLocked() bool {
+	return q.draining && q.expected == 0 && q.ready.Len() == 0
 }
 
 // reportShortage makes a call of pop that is waiting return err. A later call does not
@@ -109,7 +168,9 @@ func (q *acceptQueue[C]) pop(ctx context.Context) (C, error) {
 	var zero C
 	for {
 		switch {
-		case q.closed:
+		case q.closed != nil:
+			return zero, q.closed
+		case q.isDrainedLocked():
 			return zero, net.ErrClosed
 		case ctx.Err() != nil:
 			q.changed.Signal() // this call may have been woken for an entry
@@ -117,10 +178,13 @@ func (q *acceptQueue[C]) pop(ctx context.Context) (C, error) {
 		case q.deadline.Expired():
 			return zero, os.ErrDeadlineExceeded
 		case q.ready.Len() > 0:
-			c := q.ready.Pop()
+			e := q.ready.Pop()
 			q.ready.Shrink()
-			q.release()
-			return c, nil
+			<-e.places
+			if q.isDrainedLocked() {
+				q.changed.Broadcast()
+			}
+			return e.conn, nil
 		case q.shortage != nil:
 			return zero, q.shortage
 		}
@@ -131,7 +195,7 @@ func (q *acceptQueue[C]) pop(ctx context.Context) (C, error) {
 func (q *acceptQueue[C]) setDeadline(t time.Time) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.closed {
+	if q.closed != nil {
 		return net.ErrClosed
 	}
 	q.deadline.Set(q, t)
@@ -140,15 +204,18 @@ func (q *acceptQueue[C]) setDeadline(t time.Time) error {
 
 // close makes pop fail, and returns the connections that were waiting. It fails if
 // the queue is already closed.
-func (q *acceptQueue[C]) close() (waiting []C, err error) {
+func (q *acceptQueue[C]) close() (waiting []C, err error) { return q.fail(net.ErrClosed) }
+
+// fail is like close, and makes pop fail with cause.
+func (q *acceptQueue[C]) fail(cause error) (waiting []C, err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.closed {
+	if q.closed != nil {
 		return nil, net.ErrClosed
 	}
-	q.closed = true
+	q.closed = cause
 	for q.ready.Len() > 0 {
-		waiting = append(waiting, q.ready.Pop())
+		waiting = append(waiting, q.ready.Pop().conn)
 	}
 	q.deadline.Set(q, time.Time{})
 	q.changed.Broadcast()

@@ -17,5 +17,5 @@ func (l *EndpointListener) Snapshot() Snapshot { return l.queue.snapshot() }
 func (q *acceptQueue[C]) snapshot() Snapshot {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return Snapshot{Waiting: q.ready.Len(), Backlog: cap(q.places), Closed: q.closed}
+	return Snapshot{Waiting: q.ready.Len(), Backlog: cap(q.places), Closed: q.closed != nil || q.draining}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"sync"
 	"sync/atomic"
@@ -41,7 +40,7 @@ type StreamListener[C Aborter] struct {
 	// offers holds the offers of an upgrade that dialers may still claim.
 	offers upgrade.Table
 
-	// ctx bounds the handshakes of new connections, and ends with Drain or Close.
+	// ctx bounds the handshakes of new connections, and ends with StopAccepting or Close.
 	ctx    context.Context
 	cancel context.CancelFunc
 	// joinCtx bounds the handshakes of joins, and ends with Close.
@@ -49,6 +48,7 @@ type StreamListener[C Aborter] struct {
 	cancelJoins context.CancelFunc
 	handshakes  sync.WaitGroup
 	closed      atomic.Bool
+	draining    atomic.Bool
 }
 
 // Streams binds cfg.Addr for byte streams. It calls wrap as each handshake
@@ -63,6 +63,7 @@ func Streams[C Aborter](cfg Config, wrap func(dial.Conn, dial.Outcome) C) (*Stre
 	l.joinCtx, l.cancelJoins = context.WithCancel(context.Background())
 	l.ctx, l.cancel = context.WithCancel(l.joinCtx)
 	l.config.onShortage = l.queue.reportShortage
+	l.config.tcpUser = l
 	binder, err := Requests(l.config, l.handle)
 	if err != nil {
 		l.cancelJoins()
@@ -72,8 +73,8 @@ func Streams[C Aborter](cfg Config, wrap func(dial.Conn, dial.Outcome) C) (*Stre
 	return l, nil
 }
 
-// Accept waits for a connection. It fails only with net.ErrClosed, with
-// os.ErrDeadlineExceeded, or with a temporary error while no descriptor is free.
+// Accept waits for a connection. It fails only with net.ErrClosed, with os.ErrDeadlineExceeded,
+// with a temporary error while no descriptor is free, or as an adopted listener has.
 func (l *StreamListener[C]) Accept() (C, error) { return l.queue.pop(context.Background()) }
 
 // SetDeadline makes Accept fail from t on, or never if t is zero.
@@ -82,47 +83,21 @@ func (l *StreamListener[C]) SetDeadline(t time.Time) error { return l.queue.setD
 // Addr is [Binder.Addr].
 func (l *StreamListener[C]) Addr() netip.AddrPort { return l.binder.Addr() }
 
-// Bindings is [Binder.Bindings].
-func (l *StreamListener[C]) Bindings() []dial.Attempt { return l.binder.Bindings() }
-
-// Drain makes Accept fail, refuses new connections, and aborts those that have not been
-// accepted. It keeps the port until Close, so that the accepted ones can replace their
-// paths. It fails with net.ErrClosed after Drain or Close.
-func (l *StreamListener[C]) Drain() error {
-	l.cancel()
-	waiting, err := l.queue.close()
-	for _, c := range waiting {
-		c.Abort()
-	}
-	return err
-}
-
-// Close frees the port, and aborts the connections that have not been accepted. A
-// second Close fails with net.ErrClosed, but it too waits until the port is free.
-func (l *StreamListener[C]) Close() error {
-	again := l.closed.Swap(true)
-	waiting, _ := l.queue.close() // Drain may have closed it
-	l.cancelJoins()
-	l.binder.Close()
-	l.multipaths.EndJoins()
-	for _, c := range waiting {
-		c.Abort()
-	}
-	if again {
-		return net.ErrClosed
-	}
-	l.handshakes.Wait()
-	return nil
-}
+// Bindings is [Binder.Bindings], with one more for plain TCP if that is served.
+func (l *StreamListener[C]) Bindings() []dial.Attempt { return l.config.withPlain(l.binder.Bindings()) }
 
 // handle refuses req or starts its handshake. It never waits for the peer.
 func (l *StreamListener[C]) handle(_ context.Context, p verbs.Provider, req verbs.Request) {
 	_, remote := req.Addrs()
 	began, timeout := verbs.HandshakeBegan(req), l.config.Options.Timeout()
 	hello, err := stream.ParseHello(req.Params().PrivateData)
-	parent := l.ctx
-	if multipath.Joins(hello.Extension) {
-		parent = l.joinCtx
+	parent, done := l.joinCtx, func() {}
+	switch {
+	case err != nil, multipath.Joins(hello.Extension):
+	case l.draining.Load() || !l.queue.expect():
+		err = stream.ErrDraining
+	default:
+		parent, done = l.ctx, l.queue.endExpecting
 	}
 	// One deadline bounds all steps of the handshake.
 	ctx, cancel := liveness.WithHandshakeDeadline(parent, remote.Addr(), began, timeout)
@@ -132,11 +107,13 @@ func (l *StreamListener[C]) handle(_ context.Context, p verbs.Provider, req verb
 	}
 	if err != nil {
 		cancel()
+		done()
 		refuse(req, err)
 		l.config.reportFailure(p, remote, err)
 		return
 	}
 	l.handshakes.Go(func() {
+		defer done()
 		defer cancel()
 		err := handshake()
 		if err == nil {
@@ -169,8 +146,8 @@ func (l *StreamListener[C]) admit(
 		}
 		return func() error { return join.Finish(ctx, r.acceptSubflow) }, nil
 	}
-	if l.ctx.Err() != nil {
-		return nil, stream.ErrDraining
+	if l.config.TCP.excludes(p) {
+		return nil, errExcluded
 	}
 	if hello.Extension.Claim {
 		if err := l.admitClaim(r); err != nil {

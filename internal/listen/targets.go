@@ -29,8 +29,9 @@ func ownsAddresses(p verbs.Provider) bool { return p.Backend() == provider.Adapt
 // planTargets lists what should be bound now in order to listen on want, given what is.
 // A provider that has nothing to bind appears once, with the reason. complete is false
 // if some provider's addresses could not be listed. It then keeps those that it has.
+// tcpHolder, if not nil, displaces the adapters of its network, and is not displaced by them.
 func planTargets(
-	providers []verbs.Provider, want netip.Addr, family verbs.Family, current []target,
+	providers []verbs.Provider, want netip.Addr, family verbs.Family, tcpHolder verbs.Provider, current []target,
 ) (targets []target, complete bool) {
 	complete = true
 	owned := make(map[string][]netip.Addr) // by network
@@ -38,6 +39,10 @@ func planTargets(
 		taken := owned[p.Network()]
 		// A wildcard socket would cover the addresses that are taken.
 		addrs, err := bindableAddrs(p, want, family, len(taken) == 0)
+		if tcpHolder != nil && displaces(tcpHolder, p) && len(addrs) > 0 {
+			targets = append(targets, target{provider: p, addr: want, err: errPortIsTCPs, refused: true})
+			continue
+		}
 		if isFailure(err) {
 			complete = false
 			addrs = addrsOf(current, p, func(t target) bool { return t.err == nil })

@@ -64,7 +64,7 @@ func TestPlanTargets(t *testing.T) {
 		},
 	} {
 		var got []string
-		targets, complete := planTargets(tc.providers, ip(tc.want), verbs.AnyFamily, nil)
+		targets, complete := planTargets(tc.providers, ip(tc.want), verbs.AnyFamily, nil, nil)
 		assert.True(t, complete, name)
 		for _, target := range targets {
 			line := fmt.Sprint(verbs.Name(target.provider), " ", target.addr)
@@ -81,7 +81,7 @@ func TestPlanTargets(t *testing.T) {
 func TestFailingToListDevicesIsNotAMissingDevice(t *testing.T) {
 	p := adapter("roce")
 	p.devicesErr = errors.New("permission denied")
-	targets, complete := planTargets([]verbs.Provider{p}, wildcard.Addr(), verbs.AnyFamily, nil)
+	targets, complete := planTargets([]verbs.Provider{p}, wildcard.Addr(), verbs.AnyFamily, nil, nil)
 	assert.False(t, complete)
 	require.Len(t, targets, 1)
 	assert.Equal(t, p.devicesErr, targets[0].err)

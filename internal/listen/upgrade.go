@@ -122,7 +122,7 @@ func (l *StreamListener[C]) adapterAddresses(reached netip.Addr) []upgrade.Addre
 	}
 	var list []upgrade.Address
 	for _, b := range l.Bindings() {
-		if b.Err != nil || b.Provider.Backend() == provider.Software {
+		if !servesRDMA(b) || b.Provider.Backend() == provider.Software {
 			continue
 		}
 		// After an error there are fewer addresses, and the first connection still works.

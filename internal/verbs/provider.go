@@ -129,6 +129,8 @@ type ListenConfig struct {
 	// Shortage, if not nil, is told each time that peers are kept waiting for delay,
 	// because no descriptor is free. It must not block or call Close.
 	Shortage func(err error, delay time.Duration)
+	// TCP is only for a provider with Traits.OverTCP.
+	TCP TCPConfig
 }
 
 // DefaultBacklog is the backlog of a listener that sets none.

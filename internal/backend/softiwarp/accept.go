@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net"
 	"net/netip"
 	"sync"
 	"time"
@@ -22,7 +21,7 @@ var errAnswered = errors.New("the request has been answered already")
 // A request is an MPA Request that awaits its Reply. It implements verbs.Request.
 type request struct {
 	provider  Provider
-	conn      *net.TCPConn
+	conn      tcpConn
 	accepted  time.Time // by TCP
 	handshake mpa.Handshake
 	// listenerClass is the traffic class that conn has inherited.
@@ -175,6 +174,7 @@ func (r *request) accept(ctx context.Context, q *qp, p verbs.Params) error {
 		return err
 	}
 	n.peerClass, n.synClock = syn.class, syn.clock
+	n.mayHideProxy = r.conn.mayHideProxy()
 	q.handshakeStep = "the MPA Reply"
 	// The socket is empty, so the write does not block.
 	if _, err := r.conn.Write(reply.Append(nil)); err != nil {
@@ -219,11 +219,10 @@ func (r *request) accept(ctx context.Context, q *qp, p verbs.Params) error {
 // chooseClass sets the connection's traffic class to class. If that has no DSCP, it
 // uses the class of the peer's SYN. It returns what the SYN says in either case.
 func (r *request) chooseClass(class qos.Class) (syn savedSYN, err error) {
-	raw, err := r.conn.SyscallConn()
-	if err != nil {
-		return syn, err
+	if r.conn.socket == nil {
+		return syn, nil
 	}
-	err = withFD(raw, func(fd uintptr) error {
+	err = withFD(r.conn.raw(), func(fd uintptr) error {
 		syn = readSYN(fd)
 		if class.DSCP() == 0 {
 			class = syn.class
@@ -231,8 +230,7 @@ func (r *request) chooseClass(class qos.Class) (syn savedSYN, err error) {
 		if class.DSCP() == r.listenerClass.DSCP() || class.DSCP() == 0 {
 			return nil
 		}
-		local, _ := r.Addrs()
-		return applyClass(fd, local.Addr().Is6(), class)
+		return applyClass(fd, r.conn.isIPv6(), class)
 	})
 	return syn, err
 }

@@ -84,7 +84,7 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 	if q.options.PortOpen != nil {
 		q.options.PortOpen()
 	}
-	conn, err := q.prepareConn(c)
+	conn, err := q.prepareConn(newTCPConn(c))
 	if err != nil {
 		return verbs.Params{}, err
 	}

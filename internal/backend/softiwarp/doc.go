@@ -33,6 +33,8 @@
 //   - provider.go, config.go and qp.go define the Provider and the queue pair.
 //   - dial.go, listen.go, accept.go, handshake.go, negotiate.go, syn.go, open.go
 //     and startup.go set up a connection. close.go and linger.go end it.
+//   - halfopen.go and request.go read a Request for the listener, and plain.go passes on
+//     the clients that send none. tcpconn.go reaches past an adopted listener's wrappers.
 //   - mapped.go finds a listener that a port mapper has moved, with package portmap.
 //   - errors.go describes Terminates, and errno.go the system's errors.
 //   - send.go holds the send queue. frame.go, layout.go and batch.go turn it into
@@ -42,7 +44,7 @@
 //     segment.go check the input, and buffers.go and placement.go store it.
 //   - timeouts.go and watchdog.go detect a dead peer. path.go shares their evidence
 //     with other connections, and notices.go finds and sees past a proxy.
-//   - socket*.go, iovec_*.go, sys_*.go and flowlabel_linux.go make the system calls.
+//   - socket*.go, iovec_*.go, peek_*.go, sys_*.go and flowlabel_linux.go make the system calls.
 //
 // # Goroutines
 //
@@ -59,8 +61,8 @@
 //     run their functions under tx.mu. [qp.stop] stops them.
 //   - A path starts a short-lived goroutine to wake a paused watchdog.
 //   - A dial whose SYN is unanswered for a second has one that asks the port mapper.
-//   - A listener has one goroutine that accepts, and one for each connection whose
-//     Request is not yet queued. Its Close waits for them all.
+//   - A listener has one goroutine that accepts, and one for each half-open
+//     connection. Its Close waits for them all.
 //
 // # Locks
 //
@@ -73,6 +75,6 @@
 //
 // Methods that receive run under rx.mu, and methods that send run under tx.mu.
 // A softmem.Lease may be taken under either, and the locks of package liveness
-// under tx.mu. The locks of a listener, a request
+// under tx.mu. A halfOpen's lock may be taken under its listener's. Those of a halfOpen, a request
 // and a portableSocket guard only their own fields, and no other is taken under them.
 package softiwarp

@@ -30,6 +30,9 @@ type negotiated struct {
 	// These fields are from the initiator's SYN, at the responder.
 	peerClass qos.Class
 	synClock  tcpClock
+	// mayHideProxy means that the responder's addresses are a wrapper's, and so can match
+	// the initiator's although a proxy stands between.
+	mayHideProxy bool
 }
 
 // readHandshake reads a Request or a Reply, and nothing that follows it.
@@ -119,7 +122,7 @@ func interruptible(ctx context.Context, c halfCloser, f func() error) error {
 	return err
 }
 
-// A halfCloser is a socket or a *net.TCPConn.
+// A halfCloser is a socket or a tcpConn.
 type halfCloser interface {
 	io.ReadWriteCloser
 	CloseWrite() error

@@ -126,7 +126,7 @@ func (q *qp) handleHello(hello notice.Hello) {
 	if q.negotiated.initiator {
 		p.proxied = hello.Flags&notice.Proxied != 0
 	} else {
-		p.proxied = p.isProxied(q.info.Remote, q.info.Local, q.negotiated.synClock)
+		p.proxied = q.negotiated.mayHideProxy || p.isProxied(q.info.Remote, q.info.Local, q.negotiated.synClock)
 		q.queueHello()
 		q.rx.forSender.due = true
 	}

@@ -23,18 +23,15 @@ type preparedConn struct {
 // prepareConn sets c's timers and wraps it in a socket. It closes c if it fails.
 // Each end calls it right after sending its handshake, while the peer is busy
 // with that.
-func (q *qp) prepareConn(c *net.TCPConn) (conn preparedConn, err error) {
+func (q *qp) prepareConn(c tcpConn) (conn preparedConn, err error) {
 	defer func() {
 		if err != nil {
 			c.Close()
 		}
 	}()
-	raw, err := c.SyscallConn()
-	if err != nil {
-		return conn, err
-	}
-	hasInfo := !q.provider.config.portable && tcpInfoWorks(raw)
-	t := chooseTimeouts(q.options, hasInfo, c.SetKeepAliveConfig)
+	raw := c.raw()
+	hasInfo := !q.provider.config.portable && c.socket != nil && tcpInfoWorks(raw)
+	t := chooseTimeouts(q.options, hasInfo, c.setKeepAlive)
 	conn.timeouts = t
 	conn.at, conn.clock = time.Now(), tcpState{raw}.clock()
 	conn.info = verbs.Info{
@@ -43,7 +40,7 @@ func (q *qp) prepareConn(c *net.TCPConn) (conn preparedConn, err error) {
 		Path:          q.path,
 		Timers:        qos.Timers{Keepalive: t.keepalive},
 		DetectionTime: t.limit,
-		ClassApplied:  canSetClass || q.options.Class.DSCP() == 0,
+		ClassApplied:  (canSetClass && c.socket != nil) || q.options.Class.DSCP() == 0,
 		Unapplied:     unappliedSettings(q.options, q.path),
 	}
 	if !q.path.Local.IsValid() {
@@ -59,11 +56,11 @@ func (q *qp) prepareConn(c *net.TCPConn) (conn preparedConn, err error) {
 		conn.info.Unapplied = append(conn.info.Unapplied, note)
 		conn.info.DetectionTime = 0
 	}
-	if q.provider.config.portable {
-		conn.socket = newPortableSocket(c, raw)
+	if q.provider.config.portable || c.isWrapped() {
+		conn.socket = newPortableSocket(c)
 		return conn, nil
 	}
-	conn.socket, err = newSocket(c, raw)
+	conn.socket, err = newSocket(c.Conn.(*net.TCPConn), raw)
 	return conn, err
 }
 

@@ -150,3 +150,9 @@ func markOtherProtocol(fault error, received []byte) error {
 	}
 	return fault
 }
+
+// roundTripOf returns TCP's measure of c's round trip, or zero if that is unknown.
+func roundTripOf(c net.Conn) time.Duration {
+	info, _ := tcpState{newTCPConn(c).raw()}.tcpInfo() // on an error, its figures are zero
+	return info.roundTrip
+}

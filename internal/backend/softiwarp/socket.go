@@ -53,6 +53,8 @@ type tcpInfo struct {
 	// silence is the time since the peer's TCP last sent data or an ack, and
 	// sinceData is the time since it last sent data.
 	silence, sinceData time.Duration
+	// sinceSent is the time since this end last sent data, or else since TCP's handshake.
+	sinceSent time.Duration
 	// inFlight means that the peer's TCP owes an ack.
 	inFlight bool
 	// resending means that TCP is recovering from a loss.

@@ -8,6 +8,6 @@ import (
 )
 
 // newSocket returns a socket that owns c.
-func newSocket(c *net.TCPConn, raw syscall.RawConn) (socket, error) {
-	return newPortableSocket(c, raw), nil
+func newSocket(c *net.TCPConn, _ syscall.RawConn) (socket, error) {
+	return newPortableSocket(newTCPConn(c)), nil
 }

@@ -1,18 +1,16 @@
 package softiwarp
 
 import (
-	"net"
 	"sync"
-	"syscall"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 )
 
-// A portableSocket uses only net.TCPConn, which cannot read or write without
+// A portableSocket uses only net.Conn, which cannot read or write without
 // waiting. A goroutine therefore reads ahead, and writeNow takes nothing, which
 // leaves all output to the background writer.
 type portableSocket struct {
-	*net.TCPConn
+	tcpConn
 	tcpState
 
 	arrived   chan struct{} // signaled when readAhead has set data or err
@@ -31,10 +29,10 @@ type portableSocket struct {
 	err     error
 }
 
-func newPortableSocket(c *net.TCPConn, raw syscall.RawConn) *portableSocket {
+func newPortableSocket(c tcpConn) *portableSocket {
 	return &portableSocket{
-		TCPConn:  c,
-		tcpState: tcpState{raw},
+		tcpConn:  c,
+		tcpState: tcpState{c.raw()},
 		arrived:  make(chan struct{}, 1),
 		consumed: make(chan struct{}, 1),
 		woken:    make(chan struct{}, 1),
@@ -103,7 +101,7 @@ func (s *portableSocket) segmenting() segmenting {
 	if s.measure == nil {
 		s.measure = func(fd uintptr) { s.measured = segmentingOf(fd) }
 	}
-	_ = s.raw.Control(s.measure) // this fails only if the socket is closed
+	_ = s.tcpState.raw.Control(s.measure) // this fails only if the socket is closed or hidden
 	return s.measured
 }
 
@@ -121,9 +119,7 @@ func (s *portableSocket) await(try func(uintptr) bool) {
 
 func (s *portableSocket) wake() { signal(s.woken) }
 
-func (s *portableSocket) resetOnClose() { _ = s.SetLinger(0) }
-
 func (s *portableSocket) Close() error {
 	s.closeOnce.Do(func() { close(s.closed) })
-	return s.TCPConn.Close()
+	return s.tcpConn.Close()
 }

@@ -132,6 +132,7 @@ func (s tcpState) tcpInfo() (tcpInfo, error) {
 	result := tcpInfo{
 		silence:     time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
 		sinceData:   time.Duration(info.Last_data_recv) * time.Millisecond,
+		sinceSent:   time.Duration(info.Last_data_sent) * time.Millisecond,
 		resending:   info.Unacked > 0 && info.Ca_state != stateOpen,
 		pacing:      info.Unacked == 0 && info.Notsent_bytes > 0 && info.Snd_wnd >= info.Snd_mss,
 		backingOff:  info.Retransmits > 0 || info.Backoff > 0,

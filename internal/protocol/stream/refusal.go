@@ -77,7 +77,8 @@ func withRefusalReason(err error) error {
 	case ErrDraining:
 		// This is a closed port to the caller, and so the dial goes on to other addresses.
 		closed := &verbs.RejectError{Reason: verbs.RejectNoListener}
-		return verbs.ExplainRefusal(verbs.AtStage(verbs.StageConnect, closed), why.Error())
+		return verbs.ExplainRefusal(verbs.AtStage(verbs.StageConnect, closed),
+			why.Error()+", or serves only other networks")
 	case verbs.ErrNoMemory, verbs.ErrNoQueuePairs:
 		return verbs.ExplainRefusal(err, "the listener is "+why.Error())
 	}

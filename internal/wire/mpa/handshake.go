@@ -9,6 +9,8 @@ import (
 const (
 	// HeaderLen is the size of the fixed part of a Request or Reply.
 	HeaderLen = 20
+	// KeyLen is the size of the text with which a Request or Reply begins.
+	KeyLen = len(requestKey)
 	// MaxPrivateData is the most that may follow the fixed part. That includes the
 	// IRD and ORD words of an enhanced handshake.
 	MaxPrivateData = 512
@@ -95,6 +97,12 @@ func (h Handshake) Append(b []byte) []byte {
 		b = binary.BigEndian.AppendUint16(b, ordFlags|(h.ORD&depthMask))
 	}
 	return append(b, h.PrivateData...)
+}
+
+// MayBeRequest reports whether b agrees with a Request's key, as far as both go.
+func MayBeRequest(b []byte) bool {
+	n := min(len(b), KeyLen)
+	return string(b[:n]) == requestKey[:n]
 }
 
 // HandshakeLen returns the size of the Request or Reply that begins with b, or
