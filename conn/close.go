@@ -50,6 +50,9 @@ func (s *closeState) setWriteDeadline(t time.Time) {
 // failure timeout without progress. It ignores deadlines. But if it interrupts a Read or
 // a Write, as timeouts in net/http do, it waits for a silent peer only briefly, and then
 // returns [ErrUnproven]. [Conn.SetLinger] changes all this.
+//
+// A plain connection does not wait, since the kernel delivers its data even if the process
+// exits. A result of nil then proves no more than it does in package net.
 func (c *Conn) Close() error {
 	defer c.forget()
 	s := &c.closing
@@ -145,7 +148,8 @@ func (c *Conn) SetLinger(sec int) error {
 // it. If ctx ends first, the error matches that of ctx, and the connection carries on.
 //
 // Between an iWARP adapter and a peer written in C, Flush can fail with
-// [errors.ErrUnsupported], as [Conn.Ping] does.
+// [errors.ErrUnsupported], as [Conn.Ping] does. On a plain connection it waits for TCP's
+// acks, which it can see only on Linux.
 func (c *Conn) Flush(ctx context.Context) error {
 	if c.closing.isClosed() {
 		return c.opError("flush", net.ErrClosed)

@@ -12,21 +12,25 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/paced"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/plain"
 )
 
 // A transport is what a Conn wraps: a stream over one path or several, which may
 // be limited to a rate.
 type transport = paced.Stream
 
-// A Conn is a byte stream over RDMA. It implements [net.Conn]. One that becomes
-// unreachable is closed by the garbage collector, as a socket is.
+// A Conn is a byte stream over RDMA, or a plain TCP connection where PlainTCP allows that.
+// It implements [net.Conn], and has the methods of a [net.TCPConn] other than File and
+// MultipathTCP. One that becomes unreachable is closed by the garbage collector, as a socket is.
 type Conn struct {
 	transport     transport
 	network       string
 	local, remote net.Addr
 	record        *record
 	multipath     *multipath.Conn // nil unless the connection has several paths
-	lossCounted   atomic.Bool     // ProcessStats.Lost includes this connection
+	plain         *plain.Conn     // nil unless the connection is plain TCP
+	options       socketOptions
+	lossCounted   atomic.Bool // ProcessStats.Lost includes this connection
 	closing       closeState
 	cleanup       runtime.Cleanup
 }
@@ -50,9 +54,14 @@ func newConn(network string, opened dial.Conn, outcome dial.Outcome) *Conn {
 	c := &Conn{
 		transport: pace(t, outcome.ServiceRate),
 		network:   network,
-		local:     tcpAddr(info.Local),
-		remote:    tcpAddr(info.Remote),
 		multipath: opened.Multi,
+		plain:     opened.Plain,
+	}
+	if c.plain != nil {
+		// A wrapper may have addresses of another type.
+		c.local, c.remote = c.plain.LocalAddr(), c.plain.RemoteAddr()
+	} else {
+		c.local, c.remote = tcpAddr(info.Local), tcpAddr(info.Remote)
 	}
 	c.record = &record{
 		source:   streamSource{c.transport, c.multipath},
@@ -119,7 +128,7 @@ func (c *Conn) WriteBuffers(bufs net.Buffers) (int64, error) {
 }
 
 // ReadFrom implements [io.ReaderFrom]. In a long copy, r reads directly into
-// the connection's send buffer.
+// the connection's send buffer. A plain connection uses splice and sendfile.
 func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	n, readErr, writeErr := c.transport.CopyFrom(r)
 	if writeErr != nil {
@@ -129,23 +138,38 @@ func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 }
 
 // WriteTo implements [io.WriterTo]. It passes w the receive buffer itself,
-// without a copy.
+// without a copy. A plain connection uses splice to a TCP connection, a file or another
+// plain connection.
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
+	dst, unwrap := w.(*Conn)
+	unwrap = unwrap && c.plain != nil
+	if unwrap {
+		w = dst.transport // so that package plain recognises a connection of its own
+	}
 	n, readErr, writeErr := c.transport.CopyTo(w)
 	if readErr != nil {
 		return n, c.opError("writeto", readErr)
 	}
+	if unwrap {
+		return n, dst.opError("write", writeErr)
+	}
 	return n, writeErr
 }
+
+// CloseRead makes Read, also one that is blocked, return [io.EOF] where it would wait. As
+// with TCP on Linux, the peer is not told, and what it has sent or goes on to send can
+// still be read. On a plain connection it is the method of [net.TCPConn].
+func (c *Conn) CloseRead() error { return c.opError("close", c.transport.CloseRead()) }
 
 // CloseWrite ends the stream in one direction: the peer reads what was written,
 // then [io.EOF].
 func (c *Conn) CloseWrite() error { return c.opError("close", c.transport.CloseWrite()) }
 
-// LocalAddr returns the local address, a [*net.TCPAddr].
+// LocalAddr returns the local address, a [*net.TCPAddr]. A plain connection has that of the
+// connection which it wraps.
 func (c *Conn) LocalAddr() net.Addr { return c.local }
 
-// RemoteAddr returns the peer's address, a [*net.TCPAddr].
+// RemoteAddr returns the peer's address, as [Conn.LocalAddr] does the local one.
 func (c *Conn) RemoteAddr() net.Addr { return c.remote }
 
 // SetDeadline implements [net.Conn].
@@ -172,11 +196,16 @@ func (c *Conn) SetWriteDeadline(t time.Time) error {
 //
 // On iWARP the answer may be TCP's ack, which the system of a peer written in C
 // can delay by tens of milliseconds. If not even that ack is visible, as between
-// an adapter and such a peer, Ping fails with [errors.ErrUnsupported].
+// an adapter and such a peer, Ping fails with [errors.ErrUnsupported]. It always does
+// on a plain connection.
 func (c *Conn) Ping(ctx context.Context) (time.Duration, error) {
 	rtt, err := c.transport.Ping(ctx)
 	return rtt, c.opError("ping", err)
 }
 
 // Info reports the connection's path and settings, and why they were chosen.
-func (c *Conn) Info() Info { return streamSource{c.transport, c.multipath}.info(&c.record.origin) }
+func (c *Conn) Info() Info {
+	info := streamSource{c.transport, c.multipath}.info(&c.record.origin)
+	info.Unapplied = append(info.Unapplied, c.options.unapplied(&info)...)
+	return info
+}

@@ -11,10 +11,12 @@ import (
 // ErrUnproven is the error of a Close that left data to be delivered in the background.
 var ErrUnproven = errors.New("the peer has not acknowledged all that was written; delivery goes on in the background")
 
+// ErrLingerExpired is why a Close discards data once Options.Linger has passed.
+var ErrLingerExpired = errors.New("the time set by SetLinger has passed")
+
 var (
-	errLingerExpired = errors.New("the time set by SetLinger has passed")
-	errHoldsMemory   = errors.New("the peer has not acknowledged it, and posted receives cannot stay in the background")
-	errTooMany       = errors.New("the peer has not acknowledged it, and too many closes are in the background")
+	errHoldsMemory = errors.New("the peer has not acknowledged it, and posted receives cannot stay in the background")
+	errTooMany     = errors.New("the peer has not acknowledged it, and too many closes are in the background")
 )
 
 // A Conn is a connection that has been marked closed, and has begun to send its

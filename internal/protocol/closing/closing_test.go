@@ -150,7 +150,7 @@ func TestFinish(t *testing.T) {
 			silent(9000, 100*ms, 300*ms, 100*ms, 300*ms).finishing(500 * ms), reading, nil, 500 * ms},
 
 		"linger": {
-			slowLink, Options{InterruptedWrite: true, Patient: true, Linger: time.Second}, errLingerExpired, time.Second},
+			slowLink, Options{InterruptedWrite: true, Patient: true, Linger: time.Second}, ErrLingerExpired, time.Second},
 		"holding memory": {slowLink, Options{InterruptedWrite: true, HoldsMemory: true}, errHoldsMemory, 0},
 	} {
 		t.Run(name, func(t *testing.T) {

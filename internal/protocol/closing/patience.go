@@ -124,7 +124,7 @@ func (p *patience) result(s Status) error {
 	case s.Err != nil:
 		return MayBeLost(s.Err)
 	case p.Linger > 0 && p.now.Sub(p.start) >= p.Linger:
-		return MayBeLost(errLingerExpired)
+		return MayBeLost(ErrLingerExpired)
 	}
 	return MayBeLost(fmt.Errorf("%w: no acknowledgement within %v", verbs.ErrPeerLost, p.timeout))
 }

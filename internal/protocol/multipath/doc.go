@@ -26,7 +26,7 @@
 //   - Opening: dial.go and accept.go. Adding subflows: redial.go, join.go and
 //     secret.go. Closing: close.go, and delivery.go for what has reached the peer.
 //     gone.go ends a connection whose peer has been killed.
-//   - Receiving: read.go, receive.go and placement.go.
+//   - Receiving: read.go, peek.go, receive.go and placement.go.
 //   - Sending: write.go, send.go and ping.go. schedule.go chooses the subflow.
 //   - Watching subflows: subflow.go, health.go, overdue.go, silence.go, tick.go, meter.go and
 //     watch.go. status.go reports on them.

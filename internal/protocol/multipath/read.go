@@ -39,6 +39,7 @@ type receiver struct {
 	dst       []byte // what the Read in progress has yet to fill
 	placement placement
 
+	shutdown     bool // CloseRead has been called
 	readerAbsent bool // data has been deferred for a whole tick, and no Read has begun since
 	ackWaiters   int  // the calls that are in awaitAckMayUnlock
 }
@@ -71,8 +72,13 @@ func (in *receiver) copyBuffered() {
 
 // markRead moves past n bytes that have been put in dst.
 func (in *receiver) markRead(n int) {
-	in.read += int64(n)
 	in.dst = in.dst[n:]
+	in.skip(n)
+}
+
+// skip moves past n bytes that have arrived.
+func (in *receiver) skip(n int) {
+	in.read += int64(n)
 	in.buffer.drop(in.read, in.read < in.received || len(in.outOfOrder) > 0)
 }
 
@@ -115,10 +121,8 @@ func (c *Conn) fillMayUnlock(size int) error {
 		switch {
 		case len(in.dst) < size:
 			return nil
-		case in.read == in.end:
-			return io.EOF
-		case c.err != nil:
-			return c.err
+		case c.endAfter(in.read) != nil:
+			return c.endAfter(in.read)
 		case progressed:
 			c.flushMayUnlock()
 		case c.source != nil && !c.stripe:
@@ -127,6 +131,26 @@ func (c *Conn) fillMayUnlock(size int) error {
 			c.waitMayUnlock(c.active)
 		}
 	}
+	return nil
+}
+
+// endAfter returns the error that Read gives if it has no data at offset, or nil if it waits.
+func (c *Conn) endAfter(offset int64) error {
+	if offset == c.in.end || (c.err == nil && c.in.shutdown) {
+		return io.EOF
+	}
+	return c.err
+}
+
+// CloseRead makes Read return io.EOF where it would wait. The peer is not told.
+func (c *Conn) CloseRead() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closing.closed() {
+		return net.ErrClosed
+	}
+	c.in.shutdown = true
+	c.wake()
 	return nil
 }
 

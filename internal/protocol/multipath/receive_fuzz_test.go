@@ -27,6 +27,7 @@ func (f *fakeStream) SetObserver(func())               {}
 func (f *fakeStream) PlacesDirectly() bool             { return false }
 func (f *fakeStream) WaitEvent(*stream.DirectRead) int { return 0 }
 func (f *fakeStream) InterruptWait()                   {}
+func (f *fakeStream) CatchUp()                         {}
 func (f *fakeStream) Abort()                           {}
 func (f *fakeStream) PortClosed() bool                 { return false }
 func (f *fakeStream) Delivery() verbs.Delivery         { return verbs.Delivery{} }

@@ -20,6 +20,7 @@ type nonblockingStream interface {
 	PlacesDirectly() bool
 	WaitEvent(*stream.DirectRead) int
 	InterruptWait()
+	CatchUp()
 	Abort()
 	Info() verbs.Info
 	Delivery() verbs.Delivery

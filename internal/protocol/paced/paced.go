@@ -28,6 +28,8 @@ type Stream interface {
 	CopyFrom(r io.Reader) (n int64, readErr, writeErr error)
 	CopyTo(w io.Writer) (n int64, readErr, writeErr error)
 	Flush(ctx context.Context) error
+	Peek(atLeast int, f stream.PeekFunc) error
+	CloseRead() error
 	CloseWrite() error
 	CloseWith(o closing.Options) error
 	Abort()
@@ -56,6 +58,22 @@ func (c *conn) Read(b []byte) (int, error) {
 	}
 	defer c.reads.leave()
 	return c.reads.transferPiece(b, c.Stream.Read)
+}
+
+// Peek counts the bytes that f consumes against the rate.
+func (c *conn) Peek(atLeast int, f stream.PeekFunc) error {
+	if err := c.reads.enter(); err != nil {
+		return err
+	}
+	defer c.reads.leave()
+	_, err := c.reads.transferPiece(nil, func([]byte) (n int, err error) {
+		err = c.Stream.Peek(atLeast, func(data []byte, end error) int {
+			n = f(data, end)
+			return n
+		})
+		return n, err
+	})
+	return err
 }
 
 func (c *conn) Write(b []byte) (int, error) {

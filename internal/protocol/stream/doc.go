@@ -43,7 +43,7 @@
 // # Files
 //
 //   - Opening: open.go, hello.go, refusal.go and commit.go. Closing: close.go.
-//   - Receiving: read.go, receiver.go, recvqueue.go, window.go and placement.go.
+//   - Receiving: read.go, peek.go, receiver.go, recvqueue.go, window.go and placement.go.
 //   - Sending data: write.go, copyfrom.go, writeerror.go, hold.go, message.go, sender.go,
 //     sendqueue.go and bounce.go. Sending all else: control.go, proof.go and ping.go.
 //   - Memory: budget.go, growth.go, idle.go, spill.go and devicecalls.go.

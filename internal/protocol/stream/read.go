@@ -1,6 +1,9 @@
 package stream
 
-import "io"
+import (
+	"io"
+	"net"
+)
 
 // Read is as for net.Conn.
 func (c *Conn) Read(p []byte) (n int, err error) {
@@ -117,14 +120,35 @@ func (c *Conn) awaitData(p []byte) (int, error) {
 			return 0, err
 		case c.in.window.unread > 0:
 			return 0, nil
-		case c.closing.peerDoneWriting():
-			return 0, io.EOF
-		case c.err != nil:
-			return 0, c.err
+		case c.endOfInput() != nil:
+			return 0, c.endOfInput()
 		}
 		n := c.waitInto(p)
 		if n > 0 {
 			return n, nil
 		}
 	}
+}
+
+// endOfInput returns the error that Read gives once it has no data, or nil if it waits.
+func (c *Conn) endOfInput() error {
+	switch {
+	case c.closing.peerDoneWriting():
+		return io.EOF
+	case c.err == nil && c.in.shutdown:
+		return io.EOF
+	}
+	return c.err
+}
+
+// CloseRead makes Read return io.EOF where it would wait. The peer is not told.
+func (c *Conn) CloseRead() error {
+	c.driver.Lock()
+	defer c.driver.Unlock()
+	if c.closing.closed() {
+		return net.ErrClosed
+	}
+	c.in.shutdown = true
+	c.driver.Wake()
+	return nil
 }

@@ -17,6 +17,8 @@ type receiver struct {
 	windowInUse bool
 	// readerBlocked means that a Read is waiting, and will return as soon as there is data.
 	readerBlocked bool
+	// shutdown means that CloseRead has been called.
+	shutdown bool
 
 	queue    recvQueue
 	granted  uint16 // the credit limit that the peer was last sent

@@ -142,6 +142,15 @@ func (w *window) peek() []byte {
 	return c.buf[c.read:c.filled]
 }
 
+// copyUnread fills b with the first unread bytes, and leaves them unread.
+func (w *window) copyUnread(b []byte) {
+	n := copy(b, w.spilled.Bytes())
+	for i := 0; n < len(b); i++ {
+		c := &w.chunks[i]
+		n += copy(b[n:], c.buf[c.read:c.filled])
+	}
+}
+
 // consume drops the first n bytes that peek returned.
 func (w *window) consume(n int) {
 	w.unread -= n

@@ -25,6 +25,8 @@ const (
 	lazyCheckInterval = 16 * time.Millisecond
 	// batchSize is the most completions that one poll takes.
 	batchSize = 32
+	// maxCatchUpPolls bounds CatchUp, which a busy peer could keep going for ever.
+	maxCatchUpPolls = 16
 )
 
 // A Handler owns a queue pair. Its methods are called with the Driver locked, and
@@ -48,7 +50,8 @@ type Driver struct {
 	polling    bool // some goroutine is in the queue pair's Poll or Wait
 	background bool // the background goroutine is running, and has not been asked to stop
 	stopped    bool
-	waiters    int // goroutines in Wait that would poll if nobody else were polling
+	waiters    int    // goroutines in Wait that would poll if nobody else were polling
+	polls      uint64 // counts the polls that have ended
 
 	ticker         *ticker     // schedules the idle check, unless it is nil or fails
 	timer          *time.Timer // schedules it otherwise, and is nil until then
@@ -133,6 +136,22 @@ func (d *Driver) Poll() {
 	}
 }
 
+// CatchUp handles the completions that are ready. Unlike Poll, it does not leave them
+// to a goroutine that is parked on the queue pair and has yet to wake up. It never
+// waits for the network, and may unlock d meanwhile.
+func (d *Driver) CatchUp() {
+	for seen := d.polls; d.polling && d.polls == seen && !d.stopped; {
+		d.qp.Interrupt()
+		d.Wait()
+	}
+	for i := 0; i < maxCatchUpPolls && d.CanPoll(); i++ {
+		if d.poll(false) == 0 {
+			break
+		}
+	}
+	d.scheduleCheck()
+}
+
 // Sleep waits for Notify or Wake without polling. It unlocks d while it waits.
 func (d *Driver) Sleep() { d.changed.Wait() }
 
@@ -153,12 +172,10 @@ func (d *Driver) Wake() {
 	d.changed.Broadcast()
 }
 
-// poll takes one batch of completions to the Handler. It may unlock d meanwhile.
-func (d *Driver) poll(block bool) {
-	var (
-		n   int
-		err error
-	)
+// poll takes one batch of completions to the Handler, and returns their number. It may
+// unlock d meanwhile.
+func (d *Driver) poll(block bool) (n int) {
+	var err error
 	d.polling = true
 	if d.lazy {
 		// Reading a device's completion queue takes less time than unlocking.
@@ -174,6 +191,7 @@ func (d *Driver) poll(block bool) {
 	}
 	d.polling = false
 	d.polledRecently = true
+	d.polls++
 	if err != nil && !d.stopped {
 		d.Stop()
 		d.handler.Fail(err)
@@ -181,6 +199,7 @@ func (d *Driver) poll(block bool) {
 	if d.waiters > 0 {
 		d.changed.Broadcast()
 	}
+	return n
 }
 
 // pollUnlocked unlocks d for one call of the queue pair's Wait or Poll.

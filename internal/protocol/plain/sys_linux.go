@@ -1,0 +1,33 @@
+package plain
+
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// hasTCPState means that readTCPState can work on this system.
+const hasTCPState = true
+
+func readTCPState(fd uintptr) (tcpState, error) {
+	info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err != nil {
+		return tcpState{}, errNoAcks
+	}
+	unacked, err := unix.IoctlGetUint32(int(fd), unix.SIOCOUTQ)
+	if err != nil {
+		return tcpState{}, errNoAcks
+	}
+	return tcpState{
+		disconnected: info.State == unix.BPF_TCP_CLOSE,
+		unacked:      int64(unacked),
+		silence:      time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
+		unanswered:   int(max(info.Retransmits, info.Probes)),
+	}, nil
+}
+
+// retransmitSooner makes TCP retransmit without backoff while little is in flight, so
+// that it finds the end of a short outage before the watchdog gives up.
+func retransmitSooner(fd uintptr) {
+	_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_THIN_LINEAR_TIMEOUTS, 1) // it is only a help
+}
