@@ -62,5 +62,7 @@ func copyBothWays(ctx context.Context, peer *conn.Conn, in io.Reader, out io.Wri
 			return err
 		}
 	}
+	// Close waits for as long as the peer keeps taking data.
+	defer context.AfterFunc(ctx, peer.Abort)()
 	return errors.Join(brokenPipe, peer.Close())
 }

@@ -18,9 +18,7 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"os/signal"
 	"runtime/debug"
-	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -37,10 +35,7 @@ const (
 )
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	// After the first signal, restore the default, so that a second one kills the process.
-	context.AfterFunc(ctx, stop)
-	code := run(ctx, newRoot())
+	code := run(watchSignals(), newRoot())
 	ib.CloseIdle() // unsubscribe, or an InfiniBand subnet would keep sending notices here
 	os.Exit(code)
 }

@@ -5,22 +5,25 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"sync"
-	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/sync/semaphore"
 
 	"github.com/rdmaconn/rdmaconn/conn"
 )
 
-const maxProxied = 1 << 20
+const (
+	maxProxied = 1 << 20
+	// defaultDrainTimeout leaves room for a preStop hook within the 30 s that Kubernetes
+	// gives a pod to stop.
+	defaultDrainTimeout = 20 * time.Second
+)
 
 type proxyCommand struct {
 	connFlags
 	listen, fromTCP, toTCP string
 	limit                  int64
+	drainTimeout           time.Duration
 	verbose                bool
 }
 
@@ -34,9 +37,14 @@ client, taking TCP and dialing RDMA, and one beside the server, taking RDMA and
 dialing TCP. Either is left out if that program uses RDMA itself.
 
 Each connection gets its own. The end of one direction is passed on while the
-other carries on, and a failure is passed on as a reset. proxy runs until it is
-interrupted, which resets the connections that are open. Whoever can reach its
-listener can reach its target.`,
+other carries on, and a failure is passed on as a reset. Whoever can reach the
+listener can reach the target.
+
+On SIGTERM proxy drains: it takes no new connections, and carries on with those
+that are open or queued. It exits with 0 once they have all ended. After
+--drain-timeout it resets those that are left and exits with 1, and at a second
+signal it does so at once and exits with 130. SIGINT alone resets them at once,
+and proxy exits with 0.`,
 		Example: `  rdmaconn proxy --listen :7471 --to-tcp 127.0.0.1:6379
   rdmaconn proxy --from-tcp 127.0.0.1:6379 cache:7471`,
 		Args: cobra.MaximumNArgs(1),
@@ -48,6 +56,8 @@ listener can reach its target.`,
 	flags.StringVar(&p.fromTCP, "from-tcp", "", "listen for TCP on `ADDRESS`")
 	flags.StringVar(&p.toTCP, "to-tcp", "", "with --listen, the TCP `ADDRESS` to dial")
 	flags.Int64Var(&p.limit, "max-connections", 4096, "connections to carry at once; more are reset")
+	flags.DurationVar(&p.drainTimeout, "drain-timeout", defaultDrainTimeout,
+		"how long connections may go on after SIGTERM; 0 makes SIGTERM act as SIGINT")
 	flags.BoolVarP(&p.verbose, "verbose", "v", false, "say what carries each connection, and why")
 	return cmd
 }
@@ -64,6 +74,9 @@ func (p *proxyCommand) run(cmd *cobra.Command, args []string) error {
 	if p.limit < 1 || p.limit > maxProxied {
 		return usageError(fmt.Sprintf("--max-connections is from 1 to %d", maxProxied))
 	}
+	if p.drainTimeout < 0 {
+		return usageError("--drain-timeout must not be negative")
+	}
 	target := p.toTCP
 	if toRDMA {
 		target = args[0]
@@ -72,58 +85,51 @@ func (p *proxyCommand) run(cmd *cobra.Command, args []string) error {
 		return usageError(err.Error())
 	}
 
-	if toRDMA {
-		l, err := new(net.ListenConfig).Listen(cmd.Context(), "tcp", p.fromTCP)
-		if err != nil {
-			return err
-		}
-		logf(cmd, "listening on %v", l.Addr())
-		d := p.dialer()
-		return p.serve(cmd, l, func(ctx context.Context) (net.Conn, error) { return d.DialContext(ctx, p.network, target) })
+	server := &proxyServer{cmd: cmd, limit: p.limit, drainTimeout: p.drainTimeout}
+	if p.drainTimeout > 0 {
+		server.drainRequested = notifyDrain(cmd.Context())
 	}
-	l, err := listen(cmd.Context(), p.listenConfig(), p.network, p.listen)
+	var err error
+	server.listener, err = p.openListener(cmd)
 	if err != nil {
 		return err
 	}
-	logListening(cmd, l, p.verbose)
-	d := net.Dialer{Timeout: p.failureTimeout, Control: resetByDefault}
-	return p.serve(cmd, l, func(ctx context.Context) (net.Conn, error) { return d.DialContext(ctx, "tcp", target) })
+	dial := p.dialTarget(target)
+	server.forward = func(ctx context.Context, client net.Conn) error { return p.forward(ctx, cmd, client, dial) }
+	return server.run()
 }
 
-// serve accepts until the command is interrupted, which counts as success.
-func (p *proxyCommand) serve(cmd *cobra.Command, l net.Listener, dial dialFunc) error {
-	ctx := cmd.Context()
-	defer closeOnCancel(ctx, l)()
-	var forwarding sync.WaitGroup
-	defer forwarding.Wait()
-	slots := semaphore.NewWeighted(p.limit)
-	for {
-		client, err := l.Accept()
-		switch {
-		case errors.Is(err, net.ErrClosed):
-			return nil
-		case err != nil:
-			// The process is out of descriptors or memory. Wait for connections to end.
-			logf(cmd, "%v", err)
-			time.Sleep(100 * time.Millisecond)
-		case !slots.TryAcquire(1):
-			logf(cmd, "client %v: refused, since --max-connections %d are open", client.RemoteAddr(), p.limit)
-			reset(client)
-		default:
-			forwarding.Go(func() {
-				defer slots.Release(1)
-				err := p.forward(cmd, client, dial)
-				if err != nil && ctx.Err() == nil {
-					logf(cmd, "client %v: %v", client.RemoteAddr(), err)
-				}
-			})
+// openListener listens for the proxy's clients.
+func (p *proxyCommand) openListener(cmd *cobra.Command) (drainListener, error) {
+	if p.fromTCP != "" {
+		l, err := new(net.ListenConfig).Listen(cmd.Context(), "tcp", p.fromTCP)
+		if err != nil {
+			return nil, err
 		}
+		logf(cmd, "listening on %v", l.Addr())
+		return &tcpListener{TCPListener: l.(*net.TCPListener)}, nil
 	}
+	l, err := listen(cmd.Context(), p.listenConfig(), p.network, p.listen)
+	if err != nil {
+		return nil, err
+	}
+	logListening(cmd, l, p.verbose)
+	return l, nil
+}
+
+// dialTarget returns the function that connects to target.
+func (p *proxyCommand) dialTarget(target string) dialFunc {
+	if p.fromTCP != "" {
+		d := p.dialer()
+		return func(ctx context.Context) (net.Conn, error) { return d.DialContext(ctx, p.network, target) }
+	}
+	d := net.Dialer{Timeout: p.failureTimeout, Control: resetByDefault}
+	return func(ctx context.Context) (net.Conn, error) { return d.DialContext(ctx, "tcp", target) }
 }
 
 // forward dials the target for one client, and copies between them until both directions end.
-func (p *proxyCommand) forward(cmd *cobra.Command, client net.Conn, dial dialFunc) error {
-	server, err := dial(cmd.Context())
+func (p *proxyCommand) forward(ctx context.Context, cmd *cobra.Command, client net.Conn, dial dialFunc) error {
+	server, err := dial(ctx)
 	if err != nil {
 		reset(client)
 		return err
@@ -138,34 +144,9 @@ func (p *proxyCommand) forward(cmd *cobra.Command, client net.Conn, dial dialFun
 	socket := tcp.(*net.TCPConn)
 	// Until the copy has succeeded, closing the socket sends a reset.
 	_ = socket.SetLinger(0) // this fails only if the connection has failed
-	err = copyBothWays(cmd.Context(), rdma.(*conn.Conn), socket, socket)
+	err = copyBothWays(ctx, rdma.(*conn.Conn), socket, socket)
 	if err == nil {
 		err = socket.SetLinger(-1)
 	}
 	return errors.Join(err, socket.Close())
-}
-
-// resetByDefault makes a socket end with a reset, even if a cancelled dial or the
-// process's death closes it.
-func resetByDefault(_, _ string, raw syscall.RawConn) error {
-	var setErr error
-	err := raw.Control(func(fd uintptr) { setErr = noLinger(syscall.SetsockoptLinger, fd) })
-	return errors.Join(err, setErr)
-}
-
-// noLinger sets SO_LINGER to zero. It is generic because the type of a descriptor in
-// syscall.SetsockoptLinger differs between systems.
-func noLinger[FD ~int | ~uintptr](set func(FD, int, int, *syscall.Linger) error, fd uintptr) error {
-	return set(FD(fd), syscall.SOL_SOCKET, syscall.SO_LINGER, &syscall.Linger{Onoff: 1})
-}
-
-// reset closes c so that its peer gets an error, and not the end of the stream.
-func reset(c net.Conn) {
-	switch c := c.(type) {
-	case *conn.Conn:
-		c.Abort()
-	case *net.TCPConn:
-		_ = c.SetLinger(0) // this fails only if the connection has failed
-		c.Close()
-	}
 }
