@@ -48,6 +48,7 @@ type benchReport struct {
 	Rounds      int                `json:"rounds"`
 	TestTime    time.Duration      `json:"test_ns"`
 	Comparisons []bench.Comparison `json:"comparisons"`
+	kindReport
 	failure
 }
 
@@ -70,7 +71,11 @@ RDMA and TCP take turns, and figures are medians over the rounds. Spread is the
 range of the middle half of the rounds, and cores counts both ends.
 
 With --timeline it only writes, and shows the rate and the state of each path
-after every --time, so that a failover can be watched.`,
+after every --time, so that a failover can be watched.
+
+The server is always rdmaconn bench. After an upgrade, TCP and endpoints go to
+the address that the stream moved to. A connection that --plain-tcp has made
+plain is measured as a stream, which shows what this library adds to TCP.`,
 		Example: `  rdmaconn bench
   rdmaconn bench --network roce
   rdmaconn bench --listen :7471
@@ -172,11 +177,17 @@ func (b *benchCommand) measure(cmd *cobra.Command, address string) error {
 	d := b.dialer()
 	d.Providers = b.providers(true)
 	d.BusyPoll = b.busyPoll
-	c, err := dial(ctx, d, b.network, address)
+	c, err := d.DialStream(ctx, b.network, address)
 	if err != nil {
 		return err
 	}
 	defer closeOnCancel(ctx, c)()
+	kind := kindOf(c.Info())
+	kind.log(cmd)
+	b.report.kindReport, b.timelineReport.kindReport = kind, kind
+	if kind.Kind == kindPlain && b.mode != "stream" {
+		return fmt.Errorf("--mode %s needs RDMA, and the connection is plain TCP", b.mode)
+	}
 	_ = c.SetDeadline(time.Now().Add(b.failureTimeout)) // if this fails, so does the next call
 	ports, err := bench.AskPorts(c)
 	if err != nil {
@@ -191,7 +202,7 @@ func (b *benchCommand) measure(cmd *cobra.Command, address string) error {
 	b.report.Local = c.LocalAddr().String()
 	b.report.Remote = c.RemoteAddr().String()
 	tcpDialer := net.Dialer{Timeout: b.failureTimeout, Control: bench.UseCongestionControl(b.congestion)}
-	tcp, err := tcpDialer.DialContext(ctx, "tcp", withPort(c.RemoteAddr(), ports.TCP))
+	tcp, err := tcpDialer.DialContext(ctx, "tcp", withPort(serverAddr(c), ports.TCP))
 	if err != nil {
 		logf(cmd, "measuring without TCP: %v", err)
 	} else {
@@ -202,13 +213,22 @@ func (b *benchCommand) measure(cmd *cobra.Command, address string) error {
 	if op, ok := endpointModes[b.mode]; ok {
 		defer b.closeEndpoints()
 		d.Providers = []provider.Provider{c.Info().Path.Provider}
-		endpointAddress := withPort(c.RemoteAddr(), ports.Endpoint)
+		endpointAddress := withPort(serverAddr(c), ports.Endpoint)
 		measurements, err = b.endpointMeasurements(ctx, d, endpointAddress, op, tcp)
 		if err != nil {
 			return err
 		}
 	}
 	return b.compare(ctx, cmd, measurements)
+}
+
+// serverAddr returns the address at which the server at the other end of c has its other
+// ports. An upgraded stream was dialed through NAT or a proxy, which forwards only one port.
+func serverAddr(c *conn.Conn) net.Addr {
+	if info := c.Info(); info.Upgraded {
+		return net.TCPAddrFromAddrPort(info.Path.Remote)
+	}
+	return c.RemoteAddr()
 }
 
 // compare runs the measurements and adds them to the report. It prints them as tables,

@@ -30,7 +30,7 @@ func (b *benchCommand) serve(cmd *cobra.Command) error {
 	lc := b.listenConfig()
 	lc.Providers = b.providers(b.softwareRoCE || b.filter().Interconnect() == "roce")
 	lc.BusyPoll = b.busyPoll
-	l, err := listen(ctx, lc, b.network, b.listen)
+	l, err := lc.ListenStream(ctx, b.network, b.listen)
 	if err != nil {
 		return err
 	}

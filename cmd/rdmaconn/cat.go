@@ -25,10 +25,14 @@ func newCat() *cobra.Command {
 
 The end of the input is passed on as the end of the stream. cat succeeds when
 both directions have ended and all that it sent has arrived. Input from a
-terminal is not waited for once the peer has finished.`,
+terminal is not waited for once the peer has finished.
+
+With --plain-tcp or --upgrade, cat says on standard error if the connection is
+plain, upgraded or not upgraded, and why.`,
 		Example: `  rdmaconn cat --listen :7471 >copy.tar
   rdmaconn cat storage:7471 <data.tar
-  rdmaconn cat --survive port storage:7471 <data.tar`,
+  rdmaconn cat --survive port storage:7471 <data.tar
+  rdmaconn cat --plain-tcp --upgrade storage:7471 <data.tar`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: c.run,
 	}
@@ -51,6 +55,8 @@ func (c *catCommand) run(cmd *cobra.Command, args []string) error {
 	}
 	if c.verbose {
 		logConnected(cmd, peer)
+	} else {
+		kindOf(peer.Info()).log(cmd)
 	}
 	return copyBothWays(ctx, peer, cmd.InOrStdin(), cmd.OutOrStdout())
 }
@@ -64,11 +70,11 @@ func (c *catCommand) connect(ctx context.Context, cmd *cobra.Command, args []str
 	if len(args) > 0 {
 		d := c.dialer()
 		d.Trace = trace
-		return dial(ctx, d, c.network, args[0])
+		return d.DialStream(ctx, c.network, args[0])
 	}
 	lc := c.listenConfig()
 	lc.Trace = trace
-	l, err := listen(ctx, lc, c.network, c.listen)
+	l, err := lc.ListenStream(ctx, c.network, c.listen)
 	if err != nil {
 		return nil, err
 	}

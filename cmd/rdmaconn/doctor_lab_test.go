@@ -16,7 +16,7 @@ func TestLabDoctor(t *testing.T) {
 	server, client, program := lab.Guest(t, 1), lab.Guest(t, 2), filepath.Join(lab.Dir(t), "rdmaconn")
 	lab.Host.Run(t, "CGO_ENABLED=0 CC=/nonexistent go build -tags rdmadevice -o %s .", program)
 	serverProgram := server.Install(t, program)
-	listener := server.Start(t, "%s bench --listen :0", serverProgram)
+	listener := server.Start(t, "%s bench --upgrade --listen :0", serverProgram)
 	port := listener.WaitFor(`listening on .*:(\d+)`)[1]
 	rdmaconn := client.Install(t, program)
 
@@ -33,6 +33,15 @@ func TestLabDoctor(t *testing.T) {
 	t.Run("ReachesRXEWithoutC", func(t *testing.T) {
 		out := client.Run(t, "%s ping --backend adapter --failure-timeout 1m -c 2 %v:%s", rdmaconn, server.Addr(lab.RXE1), port)
 		require.Contains(t, out, "over roce/adapter on rxe1")
+	})
+
+	// The endpoint reaches the adapter only if bench dials the address that the stream moved to.
+	t.Run("UpgradesToRXE", func(t *testing.T) {
+		const noDevice lab.Rail = 9
+		out := client.Run(t, "%s bench --upgrade --upgrade-to %v --failure-timeout 1m -m write -s 64 --rounds 1 -t 1ms %v:%s",
+			rdmaconn, server.Addr(lab.RXE2), server.Addr(noDevice), port)
+		require.Regexp(t, `^upgraded: it began over TCP, and moved to roce/adapter rxe2 `, out)
+		require.Contains(t, out, "write round trip")
 	})
 
 	// after runs doctor in a mount namespace that setup has changed.

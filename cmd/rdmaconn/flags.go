@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"math"
 	"net"
@@ -87,6 +86,7 @@ type connFlags struct {
 	source           netip.Addr
 	softwareRoCE     bool
 	paths            requirementFlags
+	besideTCP        besideTCPFlags
 }
 
 const anyBackend = "any"
@@ -102,10 +102,11 @@ func (f *connFlags) addNetwork(cmd *cobra.Command) {
 	cmd.ValidArgsFunction = cobra.NoFileCompletions
 }
 
-// add adds the flags that choose providers and paths, and the failure timeout.
+// add adds the flags of a command that opens streams.
 func (f *connFlags) add(cmd *cobra.Command) {
 	f.addNetwork(cmd)
 	f.addPath(cmd, conn.SystemProviders())
+	f.besideTCP.add(cmd)
 	cmd.Flags().DurationVar(&f.failureTimeout, "failure-timeout", qos.DefaultFailureTimeout,
 		"longest time to notice a dead peer")
 }
@@ -125,6 +126,7 @@ func (f *connFlags) addPath(cmd *cobra.Command, providers []provider.Provider) {
 func (f *connFlags) addListen(cmd *cobra.Command, address *string) {
 	cmd.Flags().StringVarP(address, "listen", "l", "", "listen on `ADDRESS`, such as :7471")
 	cmd.Flags().BoolVar(&f.softwareRoCE, "software-roce", false, "with the network rdma, listen on software RoCE too")
+	f.besideTCP.addListen(cmd)
 	f.paths.addListen(cmd)
 }
 
@@ -153,6 +155,9 @@ func (f *connFlags) dialer() *conn.Dialer {
 		Backend:        f.required(),
 		Source:         f.source,
 		Paths:          f.paths.pathSource(),
+		PlainTCP:       f.besideTCP.plain,
+		Upgrade:        f.besideTCP.upgrade,
+		UpgradeTo:      f.besideTCP.upgradeTo,
 	}
 }
 
@@ -163,25 +168,10 @@ func (f *connFlags) listenConfig() *conn.ListenConfig {
 		Backend:        f.required(),
 		SoftwareRoCE:   f.softwareRoCE,
 		Advertise:      f.paths.advertise,
+		PlainTCP:       f.besideTCP.plain,
+		PlainTCPWait:   f.besideTCP.plainWait,
+		Upgrade:        f.besideTCP.upgrade,
 	}
-}
-
-// dial is d.DialContext with the concrete type of its result.
-func dial(ctx context.Context, d *conn.Dialer, network, address string) (*conn.Conn, error) {
-	c, err := d.DialContext(ctx, network, address)
-	if err != nil {
-		return nil, err
-	}
-	return c.(*conn.Conn), nil
-}
-
-// listen is lc.Listen with the concrete type of its result.
-func listen(ctx context.Context, lc *conn.ListenConfig, network, address string) (*conn.Listener, error) {
-	l, err := lc.Listen(ctx, network, address)
-	if err != nil {
-		return nil, err
-	}
-	return l.(*conn.Listener), nil
 }
 
 // withPort returns the address of a's host at another port.

@@ -2,15 +2,16 @@
 // work. Run it with --help for its commands.
 package main
 
-// Files: main.go runs a subcommand and picks the exit code. Each subcommand is in the
-// files whose names begin with its own, and timeline.go belongs to bench. flags.go and
-// requirements.go hold the shared flags, and mistakes.go says what is wrong with them.
+// Files: main.go runs a subcommand and picks the exit code, and signals.go stops it. Each
+// subcommand is in the files whose names begin with its own, and timeline.go belongs to bench.
+// flags.go and requirements.go hold the shared flags, and mistakes.go says what is wrong with
+// them. besidetcp.go has the flags for plain TCP and upgrades, and reports what came of them.
 // copy.go has the copying that cat and proxy share, and output.go and table.go the printing.
 //
 // Locks: pingCommand.mu is the only one. It guards the report during a dial.
 //
-// Goroutines: copyBothWays has one for each direction, proxy one for each connection,
-// and bench's server one for each listener and each client.
+// Goroutines: watchSignals has one, copyBothWays one for each direction, and the servers of
+// proxy and bench one for each listener and each client.
 
 import (
 	"context"

@@ -45,7 +45,7 @@ func suggestFlag(cmd *cobra.Command, err error) error {
 	typed := unknown.GetSpecifiedName()
 	nearest, ok := spelling.Nearest(typed, names)
 	for _, name := range names {
-		if !ok && strings.HasSuffix(name, "-"+typed) {
+		if !ok && (strings.HasSuffix(name, "-"+typed) || strings.HasPrefix(name, typed+"-")) {
 			nearest, ok = name, true
 		}
 	}
@@ -57,6 +57,9 @@ func suggestFlag(cmd *cobra.Command, err error) error {
 
 // check refuses flags that contradict each other, and a label on a misspelt interface.
 func (f *connFlags) check(cmd *cobra.Command, providers []provider.Provider) error {
+	if err := f.besideTCP.check(cmd); err != nil {
+		return err
+	}
 	required := f.paths.need.Class
 	if f.class != qos.DefaultClass && required != qos.DefaultClass && f.class != required {
 		return usageError(fmt.Sprintf("--class %v contradicts the requirement class=%v: keep one", f.class, required))

@@ -13,11 +13,19 @@ import (
 
 func TestMistakesInFlags(t *testing.T) {
 	for line, want := range map[string]string{
-		"paths --min-bandwdth 1G a:1":                    "did you mean --min-bandwidth?",
-		"cat --rate 1G a:1":                              "did you mean --service-rate?",
-		"paths --network rcoe a:1":                       `did you mean "roce"?`,
-		"ping --dscp EF --require class=bulk a:1":        "--class 46/0 contradicts the requirement class=bulk",
-		"paths --require bw>=10G --require rate<=1G a:1": `"bw>=10G" contradicts "rate<=1G"`,
+		"paths --min-bandwdth 1G a:1":                          "did you mean --min-bandwidth?",
+		"cat --rate 1G a:1":                                    "did you mean --service-rate?",
+		"cat --plain a:1":                                      "did you mean --plain-tcp?",
+		"cat --upgrade-to 10.0.0.0/8 a:1":                      "--upgrade-to needs --upgrade",
+		"cat --upgrade --upgrade-to 10.0.0.0/33 a:1":           "want addresses and prefixes",
+		"cat --upgrade --upgrade-to ::1 -l 127.0.0.1:0":        "[listen upgrade-to]",
+		"cat --plain-tcp --plain-tcp-wait 1s a:1":              "--plain-tcp-wait needs --listen and --plain-tcp",
+		"cat --plain-tcp --plain-tcp-wait -1s -l 127.0.0.1:0":  "PlainTCPWait -1s is outside",
+		"cat --network rdma6 127.0.0.1:1":                      "127.0.0.1",
+		"proxy --drain-timeout -1s --from-tcp 127.0.0.1:0 a:1": "--drain-timeout must not be negative",
+		"paths --network rcoe a:1":                             `did you mean "roce"?`,
+		"ping --dscp EF --require class=bulk a:1":              "--class 46/0 contradicts the requirement class=bulk",
+		"paths --require bw>=10G --require rate<=1G a:1":       `"bw>=10G" contradicts "rate<=1G"`,
 	} {
 		assert.Contains(t, start(t, nil, strings.Fields(line)...).exits(exitUsage).stderr.String(), want, line)
 	}

@@ -65,6 +65,14 @@ func isTerminal[Stream any](s Stream) bool {
 // providerName returns the name of a connection's provider, as in "iwarp/software".
 func providerName(info conn.Info) string { return info.Network + "/" + string(info.Backend) }
 
+// describeCarrier returns a connection's provider, and its device if it has one.
+func describeCarrier(info conn.Info) string {
+	if info.Path.Device == "" {
+		return providerName(info)
+	}
+	return providerName(info) + " on " + info.Path.Device
+}
+
 // logListening prints l's address and the bindings that failed, or all of them if verbose.
 func logListening(cmd *cobra.Command, l *conn.Listener, verbose bool) {
 	logf(cmd, "listening on %v", l.Addr())
@@ -76,11 +84,12 @@ func logListening(cmd *cobra.Command, l *conn.Listener, verbose bool) {
 	}
 }
 
-// logConnected prints c's provider and paths, why other providers were not used, and the
-// settings that could not be applied.
+// logConnected prints c's provider, kind and paths, why other providers were not used, and
+// the settings that could not be applied.
 func logConnected(cmd *cobra.Command, c *conn.Conn) {
 	info := c.Info()
-	logf(cmd, "connected %v to %v over %s on %s", c.LocalAddr(), c.RemoteAddr(), providerName(info), info.Path.Device)
+	logf(cmd, "connected %v to %v over %s", c.LocalAddr(), c.RemoteAddr(), describeCarrier(info))
+	kindOf(info).log(cmd)
 	for i, p := range info.Paths {
 		logf(cmd, "  %s", describePath(i, p))
 	}

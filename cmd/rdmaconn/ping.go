@@ -39,6 +39,7 @@ type pingReport struct {
 	DialTime      time.Duration   `json:"dial_ns"`
 	DetectionTime time.Duration   `json:"detection_ns"`
 	RoundTrips    []time.Duration `json:"round_trips_ns"`
+	kindReport
 	failure
 }
 
@@ -62,8 +63,13 @@ connection that sends nothing: the round trips are answered below it.
 
 Towards an rsockets program on iWARP a round trip ends with TCP's acknowledgement,
 which may be delayed by 40 ms. An iWARP adapter other than siw does not show that,
-so there ping times only the connecting.`,
+so there ping times only the connecting.
+
+With --plain-tcp any TCP server will do. ping then says why the connection is
+plain, and succeeds without round trips. With --upgrade it says whether the
+stream moved, and times round trips on the path that it ended up on.`,
 		Example: `  rdmaconn ping storage:7471
+  rdmaconn ping --plain-tcp --upgrade storage:7471
   rdmaconn ping --network roce --count 100 --interval 10ms --json 10.0.0.5:7471`,
 		Args: cobra.ExactArgs(1),
 		RunE: p.run,
@@ -99,7 +105,7 @@ func (p *pingCommand) ping(ctx context.Context, address string) error {
 	d := p.dialer()
 	d.Trace = &conn.Trace{StageDone: p.stageDone}
 	start := time.Now()
-	c, err := dial(ctx, d, p.network, address)
+	c, err := d.DialStream(ctx, p.network, address)
 	p.mu.Lock()
 	p.dialed = true
 	p.report.DialTime = time.Since(start)
@@ -115,14 +121,20 @@ func (p *pingCommand) ping(ctx context.Context, address string) error {
 	r.Local = c.LocalAddr().String()
 	r.Remote = c.RemoteAddr().String()
 	r.DetectionTime = info.DetectionTime
-	p.printf("connected %s to %s over %s on %s in %v",
-		r.Local, r.Remote, r.Provider, info.Path.Device, round(r.DialTime))
+	r.kindReport = kindOf(info)
+	p.printf("connected %s to %s over %s in %v", r.Local, r.Remote, describeCarrier(info), round(r.DialTime))
+	if r.Kind != kindRDMA {
+		p.printf("%s", r.describe())
+	}
 	if info.DetectionTime > 0 {
 		p.printf("a dead peer is noticed within %v", round(info.DetectionTime))
 	} else {
 		p.printf("no bound is known on noticing a dead peer")
 	}
-
+	if r.Kind == kindPlain {
+		p.printf("no round trips: over plain TCP only the server's application could answer them")
+		return nil
+	}
 	return p.timeRoundTrips(ctx, c)
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -22,9 +23,13 @@ const (
 type proxyCommand struct {
 	connFlags
 	listen, fromTCP, toTCP string
+	debugListen            string
 	limit                  int64
 	drainTimeout           time.Duration
 	verbose                bool
+
+	// loggedKinds has a key for each streamKind that has been printed.
+	loggedKinds sync.Map
 }
 
 func newProxy() *cobra.Command {
@@ -44,7 +49,10 @@ On SIGTERM proxy drains: it takes no new connections, and carries on with those
 that are open or queued. It exits with 0 once they have all ended. After
 --drain-timeout it resets those that are left and exits with 1, and at a second
 signal it does so at once and exits with 130. SIGINT alone resets them at once,
-and proxy exits with 0.`,
+and proxy exits with 0.
+
+--plain-tcp and --upgrade apply to the RDMA side. proxy reports the first
+connection that is plain, upgraded or not upgraded, and with --verbose each one.`,
 		Example: `  rdmaconn proxy --listen :7471 --to-tcp 127.0.0.1:6379
   rdmaconn proxy --from-tcp 127.0.0.1:6379 cache:7471`,
 		Args: cobra.MaximumNArgs(1),
@@ -58,6 +66,7 @@ and proxy exits with 0.`,
 	flags.Int64Var(&p.limit, "max-connections", 4096, "connections to carry at once; more are reset")
 	flags.DurationVar(&p.drainTimeout, "drain-timeout", defaultDrainTimeout,
 		"how long connections may go on after SIGTERM; 0 makes SIGTERM act as SIGINT")
+	flags.StringVar(&p.debugListen, "debug-listen", "", "list the connections over HTTP at `ADDRESS`, under "+debugPath)
 	flags.BoolVarP(&p.verbose, "verbose", "v", false, "say what carries each connection, and why")
 	return cmd
 }
@@ -85,6 +94,13 @@ func (p *proxyCommand) run(cmd *cobra.Command, args []string) error {
 		return usageError(err.Error())
 	}
 
+	if p.debugListen != "" {
+		stop, err := serveDebugPage(cmd, p.debugListen)
+		if err != nil {
+			return err
+		}
+		defer stop()
+	}
 	server := &proxyServer{cmd: cmd, limit: p.limit, drainTimeout: p.drainTimeout}
 	if p.drainTimeout > 0 {
 		server.drainRequested = notifyDrain(cmd.Context())
@@ -109,7 +125,7 @@ func (p *proxyCommand) openListener(cmd *cobra.Command) (drainListener, error) {
 		logf(cmd, "listening on %v", l.Addr())
 		return &tcpListener{TCPListener: l.(*net.TCPListener)}, nil
 	}
-	l, err := listen(cmd.Context(), p.listenConfig(), p.network, p.listen)
+	l, err := p.listenConfig().ListenStream(cmd.Context(), p.network, p.listen)
 	if err != nil {
 		return nil, err
 	}
@@ -138,9 +154,7 @@ func (p *proxyCommand) forward(ctx context.Context, cmd *cobra.Command, client n
 	if p.fromTCP != "" {
 		rdma, tcp = server, client
 	}
-	if p.verbose {
-		logConnected(cmd, rdma.(*conn.Conn))
-	}
+	p.logConnection(cmd, rdma.(*conn.Conn))
 	socket := tcp.(*net.TCPConn)
 	// Until the copy has succeeded, closing the socket sends a reset.
 	_ = socket.SetLinger(0) // this fails only if the connection has failed
@@ -149,4 +163,16 @@ func (p *proxyCommand) forward(ctx context.Context, cmd *cobra.Command, client n
 		err = socket.SetLinger(-1)
 	}
 	return errors.Join(err, socket.Close())
+}
+
+// logConnection describes c if the proxy is verbose, or c is the first of its kind.
+func (p *proxyCommand) logConnection(cmd *cobra.Command, c *conn.Conn) {
+	if p.verbose {
+		logConnected(cmd, c)
+		return
+	}
+	kind := kindOf(c.Info())
+	if _, logged := p.loggedKinds.LoadOrStore(kind.Kind, true); !logged && kind.Kind != kindRDMA {
+		logf(cmd, "first connection that is %s", kind.describe())
+	}
 }

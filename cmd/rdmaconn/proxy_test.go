@@ -3,6 +3,7 @@ package main
 import (
 	"io"
 	"net"
+	"net/http"
 	"testing"
 	"time"
 
@@ -108,4 +109,18 @@ func TestProxyLimit(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, client.Close())
 	conntest.RequireStream(t, server, []byte("still here"))
+}
+
+func TestProxyServesTheDebugPage(t *testing.T) {
+	tn := newTunnel(t, "--debug-listen", "127.0.0.1:0")
+	tn.connect()
+	page := tn.near.waitForStderr(`debug page at (\S+)\n`)
+	require.EventuallyWithT(t, func(t *assert.CollectT) {
+		response, err := http.Get(page + "?state=open")
+		require.NoError(t, err)
+		defer response.Body.Close()
+		text, err := io.ReadAll(response.Body)
+		require.NoError(t, err)
+		require.Contains(t, string(text), tn.far.address())
+	}, time.Minute, time.Millisecond)
 }

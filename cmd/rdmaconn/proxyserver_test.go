@@ -22,19 +22,30 @@ import (
 // test plays its clients and its target.
 type proxyProcess struct {
 	*invocation
-	process       *os.Process
-	clientNetwork string
-	target        net.Listener
+	process *os.Process
+	clients clientKind
+	target  net.Listener
 }
 
-// startProxyProcess starts a proxy whose clients use clientNetwork: "tcp" or "iwarp".
-func startProxyProcess(t *testing.T, clientNetwork string, flags ...string) *proxyProcess {
-	p := &proxyProcess{invocation: &invocation{t: t, done: make(chan struct{})}, clientNetwork: clientNetwork}
+// A clientKind says how clients reach a proxy.
+type clientKind string
+
+const (
+	fromTCP   clientKind = "tcp"   // with --from-tcp
+	fromRDMA  clientKind = "rdma"  // with --listen
+	fromPlain clientKind = "plain" // over TCP, with --listen and --plain-tcp
+)
+
+func startProxyProcess(t *testing.T, clients clientKind, flags ...string) *proxyProcess {
+	p := &proxyProcess{invocation: &invocation{t: t, done: make(chan struct{})}, clients: clients}
 	// No other test can take a port at this address once the proxy has freed it.
 	address := conntest.Loopback().String() + ":0"
 	args := append([]string{"proxy", "--network", "iwarp", "--failure-timeout", "1m"}, flags...)
 	var err error
-	if clientNetwork == "tcp" {
+	if clients == fromPlain {
+		args = append(args, "--plain-tcp", "--plain-tcp-wait", "1ms")
+	}
+	if clients == fromTCP {
 		p.target, err = conn.Listen("iwarp", "127.0.0.1:0")
 		require.NoError(t, err)
 		args = append(args, "--from-tcp", address, p.target.Addr().String())
@@ -60,12 +71,14 @@ func startProxyProcess(t *testing.T, clientNetwork string, flags ...string) *pro
 	return p
 }
 
-// eachDirection runs test with TCP clients, and with RDMA clients.
-func eachDirection(t *testing.T, test func(t *testing.T, clientNetwork string)) {
-	for _, network := range []string{"tcp", "iwarp"} {
-		t.Run(network, func(t *testing.T) {
+var allClients = []clientKind{fromTCP, fromRDMA, fromPlain}
+
+// forEach runs test in parallel for each of kinds.
+func forEach(t *testing.T, kinds []clientKind, test func(*testing.T, clientKind)) {
+	for _, clients := range kinds {
+		t.Run(string(clients), func(t *testing.T) {
 			t.Parallel()
-			test(t, network)
+			test(t, clients)
 		})
 	}
 }
@@ -73,10 +86,10 @@ func eachDirection(t *testing.T, test func(t *testing.T, clientNetwork string)) 
 func (p *proxyProcess) signal(s syscall.Signal) { require.NoError(p.t, p.process.Signal(s)) }
 
 func (p *proxyProcess) dial() (net.Conn, error) {
-	if p.clientNetwork == "tcp" {
-		return net.Dial("tcp", p.address())
+	if p.clients == fromRDMA {
+		return conn.Dial("iwarp", p.address())
 	}
-	return conn.Dial(p.clientNetwork, p.address())
+	return net.Dial("tcp", p.address())
 }
 
 // A halfCloser is a TCP or an RDMA connection.
@@ -110,21 +123,19 @@ func sendAndEnd(t *testing.T, c halfCloser, data []byte) (wait func()) {
 
 func TestProxyDrainsOnSIGTERM(t *testing.T) {
 	t.Parallel()
-	eachDirection(t, func(t *testing.T, network string) {
-		p := startProxyProcess(t, network, "--drain-timeout", "10m")
+	forEach(t, allClients, func(t *testing.T, clients clientKind) {
+		p := startProxyProcess(t, clients, "--drain-timeout", "10m")
 		client, server := p.connect()
 		request, reply := conntest.Bytes(1, 2<<20), conntest.Bytes(2, 2<<20)
 		sent := sendAndEnd(t, client, request)
 		p.signal(syscall.SIGTERM)
 		p.waitForStderr("draining for up to 10m0s, .*connections open: 1\n")
 
-		// A successor can have the port while the connection carries on.
+		// The proxy listens no more, so a successor can have the port while the connection carries on.
 		require.Eventually(t, func() bool {
 			l, err := net.Listen("tcp", p.address())
 			return err == nil && l.Close() == nil
 		}, time.Minute, time.Millisecond)
-		_, err := p.dial()
-		require.ErrorIs(t, err, syscall.ECONNREFUSED)
 
 		conntest.RequireStream(t, server, request)
 		sent()
@@ -139,7 +150,11 @@ func TestProxyDrainsOnSIGTERM(t *testing.T) {
 // when it gets the signal.
 func TestProxyDrainsItsAcceptQueue(t *testing.T) {
 	t.Parallel()
-	p := startProxyProcess(t, "tcp", "--drain-timeout", "10m")
+	forEach(t, []clientKind{fromTCP, fromPlain}, testAcceptQueue)
+}
+
+func testAcceptQueue(t *testing.T, kind clientKind) {
+	p := startProxyProcess(t, kind, "--drain-timeout", "10m")
 	p.address()
 	p.signal(syscall.SIGSTOP)
 	clients := make([]halfCloser, 32)
@@ -177,8 +192,8 @@ func TestProxyResetsWhatDoesNotDrain(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			eachDirection(t, func(t *testing.T, network string) {
-				p := startProxyProcess(t, network, "--drain-timeout", test.drainTimeout)
+			forEach(t, allClients, func(t *testing.T, clients clientKind) {
+				p := startProxyProcess(t, clients, "--drain-timeout", test.drainTimeout)
 				client, server := p.connect()
 				p.signal(test.first)
 				if test.second != 0 {

@@ -132,7 +132,7 @@ func (r *requirementFlags) addConfig(cmd *cobra.Command) {
 
 // addListen adds the listener's flags, and rules out the dialer's with --listen.
 func (r *requirementFlags) addListen(cmd *cobra.Command) {
-	addFunc(cmd, "advertise", "prefixes", "tell those who probe the listener only of these addresses, or none",
+	addFunc(cmd, "advertise", "prefixes", "tell those who probe or upgrade only of these addresses, or none",
 		eachOf(r.addAdvertised))
 	cmd.Flags().VisitAll(func(f *pflag.Flag) {
 		if isDialOnly(f) {
@@ -147,15 +147,21 @@ func (r *requirementFlags) addAdvertised(s string) error {
 		r.advertise.Off = true
 		return nil
 	}
-	prefix, err := netip.ParsePrefix(s)
-	if addr, addrErr := netip.ParseAddr(s); addrErr == nil {
-		prefix, err = addr.Prefix(addr.BitLen())
-	}
-	if err != nil {
+	prefix, ok := parsePrefix(s)
+	if !ok {
 		return errors.New("want none, or addresses and prefixes such as 10.0.1.0/24")
 	}
 	r.advertise.Only = append(r.advertise.Only, prefix)
 	return nil
+}
+
+// parsePrefix parses a prefix, or an address that stands for itself alone.
+func parsePrefix(s string) (prefix netip.Prefix, ok bool) {
+	prefix, err := netip.ParsePrefix(s)
+	if addr, addrErr := netip.ParseAddr(s); addrErr == nil {
+		prefix, err = addr.Prefix(addr.BitLen())
+	}
+	return prefix, err == nil
 }
 
 func isDialOnly(f *pflag.Flag) bool {

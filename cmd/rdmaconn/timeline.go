@@ -22,6 +22,7 @@ type timelineReport struct {
 	// Paths are as they were at the start.
 	Paths     []timelinePath `json:"paths"`
 	Intervals []interval     `json:"timeline"`
+	kindReport
 	failure
 }
 
