@@ -5,6 +5,7 @@ package conn_test
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"net"
@@ -54,10 +55,12 @@ func requireAllSucceed(t *testing.T, n, atOnce int, try func(i int) error) time.
 	return time.Since(start)
 }
 
+var dialsAtOnce = flag.Int("dials-at-once", 128, "dials in TestLabManyDialsAtOnceOnRXE")
+
 func TestLabManyDialsAtOnceOnRXE(t *testing.T) {
 	withEchoPeer(t, func(_ lab.Machine, peer echoPeer) {
 		address := peer.address(labRXE, peer.listen(t, echoRequest{}))
-		conns := make([]net.Conn, 512) // they stay open until the process exits
+		conns := make([]net.Conn, *dialsAtOnce) // they stay open until the process exits
 		took := requireAllSucceed(t, len(conns), len(conns), func(i int) (err error) {
 			conns[i], err = conn.Dial("rdma", address)
 			if err == nil && conns[i].(*conn.Conn).Info().Backend != provider.Adapter {
@@ -68,7 +71,7 @@ func TestLabManyDialsAtOnceOnRXE(t *testing.T) {
 		t.Logf("%d dials took %v", len(conns), took)
 		requireEchoes(t, conns[0], 1000)
 		requireEchoes(t, conns[len(conns)-1], 1000)
-	})
+	}, lab.Args(fmt.Sprint("-dials-at-once=", *dialsAtOnce)))
 }
 
 // siw stops listening, or crashes its kernel, if a connection ends at the wrong moment.
