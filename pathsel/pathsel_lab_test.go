@@ -120,6 +120,7 @@ func TestLabMaxLatencyPicksTheOtherRail(t *testing.T) {
 
 func TestLabCutRailIsUnreachable(t *testing.T) {
 	atEachSite(t, func(t *testing.T, s *site) {
+		t.Parallel() // the software sites wait together, each with a cut of its own
 		s.server.Cut(t, lab.RXE2)
 		c := s.config()
 		c.Timeout = 2 * lab.GuestTimeout // the test waits this long for the cut rail
