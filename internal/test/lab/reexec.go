@@ -141,6 +141,7 @@ func (m Machine) Spawn(tb testing.TB, role string, options ...Option) *Process {
 		binary = os.Args[0]
 	}
 	Env("LAB_BINARY", binary)(&l)
+	Env("GORACE", os.Getenv("GORACE"))(&l)
 
 	selection := "-test.run=" + Quote(pattern(tb, "test.run"))
 	if _, ok := tb.(*testing.B); ok {
