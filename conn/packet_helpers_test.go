@@ -1,6 +1,7 @@
 package conn_test
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
 	"net"
@@ -96,7 +97,7 @@ func (e *packetEnd) expect(want []byte) *conn.PacketAddr {
 	buf := make([]byte, maxMessage)
 	n, from, err := e.ReadFrom(buf)
 	require.NoError(e.t, err)
-	require.True(e.t, slices.Equal(want, buf[:n]), "a message of %d bytes is not the one of %d", n, len(want))
+	require.True(e.t, bytes.Equal(want, buf[:n]), "a message of %d bytes is not the one of %d", n, len(want))
 	require.NoError(e.t, e.SetReadDeadline(time.Time{}))
 	return from.(*conn.PacketAddr)
 }

@@ -3,11 +3,11 @@
 package conn_test
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"net"
 	"net/netip"
-	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -147,7 +147,7 @@ func checkPauseOnDevices(t *testing.T) {
 				assert.False(t, written.Load(), "the writer did not wait")
 				got := make([]byte, len(data))
 				_, err := io.ReadFull(c, got)
-				assert.True(t, slices.Equal(data, got), "the bytes differ")
+				assert.True(t, bytes.Equal(data, got), "the bytes differ")
 				return err
 			})
 		}

@@ -1,8 +1,8 @@
 package softiwarp
 
 import (
+	"bytes"
 	"net"
-	"slices"
 	"syscall"
 	"testing"
 
@@ -48,12 +48,12 @@ func sendToIRDMA(t *testing.T, p *rawPeer, q verbs.QP) {
 	for _, op := range []verbs.Op{verbs.OpWrite, verbs.OpSend} {
 		for _, size := range []int{2000, len(data)} {
 			e.Post(verbs.SendWR{Op: op, Segments: segs(data[:size]), RemoteKey: 5})
-			require.True(t, slices.Equal(data[:size], p.receiveAsIRDMA()))
+			require.True(t, bytes.Equal(data[:size], p.receiveAsIRDMA()))
 		}
 	}
 	r := e.Register(data, verbs.RemoteRead)
 	p.transmit(read(1, r.RemoteKey, r.Addr, uint32(len(data))))
-	require.True(t, slices.Equal(data, p.receiveAsIRDMA()))
+	require.True(t, bytes.Equal(data, p.receiveAsIRDMA()))
 }
 
 func TestAdapterTakesEveryFPDU(t *testing.T) {
