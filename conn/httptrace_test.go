@@ -3,6 +3,7 @@ package conn_test
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -43,8 +44,8 @@ func connectPair(address, result string) []string {
 
 func TestHTTPTraceSeesWhatNetWouldShowIt(t *testing.T) {
 	t.Parallel()
-	s := conntest.Setup{Network: "rdma", Address: "127.0.0.1:0"}
-	l := s.Listener(t)
+	host := conntest.Loopback()
+	l := conntest.Setup{Network: "rdma", Address: host.String() + ":0"}.Listener(t)
 	server := httptest.NewUnstartedServer(http.NotFoundHandler())
 	server.Listener.Close()
 	server.Listener = l
@@ -52,7 +53,7 @@ func TestHTTPTraceSeesWhatNetWouldShowIt(t *testing.T) {
 	defer server.Close()
 
 	// This resolver's own connections are not the request's.
-	resolver := (&conntest.NameServer{Addrs: []netip.Addr{netip.MustParseAddr("127.0.0.1")}}).Resolver()
+	resolver := (&conntest.NameServer{Addrs: []netip.Addr{host}}).Resolver()
 	toNameServer := resolver.Dial
 	resolver.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 		if c, err := new(net.Dialer).DialContext(ctx, "udp", l.Addr().String()); err == nil {
@@ -150,4 +151,46 @@ func TestHTTPTraceLeavesOutAnUpgrade(t *testing.T) {
 	defer c.Close()
 	require.True(t, c.Info().Upgraded)
 	require.Equal(t, connectPair(address, "<nil>"), calls.take())
+}
+
+// greeter returns a plain server that speaks first, and so is known for one at once.
+func greeter(t *testing.T) net.Listener {
+	// Dials remember a plain server, so it has an address that no other test uses.
+	l, err := net.Listen("tcp", conntest.Loopback().String()+":0")
+	require.NoError(t, err)
+	t.Cleanup(func() { l.Close() })
+	go func() {
+		for {
+			c, err := l.Accept()
+			if err != nil {
+				return
+			}
+			go func() {
+				defer c.Close()
+				_, _ = io.WriteString(c, "220 this server speaks no RDMA\r\n")
+				_, _ = io.Copy(io.Discard, c)
+			}()
+		}
+	}()
+	return l
+}
+
+func TestHTTPTraceAndControlSeeAPlainConnection(t *testing.T) {
+	t.Parallel()
+	address := greeter(t).Addr().String()
+	var calls, controls callLog
+	d := conn.Dialer{PlainTCP: true, Control: controls.control(nil)}
+	for range 2 { // the second dial remembers the server
+		c, err := d.DialStream(calls.trace(t.Context()), "rdma", address)
+		require.NoError(t, err)
+		defer c.Close()
+		require.Equal(t, "tcp", c.Info().Network)
+		require.Equal(t, connectPair(address, "<nil>"), calls.take())
+		require.Contains(t, controls.take(), "tcp4 "+address+" socket=true")
+	}
+
+	d.Control = controls.control(errForbidden)
+	_, err := d.DialStream(calls.trace(t.Context()), "rdma", address)
+	require.ErrorIs(t, err, errForbidden)
+	require.Equal(t, connectPair(address, errForbidden.Error()), calls.take())
 }

@@ -137,6 +137,9 @@ func (d *plainDial) dialPlain(
 	ctx, timeout := withConnectTimeout(ctx, within)
 	defer timeout.stop()
 	timeout.addHost(found.remote.Addr())
+	if d.Connecting != nil {
+		d.Connecting(found.remote)
+	}
 	var c net.Conn
 	err := d.Tracer.Stages(plain.Provider{}, found.remote).Run(verbs.StageConnect, func() (err error) {
 		c, err = d.tcp.DialPlain(ctx, d.query(found.remote), d.Options)
@@ -154,6 +157,7 @@ func (d *plainDial) dialPlain(
 	if d.server.beginRecheck(found) {
 		go d.recheck(d.valuesForControl(ctx), found)
 	}
+	outcome.Reached = found.remote
 	outcome.Options = d.Options
 	outcome.Others = others
 	outcome.FellBack = found.fellBack.Load()
