@@ -4,7 +4,9 @@ package conn_test
 
 import (
 	"errors"
+	"fmt"
 	"net"
+	"slices"
 	"syscall"
 	"testing"
 
@@ -14,6 +16,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
+	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 // setOption returns a Control function that sets an option of the socket level.
@@ -72,5 +75,47 @@ func TestLabControlHasTheEffectThatItHasOnTCP(t *testing.T) {
 		_, err = d.Dial("iwarp", "192.0.2.1:1")
 		require.ErrorIs(t, err, syscall.EACCES)
 		require.Equal(t, []string{"tcp4 192.0.2.1:1 socket=true"}, calls.take())
+	})
+}
+
+func TestLabControlOnDevices(t *testing.T) {
+	withEchoPeer(t, func(here lab.Machine, peer echoPeer) {
+		port := peer.listen(t, echoRequest{})
+		for _, b := range labDevices {
+			address := peer.address(b, port)
+			var controls, hooks callLog
+			d := conn.Dialer{Backend: provider.Adapter, FailureTimeout: lab.Patience, Control: controls.control(nil)}
+			c, err := d.DialStream(hooks.trace(t.Context()), "rdma", address)
+			require.NoError(t, err)
+			require.Equal(t, b.rail.Network()+"/adapter", providerName(c))
+			require.Equal(t, []string{"tcp4 " + address + " socket=false"}, slices.Compact(controls.take()))
+			require.Equal(t, connectPair(address, "<nil>"), hooks.take())
+			requireEchoes(t, c, 100)
+			c.Abort()
+
+			d.Backend, d.Control = "", forbid(peer.Addr(b.rail))
+			_, err = d.Dial("rdma", address)
+			require.ErrorIs(t, err, errForbidden)
+
+			d.Control = setOption(unix.SO_MARK, 7)
+			c, err = d.DialStream(t.Context(), "rdma", address)
+			require.NoError(t, err)
+			require.Equal(t, "iwarp/software", providerName(c))
+			require.True(t, c.Info().FellBack)
+			requireEchoes(t, c, 100)
+			c.Abort()
+		}
+
+		// Software takes the addresses of an iWARP device that is ruled out.
+		s := conntest.Setup{Network: "rdma4", Address: fmt.Sprint(":", lab.Port(t))}
+		s.Listen.Control = setOption(unix.SO_REUSEPORT, 1)
+		s.Listener(t)
+		l := s.Listener(t)
+		for _, binding := range l.Bindings() {
+			require.Equal(t, binding.Provider.Backend() == provider.Software, binding.Err == nil, binding)
+		}
+		tcp, err := net.Dial("tcp", at(here.Addr(lab.SIW).String(), l))
+		require.NoError(t, err)
+		tcp.Close()
 	})
 }

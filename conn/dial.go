@@ -29,6 +29,15 @@ type Dialer struct {
 	// Timers overrides individual timers, which otherwise derive from FailureTimeout.
 	// Info.Unapplied lists those that the back end cannot set.
 	Timers qos.Timers
+	// KeepAlive and KeepAliveConfig are as in [net.Dialer] on a plain connection, except that
+	// the default probes are those that FailureTimeout needs. Those also stay if KeepAlive is
+	// negative beside a Control.
+	//
+	// Over RDMA the two can only make the first probe come sooner, in whole seconds, and only
+	// if Timers.Keepalive is zero. If they ask for no probes, or to give up on a peer before
+	// FailureTimeout, a stream's Info.Unapplied says that this is not done.
+	KeepAlive       time.Duration
+	KeepAliveConfig net.KeepAliveConfig
 	// Class is the traffic class, in both directions.
 	Class qos.Class
 
@@ -51,8 +60,8 @@ type Dialer struct {
 	// Control, if not nil, is called before each attempt to connect, and its error fails that
 	// attempt. As in [net.Dialer], network is "tcp4" or "tcp6", or for datagrams "udp4" or
 	// "udp6", and address has been looked up. That includes the addresses of an upgrade, of
-	// further paths and of pathsel's probes, so Control may be called from many goroutines
-	// at once, and after the dial has returned.
+	// further paths, of pathsel's probes and of checks on a plain server, so Control may be
+	// called from many goroutines at once, and after the dial has returned.
 	//
 	// For software iWARP and plain TCP, c is the socket. Adapters and software RoCE have
 	// none, and are not used if Control calls a method of c: see [HasSocket].
@@ -142,6 +151,7 @@ func (d *Dialer) DialStream(ctx context.Context, network, address string) (*Conn
 		return nil, d.failed(network, outcome, err)
 	}
 	c := newConn(network, opened, outcome)
+	d.keepAlive().apply(c)
 	process.dialed(c.record)
 	d.Trace.connected(c.Info)
 	return c, nil
@@ -166,7 +176,7 @@ func (d *Dialer) options() verbs.Options {
 	return verbs.Options{
 		Class:          d.Class,
 		FailureTimeout: d.FailureTimeout,
-		Timers:         d.Timers,
+		Timers:         d.keepAlive().hasten(d.Timers, d.FailureTimeout),
 		BusyPoll:       d.BusyPoll,
 		Control:        controlFunc(d.ControlContext, d.Control),
 	}

@@ -21,12 +21,14 @@ import (
 
 // A ListenConfig holds the settings for listening. The zero value works.
 type ListenConfig struct {
-	// FailureTimeout, Timers, BusyPoll and MaxWindow are as in [Dialer], for
-	// this end of each connection.
-	FailureTimeout time.Duration
-	Timers         qos.Timers
-	BusyPoll       time.Duration
-	MaxWindow      int
+	// FailureTimeout, Timers, KeepAlive, KeepAliveConfig, BusyPoll and MaxWindow are as
+	// in [Dialer], for this end of each connection.
+	FailureTimeout  time.Duration
+	Timers          qos.Timers
+	KeepAlive       time.Duration
+	KeepAliveConfig net.KeepAliveConfig
+	BusyPoll        time.Duration
+	MaxWindow       int
 	// Class is the traffic class of what this end sends. The default is to
 	// follow each dialer's.
 	Class qos.Class
@@ -45,6 +47,7 @@ type ListenConfig struct {
 	//
 	// For software iWARP and plain TCP, c is the listening socket. Adapters and software
 	// RoCE have none, and do not listen if Control calls a method of c: see [HasSocket].
+	// It is not called for the socket of a listener that [ListenConfig.Adopt] is given.
 	Control func(network, address string, c syscall.RawConn) error
 
 	// PlainTCP serves plain TCP clients too, on the same port and through the same Accept.
@@ -149,9 +152,10 @@ func (lc *ListenConfig) Adopt(ctx context.Context, network string, ln net.Listen
 func (lc *ListenConfig) listenStream(
 	ctx context.Context, network, address string, adopted net.Listener,
 ) (*Listener, error) {
-	trace := lc.Trace
+	trace, keepAlive := lc.Trace, lc.keepAlive()
 	wrap := func(opened dial.Conn, outcome dial.Outcome) *Conn {
 		c := newConn(network, opened, outcome)
+		keepAlive.apply(c)
 		trace.connected(c.Info)
 		process.add(c.record)
 		return c
@@ -221,7 +225,7 @@ func (lc *ListenConfig) options() verbs.Options {
 	return verbs.Options{
 		Class:          lc.Class,
 		FailureTimeout: lc.FailureTimeout,
-		Timers:         lc.Timers,
+		Timers:         lc.keepAlive().hasten(lc.Timers, lc.FailureTimeout),
 		BusyPoll:       lc.BusyPoll,
 		Control:        controlFunc(nil, lc.Control),
 	}
