@@ -111,7 +111,8 @@ func Listen(network, address string) (net.Listener, error) {
 //
 // It binds the same port number on every provider that can serve the address,
 // and follows devices and addresses as they come and go. It fails only if no
-// provider can listen; [Listener.Bindings] says which ones are listening.
+// provider can listen, or PlainTCP cannot have its port. [Listener.Bindings] says
+// which ones are listening.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
 	l, err := lc.ListenStream(ctx, network, address)
 	if err != nil {

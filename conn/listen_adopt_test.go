@@ -95,16 +95,22 @@ func (c *headerConn) RemoteAddr() net.Addr {
 // An openHeaderConn also gives access to its socket.
 type openHeaderConn struct{ *headerConn }
 
-func (c openHeaderConn) TCPConn() (*net.TCPConn, bool) { return c.Conn.(*net.TCPConn), true }
+func (c openHeaderConn) Raw() net.Conn { return c.Conn }
 
 var headerWrappers = map[string]func(net.Conn) (net.Conn, error){
 	"Opaque": func(c net.Conn) (net.Conn, error) { return &headerConn{Conn: c}, nil },
 	"Open":   func(c net.Conn) (net.Conn, error) { return openHeaderConn{&headerConn{Conn: c}}, nil },
 }
 
-// startHeaderProxy relays connections to target. It sends each client's addresses in
-// one write with that client's first bytes.
-func startHeaderProxy(t *testing.T, target net.Addr) net.Addr {
+// sendHeader sends client's addresses to server, in one write with client's first bytes.
+func sendHeader(client, server net.Conn) {
+	first := make([]byte, 512)
+	n, _ := client.Read(first)
+	fmt.Fprintf(server, "%v %v\n%s", client.RemoteAddr(), client.LocalAddr(), first[:n])
+}
+
+// startRelay relays connections to target, each after a call of begin.
+func startRelay(t *testing.T, target net.Addr, begin func(client, server net.Conn)) net.Addr {
 	front := listenTCP(t, "127.0.0.1:0")
 	relay := func(to, from net.Conn) {
 		_, _ = io.Copy(to, from) // the ends see any failure
@@ -117,9 +123,7 @@ func startHeaderProxy(t *testing.T, target net.Addr) net.Addr {
 			return
 		}
 		defer server.Close()
-		first := make([]byte, 512)
-		n, _ := client.Read(first)
-		fmt.Fprintf(server, "%v %v\n%s", client.RemoteAddr(), client.LocalAddr(), first[:n])
+		begin(client, server)
 		var both sync.WaitGroup
 		both.Go(func() { relay(server, client) })
 		relay(client, server)
@@ -144,7 +148,7 @@ func TestClientsBehindAProxyHeader(t *testing.T) {
 			s := besideTCP(time.Minute)
 			l := adopt(t, s, wrappingListener{listenTCP(t, "127.0.0.1:0"), wrap})
 			plainClient(t, l.Addr(), "") // this one never sends its header, and holds up no other
-			front := startHeaderProxy(t, l.Addr())
+			front := startRelay(t, l.Addr(), sendHeader)
 
 			old := plainClient(t, front, "GET /a/path/longer/than/the/key")
 			server := conntest.Accept(t, l)

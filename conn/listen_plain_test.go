@@ -5,11 +5,13 @@ import (
 	"net"
 	"os"
 	"slices"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
@@ -234,4 +236,62 @@ func TestDrainHandsOutWhatHasConnected(t *testing.T) {
 	_, err = plainClient(t, l.Addr(), "x").Read(make([]byte, 1))
 	require.Error(t, err)
 	require.NoError(t, l.Close())
+}
+
+func TestClosingHandsOutTheSilentClients(t *testing.T) {
+	for name, closer := range map[string]func(*conn.Listener) net.Listener{
+		"Close":    func(l *conn.Listener) net.Listener { return l },
+		"Graceful": (*conn.Listener).Graceful,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			l := besideTCP(time.Minute).Listener(t)
+			silent := plainClient(t, l.Addr(), "")
+			plainClient(t, l.Addr(), "x")
+			require.NoError(t, conntest.Accept(t, l).Close()) // so TCP has accepted the silent one
+			result := acceptAll(t, l)
+			require.NoError(t, closer(l).Close())
+			accepted := <-result
+			require.Len(t, accepted, 1)
+			requireTalk(t, accepted[0], silent)
+		})
+	}
+}
+
+// startLateRelay relays connections to target. It passes on nothing from the first client
+// until release is closed.
+func startLateRelay(t *testing.T, target net.Addr, release <-chan struct{}) net.Addr {
+	var first sync.Once
+	return startRelay(t, target, func(_, _ net.Conn) { first.Do(func() { <-release }) })
+}
+
+func TestALateRequestNeverReachesTheApplication(t *testing.T) {
+	failed := make(chan conn.Attempt, 64)
+	s := besideTCP(20 * time.Millisecond)
+	s.Listen.Trace = &conn.Trace{AttemptFailed: func(a conn.Attempt) { failed <- a }}
+	l, release := s.Listener(t), make(chan struct{})
+	front := startLateRelay(t, l.Addr(), release)
+	var dialer errgroup.Group
+	var client net.Conn
+	dialer.Go(func() (err error) {
+		client, err = s.Dialer.Dial(s.Network, front.String())
+		return err
+	})
+
+	server := conntest.Accept(t, l)
+	require.Equal(t, "tcp", server.Info().Network)
+	close(release)
+	// On a slow machine, the dialer's next try can be late too.
+	for ; server.Info().Network == "tcp"; server = conntest.Accept(t, l) {
+		for range 2 {
+			_, err := server.Read(make([]byte, 1))
+			requireFatal(t, err, "read", conn.ErrPeerLost)
+			require.ErrorContains(t, err, "came after PlainTCPWait")
+		}
+		require.NoError(t, server.Close())
+		require.ErrorContains(t, (<-failed).Err, "came after PlainTCPWait")
+	}
+	require.NoError(t, dialer.Wait())
+	defer client.Close()
+	requireTalk(t, client, server)
 }

@@ -1,7 +1,11 @@
 package conn
 
 import (
+	"errors"
+	"fmt"
 	"net"
+	"os"
+	"syscall"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/listen"
@@ -30,11 +34,17 @@ func newListener(network string, streams *listen.StreamListener[*Conn], addr net
 // While clients are kept waiting because no file descriptor is free, Accept fails with
 // syscall.EMFILE or ENFILE. As in package net, that error is temporary.
 func (l *Listener) Accept() (net.Conn, error) {
-	c, err := l.streams.Accept()
+	c, err := l.AcceptStream()
 	if err != nil {
-		return nil, l.opError("accept", err)
+		return nil, err
 	}
 	return c, nil
+}
+
+// AcceptStream is like [Listener.Accept], and returns the concrete type.
+func (l *Listener) AcceptStream() (*Conn, error) {
+	c, err := l.streams.Accept()
+	return c, l.opError("accept", err)
 }
 
 // SetDeadline makes Accept fail with a timeout from t on, or never if t is zero.
@@ -42,6 +52,40 @@ func (l *Listener) SetDeadline(t time.Time) error { return l.opError("set", l.st
 
 // Addr returns the address and port listened on, a [*net.TCPAddr].
 func (l *Listener) Addr() net.Addr { return l.addr }
+
+// File returns a copy of the listening TCP socket, as [net.TCPListener.File] does. Another
+// process can take it over with [net.FileListener] and [ListenConfig.Adopt]. Adapters' ports
+// are no part of it.
+//
+// File fails with [errors.ErrUnsupported] unless the listener has exactly one TCP socket, as
+// it does with PlainTCP, or if an adopted listener has no such method.
+func (l *Listener) File() (*os.File, error) {
+	tcp, err := tcpListenerAs[interface{ File() (*os.File, error) }](l)
+	if err != nil {
+		return nil, l.opError("file", err)
+	}
+	return tcp.File()
+}
+
+// SyscallConn gives access to the listening TCP socket, as [net.TCPListener.SyscallConn]
+// does. It fails where [Listener.File] would.
+func (l *Listener) SyscallConn() (syscall.RawConn, error) {
+	tcp, err := tcpListenerAs[syscall.Conn](l)
+	if err != nil {
+		return nil, l.opError("raw-control", err)
+	}
+	return tcp.SyscallConn()
+}
+
+// tcpListenerAs returns what listens on l's TCP port, if that has the methods of T.
+func tcpListenerAs[T any](l *Listener) (T, error) {
+	tcp, err := l.streams.TCP()
+	methods, ok := tcp.(T)
+	if err == nil && !ok {
+		err = fmt.Errorf("%w: the adopted listener is a %T, which hides its socket", errors.ErrUnsupported, tcp)
+	}
+	return methods, err
+}
 
 // Bindings lists the providers and addresses that the listener serves now. It also
 // lists those that it cannot serve, with their Err set.
@@ -52,8 +96,9 @@ func (l *Listener) Bindings() []Attempt { return publicAttempts(l.streams.Bindin
 // see [Listener.Graceful]. A second Close fails, but it too returns only once the
 // port is free.
 //
-// With PlainTCP, Close first gives Accept up to 250 ms to return the connections that are
-// open, since a silent client may have been waiting for PlainTCPWait.
+// With PlainTCP, or after Adopt, Close stops listening on TCP at once, but gives Accept up to
+// about 250 ms to return the clients that have connected. A silent one may have been waiting
+// for PlainTCPWait.
 func (l *Listener) Close() error {
 	defer process.remove(l.record)
 	return l.opError("close", l.streams.Close())

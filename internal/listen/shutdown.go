@@ -3,13 +3,12 @@ package listen
 import (
 	"net"
 	"time"
-
-	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-// closeGrace bounds how long closing a listener that serves plain TCP waits for Accept
-// to take the connections that were open.
-const closeGrace = 250 * time.Millisecond
+// gracePolls is how often a listener that is being closed sleeps for a millisecond, while
+// Accept has yet to take its connections. A count leaves out time in which the process
+// did not run.
+const gracePolls = 200
 
 // Drain refuses new connections. Accept returns those that are queued or on their way, and
 // then fails with net.ErrClosed. The listener keeps its port until Close. Drain fails
@@ -24,33 +23,43 @@ func (l *StreamListener[C]) Drain() error {
 	}
 	go func() {
 		defer l.queue.drain()
-		for _, socket := range l.binder.sockets() {
-			if tcp, ok := socket.(verbs.PlainListener); ok {
-				tcp.EndPlainWaits()
-			}
+		for _, tcp := range l.tcpListeners() {
+			tcp.EndPlainWaits()
 		}
 	}()
 	return nil
 }
 
-// handOverPlain lets Accept return the connections that a net.Listener would have returned
-// by now. A silent client has been kept from it for up to PlainWait, and closing would reset
-// every one that connected in that time.
-func (l *StreamListener[C]) handOverPlain() {
-	if !l.config.PlainTCP {
-		return
-	}
-	_ = l.Drain() // it may have been called before
-	for end := time.Now().Add(closeGrace); !l.queue.isDrained() && time.Now().Before(end); {
+// awaitDrained gives Accept a short time to return the connections that a net.Listener
+// would have returned by now. A silent client has been kept from it for up to PlainWait,
+// and closing would otherwise reset every one that connected in that time.
+func (l *StreamListener[C]) awaitDrained() {
+	for i := 0; i < gracePolls && !l.queue.isDrained(); i++ {
 		time.Sleep(time.Millisecond)
 	}
+}
+
+// closeTCPFirst closes the TCP socket, and then drains the listener. Another process may
+// share the socket, and from here on gets the new clients that this one would reset.
+func (l *StreamListener[C]) closeTCPFirst() {
+	// The goroutine ends with the binder, if not sooner.
+	l.handshakes.Go(func() {
+		defer l.queue.drain()
+		for _, tcp := range l.tcpListeners() {
+			tcp.CloseTCP()
+		}
+	})
+	l.awaitDrained()
 }
 
 // StopAccepting makes Accept fail, refuses new connections, and aborts those that have not
 // been accepted. It keeps the port until Close, so that the accepted ones can replace their
 // paths. It fails with net.ErrClosed after StopAccepting or Close.
 func (l *StreamListener[C]) StopAccepting() error {
-	l.handOverPlain()
+	if l.config.PlainTCP {
+		_ = l.Drain() // it may have been called before
+		l.awaitDrained()
+	}
 	return l.failAccept(net.ErrClosed)
 }
 
@@ -68,7 +77,9 @@ func (l *StreamListener[C]) failAccept(cause error) error {
 // second Close fails with net.ErrClosed, but it too waits until the port is free.
 func (l *StreamListener[C]) Close() error {
 	again := l.closed.Swap(true)
-	l.handOverPlain()
+	if l.config.TCP.required {
+		l.closeTCPOnce.Do(l.closeTCPFirst) // a second Close waits too
+	}
 	waiting, _ := l.queue.close() // StopAccepting may have closed it
 	l.cancelJoins()
 	l.binder.Close()

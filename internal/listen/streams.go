@@ -44,11 +44,12 @@ type StreamListener[C Aborter] struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 	// joinCtx bounds the handshakes of joins, and ends with Close.
-	joinCtx     context.Context
-	cancelJoins context.CancelFunc
-	handshakes  sync.WaitGroup
-	closed      atomic.Bool
-	draining    atomic.Bool
+	joinCtx      context.Context
+	cancelJoins  context.CancelFunc
+	handshakes   sync.WaitGroup
+	closed       atomic.Bool
+	draining     atomic.Bool
+	closeTCPOnce sync.Once
 }
 
 // Streams binds cfg.Addr for byte streams. It calls wrap as each handshake

@@ -134,10 +134,34 @@ func (cfg *Config) withPlain(bindings []dial.Attempt) []dial.Attempt {
 // servesRDMA reports whether RDMA peers can connect to b.
 func servesRDMA(b dial.Attempt) bool { return b.Err == nil && b.Provider != plain.Provider{} }
 
+// tcpListeners returns the sockets that are on the TCP port.
+func (l *StreamListener[C]) tcpListeners() (all []verbs.TCPListener) {
+	for _, socket := range l.binder.sockets() {
+		if tcp, ok := socket.(verbs.TCPListener); ok {
+			all = append(all, tcp)
+		}
+	}
+	return all
+}
+
+// TCP returns what listens on the TCP port. It fails unless there is exactly one.
+func (l *StreamListener[C]) TCP() (net.Listener, error) {
+	all := l.tcpListeners()
+	switch {
+	case l.closed.Load():
+		return nil, net.ErrClosed
+	case len(all) != 1:
+		return nil, fmt.Errorf("%w: the listener has %d TCP sockets; with PlainTCP it has one",
+			errors.ErrUnsupported, len(all))
+	}
+	return all[0].TCP(), nil
+}
+
 // acceptPlain queues a plain connection. Nothing can tell its client that the listener is
 // busy, so it waits for a place, as it would in TCP's backlog.
 func (l *StreamListener[C]) acceptPlain(ctx context.Context, c verbs.PlainConn) {
 	conn := plain.New(c.Conn, c.Unread, l.config.Options)
+	conn.Screen(c.Screen)
 	if !l.queue.expect() {
 		conn.Abort()
 		return

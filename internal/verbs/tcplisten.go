@@ -27,11 +27,22 @@ type PlainConn struct {
 	Unread []byte
 	// Reason says why the connection counts as plain.
 	Reason error
+	// Screen is set if the client has been silent so far, and so may yet send a request.
+	// Call it with the first input. If that is a request, Screen asks the client to
+	// connect again, and returns an error. Conn is then of no further use.
+	Screen func(first []byte) error
 }
 
-// A PlainListener is a Listener that can pass connections to TCPConfig.Plain.
-type PlainListener interface {
-	// EndPlainWaits makes the connections that are silent now count as plain. It returns
-	// once Plain has returned for each of them, or the Listener is closed.
+// A TCPListener is the Listener of a provider with Traits.OverTCP.
+type TCPListener interface {
+	// TCP returns the listening socket, or the adopted listener.
+	TCP() net.Listener
+	// EndPlainWaits shortens the waits of the connections that are silent now to about
+	// 100 ms at most. It returns once each has shown itself not to be plain, or Plain has
+	// returned for it, or the Listener is closed.
 	EndPlainWaits()
+	// CloseTCP closes the listening socket alone, and shortens the waits likewise. It returns
+	// once every connection that came from it has been dropped, passed to Plain, or returned
+	// by a Next that has been followed by another, or once the Listener is closed.
+	CloseTCP()
 }

@@ -13,6 +13,9 @@ const (
 	// evictAfter and evictRoundTrips. That lets TCP resend a lost Request twice.
 	evictAfter      = 750 * time.Millisecond
 	evictRoundTrips = 10
+	// shortKeyWait is the most that a listener which is shutting down waits for a key. A
+	// dialer that has only just connected is then still not taken for a plain client.
+	shortKeyWait = 100 * time.Millisecond
 	// lastReadWait bounds a read of input that is known to be in the socket. Only a
 	// wrapper can make that wait.
 	lastReadWait = time.Second
@@ -48,9 +51,12 @@ type halfOpen struct {
 
 	mu    sync.Mutex
 	stage stage
-	// evicted ends every wait, and keyWaitEnded only the wait for the key.
-	evicted, keyWaitEnded bool
-	closed                bool
+	// deadline ends the stage's reads, unless it is zero. expired means that it has done so.
+	deadline time.Time
+	expired  bool
+	// keyDeadline, if not zero, is the latest end of the wait for the key.
+	keyDeadline     time.Time
+	evicted, closed bool
 }
 
 func newHalfOpen(c net.Conn) *halfOpen {
@@ -71,13 +77,21 @@ func newHalfOpen(c net.Conn) *halfOpen {
 func (h *halfOpen) enter(s stage, deadline time.Time) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.stage = s
-	if s == awaitingKey && h.keyWaitEnded {
-		deadline = longAgo
-	}
+	h.stage, h.deadline, h.expired = s, deadline, false
 	h.setReadDeadline(deadline)
+	if s == awaitingKey && !h.keyDeadline.IsZero() {
+		h.shortenLocked(h.keyDeadline)
+	}
 	if h.evicted {
 		h.evictLocked()
+	}
+}
+
+// shortenLocked makes the stage's reads end at t, unless they end sooner.
+func (h *halfOpen) shortenLocked(t time.Time) {
+	if !h.expired && (h.deadline.IsZero() || t.Before(h.deadline)) {
+		h.deadline = t
+		h.setReadDeadline(t)
 	}
 }
 
@@ -108,20 +122,17 @@ func (h *halfOpen) closeLocked() {
 // setReadDeadline ignores the error of a closed connection, whose reads fail anyway.
 func (h *halfOpen) setReadDeadline(t time.Time) { _ = h.conn.SetReadDeadline(t) }
 
-// evictIfOverdue evicts the connection if the peer has had time to send its Request,
-// and reports whether it did.
-func (h *halfOpen) evictIfOverdue(now time.Time) bool {
+// evictIfOverdue evicts the connection if the peer has had time to send its Request.
+func (h *halfOpen) evictIfOverdue(now time.Time) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	overdue := now.Sub(h.opened) >= evictAfter+evictRoundTrips*h.roundTrip
-	if !overdue || h.evicted || h.stage == awaitingNothing {
-		return false
+	if h.evicted || now.Sub(h.opened) < evictAfter+evictRoundTrips*h.roundTrip {
+		return
 	}
-	if h.stage == awaitingAddresses && hasInput(h.conn.raw()) {
-		return false // the wrapper has yet to read its header
+	headerUnread := h.stage == awaitingAddresses && hasInput(h.conn.raw())
+	if !headerUnread {
+		h.evictLocked()
 	}
-	h.evictLocked()
-	return true
 }
 
 // evict makes the connection do with the input that has arrived.
@@ -137,19 +148,28 @@ func (h *halfOpen) evictLocked() {
 	case awaitingAddresses, awaitingClose:
 		h.closeLocked() // these stages set deadlines of their own
 	case awaitingKey, awaitingRequest:
-		h.setReadDeadline(longAgo)
+		h.shortenLocked(longAgo)
 	case awaitingNothing:
 	}
 }
 
-// endKeyWait makes the connection a plain one, unless its key has arrived.
-func (h *halfOpen) endKeyWait() {
+// shortenKeyWait limits the wait for the key to shortKeyWait.
+func (h *halfOpen) shortenKeyWait() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.keyWaitEnded = true
+	h.keyDeadline = h.opened.Add(shortKeyWait)
 	if h.stage == awaitingKey {
-		h.setReadDeadline(longAgo)
+		h.shortenLocked(h.keyDeadline)
 	}
+}
+
+// silentSince returns when the wait for the key begins. A wrapper's header comes first.
+func (h *halfOpen) silentSince() time.Time {
+	if !h.conn.isWrapped() {
+		return h.opened
+	}
+	info, _ := tcpState{h.conn.raw()}.tcpInfo() // on an error, its figures are zero
+	return time.Now().Add(-info.sinceData)
 }
 
 // Read reads from the connection, and adds the bytes to h.received.
@@ -172,7 +192,8 @@ func (h *halfOpen) readArrived(read func() (int, error)) (int, error) {
 		return n, err
 	}
 	h.mu.Lock()
-	defer h.mu.Unlock()
+	h.expired = true // no other goroutine sets a deadline now
+	h.mu.Unlock()
 	h.setReadDeadline(time.Now().Add(lastReadWait))
 	defer h.setReadDeadline(longAgo)
 	return read()

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -26,7 +27,7 @@ const (
 )
 
 // A listener accepts TCP connections and reads their MPA Requests. It implements
-// verbs.Listener and verbs.PlainListener.
+// verbs.Listener and verbs.TCPListener.
 type listener struct {
 	provider Provider
 	config   verbs.ListenConfig
@@ -38,6 +39,9 @@ type listener struct {
 	cancel    context.CancelCauseFunc
 	workers   sync.WaitGroup
 	closeOnce sync.Once
+	tcpClosed atomic.Bool
+	// flushed is signaled when Next takes a nil request, which marks a place in the queue.
+	flushed chan struct{}
 	// withdraw, if not nil, stops the port mapper from answering for the listener.
 	withdraw func()
 
@@ -69,6 +73,7 @@ func (p Provider) listen(addr netip.AddrPort, cfg verbs.ListenConfig, halfOpenLi
 		tcp:      tcp,
 		requests: make(chan *request, min(backlog, maxQueueDepth)),
 		slots:    make(chan struct{}, halfOpenLimit),
+		flushed:  make(chan struct{}, 1),
 	}
 	l.ctx, l.cancel = context.WithCancelCause(context.Background())
 	if mapper := p.config.mapperFor(addr.Addr()); mapper != nil {
@@ -129,12 +134,15 @@ func (l *listener) acceptLoop() {
 			l.startHandshake(c)
 			continue
 		}
+		if l.tcpClosed.Load() {
+			return
+		}
 		if l.config.TCP.Adopted != nil && !isTemporary(err) {
 			l.cancel(err)
 			return
 		}
-		// Either the listener is closed, or descriptors or memory have run out.
-		l.evictOverdue(cap(l.slots))
+		// Descriptors or memory have run out.
+		l.evictOverdue()
 		delay = verbs.NextShortageDelay(delay)
 		if errno := verbs.DescriptorShortage(err); errno != nil && l.config.Shortage != nil {
 			l.config.Shortage(os.NewSyscallError("accept", errno), delay)
@@ -164,6 +172,9 @@ func (l *listener) startHandshake(c net.Conn) {
 		c.Close()
 		return
 	}
+	if l.tcpClosed.Load() {
+		h.shortenKeyWait()
+	}
 	entry := l.halfOpen.PushBack(h)
 	l.workers.Go(func() {
 		l.serve(h)
@@ -183,7 +194,7 @@ func (l *listener) takeSlot() bool {
 	default:
 	}
 	for {
-		l.evictOverdue(1)
+		l.evictOverdue()
 		select {
 		case l.slots <- struct{}{}:
 			return true
@@ -194,16 +205,13 @@ func (l *listener) takeSlot() bool {
 	}
 }
 
-// evictOverdue evicts up to n of the connections that have had time to send their
-// Requests, oldest first.
-func (l *listener) evictOverdue(n int) {
+// evictOverdue evicts the connections that have had time to send their Requests.
+func (l *listener) evictOverdue() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now := time.Now()
-	for entry := l.halfOpen.Front(); entry != nil && n > 0; entry = entry.Next() {
-		if entry.Value.(*halfOpen).evictIfOverdue(now) {
-			n--
-		}
+	for entry := l.halfOpen.Front(); entry != nil; entry = entry.Next() {
+		entry.Value.(*halfOpen).evictIfOverdue(now)
 	}
 }
 
@@ -229,13 +237,42 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 	if l.ctx.Err() != nil {
 		return nil, context.Cause(l.ctx)
 	}
+	for {
+		select {
+		case r := <-l.requests:
+			if r != nil {
+				return r, nil
+			}
+			signal(l.flushed)
+		case <-l.ctx.Done():
+			return nil, context.Cause(l.ctx)
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// TCP implements verbs.TCPListener.
+func (l *listener) TCP() net.Listener { return l.tcp }
+
+// CloseTCP implements verbs.TCPListener.
+func (l *listener) CloseTCP() {
+	l.closeSocket()
+	l.shortenKeyWaits()
+	l.workers.Wait()
 	select {
-	case r := <-l.requests:
-		return r, nil
+	case l.requests <- nil:
 	case <-l.ctx.Done():
-		return nil, context.Cause(l.ctx)
-	case <-ctx.Done():
-		return nil, ctx.Err()
+	}
+	select {
+	case <-l.flushed:
+	case <-l.ctx.Done():
+	}
+}
+
+func (l *listener) closeSocket() {
+	if !l.tcpClosed.Swap(true) {
+		l.tcp.Close()
 	}
 }
 
@@ -254,7 +291,7 @@ func (l *listener) shutDown() {
 		l.withdraw()
 	}
 	l.cancel(net.ErrClosed)
-	l.tcp.Close()
+	l.closeSocket()
 	l.mu.Lock()
 	for e := l.halfOpen.Front(); e != nil; e = e.Next() {
 		e.Value.(*halfOpen).close()
@@ -264,7 +301,9 @@ func (l *listener) shutDown() {
 	for {
 		select {
 		case r := <-l.requests:
-			_ = r.Reject(nil) // Reject fails only for too much private data
+			if r != nil {
+				_ = r.Reject(nil) // Reject fails only for too much private data
+			}
 		default:
 			return
 		}

@@ -1,10 +1,12 @@
 package softiwarp
 
 import (
+	"context"
 	"net"
 	"net/netip"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -61,6 +63,31 @@ func TestSilentConnectionsAreBounded(t *testing.T) {
 			p.expectEnd()
 		}
 	})
+}
+
+// Were each given its time only once it had a place, the last would wait for over half a minute.
+func TestSilentConnectionsAgeInTheSystemsBacklog(t *testing.T) {
+	t.Parallel()
+	const limit, silent = 2, 100
+	var evicted atomic.Int64
+	cfg := verbs.ListenConfig{Options: verbs.Options{FailureTimeout: time.Hour}}
+	cfg.Dropped = func(netip.AddrPort, error) { evicted.Add(1) }
+	l, err := New(Config{}).listen(netip.AddrPortFrom(loopback, 0), cfg, limit)
+	require.NoError(t, err)
+	defer l.Close()
+	if !tcpInfoWorks(newTCPConn(dialRaw(t, l).TCPConn).raw()) {
+		t.Skip("this system does not show a connection's age")
+	}
+	for i := 1; i < silent; i++ {
+		dialRaw(t, l).transmit(handshake("Req", 0, 1)[:i%20])
+	}
+	dialRaw(t, l).transmit(handshake("Req", 0, 1))
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	r, err := l.Next(ctx)
+	require.NoError(t, err)
+	require.NoError(t, r.Reject(nil))
+	require.GreaterOrEqual(t, evicted.Load(), int64(silent-limit+1))
 }
 
 func TestPortTaken(t *testing.T) {

@@ -1,7 +1,9 @@
 package softiwarp
 
 import (
+	"bytes"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 
@@ -68,29 +70,55 @@ func (l *listener) awaitKey(h *halfOpen) (whyPlain, err error) {
 	if l.config.TCP.Plain == nil {
 		return nil, nil
 	}
-	h.enter(awaitingKey, h.opened.Add(l.config.TCP.PlainWait+plainRoundTrips*h.roundTrip))
+	h.enter(awaitingKey, h.silentSince().Add(l.config.TCP.PlainWait+plainRoundTrips*h.roundTrip))
 	return h.classify()
 }
 
 // passOn gives a plain connection to the listener's user.
 func (l *listener) passOn(h *halfOpen, why error) {
-	if h.finish() {
-		l.config.TCP.Plain(l.ctx, verbs.PlainConn{Conn: h.conn.Conn, Unread: h.received, Reason: why})
+	if !h.finish() {
+		return
+	}
+	c := verbs.PlainConn{Conn: h.conn.Conn, Unread: h.received, Reason: why}
+	if len(h.received) == 0 && errors.Is(why, errNoKeyYet) {
+		c.Screen = func(first []byte) error { return l.refuseIfRequest(h, first) }
+	}
+	l.config.TCP.Plain(l.ctx, c)
+}
+
+// refuseIfRequest keeps a Request that comes late from an application which has accepted
+// its connection as plain. It answers that the listener is busy, so that the dialer tries
+// again. If the application has spoken first, the dialer has failed at that instead.
+func (l *listener) refuseIfRequest(h *halfOpen, first []byte) error {
+	if len(first) < mpa.KeyLen || !mpa.MayBeRequest(first) {
+		return nil
+	}
+	r := &request{provider: l.provider, conn: h.conn}
+	r.handshake, _ = readHandshake(bytes.NewReader(first), false) // revision 1 will do for a part of one
+	_, _ = h.conn.Write(r.encodeReject([]byte(verbs.BusyData)))   // the peer may have gone
+	err := fmt.Errorf("it is an RDMA dialer whose MPA Request came after PlainTCPWait (%v), and has to dial again",
+		l.config.TCP.PlainWait)
+	if !isPortCheck(r.handshake) {
+		l.reportDropped(addrOf(h.conn.RemoteAddr()), fmt.Errorf("%w: %w", verbs.ErrPeerLost, err))
+	}
+	return err
+}
+
+// EndPlainWaits implements verbs.TCPListener.
+func (l *listener) EndPlainWaits() {
+	for _, h := range l.shortenKeyWaits() {
+		<-h.classified
 	}
 }
 
-// EndPlainWaits implements verbs.PlainListener.
-func (l *listener) EndPlainWaits() {
+// shortenKeyWaits calls shortenKeyWait on the half-open connections, and returns them.
+func (l *listener) shortenKeyWaits() (all []*halfOpen) {
 	l.mu.Lock()
-	var waiting []*halfOpen
+	defer l.mu.Unlock()
 	for e := l.halfOpen.Front(); e != nil; e = e.Next() {
-		waiting = append(waiting, e.Value.(*halfOpen))
+		h := e.Value.(*halfOpen)
+		h.shortenKeyWait()
+		all = append(all, h)
 	}
-	l.mu.Unlock()
-	for _, h := range waiting {
-		h.endKeyWait()
-	}
-	for _, h := range waiting {
-		<-h.classified
-	}
+	return all
 }

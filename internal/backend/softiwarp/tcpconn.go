@@ -4,6 +4,8 @@ import (
 	"errors"
 	"net"
 	"syscall"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/tcpsock"
 )
 
 // A tcpConn is an open TCP connection. One from an adopted listener may be wrapped, as
@@ -12,32 +14,10 @@ import (
 type tcpConn struct {
 	net.Conn
 	// socket is the connection beneath the wrapper, or nil if the wrapper hides it.
-	socket tcpSocket
+	socket tcpsock.Socket
 }
 
-// A tcpSocket is a *net.TCPConn, or a wrapper that has its methods.
-type tcpSocket interface {
-	net.Conn
-	syscall.Conn
-	CloseWrite() error
-	SetLinger(sec int) error
-	SetKeepAliveConfig(net.KeepAliveConfig) error
-}
-
-func newTCPConn(c net.Conn) tcpConn {
-	switch c := c.(type) {
-	case tcpSocket:
-		return tcpConn{c, c}
-	case interface {
-		net.Conn
-		TCPConn() (*net.TCPConn, bool) // as in github.com/pires/go-proxyproto
-	}:
-		if socket, ok := c.TCPConn(); ok {
-			return tcpConn{c, socket}
-		}
-	}
-	return tcpConn{Conn: c}
-}
+func newTCPConn(c net.Conn) tcpConn { return tcpConn{c, tcpsock.Find(c)} }
 
 func (c tcpConn) isWrapped() bool {
 	_, bare := c.Conn.(*net.TCPConn)
@@ -46,14 +26,8 @@ func (c tcpConn) isWrapped() bool {
 
 // mayHideProxy reports whether c's addresses may be other than its socket's.
 func (c tcpConn) mayHideProxy() bool {
-	switch socket, bare := c.socket.(*net.TCPConn); {
-	case !c.isWrapped():
-		return false
-	case !bare:
-		return true
-	default:
-		return addrOf(c.RemoteAddr()) != addrOf(socket.RemoteAddr())
-	}
+	socket, found := c.socket.(*net.TCPConn)
+	return !found || addrOf(c.RemoteAddr()) != addrOf(socket.RemoteAddr())
 }
 
 // isIPv6 reports whether the socket, which c must have, is connected over IPv6.

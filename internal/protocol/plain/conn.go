@@ -9,6 +9,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/base/sealed"
+	"github.com/rdmaconn/rdmaconn/internal/base/tcpsock"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -33,7 +34,8 @@ type Conn struct {
 	socket Socket // conn itself or what it wraps, or nil if neither is a socket
 
 	reading sync.Mutex
-	unread  []byte // has been taken from conn, and is read next
+	unread  []byte                   // has been taken from conn, and is read next
+	screen  func(first []byte) error // nil once the first input has passed it
 
 	writing  sync.Mutex
 	parts    net.Buffers // what is left of a WriteBuffers, here to save an allocation
@@ -51,7 +53,7 @@ type Conn struct {
 // New wraps c, which is normally a *net.TCPConn, and applies o to its socket. unread holds
 // the bytes that have been read from c already, which Read returns first. New keeps it.
 func New(c net.Conn, unread []byte, o verbs.Options) *Conn {
-	p := &Conn{conn: c, socket: findSocket(c), unread: unread}
+	p := &Conn{conn: c, socket: tcpsock.Find(c), unread: unread}
 	p.received.Store(int64(len(unread)))
 	p.apply(o)
 	return p
@@ -67,6 +69,11 @@ func (c *Conn) RemoteAddr() net.Addr { return c.conn.RemoteAddr() }
 func (c *Conn) Read(b []byte) (int, error) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
+	if c.screen != nil && len(b) > 0 {
+		if err := c.screenLocked(); err != nil {
+			return 0, err
+		}
+	}
 	if len(c.unread) == 0 {
 		return c.receive(b)
 	}
@@ -126,6 +133,10 @@ func (c *Conn) Peek(atLeast int, f stream.PeekFunc) error {
 	defer buf.Release()
 	var end error
 	for len(c.unread) < atLeast && end == nil {
+		if c.screen != nil {
+			end = c.screenLocked()
+			continue
+		}
 		var n int
 		n, end = c.receive(buf.Bytes[:stream.MaxPeek-len(c.unread)])
 		c.unread = append(c.unread, buf.Bytes[:n]...)

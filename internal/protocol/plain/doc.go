@@ -16,6 +16,7 @@
 // # Files
 //
 //   - conn.go reads and writes, copy.go lets the kernel copy, and close.go closes.
+//   - screen.go lets a listener check the first input.
 //   - errors.go translates TCP's errors, and watchdog.go finds a dead peer.
 //   - settings.go applies the options, and socket.go gives access to the socket.
 //   - sys_linux.go and sys_other.go ask the system about the connection, and snapshot.go

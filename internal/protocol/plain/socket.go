@@ -5,42 +5,12 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/tcpsock"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/rawconn"
 )
 
 // A Socket has the methods of a *net.TCPConn.
-type Socket interface {
-	net.Conn
-	syscall.Conn
-	CloseRead() error
-	CloseWrite() error
-	SetLinger(sec int) error
-	SetNoDelay(noDelay bool) error
-	SetKeepAliveConfig(config net.KeepAliveConfig) error
-	SetReadBuffer(bytes int) error
-	SetWriteBuffer(bytes int) error
-}
-
-// maxWrappers bounds the search for a socket, in case wrappers return each other.
-const maxWrappers = 8
-
-// findSocket returns c or the first connection inside it that is a Socket, or else nil.
-// It knows the methods by which crypto/tls and go-proxyproto give what they wrap.
-func findSocket(c net.Conn) Socket {
-	for range maxWrappers {
-		switch wrapper := c.(type) {
-		case Socket:
-			return wrapper
-		case interface{ NetConn() net.Conn }:
-			c = wrapper.NetConn()
-		case interface{ Raw() net.Conn }:
-			c = wrapper.Raw()
-		default:
-			return nil
-		}
-	}
-	return nil
-}
+type Socket = tcpsock.Socket
 
 // Configure calls f with the socket, and fails if a wrapper hides that.
 func (c *Conn) Configure(f func(Socket) error) error {
