@@ -31,6 +31,8 @@ type pair struct {
 	dialerProgram, listenerProgram string
 	// releaseDials says which of the two is built with a release.
 	releaseDials bool
+	// enabled lists the boolean settings that the working tree's end turns on.
+	enabled string
 	// dialerAddr is not valid if the listener is on another machine.
 	dialerAddr, listenerAddr netip.Addr
 	dialer, listener         *lab.Process
@@ -107,8 +109,8 @@ func (p *pair) start(listenerMachine lab.Machine, scenario string, port uint16, 
 	toDialer, toListener := filepath.Join(dir, "dialer"), filepath.Join(dir, "listener")
 	require.NoError(p.t, unix.Mkfifo(toDialer, 0o600))
 	require.NoError(p.t, unix.Mkfifo(toListener, 0o600))
-	flags := fmt.Sprintf("-scenario %s -network %s -limit %v -address %v %s",
-		scenario, p.network, *limit, netip.AddrPortFrom(p.listenerAddr, port), moreFlags)
+	flags := fmt.Sprintf("-scenario %s -network %s -enable=%s -limit %v -address %v %s",
+		scenario, p.network, p.enabled, *limit, netip.AddrPortFrom(p.listenerAddr, port), moreFlags)
 	// Opening a FIFO waits for its other end, so both open the two in the same order.
 	p.listener = listenerMachine.Start(p.t, "exec %s -released=%t %s 3<%s 4>%s",
 		lab.Quote(p.listenerProgram), !p.releaseDials, flags, lab.Quote(toListener), lab.Quote(toDialer))

@@ -17,6 +17,28 @@ func TestLabStreams(t *testing.T) {
 	playOnLoopback(t, []string{"iwarp"}, "iwarp-options")
 }
 
+// A release knows neither setting, and has to get the stream that it gets without them. The scenarios
+// check for extensions, so they fail on a connection that is taken for plain TCP.
+func TestLabPlainTCPAndUpgrade(t *testing.T) {
+	play := func(enabled string, networks []string, scenario string) {
+		t.Run(enabled+"/"+scenario, func(t *testing.T) {
+			eachPair(t, networks, func(t *testing.T, p *pair) {
+				t.Parallel()
+				p.enabled = enabled
+				p.startOnLoopback(scenario)
+				p.wait()
+			})
+		})
+	}
+	for _, enabled := range []string{"PlainTCP", "Upgrade"} {
+		play(enabled, []string{"iwarp"}, "stream-abort")
+	}
+	for _, scenario := range []string{"stream-abort", "stream-race", "stream-refusals", "multipath-abort"} {
+		play("PlainTCP,Upgrade", bothNetworks, scenario)
+	}
+	play("PlainTCP,Upgrade", []string{"iwarp"}, "iwarp-options")
+}
+
 func TestLabMultipath(t *testing.T) {
 	playOnLoopback(t, bothNetworks, "multipath-close", "multipath-abort", "multipath-restart")
 }

@@ -10,7 +10,9 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"reflect"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/conn"
@@ -37,6 +39,7 @@ type end struct {
 	dials     bool
 	released  bool
 	restarted bool
+	enabled   string
 	network   string
 	source    netip.Addr
 	address   netip.AddrPort
@@ -70,7 +73,21 @@ func (e *end) settings(providers ...provider.Provider) (*conn.Dialer, *conn.List
 	}
 	d := &conn.Dialer{Providers: providers, FailureTimeout: failureTimeout, Source: e.source}
 	lc := &conn.ListenConfig{Providers: providers, FailureTimeout: failureTimeout}
+	if !e.released && e.enabled != "" {
+		for name := range strings.SplitSeq(e.enabled, ",") {
+			field(d, name).SetBool(true)
+			field(lc, name).SetBool(true)
+		}
+		// On a busy machine, a dialer could otherwise be taken for a silent plain client.
+		field(lc, "PlainTCPWait").SetInt(int64(time.Minute))
+	}
 	return d, lc
+}
+
+// field finds a setting by its name, because this program has to compile with
+// releases that lack it.
+func field[T conn.Dialer | conn.ListenConfig](settings *T, name string) reflect.Value {
+	return reflect.ValueOf(settings).Elem().FieldByName(name)
 }
 
 // listen returns once the listener is listening. The result is nil at the dialer.

@@ -60,6 +60,7 @@ func main() {
 	flag.BoolVar(&e.dials, "dial", false, "play the dialer, and not the listener")
 	flag.BoolVar(&e.released, "released", false, "this end is built with a release")
 	flag.BoolVar(&e.restarted, "restarted", false, "continue the scenario after this end's restart")
+	flag.StringVar(&e.enabled, "enable", "", "the `fields` that the working tree's end sets to true, with commas between")
 	flag.StringVar(&e.network, "network", "", "iwarp or roce")
 	flag.TextVar(&e.source, "source", netip.Addr{}, "the dialer's address")
 	flag.TextVar(&e.address, "address", netip.AddrPort{}, "the listener's address")
