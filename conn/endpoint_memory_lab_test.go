@@ -39,7 +39,7 @@ func TestLabMemoryOnAdapters(t *testing.T) {
 	} {
 		t.Run(check.name, func(t *testing.T) {
 			adapters.Use(t, check.profile)
-			b := labBackend{check.profile.Name, check.profile.Rail, provider.Adapter}
+			b := labBackend{name: check.profile.Name, rail: check.profile.Rail, backend: provider.Adapter}
 			s := b.setup(netip.AddrPortFrom(lab.Guest(t, 1).Addr(b.rail), 0))
 			s.Dialer.FailureTimeout, s.Listen.FailureTimeout = time.Minute, time.Minute
 			check.run(newEndpointTest(t, s))

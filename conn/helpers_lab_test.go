@@ -26,13 +26,15 @@ type labBackend struct {
 	name    string
 	rail    lab.Rail
 	backend provider.Backend
+	// besideTCP sets PlainTCP and Upgrade at this end.
+	besideTCP bool
 }
 
 var (
-	labSoftwareIWARP = labBackend{"SoftwareIWARP", lab.SIW, provider.Software}
-	labSoftwareRoCE  = labBackend{"SoftwareRoCE", lab.RXE1, provider.Software}
-	labRXE           = labBackend{"rxe", lab.RXE1, provider.Adapter}
-	labSIW           = labBackend{"siw", lab.SIW, provider.Adapter}
+	labSoftwareIWARP = labBackend{name: "SoftwareIWARP", rail: lab.SIW, backend: provider.Software}
+	labSoftwareRoCE  = labBackend{name: "SoftwareRoCE", rail: lab.RXE1, backend: provider.Software}
+	labRXE           = labBackend{name: "rxe", rail: lab.RXE1, backend: provider.Adapter}
+	labSIW           = labBackend{name: "siw", rail: lab.SIW, backend: provider.Adapter}
 
 	labDevices  = []labBackend{labRXE, labSIW}
 	labBackends = []labBackend{labSoftwareIWARP, labSoftwareRoCE, labRXE, labSIW}
@@ -62,7 +64,9 @@ func eachLabBackend(t *testing.T, test func(t *testing.T, b labBackend, here lab
 func (b labBackend) setup(addr netip.AddrPort) conntest.Setup {
 	return conntest.Setup{
 		Network: b.rail.Network(), Address: addr.String(),
-		Listen: conn.ListenConfig{Backend: b.backend}, Dialer: conn.Dialer{Backend: b.backend},
+		// The long wait keeps a slow guest from being taken for a silent plain client.
+		Listen: conn.ListenConfig{Backend: b.backend, PlainTCP: b.besideTCP, PlainTCPWait: time.Minute, Upgrade: b.besideTCP},
+		Dialer: conn.Dialer{Backend: b.backend, PlainTCP: b.besideTCP, Upgrade: b.besideTCP},
 	}
 }
 

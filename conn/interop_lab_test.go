@@ -26,7 +26,7 @@ import (
 // because data that arrives early breaks siw's handshake. The other back ends do not
 // need this.
 func (b labBackend) holdEarlyData(t *testing.T) (release func()) {
-	if b != labSIW {
+	if b.name != labSIW.name {
 		return func() {}
 	}
 	return lab.Guest(t, 1).HoldIWARPData(t)
@@ -107,6 +107,8 @@ func TestLabRstream(t *testing.T) {
 		capture := lab.Guest(t, 1).Capture(t, b.rail)
 		t.Run("PingPong", against(lab.Machine.Addr, rstreamPingPong))
 		t.Run("Flood", against(lab.Machine.Addr6, rstreamFlood))
+		// These settings change only the handshake, so one run has them. rstream knows neither.
+		b.besideTCP = true
 		t.Run("Bulk", against(lab.Machine.Addr, rstreamBulk))
 		require.Empty(t, capture.Malformed(here.Addr(b.rail)))
 		require.Empty(t, capture.Malformed(here.Addr6(b.rail)))
