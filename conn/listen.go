@@ -167,6 +167,9 @@ func (lc *ListenConfig) listenStream(
 		port := listen.TCPPort{Adopted: adopted, PlainWait: cmp.Or(lc.PlainTCPWait, defaultPlainTCPWait)}
 		err = cfg.UseTCPPort(port, slices.Concat(lc.Providers, systemProviders()))
 	}
+	if err == nil && lc.Upgrade {
+		err = dial.CheckUpgradeProviders(providersOrSystem(lc.Providers))
+	}
 	if err == nil {
 		streams, err = listen.Streams(cfg, wrap)
 	}

@@ -34,6 +34,17 @@ func (c *claim) offers(p verbs.Provider, remote netip.AddrPort) bool {
 	return offered && remote.Port() == c.port && isAdapter(p)
 }
 
+// addrsOf returns the distinct addresses of an offer, without their networks.
+func addrsOf(offered []upgrade.Address) []netip.Addr {
+	var addrs []netip.Addr
+	for _, a := range offered {
+		if !slices.Contains(addrs, a.Addr) {
+			addrs = append(addrs, a.Addr)
+		}
+	}
+	return addrs
+}
+
 // listOffered makes a candidate of each pair of an adapter and an offered address. It
 // leaves out those that have failed recently, since the first connection is known to work.
 func (d *dialer) listOffered(providers []verbs.Provider) error {
@@ -83,11 +94,7 @@ func (d *dialer) askPaths(ctx context.Context, req PathRequest) (PathPlan, error
 		return d.callPaths(ctx, req)
 	}
 	req.Address = netip.AddrPortFrom(c.addresses[0].Addr, c.port).String()
-	for _, a := range c.addresses {
-		if !slices.Contains(req.Offered, a.Addr) {
-			req.Offered = append(req.Offered, a.Addr)
-		}
-	}
+	req.Offered = addrsOf(c.addresses)
 	req.Providers = slices.DeleteFunc(slices.Clone(req.Providers), func(p provider.Provider) bool {
 		return p.Backend() == provider.Software
 	})

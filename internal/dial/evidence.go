@@ -106,6 +106,11 @@ func (d *dialer) refusalFor(c *candidate) refusal {
 // attempt, ignores this one.
 func (d *dialer) hopelessTime(a *attempt, r refusal) time.Time {
 	s := a.status()
+	isSilent := s.contact == noContact && (s.phase == resolving || s.phase == requested)
+	if d.claim != nil && isSilent && !s.isFailing() {
+		// The first connection waits only as long as software does before it falls back.
+		return a.timeout.halfway(s.admitted)
+	}
 	if r.at.IsZero() || !s.isFailing() {
 		return never
 	}

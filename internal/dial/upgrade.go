@@ -40,9 +40,22 @@ func ValidateUpgradeTo(prefixes []netip.Prefix) error {
 	return nil
 }
 
+// CheckUpgradeProviders returns an error if none of an end's providers can make the first
+// connection of an upgrade.
+func CheckUpgradeProviders(given []provider.Provider) error {
+	usable, _ := Filter{Network: AnyNetwork}.Apply(given)
+	if !slices.ContainsFunc(usable, isOverTCP) {
+		return errors.New("an upgrade begins on software iWARP, which Providers leaves out")
+	}
+	return nil
+}
+
 // upgradeStream is Stream for a dial that has Upgrade set.
 func upgradeStream(ctx context.Context, cfg Config) (Conn, Outcome, error) {
 	providers, err := cfg.Select(cfg.Providers)
+	if err == nil {
+		err = CheckUpgradeProviders(cfg.Providers)
+	}
 	if err != nil {
 		return Conn{}, Outcome{}, err
 	}
@@ -189,10 +202,13 @@ func (u *upgrader) claim(ctx context.Context) (Conn, Outcome, error) {
 	timer := time.AfterFunc(time.Until(u.claimDeadline(ctx)), cancel)
 	defer timer.Stop()
 	second, outcome, err := openStream(claimCtx, cfg)
-	if err != nil && claimCtx.Err() != nil {
+	if err == nil {
+		return second, outcome, nil
+	}
+	if claimCtx.Err() != nil {
 		err = errOfferExpired
 	}
-	return second, outcome, err
+	return Conn{}, Outcome{}, fmt.Errorf("could not move to %v: %w", addrsOf(cfg.claim.addresses), err)
 }
 
 // claimDeadline leaves time to carry on with the first connection, before the listener
@@ -212,9 +228,7 @@ func (u *upgrader) addressesToFollow() ([]upgrade.Address, error) {
 		return nil, errEmptyOffer
 	}
 	var allowed []upgrade.Address
-	var all []netip.Addr
 	for _, a := range u.offer.Addresses {
-		all = append(all, a.Addr)
 		covers := func(p netip.Prefix) bool { return p.Contains(a.Addr) }
 		wanted := len(u.UpgradeTo) == 0 || slices.ContainsFunc(u.UpgradeTo, covers)
 		if wanted && u.Family().Has(a.Addr) && upgrade.Reachable(u.info.Remote.Addr(), a.Addr) {
@@ -222,7 +236,8 @@ func (u *upgrader) addressesToFollow() ([]upgrade.Address, error) {
 		}
 	}
 	if len(allowed) == 0 {
-		return nil, fmt.Errorf("the listener offered only %v, which the dialer may not follow; see UpgradeTo", all)
+		const format = "the listener offered only %v, which UpgradeTo or the network's address family rules out"
+		return nil, fmt.Errorf(format, addrsOf(u.offer.Addresses))
 	}
 	return allowed, nil
 }

@@ -162,7 +162,7 @@ func (s *requestServer) serve(ctx context.Context, p verbs.Provider, l verbs.Lis
 		case !isProbe:
 			s.handle(ctx, p, req)
 		case s.config.TCP.excludes(p):
-			refuse(req, errExcluded)
+			refuse(req, stream.ErrExcluded)
 		case s.probes == nil:
 			refuse(req, nil)
 		default:

@@ -147,8 +147,10 @@ func (l *StreamListener[C]) admit(
 		}
 		return func() error { return join.Finish(ctx, r.acceptSubflow) }, nil
 	}
-	if l.config.TCP.excludes(p) {
-		return nil, errExcluded
+	asked, wantsOffer := upgrade.ParseRequest(hello.Extension)
+	wantsOffer = wantsOffer && l.config.Upgrade && p.Traits().OverTCP
+	if l.config.TCP.excludes(p) && !wantsOffer {
+		return nil, stream.ErrExcluded
 	}
 	if hello.Extension.Claim {
 		if err := l.admitClaim(r); err != nil {
@@ -157,7 +159,7 @@ func (l *StreamListener[C]) admit(
 	}
 	req.creating = l.creating
 	if l.queue.reserve() {
-		if asked, ok := upgrade.ParseRequest(hello.Extension); ok && l.config.Upgrade && p.Traits().OverTCP {
+		if wantsOffer {
 			return func() error { return l.acceptWithOffer(ctx, p, r, asked) }, nil
 		}
 		return func() error { return l.acceptAndQueue(ctx, p, r) }, nil

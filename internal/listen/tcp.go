@@ -12,7 +12,6 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/plain"
-	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
@@ -37,18 +36,6 @@ type TCPPort struct {
 // itself. Hardware takes the port's connections unseen, unless a port mapper moves it.
 var errPortIsTCPs = fmt.Errorf("%w can share a port with the host's TCP, which PlainTCP and Adopt need; "+
 	"software iWARP serves this adapter's peers", verbs.ErrNoDevice)
-
-// errExcluded refuses a request that has come to a port which is open only for other uses.
-var errExcluded = excludedError{}
-
-type excludedError struct{}
-
-func (excludedError) Error() string {
-	return "the listener's network, Backend or Providers leave out software iWARP"
-}
-
-// Unwrap gives the refusal that dialers of every release take for a closed port.
-func (excludedError) Unwrap() error { return stream.ErrDraining }
 
 // UseTCPPort makes a stream listener open its TCP port, if its settings need that. If
 // cfg.Providers has no provider for it, the first of spare that will do is added.

@@ -30,6 +30,7 @@ func (l *StreamListener[C]) acceptWithOffer(
 	local, remote := r.Addrs()
 	// A dialer's handshakes with an adapter take turns, so in a burst its claim comes late.
 	offer := upgrade.Offer{Port: l.Addr().Port(), Hold: liveness.StallLimit(r.config.Timeout())}
+	offer.MustMove = l.config.TCP.excludes(p)
 	if asked.Adapters {
 		offer.Addresses = l.adapterAddresses(local.Addr())
 	}
@@ -38,6 +39,11 @@ func (l *StreamListener[C]) acceptWithOffer(
 	if len(offer.Addresses) > 0 {
 		entry = l.offers.Add(asked, local, remote)
 		r.notUpgraded = tooManyOffers
+	}
+	if entry == nil && offer.MustMove {
+		l.queue.release()
+		refuse(r.Request, stream.ErrExcluded)
+		return stream.ErrExcluded
 	}
 	if entry == nil {
 		offer.Addresses = nil
@@ -59,13 +65,13 @@ func (l *StreamListener[C]) acceptWithOffer(
 	}
 	holdCtx, cancel := context.WithTimeoutCause(l.ctx, offer.Hold, errNoConfirmation)
 	defer cancel()
-	return l.holdFirst(holdCtx, first, entry, r)
+	return l.holdFirst(holdCtx, first, entry, r, offer.MustMove)
 }
 
 // holdFirst keeps the first connection of an open offer until the dialer commits it or
 // ends it. It queues a connection that is committed.
 func (l *StreamListener[C]) holdFirst(
-	ctx context.Context, first *stream.Conn, entry *upgrade.Entry, r *streamRequest,
+	ctx context.Context, first *stream.Conn, entry *upgrade.Entry, r *streamRequest, mustMove bool,
 ) error {
 	err := first.AwaitCommit(ctx)
 	claimed := entry.Remove()
@@ -74,6 +80,8 @@ func (l *StreamListener[C]) holdFirst(
 		first.Abort()
 		return nil // the claim's handshake reports its own outcome
 	case err != nil:
+	case mustMove:
+		err = stream.ErrExcluded
 	case !entry.Take():
 		err = stream.ErrToken
 	case !acquire(l.ctx, l.queue.places, r.config.Timeout()):

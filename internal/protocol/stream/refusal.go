@@ -21,6 +21,10 @@ var ErrDraining = errors.New("the listener is shutting down")
 // ErrToken is why a listener refuses a stream that claims an upgrade.
 var ErrToken = errors.New("it has no open offer of an upgrade with this token")
 
+// ErrExcluded is why a listener refuses a stream on a TCP port that it has opened only for
+// plain clients or for upgrades.
+var ErrExcluded = errors.New("the listener's network, Backend or Providers leave out software iWARP")
+
 // refusalTag begins the private data with which an rdmaconn listener rejects a
 // request. The version of the extensions and a reason code follow it.
 const refusalTag = "RDMC"
@@ -34,6 +38,7 @@ var refusalReasons = [...]error{
 	5: ErrJoin,
 	6: ErrDraining,
 	7: ErrToken,
+	8: ErrExcluded,
 }
 
 // Refusal returns the private data that tells a dialer why it was rejected.
@@ -74,7 +79,7 @@ func withRefusalReason(err error) error {
 		return err
 	case ErrBacklog:
 		return verbs.ExplainRefusal(errors.Join(err, why), why.Error())
-	case ErrDraining:
+	case ErrDraining, ErrExcluded:
 		// This is a closed port to the caller, and so the dial goes on to other addresses.
 		closed := &verbs.RejectError{Reason: verbs.RejectNoListener}
 		return verbs.ExplainRefusal(verbs.AtStage(verbs.StageConnect, closed),

@@ -34,6 +34,8 @@ func TestRefusalsVersion1(t *testing.T) {
 		"RDMC\x01\x04": verbs.ErrNoQueuePairs,
 		"RDMC\x01\x05": ErrJoin,
 		"RDMC\x01\x06": ErrDraining,
+		"RDMC\x01\x07": ErrToken,
+		"RDMC\x01\x08": ErrExcluded,
 	} {
 		require.Equal(t, wire, string(Refusal(why)))
 		require.Equal(t, why, Refused(&verbs.RejectError{Data: []byte(wire)}))
