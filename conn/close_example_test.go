@@ -67,3 +67,15 @@ func ExampleWaitForCloses() {
 	fmt.Println("ready to exit")
 	// Output: ready to exit
 }
+
+// A stream over RDMA accepts the options of a TCP connection, and lists those that it
+// does not meet.
+func ExampleConn_SetKeepAlive() {
+	c := dialSink()
+	defer c.Close()
+	fmt.Println(c.SetKeepAlive(true), c.Info().Unapplied)
+	fmt.Println(c.SetKeepAlive(false), c.Info().Unapplied)
+	// Output:
+	// <nil> []
+	// <nil> [SetKeepAlive is not in force: only a negative Timers.Keepalive turns probes off.]
+}

@@ -29,12 +29,13 @@ func (c *Conn) Ping(context.Context) (time.Duration, error) {
 // Flush waits until the peer's TCP has acknowledged what was written.
 func (c *Conn) Flush(ctx context.Context) error {
 	goal := c.sent.Load()
-	if goal == 0 {
-		return nil
-	}
 	var pacer verbs.AckPacer
 	for {
-		if done, err := c.delivered(goal); done || err != nil {
+		done, err := c.delivered(goal)
+		switch {
+		case done || (goal == 0 && errors.Is(err, errNoAcks)):
+			return nil
+		case err != nil:
 			return err
 		}
 		select {

@@ -82,6 +82,10 @@ var (
 	polling = transport{Network: "iwarp", Congestion: "cubic", BusyPoll: 100 * time.Microsecond}
 	roCE    = transport{Network: "roce"}
 	lossy   = transport{Network: "roce", Lossy: true}
+	// These use the system's congestion control.
+	netTCP        = transport{Network: "tcp"}
+	plainDialer   = transport{Network: "tcp", PlainDialer: true}
+	plainListener = transport{Network: "tcp", PlainListener: true}
 	// UCX and libfabric use the system's congestion control, so beside them we do
 	// too, pinned as they are.
 	pollingAsPeers      = transport{Network: "iwarp", BusyPoll: 100 * time.Microsecond}
@@ -107,10 +111,22 @@ var measurements = []measurement{
 	{"polled bulk", 64 << 10, []contender{{"ucx", ucxBulk}, {"iwarp, no CRC", pinned(1, pollingAsPeersNoCRC.bulk)}}},
 	{"pipelined messages", 64, []contender{{"tcp, one write each", tcp.bulk}, {"iwarp, Sends", iWARP.sends}}},
 	{"dial, accept and close", 0, []contender{{"tcp", tcp.dials}, {"iwarp", iWARP.dials}}},
+	{"plain round trip", 64, besideNet(transport.roundTrip)},
+	{"plain bulk", 64 << 10, besideNet(transport.bulk)},
+	{"plain dial, request and close", 0, besideNet(transport.requests)},
 	{"loss", 64 << 10, []contender{{"roce", roCE.bulk}, {"roce, 1% lost", lossy.bulk}}},
 	{"senders into one socket", 64 << 10, []contender{{"roce, 1", roCE.crowd(1)}, {"roce, 64", roCE.crowd(64)}}},
 	{"busy connections", 64 << 10, []contender{{"iwarp, 10", iWARP.crowd(10)}, {"iwarp, 1000", iWARP.crowd(1000)}}},
 	{"busy TCP connections", 64 << 10, []contender{{"tcp, 10", tcp.crowd(10)}, {"tcp, 1000", tcp.crowd(1000)}}},
+}
+
+// besideNet compares package net with package conn's plain connections at either end. Two
+// ends of package conn would use RDMA.
+func besideNet(start func(transport, *rig, int) bench.Test) []contender {
+	with := func(t transport) func(*rig, int) bench.Test {
+		return func(r *rig, size int) bench.Test { return start(t, r, size) }
+	}
+	return []contender{{"net", with(netTCP)}, {"conn dials", with(plainDialer)}, {"conn listens", with(plainListener)}}
 }
 
 func check(err error) {

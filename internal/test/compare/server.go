@@ -34,6 +34,7 @@ const (
 	benchStreams   service = "streams"
 	benchEndpoints service = "endpoints"
 	hangUp         service = "hang up"
+	answer         service = "answer"
 	echo           service = "echo"
 	sink           service = "sink"
 )
@@ -80,6 +81,8 @@ func (j job) start(counts *counters) net.Addr {
 func (s service) handle(c net.Conn, counts *counters) {
 	defer c.Close()
 	switch s {
+	case answer:
+		_, _ = io.CopyN(struct{ io.Writer }{c}, c, 1)
 	case echo:
 		_, _ = io.Copy(c, c)
 	case sink:

@@ -24,6 +24,8 @@ type transport struct {
 	Network, Congestion string
 	NoCRC, Lossy        bool
 	BusyPoll            time.Duration
+	// PlainDialer and PlainListener put package conn at that end of a TCP connection.
+	PlainDialer, PlainListener bool
 }
 
 func (t transport) providers() []provider.Provider {
@@ -47,6 +49,9 @@ func (t transport) listen() (net.Listener, error) {
 }
 
 func (t transport) listenAt(address string) (net.Listener, error) {
+	if t.PlainListener {
+		return (&conn.ListenConfig{PlainTCP: true}).Listen(context.Background(), "tcp", address)
+	}
 	if t.Network == "tcp" {
 		lc := net.ListenConfig{Control: bench.UseCongestionControl(t.Congestion)}
 		lc.SetMultipathTCP(false)
@@ -69,6 +74,9 @@ func (t transport) dialing(address string) func() (net.Conn, error) {
 	dial := t.dialer().Dial
 	if t.Network == "tcp" {
 		dial = (&net.Dialer{Control: bench.UseCongestionControl(t.Congestion)}).Dial
+	}
+	if t.PlainDialer {
+		dial = (&conn.Dialer{PlainTCP: true}).Dial
 	}
 	return func() (net.Conn, error) { return dial(t.Network, address) }
 }

@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -44,13 +45,25 @@ func (t transport) endpoint(r *rig, size int) *bench.Endpoint {
 
 // dials opens connections one after another. The server has accepted and closed
 // each before the next.
-func (t transport) dials(r *rig, _ int) bench.Test {
-	s, buf := r.serve(t, hangUp), make([]byte, 1)
+func (t transport) dials(r *rig, _ int) bench.Test { return t.cycles(r, hangUp) }
+
+// requests is like dials, with a byte each way on each connection. A listener needs that
+// to know a plain client at once.
+func (t transport) requests(r *rig, _ int) bench.Test { return t.cycles(r, answer) }
+
+func (t transport) cycles(r *rig, service service) bench.Test {
+	s, buf := r.serve(t, service), make([]byte, 1)
 	dial := t.dialing(s.address)
 	cycle := func() error {
 		c, err := dial()
 		if err != nil {
 			return err
+		}
+		if service == answer {
+			_, writeErr := c.Write([]byte{'?'})
+			if _, err := c.Read(buf); err != nil || writeErr != nil {
+				return fmt.Errorf("no answer: %w", errors.Join(writeErr, err))
+			}
 		}
 		if _, err := c.Read(buf); err != io.EOF {
 			return fmt.Errorf("no end of the stream: %w", err)

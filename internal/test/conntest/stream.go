@@ -275,6 +275,10 @@ func checkPing(t *testing.T, s Setup) {
 	for _, c := range []*conn.Conn{client, server} {
 		before := time.Now()
 		rtt, err := c.Ping(t.Context())
+		if c.Info().Network == "tcp" {
+			require.ErrorIs(t, err, errors.ErrUnsupported)
+			continue
+		}
 		require.NoError(t, err)
 		require.LessOrEqual(t, rtt, time.Since(before))
 	}

@@ -178,3 +178,35 @@ func TestDeadline(t *testing.T) {
 		<-woke
 	})
 }
+
+// A sleepyQueue has a completion for which its Wait has yet to be woken.
+type sleepyQueue struct {
+	*queue
+	ready []uint64
+}
+
+func (q *sleepyQueue) Poll(cs []verbs.Completion) (int, error) {
+	if len(q.ready) == 0 {
+		return 0, nil
+	}
+	cs[0].ID, q.ready = q.ready[0], q.ready[1:]
+	return 1, nil
+}
+
+func TestCatchUpDoesNotRelyOnTheBackground(t *testing.T) {
+	withQueue(t, func(t *testing.T, q *queue) {
+		sleepy := &sleepyQueue{queue: q, ready: []uint64{1, 2}}
+		q.locked(func() { q.driver.qp = sleepy })
+		time.Sleep(time.Second)
+		start := time.Now()
+		q.locked(q.driver.Poll)
+		require.Empty(t, q.handled, "Poll leaves them to the background")
+		q.locked(q.driver.CatchUp)
+		require.Equal(t, []uint64{1, 2}, q.handled)
+		require.Zero(t, time.Since(start))
+
+		q.arrivals <- 3
+		time.Sleep(time.Second)
+		q.locked(func() { assert.Equal(t, []uint64{1, 2, 3}, q.handled, "the background has resumed") })
+	})
+}
