@@ -42,7 +42,7 @@ func (c *Conn) Peek(atLeast int, f stream.PeekFunc) error {
 	return nil
 }
 
-// catchUpMayUnlock handles the frames that have reached this host on any subflow.
+// catchUpMayUnlock handles the frames that the back end has received on any subflow.
 func (c *Conn) catchUpMayUnlock() {
 	for sf := range c.subflows {
 		c.mu.Unlock() // the stream calls its observer, which takes c.mu

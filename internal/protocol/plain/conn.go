@@ -56,6 +56,7 @@ func New(c net.Conn, unread []byte, o verbs.Options) *Conn {
 	p := &Conn{conn: c, socket: tcpsock.Find(c), unread: unread}
 	p.received.Store(int64(len(unread)))
 	p.apply(o)
+	p.initWatchdog()
 	return p
 }
 

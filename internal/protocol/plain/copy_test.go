@@ -28,7 +28,8 @@ func TestCopiesLoseNothingAndAreCounted(t *testing.T) {
 	out2, in2 := tcpPair(t)
 	out3, sink := tcpPair(t)
 	a := plain.New(first, bytes.Clone(data[:unread]), verbs.Options{})
-	b, c, d := plain.New(out1, nil, verbs.Options{}), plain.New(out2, nil, verbs.Options{}), plain.New(in2, nil, verbs.Options{})
+	wrap := func(c net.Conn) *plain.Conn { return plain.New(c, nil, verbs.Options{}) }
+	b, c, d := wrap(out1), wrap(out2), wrap(in2)
 
 	var g errgroup.Group
 	copyAndClose := func(to io.Closer, run func() (int64, error, error)) {

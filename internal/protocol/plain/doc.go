@@ -26,5 +26,5 @@
 //
 // Conn.reading is held during a read and Conn.writing during a write, as package net holds
 // its own. A read that finds the end of the stream may take writing too. The watchdog has
-// a timer, which runs only while output is waiting.
+// a timer, which fires once soon after New, and then only while output is waiting.
 package plain

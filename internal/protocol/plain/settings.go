@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"runtime"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -37,6 +38,11 @@ type settings struct {
 	classApplied bool
 	unapplied    []string
 
+	// firstProbes is the keep-alive that the socket has yet to be given, if startProbes has
+	// not been used up.
+	firstProbes net.KeepAliveConfig
+	startProbes sync.Once
+
 	probing    atomic.Bool
 	probeAfter atomic.Int64 // a time.Duration
 }
@@ -57,7 +63,7 @@ func (s *settings) noteUnapplied(name, why string) {
 func (c *Conn) apply(o verbs.Options) {
 	s := &c.settings
 	s.timeout = max(o.Timeout(), minTimeout)
-	if err := c.SetKeepAliveConfig(keepAliveConfig(s.timeout, o.Timers.Keepalive)); err != nil {
+	if err := c.planProbes(keepAliveConfig(s.timeout, o.Timers.Keepalive)); err != nil {
 		s.noteUnapplied("FailureTimeout", err.Error())
 	} else if s.timeout > o.Timeout() {
 		s.noteUnapplied("FailureTimeout", fmt.Sprintf("plain TCP needs at least %v", minTimeout))
@@ -92,6 +98,32 @@ func keepAliveConfig(timeout, keepalive time.Duration) net.KeepAliveConfig {
 	return net.KeepAliveConfig{Enable: true, Idle: idle, Interval: interval, Count: count}
 }
 
+// planProbes turns keep-alive on at the watchdog's first check, which is before the first
+// probe is due. That saves a short connection four system calls. It does so at once if there
+// is no watchdog, or if the socket might refuse.
+func (c *Conn) planProbes(config net.KeepAliveConfig) error {
+	if _, isTCP := c.socket.(*net.TCPConn); !isTCP || !hasTCPState || !config.Enable {
+		return c.SetKeepAliveConfig(config)
+	}
+	c.settings.firstProbes = config
+	c.settings.record(config)
+	return nil
+}
+
+// ensureProbes carries out the plan of planProbes, unless that has been done.
+func (c *Conn) ensureProbes() {
+	c.settings.startProbes.Do(func() {
+		config := c.settings.firstProbes
+		if !config.Enable {
+			return
+		}
+		// Setting the idle time can send a probe at once, so the others are set before it.
+		// These fail only if the connection is closed.
+		_ = c.socket.SetKeepAliveConfig(net.KeepAliveConfig{Idle: -1, Interval: config.Interval, Count: config.Count})
+		_ = c.socket.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: config.Idle, Interval: -1, Count: -1})
+	})
+}
+
 func (c *Conn) setClass(class qos.Class) error {
 	switch {
 	case class.TrafficClass() == 0:
@@ -114,14 +146,19 @@ func (c *Conn) SetKeepAlivePeriod(d time.Duration) error {
 
 // SetKeepAliveConfig is as for net.TCPConn.
 func (c *Conn) SetKeepAliveConfig(config net.KeepAliveConfig) error {
+	c.ensureProbes()
 	if err := c.Configure(func(s Socket) error { return s.SetKeepAliveConfig(config) }); err != nil {
 		return err
 	}
-	c.settings.probing.Store(config.Enable)
-	if config.Idle >= 0 {
-		c.settings.probeAfter.Store(int64(cmp.Or(config.Idle, netKeepalive)))
-	}
+	c.settings.record(config)
 	return nil
+}
+
+func (s *settings) record(config net.KeepAliveConfig) {
+	s.probing.Store(config.Enable)
+	if config.Idle >= 0 {
+		s.probeAfter.Store(int64(cmp.Or(config.Idle, netKeepalive)))
+	}
 }
 
 // Info describes the connection. It gives no DetectionTime, because TCP's acks may come

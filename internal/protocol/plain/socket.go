@@ -52,6 +52,7 @@ func (r rawConn) Control(f func(fd uintptr)) error {
 	if raw == nil {
 		return rawconn.ErrNoSocket
 	}
+	r.c.ensureProbes() // so that they do not replace what f sets
 	return bare(raw.Control(f))
 }
 

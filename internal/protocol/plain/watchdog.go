@@ -2,7 +2,7 @@ package plain
 
 import (
 	"fmt"
-	"sync/atomic"
+	"math"
 	"time"
 )
 
@@ -13,7 +13,7 @@ const minUnanswered = 3
 
 // A watchdog ends a connection whose peer falls silent while output is waiting.
 type watchdog struct {
-	timer atomic.Pointer[time.Timer] // nil before the first write
+	timer *time.Timer // nil on a system that has no watchdog
 	// Conn.writing guards these. The check may read started without it.
 	running bool
 	started time.Time
@@ -22,13 +22,22 @@ type watchdog struct {
 }
 
 func (w *watchdog) stop() {
-	if timer := w.timer.Load(); timer != nil {
-		timer.Stop()
+	if w.timer != nil {
+		w.timer.Stop()
 	}
 }
 
 // checkInterval is how often the watchdog asks TCP.
 func (c *Conn) checkInterval() time.Duration { return min(c.settings.timeout/10, time.Second) }
+
+// initWatchdog schedules the first check.
+func (c *Conn) initWatchdog() {
+	if hasTCPState {
+		// The check uses the timer, so that is stored before it can fire.
+		c.watchdog.timer = time.AfterFunc(math.MaxInt64, c.checkPeer)
+		c.startWatchdogLocked()
+	}
+}
 
 func (c *Conn) startWatchdogLocked() {
 	w := &c.watchdog
@@ -37,14 +46,8 @@ func (c *Conn) startWatchdogLocked() {
 	}
 	w.running = true
 	w.started = time.Now()
-	if w.timer.Load() == nil {
-		// The check needs the timer, so that is stored before it can fire.
-		w.timer.Store(time.AfterFunc(never, c.checkPeer))
-	}
-	w.timer.Load().Reset(c.checkInterval())
+	w.timer.Reset(c.checkInterval())
 }
-
-const never = 1<<63 - 1
 
 // beginDirectWrite is for a write that may wait for something other than the peer, and
 // so cannot hold Conn.writing. It keeps the watchdog running until endDirectWrite.
@@ -67,6 +70,7 @@ func (c *Conn) endDirectWrite() {
 // checkPeer is the timer's function.
 func (c *Conn) checkPeer() {
 	w := &c.watchdog
+	c.ensureProbes()
 	// No write may come between finding that no output is waiting, and stopping.
 	noWrite := c.writing.TryLock()
 	if noWrite {
@@ -85,7 +89,7 @@ func (c *Conn) checkPeer() {
 	case state.unanswered > 0:
 		_ = c.rawSocket().Control(retransmitSooner)
 	}
-	w.timer.Load().Reset(c.checkInterval())
+	w.timer.Reset(c.checkInterval())
 }
 
 // isDead reports whether the failure timeout would pass in silence before the next check.

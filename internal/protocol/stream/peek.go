@@ -16,7 +16,7 @@ type PeekFunc func(data []byte, end error) (consumed int)
 
 // Peek calls f once, with no lock held and while no Read can run. It first waits, as
 // Read does, until atLeast bytes are unread or no more will come. With an atLeast of
-// zero it does not wait for the peer, but f still sees all that has reached this host.
+// zero it does not wait for the peer, but f still sees all that the back end has received.
 func (c *Conn) Peek(atLeast int, f PeekFunc) error {
 	c.driver.Lock()
 	defer c.driver.Unlock()
@@ -56,7 +56,7 @@ func (f PeekFunc) CallUnlocked(held sync.Locker, data []byte, end error) (consum
 	return f(data, end)
 }
 
-// CatchUp handles the events that have reached this host, without waiting for more.
+// CatchUp handles the events that the back end has received, without waiting for more.
 func (c *Conn) CatchUp() {
 	c.driver.Lock()
 	defer c.driver.Unlock()
