@@ -1,5 +1,5 @@
 // Prometheus is an echo server over RDMA that exports the library's counters,
-// and logs what it does.
+// lists its connections at /debug/rdmaconn, and logs what it does.
 //
 //	prometheus -listen :7471 -metrics 127.0.0.1:9471
 //
@@ -20,6 +20,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/conn/debugpage"
 )
 
 func main() {
@@ -34,8 +35,11 @@ func main() {
 	}
 	go echo(l)
 
-	prometheus.MustRegister(collector{})
-	server := http.Server{Addr: *metrics, Handler: promhttp.Handler(), ReadHeaderTimeout: time.Minute}
+	prometheus.MustRegister(collector{}, providerCollector{})
+	mux := http.NewServeMux()
+	mux.Handle("/", promhttp.Handler())
+	mux.Handle("/debug/rdmaconn", debugpage.Handler())
+	server := http.Server{Addr: *metrics, Handler: mux, ReadHeaderTimeout: time.Minute}
 	log.Fatal(server.ListenAndServe())
 }
 
@@ -52,7 +56,9 @@ func echo(l net.Listener) {
 	}
 }
 
-// A collector reads the counters once for each scrape.
+const gauge, counter = prometheus.GaugeValue, prometheus.CounterValue
+
+// A collector reads the process's counters once for each scrape.
 type collector struct{}
 
 func (c collector) Describe(descs chan<- *prometheus.Desc) { prometheus.DescribeByCollect(c, descs) }
@@ -61,7 +67,6 @@ func (collector) Collect(metrics chan<- prometheus.Metric) {
 	export := func(kind prometheus.ValueType, name string, value int64, help string) {
 		metrics <- prometheus.MustNewConstMetric(prometheus.NewDesc("rdmaconn_"+name, help, nil, nil), kind, float64(value))
 	}
-	const gauge, counter = prometheus.GaugeValue, prometheus.CounterValue
 
 	s := conn.ReadProcessStats()
 	export(gauge, "open_connections", s.Open, "Streams and endpoints that have not been closed.")
