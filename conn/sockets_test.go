@@ -236,3 +236,19 @@ func TestAListedConnectionIsStillCollected(t *testing.T) {
 	require.ErrorIs(t, err, io.EOF)
 	require.NotEmpty(t, kept)
 }
+
+// BenchmarkSockets lists idle streams of software iWARP, for which it asks the kernel.
+func BenchmarkSockets(b *testing.B) {
+	const pairs = 250
+	s := softwareIWARP()
+	for range pairs {
+		s.Pair(b)
+	}
+	listed := 0
+	for b.Loop() {
+		for range conn.Sockets() {
+			listed++
+		}
+	}
+	b.ReportMetric(float64(b.Elapsed())/float64(listed), "ns/socket")
+}

@@ -22,6 +22,7 @@
 //   - tcp.go uses the TCP port for plain clients and upgrades, or adopts it.
 //   - shutdown.go drains and closes a listener of streams.
 //   - queue.go holds either for the application, and bounds the backlog.
+//   - snapshot.go reports on that queue, for the list of sockets.
 //   - request.go makes a request wait while the listener is overloaded or has no descriptor.
 //   - advertise.go lists the listener's addresses for probes, and describes their paths.
 //

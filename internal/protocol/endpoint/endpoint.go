@@ -19,6 +19,7 @@
 //     wait.go reports them.
 //   - inbox.go holds received messages, and pace.go caps the rate.
 //   - revoke.go flushes Reads when memory is revoked, and stats.go counts work.
+//   - snapshot.go reports the state, for the list of sockets.
 //
 // # Locks
 //

@@ -29,7 +29,7 @@
 //   - Receiving: read.go, peek.go, receive.go and placement.go.
 //   - Sending: write.go, send.go and ping.go. schedule.go chooses the subflow.
 //   - Watching subflows: subflow.go, health.go, overdue.go, silence.go, tick.go, meter.go and
-//     watch.go. status.go reports on them.
+//     watch.go. status.go reports on them, and snapshot.go on the connection.
 //   - Shared paths: path.go has their table. pathwatch.go probes one and decides when it
 //     has failed, and follow.go has the connections act on that. load.go allows for its
 //     queues, and turns.go paces its dials.

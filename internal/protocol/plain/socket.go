@@ -92,6 +92,9 @@ type tcpState struct {
 	silence time.Duration
 	// unanswered counts the retransmissions or probes in a row that have had no answer.
 	unanswered int
+	// peerClosed means that the peer's FIN has arrived.
+	peerClosed bool
+	roundTrip  time.Duration
 }
 
 func (c *Conn) tcpState() (state tcpState, err error) {

@@ -1,6 +1,7 @@
 package plain
 
 import (
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -23,7 +24,16 @@ func readTCPState(fd uintptr) (tcpState, error) {
 		unacked:      int64(unacked),
 		silence:      time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
 		unanswered:   int(max(info.Retransmits, info.Probes)),
+		peerClosed:   slices.Contains(statesAfterFIN, info.State),
+		roundTrip:    time.Duration(info.Rtt) * time.Microsecond,
 	}, nil
+}
+
+var statesAfterFIN = []uint8{unix.BPF_TCP_CLOSE_WAIT, unix.BPF_TCP_LAST_ACK, unix.BPF_TCP_CLOSING}
+
+func readUnread(fd uintptr) int64 {
+	n, _ := unix.IoctlGetUint32(int(fd), unix.SIOCINQ) // on an error it is zero, for unknown
+	return int64(n)
 }
 
 // retransmitSooner makes TCP retransmit without backoff while little is in flight, so

@@ -49,6 +49,7 @@
 //   - Memory: budget.go, growth.go, idle.go, spill.go and devicecalls.go.
 //   - Time: roundtrip.go and timer.go.
 //   - The non-blocking API for package multipath: nonblocking.go.
+//   - The state, for the list of sockets: snapshot.go.
 //   - Formats and constants: wire.go and limits.go.
 //
 // # Locks
