@@ -9,9 +9,12 @@ import (
 // goroutines do the reading, and the caller of Sockets waits for them for a limited time.
 
 const (
-	// stallTime is how long a listing waits for a result before it doubles its readers.
-	// Doubling gets past any number of stuck sockets in a few steps.
+	// stallTime is how long a listing waits for a result before it adds a reader for each
+	// one that is held up. That doubling gets past many stuck sockets in a few steps.
 	stallTime = 20 * time.Millisecond
+	// readerShare is how many sockets a reader reads before it leaves the rest to another.
+	// The readers therefore dwindle again if the process was only short of processor time.
+	readerShare = 128
 	// stuckTime is how long a listing waits for a result once every socket has a reader.
 	stuckTime = time.Second
 	// readAhead bounds the results that wait for the caller.
@@ -39,7 +42,6 @@ func inspectAll(records []*record, yield func(Socket) bool) {
 	l := &listing{records: records, results: make(chan inspected, readAhead), over: make(chan struct{})}
 	defer close(l.over)
 	go l.read()
-	readers := 1
 	done := make([]bool, len(records))
 	timer := time.NewTimer(stallTime)
 	defer timer.Stop()
@@ -62,9 +64,9 @@ func inspectAll(records []*record, yield func(Socket) bool) {
 			if unclaimed <= 0 {
 				waited += stallTime
 			}
-			for range min(readers, unclaimed) {
+			heldUp := left - unclaimed
+			for range min(heldUp, unclaimed) {
 				go l.read()
-				readers++
 			}
 		}
 	}
@@ -75,9 +77,10 @@ func inspectAll(records []*record, yield func(Socket) bool) {
 	}
 }
 
-// read inspects records until none is left, or the listing is over.
+// read inspects records until none is left, the listing is over, or it has had its share
+// and another reader has claimed a later record.
 func (l *listing) read() {
-	for {
+	for count := 1; ; count++ {
 		index := int(l.claimed.Add(1)) - 1
 		if index >= len(l.records) {
 			return
@@ -85,6 +88,9 @@ func (l *listing) read() {
 		select {
 		case l.results <- inspected{index, l.records[index].inspect()}:
 		case <-l.over:
+			return
+		}
+		if count >= readerShare && int(l.claimed.Load()) > index+1 {
 			return
 		}
 	}

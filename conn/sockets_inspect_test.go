@@ -2,6 +2,7 @@ package conn
 
 import (
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -80,6 +81,42 @@ func TestListingGetsPastStuckSockets(t *testing.T) {
 		for id, state := range r.states(t) {
 			require.Equal(t, SocketOpen, state, id)
 		}
+	})
+}
+
+// A pausingSource stands for a busy process, in which all readers stop now and then.
+type pausingSource struct {
+	fakeSource
+	mu            sync.Mutex
+	resume        time.Time
+	waiting, most int
+}
+
+func (p *pausingSource) describe(s *Socket, o *origin) {
+	p.fakeSource.describe(s, o)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if s.ID%1000 == 0 {
+		p.resume = time.Now().Add(stallTime * 3 / 2)
+	}
+	p.waiting++
+	p.most = max(p.most, p.waiting)
+	pause := time.Until(p.resume)
+	p.mu.Unlock()
+	time.Sleep(pause)
+	p.mu.Lock()
+	p.waiting--
+}
+
+func TestPausesDoNotMultiplyTheReaders(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var r registry
+		source := new(pausingSource)
+		for range 15_000 {
+			r.add(&record{source: source})
+		}
+		require.Len(t, r.states(t), 15_000)
+		require.Less(t, source.most, 1000) // doubling at each pause would make thousands
 	})
 }
 

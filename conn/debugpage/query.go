@@ -15,7 +15,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 )
 
-// A page is built in memory, at about 1 KiB for each socket on it.
+// A page is built in memory, and allocates about 3 KB for each socket on it.
 const defaultLimit, maxLimit = 1000, 100_000
 
 // The values that the filters take. A misspelt one is refused, because an empty list
