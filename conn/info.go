@@ -68,12 +68,12 @@ type Info struct {
 func (info Info) isPlain() bool { return info.Backend == provider.Kernel }
 
 // fallback returns the attempts that explain why the connection is plain, or has fallen
-// back to software. It leaves out the providers that have no device.
+// back to software. It leaves out the providers that have no device, or whose turn never came.
 func (info Info) fallback() (reasons []Attempt) {
 	for _, a := range info.Others {
 		hasDevice := !errors.Is(a.Err, ErrNoDevice) || errors.Is(a.Err, verbs.ErrUnusable)
 		wasBetter := info.isPlain() || (info.FellBack && a.Provider.Backend() == provider.Adapter)
-		if hasDevice && wasBetter {
+		if hasDevice && wasBetter && !dial.Attempt(a).WasNeedless() {
 			reasons = append(reasons, a)
 		}
 	}

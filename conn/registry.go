@@ -1,7 +1,9 @@
 package conn
 
 import (
+	"cmp"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,8 +25,8 @@ type record struct {
 	id       uint64
 	dialed   bool
 
-	// older and newer link the registry's list, and are guarded by its lock.
-	older, newer *record
+	// index is the record's position in the registry, whose lock guards it.
+	index int
 
 	// readingSince is when a goroutine began to read the source for Sockets, in Unix
 	// nanoseconds. It is zero once that has finished.
@@ -64,10 +66,10 @@ var process registry
 // a record's, and no other is taken under it. One connection therefore cannot hold up
 // the dials and closes of others.
 type registry struct {
-	mu             sync.Mutex
-	oldest, newest *record
-	length         int
-	lastID         uint64
+	mu sync.Mutex
+	// records are in no order. They are in a slice so that copying them takes little time.
+	records []*record
+	lastID  uint64
 	// totals holds the counts of events, and the traffic of closed connections.
 	totals totals
 }
@@ -97,14 +99,8 @@ func (r *registry) add(rec *record) {
 	r.lastID++
 	rec.id = r.lastID
 	rec.opened = time.Now()
-	rec.older = r.newest
-	if r.newest == nil {
-		r.oldest = rec
-	} else {
-		r.newest.newer = rec
-	}
-	r.newest = rec
-	r.length++
+	rec.index = len(r.records)
+	r.records = append(r.records, rec)
 	if rec.provider != nil {
 		r.totals.count(rec.provider, rec.countOpening)
 	}
@@ -127,36 +123,33 @@ func (r *registry) remove(rec *record) {
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.unlinkLocked(rec)
+	r.deleteLocked(rec)
 	if rec.provider != nil {
 		r.totals.count(rec.provider, rec.final.addTo)
 	}
 }
 
-func (r *registry) unlinkLocked(rec *record) {
-	if rec.older == nil {
-		r.oldest = rec.newer
-	} else {
-		rec.older.newer = rec.newer
-	}
-	if rec.newer == nil {
-		r.newest = rec.older
-	} else {
-		rec.newer.older = rec.older
-	}
-	rec.older, rec.newer = nil, nil
-	r.length--
+// deleteLocked moves the last record into the place of rec.
+func (r *registry) deleteLocked(rec *record) {
+	last := len(r.records) - 1
+	moved := r.records[last]
+	moved.index = rec.index
+	r.records[rec.index] = moved
+	r.records = slices.Delete(r.records, last, last+1)
 }
 
-// snapshot returns the records, oldest first, and a copy of the totals at the same moment.
+// snapshot returns copies of the records and of the totals, from one moment.
 func (r *registry) snapshot() ([]*record, totals) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	records := make([]*record, 0, r.length)
-	for rec := r.oldest; rec != nil; rec = rec.newer {
-		records = append(records, rec)
-	}
-	return records, r.totals.clone()
+	return slices.Clone(r.records), r.totals.clone()
+}
+
+// list returns the records, oldest first.
+func (r *registry) list() []*record {
+	records, _ := r.snapshot()
+	slices.SortFunc(records, func(a, b *record) int { return cmp.Compare(a.id, b.id) })
+	return records
 }
 
 // readTotals returns the totals, including the traffic of the open connections.

@@ -97,8 +97,5 @@ const (
 // and keeps no connection from being closed by the garbage collector. The body of the
 // loop may take its time, and may dial or close.
 func Sockets() iter.Seq[Socket] {
-	return func(yield func(Socket) bool) {
-		records, _ := process.snapshot()
-		inspectAll(records, yield)
-	}
+	return func(yield func(Socket) bool) { inspectAll(process.list(), yield) }
 }

@@ -47,9 +47,8 @@ func (r *registry) addFake(f *fakeSource) *record {
 
 // states lists r, and returns the state of each ID.
 func (r *registry) states(t *testing.T) map[uint64]SocketState {
-	records, _ := r.snapshot()
 	states, listed := make(map[uint64]SocketState), 0
-	inspectAll(records, func(s Socket) bool {
+	inspectAll(r.list(), func(s Socket) bool {
 		states[s.ID] = s.State
 		listed++
 		return true
@@ -127,9 +126,8 @@ func TestASlowCallerFindsNothingStuck(t *testing.T) {
 		for range 1000 {
 			r.addFake(source)
 		}
-		records, _ := r.snapshot()
 		var last uint64
-		inspectAll(records, func(s Socket) bool {
+		inspectAll(r.list(), func(s Socket) bool {
 			time.Sleep(time.Hour)
 			require.Equal(t, SocketOpen, s.State)
 			require.Equal(t, last+1, s.ID)
@@ -176,8 +174,7 @@ func TestRecordsAreRemovedInAnyOrder(t *testing.T) {
 	}
 	r.add(closedEarly)
 	newest := r.addFake(new(fakeSource))
-	left, _ := r.snapshot()
-	require.Equal(t, []*record{all[1], all[3], newest}, left)
+	require.Equal(t, []*record{all[1], all[3], newest}, r.list())
 	require.EqualValues(t, 3, r.readTotals().process.Open)
 }
 

@@ -241,8 +241,12 @@ func TestAListedConnectionIsStillCollected(t *testing.T) {
 func BenchmarkSockets(b *testing.B) {
 	const pairs = 250
 	s := softwareIWARP()
+	l := s.Listener(b)
 	for range pairs {
-		s.Pair(b)
+		c, err := s.Dialer.DialStream(b.Context(), s.Network, l.Addr().String())
+		require.NoError(b, err)
+		b.Cleanup(c.Abort)
+		conntest.Accept(b, l)
 	}
 	listed := 0
 	for b.Loop() {

@@ -38,6 +38,9 @@ func (a Attempt) String() string {
 // WasMade is false if the attempt was skipped, or its provider had no device for it.
 func (a Attempt) WasMade() bool { return rankOf(a.Err) != rankNoDevice }
 
+// WasNeedless reports whether the dial ended before the attempt's turn came.
+func (a Attempt) WasNeedless() bool { return a.Err == errNotTried }
+
 // An AttemptsError lists attempts that all failed. It is always returned unwrapped,
 // so that package conn can replace it with its public type of the same name.
 type AttemptsError []Attempt
