@@ -263,3 +263,20 @@ func TestAFailedAdoptClosesTheListener(t *testing.T) {
 	require.Error(t, err)
 	require.ErrorIs(t, ln.Close(), net.ErrClosed)
 }
+
+func TestAWrappersFailureIsReported(t *testing.T) {
+	errNoHeader := errors.New("no header")
+	failed := make(chan conn.Attempt, 1)
+	s := besideTCP(0)
+	s.Listen.Trace = &conn.Trace{AttemptFailed: func(a conn.Attempt) { failed <- a }}
+	l := adopt(t, s, wrappingListener{listenTCP(t, "127.0.0.1:0"), func(c net.Conn) (net.Conn, error) {
+		wrapper := &headerConn{Conn: c, local: c.LocalAddr(), remote: c.RemoteAddr(), err: errNoHeader}
+		wrapper.once.Do(func() {})
+		return wrapper, nil
+	}})
+	client := plainClient(t, l.Addr(), "")
+	conntest.RequireStream(t, client, nil)
+	a := <-failed
+	require.ErrorIs(t, a.Err, errNoHeader)
+	require.Equal(t, client.LocalAddr().String(), a.Addr.String())
+}

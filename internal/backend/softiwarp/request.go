@@ -125,6 +125,8 @@ func (h *halfOpen) explainBadRequest(err error) error {
 	case errors.Is(err, os.ErrDeadlineExceeded), errors.Is(err, net.ErrClosed):
 		return fmt.Errorf("%w: it sent no MPA Request within %v%s",
 			verbs.ErrPeerLost, time.Since(h.opened).Round(time.Millisecond), hint)
+	case h.conn.isWrapped() && !errors.Is(err, io.EOF) && !isReset(err):
+		return fmt.Errorf("the adopted listener's connection failed: %w", stripOp(err))
 	}
 	return socketError(err)
 }
