@@ -82,8 +82,7 @@ func withRefusalReason(err error) error {
 	case ErrDraining, ErrExcluded:
 		// This is a closed port to the caller, and so the dial goes on to other addresses.
 		closed := &verbs.RejectError{Reason: verbs.RejectNoListener}
-		return verbs.ExplainRefusal(verbs.AtStage(verbs.StageConnect, closed),
-			why.Error()+", or serves only other networks")
+		return verbs.ExplainRefusal(verbs.AtStage(verbs.StageConnect, closed), why.Error())
 	case verbs.ErrNoMemory, verbs.ErrNoQueuePairs:
 		return verbs.ExplainRefusal(err, "the listener is "+why.Error())
 	}
