@@ -6,10 +6,10 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/listen"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/datagram"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
-	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 )
 
 // This file has the source of each kind of socket.
@@ -54,7 +54,7 @@ func (c streamSource) traffic() traffic {
 }
 
 // setSnapshot fills in the state and the queues of a stream or an endpoint.
-func (s *Socket) setSnapshot(now stream.Snapshot) {
+func (s *Socket) setSnapshot(now closing.Snapshot) {
 	s.Unread, s.Unacked = now.Unread, now.Unacked
 	s.RoundTrip = now.RoundTrip
 	switch {
@@ -98,7 +98,7 @@ func (packetSource) traffic() traffic { return traffic{} }
 
 func (p packetSource) describe(s *Socket, _ *origin) {
 	err := p.table.Err()
-	s.setSnapshot(stream.Snapshot{Closing: errors.Is(err, net.ErrClosed), Err: err})
+	s.setSnapshot(closing.Snapshot{Closing: errors.Is(err, net.ErrClosed), Err: err})
 	s.Bindings = p.bindings()
 	s.PacketStats = PacketStats(p.table.Counters())
 }

@@ -77,7 +77,8 @@ func (q *query) set(name, value string) (err error) {
 	case "addr":
 		err = q.setAddr(value)
 	case "after":
-		if q.after, err = strconv.ParseUint(value, 10, 64); err != nil {
+		q.after, err = strconv.ParseUint(value, 10, 64)
+		if err != nil {
 			return errors.New("want the ID of a socket")
 		}
 	case "limit":

@@ -19,7 +19,8 @@
 //
 // closing.go has the interface and the steps of a close, patience.go decides when
 // to stop waiting, series.go shortens the wait for TLS's alerts, and background.go
-// holds the closes that linger.
+// holds the closes that linger. snapshot.go has the type in which a connection reports
+// its state.
 //
 // # Locks and goroutines
 //

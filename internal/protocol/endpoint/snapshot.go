@@ -3,16 +3,16 @@ package endpoint
 import (
 	"errors"
 
-	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
 // Snapshot returns the endpoint's state. It sends nothing. The unread bytes are those in
 // the inbox, and the unacknowledged ones those of Sends and Writes.
-func (e *Endpoint) Snapshot() stream.Snapshot {
+func (e *Endpoint) Snapshot() closing.Snapshot {
 	e.driver.Lock()
 	defer e.driver.Unlock()
-	s := stream.Snapshot{
+	s := closing.Snapshot{
 		Unread:  e.inbox.unreadBytes(),
 		Unacked: e.sends.unproven + outgoingBytes(&e.sends.waiting) + outgoingBytes(&e.sends.posted),
 		Closing: e.closed,

@@ -1,13 +1,13 @@
 package multipath
 
-import "github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+import "github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 
 // Snapshot returns the state of the connection as a whole, with the round trip of the
 // active path. It sends nothing.
-func (c *Conn) Snapshot() stream.Snapshot {
+func (c *Conn) Snapshot() closing.Snapshot {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	s := stream.Snapshot{
+	s := closing.Snapshot{
 		Unread:      c.in.received - c.in.read,
 		Unacked:     c.unproven(),
 		WriteClosed: c.closing.doneWriting(),

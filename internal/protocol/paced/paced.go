@@ -38,7 +38,7 @@ type Stream interface {
 	SetWriteDeadline(t time.Time) error
 	Info() verbs.Info
 	Stats() stream.Stats
-	Snapshot() stream.Snapshot
+	Snapshot() closing.Snapshot
 }
 
 // New returns s capped at a positive rate.

@@ -3,15 +3,15 @@ package plain
 import (
 	"fmt"
 
-	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
 var errDisconnected = fmt.Errorf("%w: TCP was reset or timed out", verbs.ErrPeerLost)
 
 // Snapshot returns the connection's state. It sends nothing, and waits for no other call.
-func (c *Conn) Snapshot() stream.Snapshot {
-	s := stream.Snapshot{WriteClosed: c.writeShutdown.Load(), Closing: c.closed.Load(), Err: c.loss()}
+func (c *Conn) Snapshot() closing.Snapshot {
+	s := closing.Snapshot{WriteClosed: c.writeShutdown.Load(), Closing: c.closed.Load(), Err: c.loss()}
 	// A read that holds the lock takes these bytes before it blocks.
 	if c.reading.TryLock() {
 		s.Unread = int64(len(c.unread))
