@@ -146,6 +146,7 @@ linters:
               desc: imports run down the diagram in docs/architecture.md
           allow:
             - github.com/rdmaconn/rdmaconn/internal/protocol/closing
+            - github.com/rdmaconn/rdmaconn/internal/protocol/rawconn
             - github.com/rdmaconn/rdmaconn/internal/protocol/stream
             - github.com/rdmaconn/rdmaconn/internal/protocol/endpoint
             - github.com/rdmaconn/rdmaconn/internal/verbs

@@ -115,7 +115,7 @@ func (c *Conn) linger(limit time.Duration) error {
 	c.interruptCalls()
 	// A write counts its bytes when it ends.
 	c.writing.Lock()
-	c.writing.Unlock() //nolint:staticcheck,gocritic // it only waits for that
+	c.writing.Unlock() //nolint:staticcheck // it only waits for that
 	ctx, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
 	err := c.Flush(ctx)

@@ -142,7 +142,7 @@ func (c *Conn) Peek(atLeast int, f stream.PeekFunc) error {
 		n, end = c.receive(buf.Bytes[:stream.MaxPeek-len(c.unread)])
 		c.unread = append(c.unread, buf.Bytes[:n]...)
 	}
-	if end != nil && end != io.EOF && end != c.loss() { //nolint:errorlint // it is that very error
+	if end != nil && end != io.EOF && end != c.loss() {
 		return end
 	}
 	n := copy(buf.Bytes, c.unread)
@@ -172,8 +172,8 @@ func (c *Conn) WriteBuffers(bufs [][]byte) (int64, error) {
 	if err := c.beginWriteLocked(); err != nil {
 		return 0, err
 	}
-	copied := append(c.parts[:0], bufs...) // WriteTo changes the slices that it is given
-	c.parts = copied
+	c.parts = append(c.parts[:0], bufs...) // WriteTo changes the slices that it is given
+	copied := c.parts
 	n, err := c.parts.WriteTo(c.conn)
 	clear(copied)
 	c.parts = copied

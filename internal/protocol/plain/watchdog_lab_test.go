@@ -66,7 +66,7 @@ func TestLabDeadAndSlowPeers(t *testing.T) {
 			took := time.Since(cut)
 			t.Logf("%s: after %v: %v", what, took.Round(time.Millisecond), err)
 			assert.ErrorIs(t, err, conn.ErrPeerLost, what)
-			assert.False(t, err.(interface{ Timeout() bool }).Timeout(), what) //nolint:errorlint // as callers assert it
+			assert.False(t, err.(interface{ Timeout() bool }).Timeout(), what)
 			assert.Less(t, took, timeout*3/2, what)
 			return nil
 		})
