@@ -98,7 +98,7 @@ func NoFreePort(errno error) error {
 // NoAddress returns an error that is formatted as by fmt.Errorf, and matches ErrNoAddress.
 // Its text does not speak of devices, because they are not the cause.
 func NoAddress(format string, args ...any) error {
-	return &marked{fmt.Errorf(format, args...), ErrNoAddress}
+	return &annotated{err: fmt.Errorf(format, args...), kind: ErrNoAddress}
 }
 
 // Unusable makes err match ErrUnusable if it matches ErrNoDevice. Its text stays the same.
@@ -106,16 +106,31 @@ func Unusable(err error) error {
 	if !errors.Is(err, ErrNoDevice) {
 		return err
 	}
-	return &marked{err, ErrUnusable}
+	return &annotated{err: err, kind: ErrUnusable}
 }
 
-// A marked error also matches kind.
-type marked struct {
-	error
-	kind error
+// An annotated error wraps err. It also matches kind, unless that is nil, and has text in
+// place of err's, unless that is empty.
+type annotated struct {
+	err, kind error
+	text      string
 }
 
-func (m *marked) Unwrap() []error { return []error{m.error, m.kind} }
+func (a *annotated) Unwrap() error        { return a.err }
+func (a *annotated) Is(target error) bool { return errors.Is(a.kind, target) }
+
+func (a *annotated) Error() string {
+	if a.text != "" {
+		return a.text
+	}
+	return a.err.Error()
+}
+
+// These kinds record what this file has done to an error.
+var (
+	errHasRemedy = errors.New("has its remedy")
+	errTransient = errors.New("transient")
+)
 
 // ExplainRefusal returns an error that matches what rejection does, and whose text
 // leads with why in place of blaming the peer's application.
@@ -124,36 +139,21 @@ func ExplainRefusal(rejection error, why string) error {
 	if staged, ok := errors.AsType[*StageError](rejection); ok {
 		text = string(staged.Stage) + ": " + text
 	}
-	return &reworded{text, rejection}
+	return &annotated{err: rejection, text: text}
 }
-
-type reworded struct {
-	text string
-	err  error
-}
-
-func (r *reworded) Error() string { return r.text }
-func (r *reworded) Unwrap() error { return r.err }
 
 // ExplainShortage adds the remedy to an error that matches EMFILE or ENFILE, and returns
 // any other as it is.
 func ExplainShortage(err error) error {
-	if _, explained := errors.AsType[shortageError](err); explained || DescriptorShortage(err) == nil {
+	if errors.Is(err, errHasRemedy) || DescriptorShortage(err) == nil {
 		return err
 	}
-	return shortageError{err}
-}
-
-type shortageError struct{ error }
-
-func (e shortageError) Error() string {
-	if errors.Is(e.error, syscall.EMFILE) {
-		return e.error.Error() + "; raise ulimit -n"
+	remedy := "raise the sysctl fs.file-max"
+	if errors.Is(err, syscall.EMFILE) {
+		remedy = "raise ulimit -n"
 	}
-	return e.error.Error() + "; raise the sysctl fs.file-max"
+	return &annotated{err: err, kind: errHasRemedy, text: err.Error() + "; " + remedy}
 }
-
-func (e shortageError) Unwrap() error { return e.error }
 
 // A WaitError is a timeout or a cancellation, with what the back end knows of the wait
 // that it ended. A caller that has a better reason than Err uses [KeepDetail].
@@ -175,11 +175,7 @@ func KeepDetail(err, reason error) error {
 
 // Transient marks err as one that may not happen on another attempt, such as an
 // address resolution that timed out.
-func Transient(err error) error { return transient{err} }
-
-type transient struct{ error }
-
-func (t transient) Unwrap() error { return t.error }
+func Transient(err error) error { return &annotated{err: err, kind: errTransient} }
 
 // Retryable reports whether a new queue pair might connect where one failed
 // with err: it is Transient, or a rejection as stale.
@@ -187,6 +183,5 @@ func Retryable(err error) bool {
 	if reject, ok := errors.AsType[*RejectError](err); ok && reject.Reason == RejectStale {
 		return true
 	}
-	_, ok := errors.AsType[transient](err)
-	return ok
+	return errors.Is(err, errTransient)
 }

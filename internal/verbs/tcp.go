@@ -31,4 +31,4 @@ var (
 )
 
 // OtherProtocol makes err match ErrOtherProtocol. Its text stays the same.
-func OtherProtocol(err error) error { return &marked{err, ErrOtherProtocol} }
+func OtherProtocol(err error) error { return &annotated{err: err, kind: ErrOtherProtocol} }
