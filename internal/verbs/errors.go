@@ -92,7 +92,7 @@ func CheckSize(what string, size, limit int) error {
 // NoFreePort returns the error for an errno that, in the call that gave it, means
 // that the system could not choose a local port.
 func NoFreePort(errno error) error {
-	return fmt.Errorf("%w (%w); close connections, or widen net.ipv4.ip_local_port_range", ErrNoFreePort, errno)
+	return fmt.Errorf("%w (%w); %s", ErrNoFreePort, errno, ShortageRemedy(ErrNoFreePort))
 }
 
 // NoAddress returns an error that is formatted as by fmt.Errorf, and matches ErrNoAddress.
@@ -148,11 +148,21 @@ func ExplainShortage(err error) error {
 	if errors.Is(err, errHasRemedy) || DescriptorShortage(err) == nil {
 		return err
 	}
-	remedy := "raise the sysctl fs.file-max"
-	if errors.Is(err, syscall.EMFILE) {
-		remedy = "raise ulimit -n"
+	return &annotated{err: err, kind: errHasRemedy, text: err.Error() + "; " + ShortageRemedy(err)}
+}
+
+// ShortageRemedy returns what to do if err is due to a lack of descriptors or of local
+// ports. Otherwise it returns "".
+func ShortageRemedy(err error) string {
+	switch {
+	case errors.Is(err, syscall.EMFILE):
+		return "raise ulimit -n"
+	case errors.Is(err, syscall.ENFILE):
+		return "raise the sysctl fs.file-max"
+	case errors.Is(err, ErrNoFreePort):
+		return "close connections, or widen net.ipv4.ip_local_port_range"
 	}
-	return &annotated{err: err, kind: errHasRemedy, text: err.Error() + "; " + remedy}
+	return ""
 }
 
 // A WaitError is a timeout or a cancellation, with what the back end knows of the wait

@@ -22,12 +22,8 @@ func shortageRemedy(err error) string {
 		return "on the peer, " + raiseMemoryLimit
 	case errors.Is(refusal, verbs.ErrNoQueuePairs):
 		return "on the peer, " + raiseObjectLimit
-	case errors.Is(err, syscall.EMFILE):
-		return "raise ulimit -n"
-	case errors.Is(err, syscall.ENFILE):
-		return "raise the sysctl fs.file-max"
-	case errors.Is(err, verbs.ErrNoFreePort):
-		return "close connections, or widen net.ipv4.ip_local_port_range"
+	case verbs.ShortageRemedy(err) != "":
+		return verbs.ShortageRemedy(err)
 	case errors.Is(err, verbs.ErrNoMemory):
 		return raiseMemoryLimit
 	case errors.Is(err, verbs.ErrNoQueuePairs):
