@@ -2,6 +2,7 @@ package softiwarp
 
 import (
 	"context"
+	"net/netip"
 	"slices"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/sealed"
@@ -75,18 +76,8 @@ func (p Provider) Route(ctx context.Context, q verbs.Query) (provider.Path, erro
 	if err := ctx.Err(); err != nil {
 		return provider.Path{}, err
 	}
-	path, err := netinfo.Route(p, q)
-	if err == nil {
-		return path, nil
-	}
-	remote := q.Remote.Addr()
-	otherFamily := q.Local.IsValid() && q.Local.Is4() != remote.Is4()
-	if !remote.IsValid() || remote.IsMulticast() || otherFamily || isMissingAddr(q.Local) {
-		return path, err
-	}
-	// TCP may connect all the same, as when a routing rule selects by protocol or port.
-	// If it cannot, its own error says why.
-	return provider.Path{Provider: p, Local: q.Local, Remote: q.Remote}, nil
+	// If TCP cannot connect either, its own error says why.
+	return netinfo.RouteOrSocket(p, q, func() (netip.Addr, bool) { return q.Local, !isMissingAddr(q.Local) })
 }
 
 // Paths implements verbs.Provider.

@@ -36,6 +36,23 @@ func Route(p provider.Provider, q verbs.Query) (provider.Path, error) {
 	return r.path(p, q.Remote), nil
 }
 
+// RouteOrSocket is [Route] for a provider whose packets leave by an ordinary socket. That
+// may have a route where the look-up finds none, as when a rule selects by protocol or port.
+// source then says whether to try, and from which address, if it knows. The path has only
+// its addresses.
+func RouteOrSocket(p provider.Provider, q verbs.Query, source func() (netip.Addr, bool)) (provider.Path, error) {
+	path, err := Route(p, q)
+	remote := q.Remote.Addr()
+	if err == nil || !remote.IsValid() || remote.IsMulticast() {
+		return path, err
+	}
+	local, ok := source()
+	if !ok || (local.IsValid() && local.Is4() != remote.Is4()) {
+		return provider.Path{}, err
+	}
+	return provider.Path{Provider: p, Local: local, Remote: q.Remote}, nil
+}
+
 // findRoute asks the system for its route to remote. If local is valid, that is the
 // source address.
 func findRoute(local, remote netip.Addr) (route, error) {

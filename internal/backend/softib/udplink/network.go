@@ -73,15 +73,15 @@ func (Network) Route(_ context.Context, q verbs.Query) (provider.Path, error) {
 		return provider.Path{}, errUnsupported
 	}
 	q = withSource(q)
-	path, err := netinfo.Route(nil, q)
+	path, err := netinfo.RouteOrSocket(nil, q, func() (netip.Addr, bool) {
+		local, err := netinfo.SocketSource(q.Local, netip.AddrPortFrom(q.Remote.Addr(), ib.UDPPort))
+		return local, err == nil
+	})
 	if err != nil {
-		// A rule may route UDP, or this port, otherwise than the look-up has found.
-		remote := q.Remote.Addr()
-		local, socketErr := netinfo.SocketSource(q.Local, netip.AddrPortFrom(remote, ib.UDPPort))
-		if socketErr != nil || remote.IsMulticast() || local.BitLen() != remote.BitLen() {
-			return provider.Path{}, verbs.ExplainShortage(err)
-		}
-		path = provider.Path{Local: local, Remote: q.Remote, Ethernet: new(provider.EthernetPath)}
+		return provider.Path{}, verbs.ExplainShortage(err)
+	}
+	if path.Ethernet == nil {
+		path.Ethernet = new(provider.EthernetPath)
 	}
 	path.Ethernet.FlowLabels = true
 	return path, nil
