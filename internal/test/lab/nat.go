@@ -15,8 +15,8 @@ func (m Machine) Translate(tb testing.TB, port uint16) netip.AddrPort {
 	table := fmt.Sprint("ip translate", front.Port())
 	rules := fmt.Sprintf(`table %s {
 		chain in { type nat hook prerouting priority dstnat; tcp dport %d dnat to %v; }
-		chain out { type nat hook postrouting priority srcnat; tcp dport %d masquerade; }
-	}`, table, front.Port(), back, port)
+		chain out { type nat hook postrouting priority srcnat; ip daddr %v tcp dport %d masquerade; }
+	}`, table, front.Port(), back, back.Addr(), port)
 	// The setting belongs to the lab's own network namespace.
 	Host.Run(tb, "echo 1 >/proc/sys/net/ipv4/conf/%s/forwarding", control.Interface())
 	Host.change(tb, "nft "+Quote(rules), "nft delete table "+table)
