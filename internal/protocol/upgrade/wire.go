@@ -130,7 +130,8 @@ func ParseOffer(e stream.Extension) (Offer, error) {
 	if o.Port == 0 {
 		return Offer{}, malformed("its port is 0")
 	}
-	for b = b[offerHeaderLen:]; len(b) > 0; {
+	b = b[offerHeaderLen:]
+	for len(b) > 0 {
 		if len(b) < entryHeaderLen || len(b) < entryHeaderLen+int(b[1]) {
 			return Offer{}, malformed("its last entry is cut short")
 		}
