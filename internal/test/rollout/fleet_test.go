@@ -35,7 +35,7 @@ type process struct {
 	metOldServer bool
 }
 
-// recheckInterval is how often a dialer tries RDMA again at a server that it remembers as plain.
+// recheckInterval is the longest that a dialer waits to try RDMA again at a server that it remembers as plain.
 const recheckInterval = time.Minute
 
 // A fleet is the servers of the service, and its clients.
