@@ -62,12 +62,18 @@ func eachLabBackend(t *testing.T, test func(t *testing.T, b labBackend, here lab
 }
 
 func (b labBackend) setup(addr netip.AddrPort) conntest.Setup {
-	return conntest.Setup{
+	s := conntest.Setup{
 		Network: b.rail.Network(), Address: addr.String(),
-		// The long wait keeps a slow guest from being taken for a silent plain client.
-		Listen: conn.ListenConfig{Backend: b.backend, PlainTCP: b.besideTCP, PlainTCPWait: time.Minute, Upgrade: b.besideTCP},
-		Dialer: conn.Dialer{Backend: b.backend, PlainTCP: b.besideTCP, Upgrade: b.besideTCP},
+		Listen: conn.ListenConfig{Backend: b.backend}, Dialer: conn.Dialer{Backend: b.backend},
 	}
+	if b.besideTCP {
+		s.Dialer.PlainTCP, s.Dialer.Upgrade = true, true
+		s.Listen.PlainTCP = b.name != labSIW.name // siw cannot share its port
+		s.Listen.Upgrade = true
+		// These keep a slow guest from being taken for a silent plain peer.
+		s.Dialer.FailureTimeout, s.Listen.PlainTCPWait = lab.Patience, time.Minute
+	}
+	return s
 }
 
 func (b labBackend) dial(t *testing.T, addr netip.AddrPort) *conn.Conn {
