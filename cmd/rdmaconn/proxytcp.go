@@ -4,10 +4,9 @@ import (
 	"errors"
 	"net"
 	"os"
-	"syscall"
 	"time"
 
-	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/base/backlog"
 )
 
 // maxDrainAccepts bounds what a tcpListener accepts after Drain, so that clients cannot keep
@@ -38,33 +37,8 @@ func (l *tcpListener) Accept() (net.Conn, error) {
 		_ = l.SetDeadline(time.Time{}) // if this fails, so does the next call
 	}
 	l.drainAccepts++
-	if l.drainAccepts > maxDrainAccepts || !hasQueued(l.TCPListener) {
+	if l.drainAccepts > maxDrainAccepts || !backlog.HasQueued(l.TCPListener) {
 		l.Close()
 	}
 	return l.TCPListener.Accept()
-}
-
-// resetByDefault makes a socket end with a reset, even if a cancelled dial or the
-// process's death closes it.
-func resetByDefault(_, _ string, raw syscall.RawConn) error {
-	var setErr error
-	err := raw.Control(func(fd uintptr) { setErr = noLinger(syscall.SetsockoptLinger, fd) })
-	return errors.Join(err, setErr)
-}
-
-// noLinger sets SO_LINGER to zero. It is generic because the type of a descriptor in
-// syscall.SetsockoptLinger differs between systems.
-func noLinger[FD ~int | ~uintptr](set func(FD, int, int, *syscall.Linger) error, fd uintptr) error {
-	return set(FD(fd), syscall.SOL_SOCKET, syscall.SO_LINGER, &syscall.Linger{Onoff: 1})
-}
-
-// reset closes c so that its peer gets an error, and not the end of the stream.
-func reset(c net.Conn) {
-	switch c := c.(type) {
-	case *conn.Conn:
-		c.Abort()
-	case *net.TCPConn:
-		_ = c.SetLinger(0) // this fails only if the connection has failed
-		c.Close()
-	}
 }

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/backlog"
 )
 
 func TestADrainedTCPListenerEmptiesItsQueue(t *testing.T) {
@@ -17,7 +19,7 @@ func TestADrainedTCPListenerEmptiesItsQueue(t *testing.T) {
 	client, err := net.Dial("tcp", socket.Addr().String())
 	require.NoError(t, err)
 	defer client.Close()
-	require.Eventually(t, func() bool { return hasQueued(socket) }, time.Minute, time.Millisecond)
+	require.Eventually(t, func() bool { return backlog.HasQueued(socket) }, time.Minute, time.Millisecond)
 
 	l := &tcpListener{TCPListener: socket}
 	require.NoError(t, l.Drain())

@@ -33,6 +33,7 @@
 //   - provider.go, config.go and qp.go define the Provider and the queue pair.
 //   - dial.go, listen.go, accept.go, handshake.go, negotiate.go, syn.go, open.go
 //     and startup.go set up a connection. close.go and linger.go end it.
+//   - backlog.go empties the kernel's accept queue for a listener that drains.
 //   - halfopen.go and request.go read a Request for the listener, and plain.go passes on
 //     the clients that send none. tcpconn.go reaches past an adopted listener's wrappers.
 //   - mapped.go finds a listener that a port mapper has moved, with package portmap.

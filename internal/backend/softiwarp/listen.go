@@ -42,6 +42,8 @@ type listener struct {
 	tcpClosed atomic.Bool
 	// flushed is signaled when Next takes a nil request, which marks a place in the queue.
 	flushed chan struct{}
+	// caughtUp is signaled when acceptLoop has met the deadline of awaitBacklog.
+	caughtUp chan struct{}
 	// withdraw, if not nil, stops the port mapper from answering for the listener.
 	withdraw func()
 
@@ -74,6 +76,7 @@ func (p Provider) listen(addr netip.AddrPort, cfg verbs.ListenConfig, halfOpenLi
 		requests: make(chan *request, min(backlog, maxQueueDepth)),
 		slots:    make(chan struct{}, halfOpenLimit),
 		flushed:  make(chan struct{}, 1),
+		caughtUp: make(chan struct{}, 1),
 	}
 	l.ctx, l.cancel = context.WithCancelCause(context.Background())
 	if mapper := p.config.mapperFor(addr.Addr()); mapper != nil {
@@ -140,6 +143,10 @@ func (l *listener) acceptLoop() {
 		if l.config.TCP.Adopted != nil && !isTemporary(err) {
 			l.cancel(err)
 			return
+		}
+		if l.config.TCP.Adopted == nil && errors.Is(err, os.ErrDeadlineExceeded) {
+			l.reportCaughtUp()
+			continue
 		}
 		// Descriptors or memory have run out.
 		l.evictOverdue()

@@ -106,6 +106,7 @@ func (l *listener) refuseIfRequest(h *halfOpen, first []byte) error {
 
 // EndPlainWaits implements verbs.TCPListener.
 func (l *listener) EndPlainWaits() {
+	l.awaitBacklog()
 	for _, h := range l.shortenKeyWaits() {
 		<-h.classified
 	}

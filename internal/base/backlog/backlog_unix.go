@@ -1,6 +1,6 @@
 //go:build unix
 
-package main
+package backlog
 
 import (
 	"errors"
@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// hasQueued reports whether a connection is waiting for l to accept it.
-func hasQueued(l *net.TCPListener) bool {
+// HasQueued reports whether a connection is waiting for l to accept it.
+func HasQueued(l *net.TCPListener) bool {
 	raw, err := l.SyscallConn()
 	if err != nil {
 		return false
