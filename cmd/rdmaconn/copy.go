@@ -22,6 +22,7 @@ func closeOnCancel(ctx context.Context, c io.Closer) func() {
 // copyBothWays copies in to peer and peer to out, and passes on the end of each. After a
 // failure it aborts the stream, so that the peer cannot mistake partial data for all of it.
 func copyBothWays(ctx context.Context, peer *conn.Conn, in io.Reader, out io.Writer) error {
+	allowOrderlyEnd := resetOnDeath(peer)
 	sent, received := make(chan error, 1), make(chan error, 1)
 	go func() {
 		_, err := peer.ReadFrom(in)
@@ -64,5 +65,5 @@ func copyBothWays(ctx context.Context, peer *conn.Conn, in io.Reader, out io.Wri
 	}
 	// Close waits for as long as the peer keeps taking data.
 	defer context.AfterFunc(ctx, peer.Abort)()
-	return errors.Join(brokenPipe, peer.Close())
+	return errors.Join(brokenPipe, allowOrderlyEnd(), peer.Close())
 }

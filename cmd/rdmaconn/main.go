@@ -6,7 +6,8 @@ package main
 // subcommand is in the files whose names begin with its own, and timeline.go belongs to bench.
 // flags.go and requirements.go hold the shared flags, and mistakes.go says what is wrong with
 // them. besidetcp.go has the flags for plain TCP and upgrades, and reports what came of them.
-// copy.go has the copying that cat and proxy share, and output.go and table.go the printing.
+// copy.go has the copying that cat and proxy share, reset.go passes on their failures, and
+// output.go and table.go have the printing.
 //
 // Locks: pingCommand.mu is the only one. It guards the report during a dial.
 //

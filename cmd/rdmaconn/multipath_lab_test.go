@@ -4,11 +4,13 @@ package main
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
 )
 
@@ -17,7 +19,7 @@ func TestLabCommandsSurviveCuts(t *testing.T) {
 	rails := map[string]lab.Rail{lab.RXE1.Interface(): lab.RXE1, lab.RXE2.Interface(): lab.RXE2}
 	listening := func(t *testing.T, name string) (*lab.Process, netip.AddrPort) {
 		port := lab.Port(t)
-		p := far.Start(t, "%s %s --listen 0.0.0.0:%d --advertise %v,%v", command, name, port, far.Addr(lab.RXE1), far.Addr(lab.RXE2))
+		p := far.Start(t, "exec %s %s --listen 0.0.0.0:%d --advertise %v,%v", command, name, port, far.Addr(lab.RXE1), far.Addr(lab.RXE2))
 		p.WaitFor("listening on")
 		return p, netip.AddrPortFrom(far.Addr(lab.RXE1), port)
 	}
@@ -45,6 +47,34 @@ func TestLabCommandsSurviveCuts(t *testing.T) {
 		server.CloseInput()
 		client.Wait()
 		server.Wait()
+	})
+
+	t.Run("proxy", func(t *testing.T) {
+		target, err := net.Listen("tcp", fmt.Sprint(lab.Host.Addr(lab.SIW), ":0"))
+		require.NoError(t, err)
+		defer target.Close()
+		proxy, address := listening(t, fmt.Sprint("proxy --drain-timeout 10m --to-tcp ", target.Addr()))
+		client := lab.Host.Start(t, "%s cat --verbose --survive port %v", command, address)
+		first := rails[client.WaitFor(fmt.Sprintf(pathOn, 0))[1]]
+		server, err := target.Accept()
+		require.NoError(t, err)
+		defer server.Close()
+
+		// The first path has to join again, through a listener that is draining.
+		proxy.Signal("TERM")
+		proxy.WaitFor("draining")
+		restore := far.LinkDown(t, first)
+		far.Run(t, "ss --kill src %v", far.Addr(first))
+		client.Send("while draining")
+		client.WaitFor(`path 0 is (suspect|down)`)
+		restore()
+		client.WaitFor(`path 0 is recovering`)
+
+		client.CloseInput()
+		conntest.RequireStream(t, server, []byte("while draining\n"))
+		require.NoError(t, server.Close())
+		client.Wait()
+		proxy.Wait()
 	})
 
 	t.Run("bench", func(t *testing.T) {

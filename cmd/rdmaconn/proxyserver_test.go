@@ -55,6 +55,7 @@ func startProxyProcess(t *testing.T, clients clientKind, flags ...string) *proxy
 		args = append(args, "--listen", address, "--to-tcp", p.target.Addr().String())
 	}
 	t.Cleanup(func() { p.target.Close() })
+	require.NoError(t, p.target.(interface{ SetDeadline(time.Time) error }).SetDeadline(time.Now().Add(time.Minute)))
 
 	self, err := os.Executable()
 	require.NoError(t, err)
@@ -188,6 +189,7 @@ func TestProxyResetsWhatDoesNotDrain(t *testing.T) {
 		"limit":         {"10ms", syscall.SIGTERM, 0, exitFailure, "10ms has passed; connections reset: 1\n"},
 		"second signal": {"10m", syscall.SIGTERM, syscall.SIGTERM, exitInterrupted, "draining; connections reset: 1\n"},
 		"SIGINT":        {"10m", syscall.SIGINT, 0, exitOK, ""},
+		"SIGKILL":       {"10m", syscall.SIGKILL, 0, -1, ""},
 		"no drain":      {"0", syscall.SIGTERM, 0, exitOK, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -195,6 +197,10 @@ func TestProxyResetsWhatDoesNotDrain(t *testing.T) {
 			forEach(t, allClients, func(t *testing.T, clients clientKind) {
 				p := startProxyProcess(t, clients, "--drain-timeout", test.drainTimeout)
 				client, server := p.connect()
+				_, err := io.WriteString(client, "x")
+				require.NoError(t, err)
+				_, err = io.ReadFull(server, make([]byte, 1))
+				require.NoError(t, err)
 				p.signal(test.first)
 				if test.second != 0 {
 					p.waitForStderr("draining for")
