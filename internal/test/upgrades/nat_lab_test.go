@@ -17,8 +17,10 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/protocol/upgrade"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
+	"github.com/rdmaconn/rdmaconn/pathsel"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 	"github.com/rdmaconn/rdmaconn/provider/roce"
+	"github.com/rdmaconn/rdmaconn/qos"
 )
 
 // serveEchoes listens on every address until its input ends.
@@ -92,7 +94,9 @@ func TestLabUpgradeThroughNAT(t *testing.T) {
 
 	require.Equal(t, lab.SIW.Device(), dial(conn.Dialer{UpgradeTo: only(lab.SIW)}, true).Info().Path.Device)
 	bothRXE := append(only(lab.RXE1), only(lab.RXE2)...)
-	require.True(t, dial(conn.Dialer{UpgradeTo: bothRXE, Paths: requiring(t, "survive=port")}, true).Info().Redundant)
+	config := pathsel.Config{Timeout: lab.Patience / 4} // a probe opens devices too
+	survive := config.Require(qos.Requirements{Survive: qos.Port})
+	require.True(t, dial(conn.Dialer{UpgradeTo: bothRXE, Paths: survive}, true).Info().Redundant)
 
 	there.Cut(t, lab.RXE2)
 	stayed := dial(conn.Dialer{UpgradeTo: only(lab.RXE2), FailureTimeout: lab.GuestTimeout}, false)

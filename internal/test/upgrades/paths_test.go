@@ -60,7 +60,7 @@ func TestARequirementIsNotMetBeyondUpgradeTo(t *testing.T) {
 	withRig(t, 2, near, func(t *testing.T, r *rig) {
 		r.Dialer.UpgradeTo = []netip.Prefix{netip.MustParsePrefix("10.1.0.0/16")}
 		config := pathsel.Config{IgnoreAdvertised: true} // for the dial that follows a failed upgrade
-		r.Dialer.Paths = config.Require(qos.Requirements{Survive: qos.Domains(qos.Port)})
+		r.Dialer.Paths = config.Require(qos.Requirements{Survive: qos.Port})
 		l := r.Listener(t)
 		_, err := r.tryDial(t.Context(), l)
 		require.ErrorContains(t, err, "survive")
