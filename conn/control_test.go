@@ -180,7 +180,7 @@ func TestAFailedControlLeavesNothingListening(t *testing.T) {
 	_, err := s.Listen.Listen(t.Context(), "rdma", ":7")
 	require.ErrorIs(t, err, errForbidden, "neither IPv4 alone nor the adapter alone will do")
 
-	s.Listen.Providers = s.Listen.Providers[:1]
+	s.Listen.Providers, s.Listen.Upgrade = s.Listen.Providers[:1], false
 	s.Address = netip.AddrPortFrom(adapter, 7).String()
 	s.Listener(t)
 }
