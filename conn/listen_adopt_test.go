@@ -67,7 +67,8 @@ func (c *headerConn) readHeader() error {
 		c.input, c.local, c.remote = bufio.NewReader(c.Conn), c.Conn.LocalAddr(), c.Conn.RemoteAddr()
 		var line string
 		line, c.err = c.input.ReadString('\n')
-		if fields := strings.Fields(line); c.err == nil {
+		if c.err == nil {
+			fields := strings.Fields(line)
 			c.remote = net.TCPAddrFromAddrPort(netip.MustParseAddrPort(fields[0]))
 			c.local = net.TCPAddrFromAddrPort(netip.MustParseAddrPort(fields[1]))
 		}

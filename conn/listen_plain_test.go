@@ -230,7 +230,8 @@ func TestDrainHandsOutWhatHasConnected(t *testing.T) {
 	accepted := <-acceptAll(t, l)
 	require.Len(t, accepted, 2)
 	for _, client := range []net.Conn{silent, rdma} {
-		i := slices.IndexFunc(accepted, func(c net.Conn) bool { return c.RemoteAddr().String() == client.LocalAddr().String() })
+		address := client.LocalAddr().String()
+		i := slices.IndexFunc(accepted, func(c net.Conn) bool { return c.RemoteAddr().String() == address })
 		requireTalk(t, client, accepted[i])
 	}
 	_, err = plainClient(t, l.Addr(), "x").Read(make([]byte, 1))

@@ -86,7 +86,8 @@ func TestListenersShareAPortWithSOReusePort(t *testing.T) {
 		controlErr := c.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) })
 		return errors.Join(controlErr, err)
 	}}
-	s := conntest.Setup{Network: "rdma", Listen: conn.ListenConfig{PlainTCP: true, PlainTCPWait: time.Minute, SoftwareRoCE: true}}
+	lc := conn.ListenConfig{PlainTCP: true, PlainTCPWait: time.Minute, SoftwareRoCE: true}
+	s := conntest.Setup{Network: "rdma", Listen: lc}
 	address := conntest.Loopback().String() + ":0"
 	var listeners [2]*conn.Listener
 	for i := range listeners {

@@ -45,7 +45,8 @@ func (r *piecewiseReader) Read(b []byte) (int, error) {
 // how that is cut up, and that no read follows the one which settles it.
 func FuzzClassify(f *testing.F) {
 	const key = "MPA ID Req Frame"
-	for _, input := range []string{"", "M", key[:15], key, key + "\x40\x01\x00\x00", "MPA ID Rep Frame", "GET / HTTP/1.1\r\n"} {
+	inputs := []string{"", "M", key[:15], key, key + "\x40\x01\x00\x00", "MPA ID Rep Frame", "GET / HTTP/1.1\r\n"}
+	for _, input := range inputs {
 		for end := range uint8(6) {
 			f.Add([]byte(input), []byte{1, 0, 3}, end)
 		}
