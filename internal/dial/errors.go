@@ -1,6 +1,7 @@
 package dial
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -125,7 +126,9 @@ type unansweredError struct {
 
 // withContact adds to a timeout what the attempt found out about the peer.
 func withContact(err error, c contact) error {
-	if c == noContact || !errors.Is(err, verbs.ErrUnreachable) || verbs.Retryable(err) {
+	// Most callers give up on a plain TCP server before the failure timeout does.
+	timedOut := errors.Is(err, verbs.ErrUnreachable) || (c == portOpen && errors.Is(err, context.DeadlineExceeded))
+	if c == noContact || !timedOut || verbs.Retryable(err) {
 		return err
 	}
 	return unansweredError{err, c}

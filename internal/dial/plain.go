@@ -80,7 +80,9 @@ func (d *plainDial) open(ctx context.Context) (Conn, Outcome, error) {
 	}
 
 	cfg := d.Config
-	cfg.waited = min(time.Since(began), d.Options.Timeout()/2)
+	if !d.server.knownToSpeakRDMA() { // as at the gate, an answer to another dial starts the time afresh
+		cfg.waited = min(time.Since(began), d.Options.Timeout()/2)
+	}
 	rdmaCtx, search := d.beginSearch(ctx)
 	cfg.search = search
 	conn, outcome, err := rdmaStream(rdmaCtx, cfg)
@@ -101,11 +103,11 @@ func (d *plainDial) open(ctx context.Context) (Conn, Outcome, error) {
 
 // patience returns how long the dial waits for another to find out what the server is.
 func (d *plainDial) patience(ctx context.Context) time.Duration {
-	limit := d.Options.Timeout()
+	limit := d.Options.Timeout() / 4 // a little longer than a port check waits
 	if deadline, ok := ctx.Deadline(); ok {
-		limit = min(limit, time.Until(deadline))
+		limit = min(limit, time.Until(deadline)/2)
 	}
-	return limit / 2
+	return limit
 }
 
 // adapterHadRoute reports whether a was an adapter's attempt that could have connected.

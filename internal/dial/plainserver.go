@@ -87,9 +87,10 @@ func (s *server) await(ctx context.Context, limit time.Duration) (known *plainSe
 		s.mu.Unlock()
 		return known, func() {}
 	case finding == nil:
-		s.finding = make(chan struct{})
+		finding = make(chan struct{})
+		s.finding = finding
 		s.mu.Unlock()
-		return nil, sync.OnceFunc(s.endFinding)
+		return nil, func() { s.endFinding(finding) }
 	}
 	s.mu.Unlock()
 
@@ -105,11 +106,25 @@ func (s *server) await(ctx context.Context, limit time.Duration) (known *plainSe
 	return s.plain, func() {}
 }
 
-func (s *server) endFinding() {
+func (s *server) endFinding(finding chan struct{}) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	close(s.finding)
-	s.finding = nil
+	if s.finding == finding {
+		s.releaseWaitersLocked()
+	}
+}
+
+func (s *server) releaseWaitersLocked() {
+	if s.finding != nil {
+		close(s.finding)
+		s.finding = nil
+	}
+}
+
+func (s *server) knownToSpeakRDMA() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.speaksRDMA
 }
 
 func (s *server) addSearch(search *search) {
@@ -162,6 +177,7 @@ func (s *server) answeredCheck() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.speaksRDMA = s.plain == nil
+	s.releaseWaitersLocked()
 }
 
 // timedOut records that the server has been silent for a whole failure timeout. That is

@@ -43,11 +43,12 @@ func isPortCheck(req mpa.Handshake) bool {
 
 // endLine makes req end a line of text, so that a server which reads lines answers it at
 // once. It adds nothing if a byte of req ends one by chance, since what follows that byte
-// would become a second line.
+// would become a second line, and might be taken for a command.
 func endLine(req *mpa.Handshake) {
-	const lineEnd = "\r\n"
-	if len(req.PrivateData)+len(lineEnd) <= maxPrivateData && !slices.Contains(req.Append(nil), '\n') {
-		req.PrivateData = append(slices.Clip(req.PrivateData), lineEnd...)
+	ended := *req
+	ended.PrivateData = append(slices.Clip(req.PrivateData), "\r\n"...)
+	if len(ended.PrivateData) <= maxPrivateData && bytes.Count(ended.Append(nil), []byte("\n")) == 1 {
+		*req = ended
 	}
 }
 
