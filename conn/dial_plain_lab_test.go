@@ -45,7 +45,6 @@ func TestLabPlainDialWaitsForAStoppedSIWListener(t *testing.T) {
 	release()
 	require.NoError(t, err)
 	defer c.Close()
-	t.Log(c.Info().Others, sockets.Load())
 	run.Iterations-- // see connectSIW
 	runSIW(t, labSoftwareIWARP.checked(t, c), peer, true, run)
 }
@@ -58,7 +57,7 @@ func TestLabPlainDialFromAdapters(t *testing.T) {
 			for _, remembered := range []bool{false, true} {
 				start := time.Now()
 				c := dialPlain(t, &d, net.TCPAddrFromAddrPort(netip.MustParseAddrPort(address)))
-				fmt.Println(address, time.Since(start), c.Info().Others)
+				fmt.Println(address, time.Since(start))
 				require.True(t, c.Info().FellBack)
 				require.Equal(t, remembered, c.Info().Remembered)
 				requireAnswer(t, c, "hello\n", "hello\n")
@@ -66,19 +65,14 @@ func TestLabPlainDialFromAdapters(t *testing.T) {
 		}
 		return
 	}
-	echoesLines := func(c net.Conn) {
-		var first [1024]byte
-		n, _ := c.Read(first[:])
-		if n > 0 && !strings.Contains(string(first[:n]), "\x00") {
-			_, _ = c.Write(first[:n])
-		}
-		_, _ = io.Copy(io.Discard, c)
+	// siw gets no answer from a server that waits for the end of the stream.
+	echoesAtEnd := func(c net.Conn) {
+		all, _ := io.ReadAll(c)
+		_, _ = c.Write(all)
 	}
-	var servers []string
-	for _, b := range labDevices {
-		for _, serve := range []func(net.Conn){echoes, echoesLines} {
-			servers = append(servers, startOldServer(t, lab.Host.Addr(b.rail).String()+":0", serve).Addr().String())
-		}
-	}
-	t.Log(lab.Guest(t, 2).Spawn(t, "client", lab.Env("SERVERS", strings.Join(servers, " "))).Wait())
+	servers := fmt.Sprint(
+		startOldServer(t, lab.Host.Addr(lab.RXE1).String()+":0", echoes).Addr(),
+		startOldServer(t, lab.Host.Addr(lab.SIW).String()+":0", echoesAtEnd).Addr(),
+	)
+	t.Log(lab.Guest(t, 2).Spawn(t, "client", lab.Env("SERVERS", servers)).Wait())
 }

@@ -1,7 +1,6 @@
 package conn_test
 
 import (
-	"bufio"
 	"context"
 	"crypto/tls"
 	"io"
@@ -10,7 +9,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -23,6 +21,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
+	"github.com/rdmaconn/rdmaconn/provider/roce"
 )
 
 // plainDialer returns a Dialer that falls back to plain TCP. Its provider is a new one, so
@@ -93,11 +92,11 @@ func TestADialFallsBackToEachKindOfPlainServer(t *testing.T) {
 		answer string
 		why    string
 	}{
-		"echo": {echoes, "hello\n", `got "MPA ID Req Frame"`},
+		"echo": {echoes, "hello\n", `answered "MPA ID Req Frame`},
 		"speaks first": {func(c net.Conn) {
 			_, _ = io.WriteString(c, "220 ready\r\n")
 			echoes(c)
-		}, "220 ready\r\nhello\n", `got "220 ready\r\n`},
+		}, "220 ready\r\nhello\n", `answered "220 ready\r\n`},
 		"closes on a bad header": {func(c net.Conn) {
 			first := make([]byte, 1)
 			if _, err := c.Read(first); err == nil && first[0] == 'h' {
@@ -105,14 +104,6 @@ func TestADialFallsBackToEachKindOfPlainServer(t *testing.T) {
 				echoes(c)
 			}
 		}, "hello\n", "without an MPA Reply"},
-		"lines end before a zero byte, as in Redis": {func(c net.Conn) {
-			line, _ := bufio.NewReader(c).ReadString('\n')
-			if strings.Contains(line, "\x00") {
-				_, _ = io.Copy(io.Discard, c)
-				return
-			}
-			_, _ = io.WriteString(c, "-"+line)
-		}, "-hello\n", `got "-MPA ID Req Fram"`},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -212,6 +203,31 @@ func TestAListenerOfOursGetsNoPlainStream(t *testing.T) {
 	require.NoError(t, err)
 	defer c.Close()
 	require.Equal(t, "iwarp", c.Info().Network)
+}
+
+func TestAPlainStreamThatIsClosedUnansweredEndsTheMemory(t *testing.T) {
+	t.Parallel()
+	server, d := startOldServer(t, "127.0.0.1:0", echoes), plainDialer()
+	requireAnswer(t, dialPlain(t, d, server.Addr()), "hello", "hello")
+	answered := dialPlain(t, d, server.Addr())
+	require.True(t, answered.Info().Remembered)
+	requireAnswer(t, answered, "", "")
+	require.False(t, dialPlain(t, d, server.Addr()).Info().Remembered)
+}
+
+func TestAListenerWithoutSoftwareIWARPCanOfferPlainTCP(t *testing.T) {
+	t.Parallel()
+	lc := conn.ListenConfig{PlainTCP: true, Providers: []provider.Provider{roce.Adapters()}}
+	l, err := lc.Listen(t.Context(), "tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer l.Close()
+	d := plainDialer()
+	require.ErrorContains(t, dialPlain(t, d, l.Addr()).Info().Others[0].Err, "serves only plain TCP")
+
+	d.PlainTCP = false
+	_, err = d.Dial("rdma", l.Addr().String())
+	require.ErrorIs(t, err, conn.ErrNoListener)
+	require.ErrorContains(t, err, "set Dialer.PlainTCP")
 }
 
 func TestWithoutPlainTCPTheErrorNamesIt(t *testing.T) {

@@ -125,8 +125,8 @@ func (d *plainDial) dialRemembered(ctx context.Context, known *plainServerError)
 	if len(d.remotes) > 1 {
 		within /= 2 // the other addresses get the rest
 	}
-	skipped := fmt.Errorf("%w, since an earlier dial found that %v", errNotTried, known) //nolint:errorlint // only text
-	conn, outcome, err := d.dialPlain(ctx, known, []Attempt{{Provider: d.tcp, Addr: known.remote, Err: skipped}}, within)
+	skipped := Attempt{Provider: d.tcp, Addr: known.remote, Err: rememberedError{known}}
+	conn, outcome, err := d.dialPlain(ctx, known, []Attempt{skipped}, within)
 	outcome.Remembered = err == nil
 	return conn, outcome, err
 }
@@ -136,9 +136,8 @@ func (d *plainDial) dialRemembered(ctx context.Context, known *plainServerError)
 func (d *plainDial) dialPlain(
 	ctx context.Context, found *plainServerError, others []Attempt, within time.Duration,
 ) (Conn, Outcome, error) {
-	ctx, timeout := withConnectTimeout(ctx, within)
-	defer timeout.stop()
-	timeout.addHost(found.remote.Addr())
+	ctx, cancel := context.WithTimeoutCause(ctx, within, connectTimeoutError(within))
+	defer cancel()
 	if d.Connecting != nil {
 		d.Connecting(found.remote)
 	}
@@ -166,7 +165,9 @@ func (d *plainDial) dialPlain(
 	if d.Upgrade {
 		outcome.NotUpgraded = "the server speaks no RDMA"
 	}
-	return Conn{Plain: plain.New(c, nil, d.Options)}, outcome, nil
+	stream, server := plain.New(c, nil, d.Options), d.server
+	stream.OnUnanswered(func() { server.doubt(found) })
+	return Conn{Plain: stream}, outcome, nil
 }
 
 func (c *Config) query(remote netip.AddrPort) verbs.Query {
@@ -175,10 +176,12 @@ func (c *Config) query(remote netip.AddrPort) verbs.Query {
 
 // suggestPlainTCP adds the remedy to the error of a stream that may have met a plain server.
 func suggestPlainTCP(err error) error {
+	signs := []error{verbs.ErrOtherProtocol, verbs.ErrHungUp, verbs.ErrOnlyPlain}
 	attempts, _ := err.(AttemptsError) //nolint:errorlint // it is never wrapped
 	for i, a := range attempts {
 		silence, _ := errors.AsType[unansweredError](a.Err)
-		if silence.contact == portOpen || errors.Is(a.Err, verbs.ErrOtherProtocol) || errors.Is(a.Err, verbs.ErrHungUp) {
+		matches := func(sign error) bool { return errors.Is(a.Err, sign) }
+		if silence.contact == portOpen || slices.ContainsFunc(signs, matches) {
 			attempts[i].Err = fmt.Errorf("%w (for a plain TCP server, set Dialer.PlainTCP)", a.Err)
 		}
 	}

@@ -85,7 +85,7 @@ func TestAnUpgradedServerIsNoticedInAMinute(t *testing.T) {
 			require.Less(t, r.requirePlain().took, 4*ms)
 			time.Sleep(time.Second)
 		}
-		require.EqualValues(t, 3, r.requests.Load(), "the first dial, and two rechecks")
+		require.EqualValues(t, 5, r.requests.Load(), "the first dial, and rechecks at 1, 9, 69 and 129 s")
 
 		r.serve(listener)
 		upgraded := time.Now()
@@ -98,6 +98,42 @@ func TestAnUpgradedServerIsNoticedInAMinute(t *testing.T) {
 		require.NoError(t, err)
 		_, err = r.listener.Accept()
 		require.Error(t, err, "the recheck's stream must not reach the application")
+	})
+}
+
+func TestOneRequestThatWasTakenForPlainCostsASecond(t *testing.T) {
+	withServer(t, likeHTTP, func(t *testing.T, r *plainRig) {
+		r.requirePlain()
+		r.serve(listener)
+		time.Sleep(time.Second)
+		r.requirePlain()
+		time.Sleep(100 * ms)
+		r.requireRDMA()
+	})
+}
+
+// closeUnanswered has the server close c, which is the latest plain connection.
+func (r *plainRig) closeUnanswered(c plainResult) {
+	require.NoError(r.t, r.serverEnd.Close())
+	_, err := c.Plain.Read(make([]byte, 1))
+	require.Error(r.t, err)
+}
+
+func TestAListenerThatServesNoPlainClientsFailsOneStream(t *testing.T) {
+	withServer(t, likeHTTP, func(t *testing.T, r *plainRig) {
+		r.requirePlain()
+		r.serve(listener)
+		r.closeUnanswered(r.requirePlain())
+		r.requireRDMA()
+	})
+}
+
+func TestAServerThatNeverAnswersIsNotProbedByEachDial(t *testing.T) {
+	withServer(t, likeTLS, func(t *testing.T, r *plainRig) {
+		for range 100 {
+			r.closeUnanswered(r.requirePlain())
+		}
+		require.EqualValues(t, 2, r.requests.Load())
 	})
 }
 

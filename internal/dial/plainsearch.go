@@ -74,7 +74,7 @@ func (d *dialer) watchForPlain(a *attempt, try func() error) error {
 	err := try()
 	cancel()
 	switch {
-	case errors.Is(err, verbs.ErrOtherProtocol):
+	case errors.Is(err, verbs.ErrOtherProtocol), errors.Is(err, verbs.ErrOnlyPlain):
 		s.server.foundPlain(a.remote, err)
 	case errors.Is(err, verbs.ErrHungUp):
 		a.hangUps++

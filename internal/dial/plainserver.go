@@ -3,6 +3,7 @@ package dial
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
@@ -20,8 +21,12 @@ import (
 const (
 	// serverLifetime is how long a server is remembered after it last showed what it is.
 	serverLifetime = 10 * time.Minute
-	// recheckInterval is how often RDMA is tried again while dials to a plain server go on.
-	recheckInterval = time.Minute
+	// While dials to a plain server go on, RDMA is tried again after firstRecheck, and then at
+	// intervals that grow by recheckGrowth up to maxRecheck. The early ones correct a mistake:
+	// a listener that serves plain clients too takes a Request that is late for one of theirs.
+	firstRecheck  = time.Second
+	recheckGrowth = 8
+	maxRecheck    = time.Minute
 	// doubtInterval is the least time between two doubts about one server, so that a server
 	// whose protocol has no answers is not probed by every dial.
 	doubtInterval = time.Second
@@ -53,6 +58,7 @@ type server struct {
 	searches   map[*search]struct{}
 
 	nextRecheck, nextDoubt time.Time
+	recheckInterval        time.Duration // zero until the server is found to be plain
 }
 
 // A plainServerError is the evidence that the server at an address is plain. It is also the
@@ -65,8 +71,17 @@ type plainServerError struct {
 }
 
 func (e *plainServerError) Error() string {
-	return "the server at " + e.remote.String() + " speaks no RDMA: " + causeOf(e.why, false).text
+	return "the server at " + e.remote.String() + " is plain: " + causeOf(e.why, false).text
 }
+
+// A rememberedError is the reason why a dial went straight to plain TCP.
+type rememberedError struct{ known *plainServerError }
+
+func (e rememberedError) Error() string {
+	return fmt.Sprintf("%v, since an earlier dial found that %v", errNotTried, e.known)
+}
+
+func (rememberedError) Unwrap() error { return errNotTried }
 
 func serverFor(key serverKey) *server {
 	// Load fails only if the function or the context does.
@@ -153,7 +168,8 @@ func (s *server) foundPlain(remote netip.AddrPort, why error) {
 	}
 	s.plain = &plainServerError{remote: remote, why: why}
 	s.speaksRDMA = false
-	s.nextRecheck = time.Now().Add(recheckInterval)
+	s.recheckInterval = max(s.recheckInterval, firstRecheck)
+	s.nextRecheck = time.Now().Add(s.recheckInterval)
 	if silent {
 		s.nextRecheck = time.Now() // a paused listener answers the recheck as soon as it resumes
 	}
@@ -169,6 +185,7 @@ func (s *server) connected() {
 	defer s.mu.Unlock()
 	s.plain = nil
 	s.speaksRDMA = true
+	s.recheckInterval = 0
 	servers.Put(s.key, s)
 }
 
@@ -215,7 +232,8 @@ func (s *server) beginRecheck(known *plainServerError) bool {
 	if s.plain != known || time.Now().Before(s.nextRecheck) {
 		return false
 	}
-	s.nextRecheck = time.Now().Add(recheckInterval)
+	s.recheckInterval = min(recheckGrowth*s.recheckInterval, maxRecheck)
+	s.nextRecheck = time.Now().Add(s.recheckInterval)
 	servers.Put(s.key, s)
 	return true
 }
@@ -240,7 +258,8 @@ func (d *plainDial) recheck(ctx context.Context, known *plainServerError) {
 	case err == nil:
 		d.server.connected()
 		dropUncommitted(s, d.Options.Timeout())
-	case errors.Is(err, verbs.ErrRejected):
+	case errors.Is(err, verbs.ErrRejected), d.Upgrade && errors.Is(err, verbs.ErrOnlyPlain):
+		// The next dial finds out more. Such a listener may well offer an upgrade.
 		d.server.forget(known)
 	}
 }

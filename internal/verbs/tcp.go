@@ -30,5 +30,8 @@ var (
 	ErrSilent        = errors.New("the server did not answer")
 )
 
+// ErrOnlyPlain matches the refusal of a listener that serves only plain clients on its TCP port.
+var ErrOnlyPlain = errors.New("the listener leaves out software iWARP, and its TCP port serves only plain TCP")
+
 // OtherProtocol makes err match ErrOtherProtocol. Its text stays the same.
 func OtherProtocol(err error) error { return &annotated{err: err, kind: ErrOtherProtocol} }

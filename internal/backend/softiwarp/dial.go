@@ -103,7 +103,7 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 		fault = notAReply(received.Bytes(), err)
 		if q.options.MayBePlain && isOtherProtocol(received.Bytes()) {
 			conn.Close() // a Terminate would only be more for that server to misread
-			return verbs.Params{}, verbs.OtherProtocol(fault)
+			return verbs.Params{}, otherProtocolError(received.Bytes())
 		}
 	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
 		closeAfterReply(conn, &received, connected.Add(min(q.options.Timeout()/2, maxAbandonedWait)))

@@ -26,15 +26,9 @@ var _ verbs.TCPProvider = Provider{}
 // portCheck is the Request that CheckPort sends. It asks for markers, so this package and
 // siw reject it without involving an application.
 //
-// The length of its private data is written as the bytes 1 and '\n'. The header is then a
-// line of text with no zero byte, which matters because Redis looks for the end of a line
-// only up to the first zero. The data is spaces, so that it is no command in any protocol.
-var portCheck = mpa.Handshake{
-	Markers:     true,
-	CRC:         true,
-	Revision:    1,
-	PrivateData: bytes.Repeat([]byte{' '}, 1<<8|'\n'),
-}
+// Its private data ends the line that the header begins, and makes it longer than HTTP/2's
+// preface. siw resets a connection that has more than 256 bytes of it.
+var portCheck = mpa.Handshake{Markers: true, CRC: true, Revision: 1, PrivateData: []byte("check \r\n")}
 
 // isPortCheck reports whether req is from CheckPort.
 func isPortCheck(req mpa.Handshake) bool {
@@ -65,7 +59,9 @@ func dialPlain(ctx context.Context, q verbs.Query, o verbs.Options) (*net.TCPCon
 	d := net.Dialer{KeepAlive: -1}
 	d.ControlContext = func(ctx context.Context, network, address string, raw syscall.RawConn) error {
 		err := withFD(raw, func(fd uintptr) error {
-			deferPortChoice(fd)
+			if q.Local.IsValid() {
+				deferPortChoice(fd)
+			}
 			return applyClass(fd, q.Remote.Addr().Is6(), o.Class)
 		})
 		if err != nil {
@@ -73,9 +69,11 @@ func dialPlain(ctx context.Context, q verbs.Query, o verbs.Options) (*net.TCPCon
 		}
 		return o.Control.Apply(ctx, network, address, raw)
 	}
-	local := netip.AddrPortFrom(netinfo.NumberZone(q.Local), 0)
+	if q.Local.IsValid() {
+		d.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(netinfo.NumberZone(q.Local), 0))
+	}
 	remote := netip.AddrPortFrom(netinfo.NumberZone(q.Remote.Addr()), q.Remote.Port())
-	c, err := d.DialTCP(ctx, "tcp", local, remote)
+	c, err := d.DialContext(ctx, "tcp", remote.String()) // DialTCP would bind even without a local address
 	if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, context.DeadlineExceeded) {
 		if deadline, ok := ctx.Deadline(); ok && !deadline.After(time.Now()) {
 			<-ctx.Done() // net.Dialer's own timer may fire just before the context's
@@ -84,7 +82,8 @@ func dialPlain(ctx context.Context, q verbs.Query, o verbs.Options) (*net.TCPCon
 	if err != nil && ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
-	return c, dialError(provider.Path{Local: q.Local, Remote: q.Remote}, err)
+	tcp, _ := c.(*net.TCPConn)
+	return tcp, dialError(provider.Path{Local: q.Local, Remote: q.Remote}, err)
 }
 
 // CheckPort implements verbs.TCPProvider.
@@ -112,7 +111,10 @@ func (Provider) CheckPort(ctx context.Context, q verbs.Query, o verbs.Options) e
 	case err == nil:
 		return nil
 	case errors.Is(err, mpa.ErrMalformed):
-		return markOtherProtocol(notAReply(received.Bytes(), err), received.Bytes())
+		if isOtherProtocol(received.Bytes()) {
+			return otherProtocolError(received.Bytes())
+		}
+		return notAReply(received.Bytes(), err)
 	case errors.Is(err, os.ErrDeadlineExceeded) && received.Len() == 0:
 		return fmt.Errorf("%w an MPA Request, or the end of its stream, within %v",
 			verbs.ErrSilent, time.Since(began).Round(time.Millisecond))
@@ -142,6 +144,11 @@ func (r checkReader) Read(b []byte) (int, error) {
 func isOtherProtocol(received []byte) bool {
 	_, err := mpa.HandshakeLen(received[:min(len(received), mpa.HeaderLen-1)], true)
 	return err != nil
+}
+
+// otherProtocolError describes an answer for which isOtherProtocol is true.
+func otherProtocolError(received []byte) error {
+	return verbs.OtherProtocol(fmt.Errorf("%w: it answered %q, which is no MPA Reply", verbs.ErrProtocol, received))
 }
 
 // markOtherProtocol makes fault match verbs.ErrOtherProtocol if received shows that.

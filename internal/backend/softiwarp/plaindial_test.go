@@ -19,7 +19,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/wire/mpa"
 )
 
-var portCheckBytes = []byte("MPA ID Req Frame\xc0\x01\x01\n" + strings.Repeat(" ", 266))
+var portCheckBytes = []byte("MPA ID Req Frame\xc0\x01\x00\x08check \r\n")
 
 // startCheck checks a port whose server is the returned peer.
 func startCheck(t *testing.T, timeout time.Duration) (*rawPeer, <-chan error) {

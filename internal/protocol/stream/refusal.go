@@ -39,6 +39,7 @@ var refusalReasons = [...]error{
 	6: ErrDraining,
 	7: ErrToken,
 	8: ErrExcluded,
+	9: verbs.ErrOnlyPlain,
 }
 
 // Refusal returns the private data that tells a dialer why it was rejected.
@@ -70,7 +71,7 @@ func Refused(err error) (why error) {
 }
 
 // withRefusalReason adds the listener's reason to a rejection that carries one.
-// Only ErrBacklog is wrapped for errors.Is. The others are added as text, so that
+// Only ErrBacklog and ErrOnlyPlain are wrapped for errors.Is. The others are text, so that
 // a shortage at the peer is not mistaken for a shortage on this host.
 func withRefusalReason(err error) error {
 	why := Refused(err)
@@ -83,6 +84,9 @@ func withRefusalReason(err error) error {
 		// This is a closed port to the caller, and so the dial goes on to other addresses.
 		closed := &verbs.RejectError{Reason: verbs.RejectNoListener}
 		return verbs.ExplainRefusal(verbs.AtStage(verbs.StageConnect, closed), why.Error())
+	case verbs.ErrOnlyPlain:
+		closed := verbs.AtStage(verbs.StageConnect, &verbs.RejectError{Reason: verbs.RejectNoListener})
+		return verbs.ExplainRefusal(errors.Join(closed, why), why.Error())
 	case verbs.ErrNoMemory, verbs.ErrNoQueuePairs:
 		return verbs.ExplainRefusal(err, "the listener is "+why.Error())
 	}
