@@ -118,7 +118,7 @@ func TestAFallbackToPlainTCPIsCountedListedAndLogged(t *testing.T) {
 		requireAnswer(t, c, "hello", "hello")
 		why := socketOf(t, c).Fallback
 		require.Len(t, why, 1)
-		require.ErrorContains(t, why[0].Err, `got "MPA ID Req Frame"`)
+		require.ErrorContains(t, why[0].Err, `answered "MPA ID Req Frame`)
 	}
 	require.Equal(t, byProvider{
 		"iwarp/software": {FailedAttempts: 1}, // the second dial remembers the server

@@ -150,7 +150,7 @@ func (l *StreamListener[C]) admit(
 	asked, wantsOffer := upgrade.ParseRequest(hello.Extension)
 	wantsOffer = wantsOffer && l.config.Upgrade && p.Traits().OverTCP
 	if l.config.TCP.excludes(p) && !wantsOffer {
-		return nil, stream.ErrExcluded
+		return nil, l.config.exclusion()
 	}
 	if hello.Extension.Claim {
 		if err := l.admitClaim(r); err != nil {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/plain"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
@@ -73,6 +74,14 @@ func (t *TCPPort) holder() verbs.Provider {
 
 // excludes reports whether p listens only so that the TCP port is open.
 func (t *TCPPort) excludes(p verbs.Provider) bool { return t.excluded && p == t.provider }
+
+// exclusion returns the reason for refusing a stream whose provider is excluded.
+func (cfg *Config) exclusion() error {
+	if cfg.PlainTCP {
+		return verbs.ErrOnlyPlain
+	}
+	return stream.ErrExcluded
+}
 
 // displaces reports whether p cannot listen while holder has the TCP port.
 func displaces(holder, p verbs.Provider) bool {

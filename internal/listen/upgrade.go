@@ -42,8 +42,8 @@ func (l *StreamListener[C]) acceptWithOffer(
 	}
 	if entry == nil && offer.MustMove {
 		l.queue.release()
-		refuse(r.Request, stream.ErrExcluded)
-		return stream.ErrExcluded
+		refuse(r.Request, l.config.exclusion())
+		return l.config.exclusion()
 	}
 	if entry == nil {
 		offer.Addresses = nil

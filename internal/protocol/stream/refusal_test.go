@@ -36,6 +36,7 @@ func TestRefusalsVersion1(t *testing.T) {
 		"RDMC\x01\x06": ErrDraining,
 		"RDMC\x01\x07": ErrToken,
 		"RDMC\x01\x08": ErrExcluded,
+		"RDMC\x01\x09": verbs.ErrOnlyPlain,
 	} {
 		require.Equal(t, wire, string(Refusal(why)))
 		require.Equal(t, why, Refused(&verbs.RejectError{Data: []byte(wire)}))
