@@ -259,7 +259,7 @@ func (d *plainDial) recheck(ctx context.Context, known *plainServerError) {
 		d.server.connected()
 		dropUncommitted(s, d.Options.Timeout())
 	case errors.Is(err, verbs.ErrRejected), d.Upgrade && errors.Is(err, verbs.ErrOnlyPlain):
-		// The next dial finds out more. Such a listener may well offer an upgrade.
+		// The next dial finds out more. A listener that serves only plain TCP may offer an upgrade.
 		d.server.forget(known)
 	}
 }

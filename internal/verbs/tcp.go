@@ -31,7 +31,8 @@ var (
 )
 
 // ErrOnlyPlain matches the refusal of a listener that serves only plain clients on its TCP port.
-var ErrOnlyPlain = errors.New("the listener leaves out software iWARP, and its TCP port serves only plain TCP")
+var ErrOnlyPlain = errors.New("the listener's network, Backend or Providers leave out software iWARP, " +
+	"so its TCP port serves only plain TCP")
 
 // OtherProtocol makes err match ErrOtherProtocol. Its text stays the same.
 func OtherProtocol(err error) error { return &annotated{err: err, kind: ErrOtherProtocol} }
