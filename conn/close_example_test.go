@@ -77,5 +77,5 @@ func ExampleConn_SetKeepAlive() {
 	fmt.Println(c.SetKeepAlive(false), c.Info().Unapplied)
 	// Output:
 	// <nil> []
-	// <nil> [SetKeepAlive is not in force: only a negative Timers.Keepalive turns probes off.]
+	// <nil> [KeepAlive is not in force: only a negative Timers.Keepalive turns probes off.]
 }

@@ -132,6 +132,20 @@ func TestADialFallsBackToAServerThatAnswersOnlyAtTheEnd(t *testing.T) {
 	requireAnswer(t, dialPlain(t, d, server.Addr()), "hello", "hello")
 }
 
+func TestARequestIsClosedOnceItsServerIsKnownToBePlain(t *testing.T) {
+	t.Parallel()
+	ended := make(chan time.Time, 10)
+	server := startOldServer(t, "127.0.0.1:0", func(c net.Conn) {
+		_, _ = io.Copy(io.Discard, c)
+		ended <- time.Now()
+	})
+	d := plainDialer()
+	d.FailureTimeout = 10 * time.Second
+	dialPlain(t, d, server.Addr())
+	check, request := <-ended, <-ended
+	require.Less(t, request.Sub(check), 4*time.Second, "for siw's sake it would stay for 4.5 s more")
+}
+
 func TestHTTPClientsReachOldServers(t *testing.T) {
 	for name, start := range map[string]func(*httptest.Server){
 		"HTTP": (*httptest.Server).Start,

@@ -136,6 +136,9 @@ func (lc *ListenConfig) ListenStream(ctx context.Context, network, address strin
 // failure of Adopt. If ln's Accept fails with an error that is not temporary, so does
 // the result's.
 func (lc *ListenConfig) Adopt(ctx context.Context, network string, ln net.Listener) (*Listener, error) {
+	if ln == nil {
+		return nil, opError("listen", network, nil, nil, fmt.Errorf("%w: the listener to adopt is nil", os.ErrInvalid))
+	}
 	addr, ok := ln.Addr().(*net.TCPAddr)
 	if !ok || addr == nil || addr.Port == 0 {
 		ln.Close()

@@ -259,6 +259,9 @@ func TestAFailedAdoptClosesTheListener(t *testing.T) {
 	requireFatal(t, err, "listen", os.ErrInvalid)
 	require.ErrorIs(t, ln.Close(), net.ErrClosed)
 
+	_, err = lc.Adopt(t.Context(), "rdma", nil)
+	requireFatal(t, err, "listen", os.ErrInvalid)
+
 	ln = listenTCP(t, "127.0.0.1:0")
 	_, err = lc.Adopt(t.Context(), "rdma6", ln)
 	require.Error(t, err)

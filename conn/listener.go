@@ -64,6 +64,7 @@ func (l *Listener) File() (*os.File, error) {
 	if err != nil {
 		return nil, l.opError("file", err)
 	}
+	l.streams.ShareTCP()
 	return tcp.File()
 }
 
@@ -106,7 +107,8 @@ func (l *Listener) Close() error {
 
 // Drain refuses new connections, and returns at once. Accept goes on to return those that
 // are queued or in their handshake, and then fails with [net.ErrClosed]. As with
-// [Listener.Graceful], the port is kept until Close.
+// [Listener.Graceful], the port is kept until Close. But a TCP socket that was adopted, or
+// passed on by [Listener.File], is closed now, so that new clients go to its other holder.
 func (l *Listener) Drain() error { return l.opError("close", l.streams.Drain()) }
 
 // Graceful returns l for a server that closes its listener when a graceful shutdown

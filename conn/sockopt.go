@@ -120,16 +120,16 @@ func (c *Conn) recordOption(record func(*socketOptions)) error {
 func (o *socketOptions) unapplied(info *Info) (notes []string) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	note := func(method, format string, args ...any) {
-		notes = append(notes, method+" is not in force: "+fmt.Sprintf(format, args...)+".")
+	note := func(setting, format string, args ...any) {
+		notes = append(notes, setting+" is not in force: "+fmt.Sprintf(format, args...)+".")
 	}
 	switch probeAfter := info.Timers.Keepalive; {
 	case probeAfter <= 0 && o.keepAliveOn:
-		note("SetKeepAlive", "the stream was opened without probes")
+		note("KeepAlive", "the stream was opened without probes")
 	case probeAfter > 0 && o.keepAliveOff:
-		note("SetKeepAlive", "only a negative Timers.Keepalive turns probes off")
+		note("KeepAlive", "only a negative Timers.Keepalive turns probes off")
 	case o.probeAfter > 0 && probeAfter > o.probeAfter:
-		note("SetKeepAlivePeriod", "the peer is probed after %v; set Timers.Keepalive", probeAfter)
+		note("KeepAlive's period", "the peer is probed after %v; set Timers.Keepalive", probeAfter)
 	}
 	if o.keepAliveOn && o.giveUpAfter > 0 && info.FailureTimeout > o.giveUpAfter {
 		note("SetKeepAliveConfig", "a silent peer is lost after %v; set FailureTimeout", info.FailureTimeout)

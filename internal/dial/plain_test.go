@@ -216,18 +216,57 @@ func TestAListenerThatTurnsMuteFailsOneDial(t *testing.T) {
 	})
 }
 
-func TestShortDeadlinesReachAMuteServerInTheEnd(t *testing.T) {
-	withServer(t, mute, func(t *testing.T, r *plainRig) {
-		for start := time.Now(); ; {
-			ctx, cancel := context.WithTimeout(t.Context(), 200*ms)
-			got := r.dial(ctx)
-			cancel()
-			if got.err == nil {
-				return
+func (r *plainRig) dialWithin(limit time.Duration) plainResult {
+	ctx, cancel := context.WithTimeout(r.t.Context(), limit)
+	defer cancel()
+	return r.dial(ctx)
+}
+
+func TestAShortDeadlineFailsNoDialToAnOldServer(t *testing.T) {
+	for _, kind := range []serverKind{mute, likeRedis} {
+		withServer(t, kind, func(t *testing.T, r *plainRig) {
+			var got plainResult
+			for range 100 {
+				got = r.dialWithin(40 * ms)
+				require.NotNil(t, got.Plain, got.err)
 			}
-			require.ErrorIs(t, got.err, context.DeadlineExceeded)
-			require.Less(t, time.Since(start), 2100*ms)
+			require.True(t, got.Remembered)
+		})
+	}
+}
+
+func TestAGuessIsNotRemembered(t *testing.T) {
+	withServer(t, paused, func(t *testing.T, r *plainRig) {
+		require.NotNil(t, r.dialWithin(100*ms).Plain)
+		time.AfterFunc(time.Second, func() { close(r.resumed) })
+		r.requireRDMA()
+	})
+}
+
+func TestShortDeadlinesNoticeAListenerThatTurnsMute(t *testing.T) {
+	withServer(t, listener, func(t *testing.T, r *plainRig) {
+		r.requireRDMA()
+		r.serve(mute)
+		began := time.Now()
+		for r.dialWithin(time.Second).err != nil {
+			require.Less(t, time.Since(began), 12*time.Second)
 		}
+		require.Greater(t, time.Since(began), 10*time.Second, "a pause is waited for")
+	})
+}
+
+func TestAServerThatLeavesRequestsUnansweredIsRecheckedWithoutOne(t *testing.T) {
+	withServer(t, likeRedis, func(t *testing.T, r *plainRig) {
+		for range 20 {
+			r.requirePlain()
+			time.Sleep(time.Second)
+		}
+		require.EqualValues(t, 1, r.requests.Load())
+		r.serve(listener)
+		time.Sleep(time.Minute)
+		r.requirePlain()
+		time.Sleep(time.Second)
+		r.requireRDMA()
 	})
 }
 

@@ -3,6 +3,7 @@ package dial
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"time"
@@ -71,6 +72,10 @@ func (d *dialer) watchForPlain(a *attempt, try func() error) error {
 	}
 	ctx, cancel := context.WithCancel(a.ctx)
 	go s.checkWhileSilent(ctx, a)
+	if deadline, ok := s.ctx.Deadline(); ok {
+		lastChance := time.AfterFunc(time.Until(deadline)*3/4, func() { s.guessPlain(a) })
+		defer lastChance.Stop()
+	}
 	err := try()
 	cancel()
 	switch {
@@ -83,6 +88,16 @@ func (d *dialer) watchForPlain(a *attempt, try func() error) error {
 		}
 	}
 	return err
+}
+
+var errNoTimeForEvidence = fmt.Errorf("%w an MPA Request before the dial's deadline was near", verbs.ErrSilent)
+
+// guessPlain ends the search if a's port is open, and the server has never spoken RDMA. The
+// dial would otherwise fail, and plain TCP may work.
+func (s *search) guessPlain(a *attempt) {
+	if a.status().contact == portOpen && !s.server.knownToSpeakRDMA() {
+		s.cancel(&plainServerError{remote: a.remote, why: errNoTimeForEvidence, guessed: true})
+	}
 }
 
 // checkWhileSilent checks a's port from when its answer is overdue until ctx ends. An

@@ -30,6 +30,8 @@ const (
 	// doubtInterval is the least time between two doubts about one server, so that a server
 	// whose protocol has no answers is not probed by every dial.
 	doubtInterval = time.Second
+	// maxSilentChecks is how many port checks in a row take one failure timeout, if none is answered.
+	maxSilentChecks = 5
 )
 
 var servers cache.Cache[serverKey, *server]
@@ -54,8 +56,10 @@ type server struct {
 	// While neither is set, one dial finds out, and closes finding when it has.
 	plain      *plainServerError
 	speaksRDMA bool
-	finding    chan struct{}
-	searches   map[*search]struct{}
+	// silentChecks counts the port checks that have got nothing since it last spoke RDMA.
+	silentChecks int
+	finding      chan struct{}
+	searches     map[*search]struct{}
 
 	nextRecheck, nextDoubt time.Time
 	recheckInterval        time.Duration // zero until the server is found to be plain
@@ -68,10 +72,20 @@ type plainServerError struct {
 	why    error
 	// fellBack means that this host has an adapter with a route to the server.
 	fellBack atomic.Bool
+	// guessed means that the caller's time ran out before there was evidence. It holds for
+	// one dial, and is not remembered.
+	guessed bool
 }
 
+// Is tells the attempts that are given up whether an RDMA listener has been ruled out.
+func (e *plainServerError) Is(target error) bool { return target == verbs.ErrPlainServer && !e.guessed }
+
 func (e *plainServerError) Error() string {
-	return "the server at " + e.remote.String() + " is plain: " + causeOf(e.why, false).text
+	why := causeOf(e.why, false).text
+	if errors.Is(e.why, verbs.ErrHungUp) {
+		why = verbs.ErrHungUp.Error() // the other causes that its text suggests have been ruled out
+	}
+	return "the server at " + e.remote.String() + " is plain: " + why
 }
 
 // A rememberedError is the reason why a dial went straight to plain TCP.
@@ -158,13 +172,16 @@ func (s *server) removeSearch(search *search) {
 }
 
 // foundPlain records the evidence that remote has a plain server, and ends the searches.
-// Silence is no evidence against a server that has spoken RDMA, since that may be paused.
+// A server that has spoken RDMA may be paused, so its silence counts only once it has lasted.
 func (s *server) foundPlain(remote netip.AddrPort, why error) {
 	silent := errors.Is(why, verbs.ErrSilent)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if silent && s.speaksRDMA {
-		return
+		s.silentChecks++
+		if s.silentChecks < maxSilentChecks {
+			return
+		}
 	}
 	s.plain = &plainServerError{remote: remote, why: why}
 	s.speaksRDMA = false
@@ -185,6 +202,7 @@ func (s *server) connected() {
 	defer s.mu.Unlock()
 	s.plain = nil
 	s.speaksRDMA = true
+	s.silentChecks = 0
 	s.recheckInterval = 0
 	servers.Put(s.key, s)
 }
@@ -194,6 +212,7 @@ func (s *server) answeredCheck() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.speaksRDMA = s.plain == nil
+	s.silentChecks = 0
 	s.releaseWaitersLocked()
 }
 
@@ -245,8 +264,10 @@ func (d *plainDial) recheck(ctx context.Context, known *plainServerError) {
 	cfg.remotes = []netip.AddrPort{known.remote}
 	cfg.Tracer = noTracer{}
 	cfg.ForgetWinner = true
+	stillPlain := d.recheckPort(ctx, known)
 	cfg.Providers = slices.DeleteFunc(slices.Clone(cfg.Providers), func(p provider.Provider) bool {
-		return p.(verbs.Provider).Traits().Exclusive // Select has checked the type
+		usesPort := p.Network() == d.tcp.Network()
+		return p.(verbs.Provider).Traits().Exclusive || (usesPort && stillPlain) // Select has checked the type
 	})
 	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*stream.Conn, error) {
 		return stream.Dial(ctx, p, path, stream.Config{Options: o, MaxWindow: stream.MinWindow, Racing: true})
@@ -262,4 +283,17 @@ func (d *plainDial) recheck(ctx context.Context, known *plainServerError) {
 		// The next dial finds out more. A listener that serves only plain TCP may offer an upgrade.
 		d.server.forget(known)
 	}
+}
+
+// recheckPort reports whether a port check shows that the server is still plain. It is for
+// a server that leaves Requests unanswered: if that serves one client at a time, a Request
+// would keep out the others for much longer than a check does.
+func (d *plainDial) recheckPort(ctx context.Context, known *plainServerError) bool {
+	if errors.Is(known.why, verbs.ErrOtherProtocol) || errors.Is(known.why, verbs.ErrOnlyPlain) {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, d.Options.Timeout())
+	defer cancel()
+	err := d.tcp.CheckPort(ctx, d.query(known.remote), d.Options)
+	return errors.Is(err, verbs.ErrOtherProtocol) || errors.Is(err, verbs.ErrHungUp)
 }

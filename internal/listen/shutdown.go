@@ -11,9 +11,22 @@ import (
 const gracePolls = 200
 
 // Drain refuses new connections. Accept returns those that are queued or on their way, and
-// then fails with net.ErrClosed. The listener keeps its port until Close. Drain fails
-// with net.ErrClosed after Drain, StopAccepting or Close.
+// then fails with net.ErrClosed. The listener keeps its port until Close, except for a TCP
+// socket that it shares. Drain fails with net.ErrClosed after Drain, StopAccepting or Close.
 func (l *StreamListener[C]) Drain() error {
+	if !l.sharesTCP.Load() {
+		return l.drainAndKeepPort()
+	}
+	if l.draining.Load() || l.ctx.Err() != nil || !l.closeTCPAndDrain() {
+		return net.ErrClosed
+	}
+	return nil
+}
+
+// ShareTCP records that another process may take clients from the TCP socket.
+func (l *StreamListener[C]) ShareTCP() { l.sharesTCP.Store(true) }
+
+func (l *StreamListener[C]) drainAndKeepPort() error {
 	if l.draining.Swap(true) || l.ctx.Err() != nil {
 		return net.ErrClosed
 	}
@@ -39,17 +52,21 @@ func (l *StreamListener[C]) awaitDrained() {
 	}
 }
 
-// closeTCPFirst closes the TCP socket, and then drains the listener. Another process may
-// share the socket, and from here on gets the new clients that this one would reset.
-func (l *StreamListener[C]) closeTCPFirst() {
-	// The goroutine ends with the binder, if not sooner.
-	l.handshakes.Go(func() {
-		defer l.queue.drain()
-		for _, tcp := range l.tcpListeners() {
-			tcp.CloseTCP()
-		}
+// closeTCPAndDrain closes the TCP socket, and then drains the listener. Another process may
+// share the socket, and from here on gets the new clients that this one would reset. It does
+// not wait, and reports whether this is its first call.
+func (l *StreamListener[C]) closeTCPAndDrain() (first bool) {
+	l.closeTCPOnce.Do(func() {
+		first = true
+		// The goroutine ends with the binder, if not sooner.
+		l.handshakes.Go(func() {
+			defer l.queue.drain()
+			for _, tcp := range l.tcpListeners() {
+				tcp.CloseTCP()
+			}
+		})
 	})
-	l.awaitDrained()
+	return first
 }
 
 // StopAccepting makes Accept fail, refuses new connections, and aborts those that have not
@@ -57,7 +74,7 @@ func (l *StreamListener[C]) closeTCPFirst() {
 // paths. It fails with net.ErrClosed after StopAccepting or Close.
 func (l *StreamListener[C]) StopAccepting() error {
 	if l.config.PlainTCP {
-		_ = l.Drain() // it may have been called before
+		_ = l.drainAndKeepPort() // it may have been called before
 		l.awaitDrained()
 	}
 	return l.failAccept(net.ErrClosed)
@@ -78,7 +95,8 @@ func (l *StreamListener[C]) failAccept(cause error) error {
 func (l *StreamListener[C]) Close() error {
 	again := l.closed.Swap(true)
 	if l.config.TCP.required {
-		l.closeTCPOnce.Do(l.closeTCPFirst) // a second Close waits too
+		l.closeTCPAndDrain()
+		l.awaitDrained() // a second Close waits too
 	}
 	waiting, _ := l.queue.close() // StopAccepting may have closed it
 	l.cancelJoins()

@@ -50,6 +50,8 @@ type StreamListener[C Aborter] struct {
 	closed       atomic.Bool
 	draining     atomic.Bool
 	closeTCPOnce sync.Once
+	// sharesTCP means that the TCP socket has been adopted or passed on.
+	sharesTCP atomic.Bool
 }
 
 // Streams binds cfg.Addr for byte streams. It calls wrap as each handshake
@@ -61,6 +63,7 @@ func Streams[C Aborter](cfg Config, wrap func(dial.Conn, dial.Outcome) C) (*Stre
 		queue:    newAcceptQueue[C](cfg.Backlog),
 		creating: make(chan struct{}, maxCreating),
 	}
+	l.sharesTCP.Store(cfg.TCP.Adopted != nil)
 	l.joinCtx, l.cancelJoins = context.WithCancel(context.Background())
 	l.ctx, l.cancel = context.WithCancel(l.joinCtx)
 	l.config.onShortage = l.queue.reportShortage

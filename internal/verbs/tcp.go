@@ -36,3 +36,7 @@ var ErrOnlyPlain = errors.New("the listener's network, Backend or Providers leav
 
 // OtherProtocol makes err match ErrOtherProtocol. Its text stays the same.
 func OtherProtocol(err error) error { return &annotated{err: err, kind: ErrOtherProtocol} }
+
+// ErrPlainServer matches the cause of a Connect's context if that was ended because the port
+// has been found to have a plain server.
+var ErrPlainServer = errors.New("the server is plain")

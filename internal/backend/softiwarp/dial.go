@@ -105,6 +105,9 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 			conn.Close() // a Terminate would only be more for that server to misread
 			return verbs.Params{}, otherProtocolError(received.Bytes())
 		}
+	case errors.Is(err, context.Canceled) && errors.Is(context.Cause(ctx), verbs.ErrPlainServer):
+		conn.Close() // it is not siw, and may serve no other client while this one is open
+		return verbs.Params{}, err
 	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
 		closeAfterReply(conn, &received, connected.Add(min(q.options.Timeout()/2, maxAbandonedWait)))
 		return verbs.Params{}, err
@@ -228,9 +231,9 @@ func (q activeQP) dialTCP(ctx context.Context, sourcePort, port uint16) (*net.TC
 			return nil
 		})
 	}}
-	if usesFlowLabel(path) {
-		// DialTCP calls bind even without a local address. That would fail here,
-		// because connectWithLabel has already begun to connect the socket.
+	if usesFlowLabel(path) || (!path.Local.IsValid() && sourcePort == 0) {
+		// DialTCP calls bind even without a local address. That would fail if connectWithLabel
+		// has begun to connect the socket, or if Control has bound it.
 		c, err := d.DialContext(guarded, "tcp", path.Remote.String())
 		tcp, _ := c.(*net.TCPConn)
 		return tcp, err
