@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -154,7 +155,7 @@ func (a *attempt) options(d *dialer, path provider.Path) verbs.Options {
 	route := routeOf(a.provider, path)
 	options := d.Options
 	options.Trace = p.followStages(d.Tracer.Stages(a.provider, a.remote))
-	options.PortOpen = func() {
+	options.PortOpen = func(netip.AddrPort) {
 		recentAnswers.Put(route, struct{}{})
 		p.portOpened()
 	}

@@ -86,7 +86,7 @@ func (q *wireQP) Connect(ctx context.Context, _ verbs.Params) (verbs.Params, err
 			return errHostRefused
 		}
 		if w.network == "iwarp" {
-			q.options.PortOpen()
+			q.options.PortOpen(netip.AddrPort{})
 			if err := sleep(ctx, w.roundTrip); err != nil {
 				return err
 			}

@@ -26,8 +26,9 @@ type Options struct {
 	// Trace, if not nil, is told when each stage of opening begins and ends.
 	Trace Trace
 	// PortOpen, if not nil, is called during Connect if the back end learns that
-	// the peer's port is open before the listener answers, as TCP's handshake shows.
-	PortOpen func()
+	// the peer's port is open before the listener answers, as TCP's handshake shows. local
+	// is this end's address, if that is known.
+	PortOpen func(local netip.AddrPort)
 	// MayBePlain tells a TCPProvider that the server may speak no RDMA. Connect then adds a
 	// line end to the private data, so that a server which reads lines answers at once.
 	MayBePlain bool

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"syscall"
 	"time"
 
@@ -150,12 +151,12 @@ func (q *queuePair) explainNoAnswer(ctx context.Context, err error, waited time.
 
 // reportPortOpen calls portOpen if call succeeds. siw returns from rdma_connect once it
 // has made its TCP connection.
-func reportPortOpen(call *backgroundConnect, id *cmID, portOpen func()) {
+func reportPortOpen(call *backgroundConnect, id *cmID, portOpen func(netip.AddrPort)) {
 	<-call.done
 	select {
 	case <-id.ended:
 	default:
-		portOpen()
+		portOpen(netip.AddrPort{})
 	}
 }
 

@@ -249,3 +249,6 @@ func readFirstFPDU(r io.Reader) ([]byte, error) {
 	}
 	return b[:n], err
 }
+
+// Relayed implements verbs.RelayedRequest.
+func (r *request) Relayed() bool { return r.conn.mayHideProxy() }

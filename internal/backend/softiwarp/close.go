@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/base/ring"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -63,8 +64,8 @@ func (q *qp) stop(cause error) {
 
 	q.mu.Lock()
 	q.cause = cause
-	q.recvs = bufferQueue{}
-	q.sinks = bufferQueue{}
+	q.recvs = softmem.BufferQueue{}
+	q.sinks = softmem.BufferQueue{}
 	cancelHandshake := q.cancelHandshake
 	q.mu.Unlock()
 	q.failed.Store(true)
@@ -104,8 +105,8 @@ func (q *qp) sendFIN() { _ = q.sock.CloseWrite() }
 // lingering. Once it returns, no posted buffer is touched.
 func (q *qp) release() {
 	q.rx.mu.Lock()
-	q.rx.recv.finish()
-	q.rx.sink.finish()
+	q.rx.recv.Finish()
+	q.rx.sink.Finish()
 	q.rx.fpdu.unverified = nil
 	alreadyReleased := q.rx.released
 	q.rx.released = true

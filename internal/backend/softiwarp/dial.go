@@ -82,7 +82,7 @@ func (q activeQP) connect(ctx context.Context, p verbs.Params) (verbs.Params, er
 		return verbs.Params{}, replyError(err)
 	}
 	if q.options.PortOpen != nil {
-		q.options.PortOpen()
+		q.options.PortOpen(c.LocalAddr().(*net.TCPAddr).AddrPort())
 	}
 	conn, err := q.prepareConn(newTCPConn(c))
 	if err != nil {

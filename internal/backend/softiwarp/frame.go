@@ -1,6 +1,7 @@
 package softiwarp
 
 import (
+	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ddp"
 	"github.com/rdmaconn/rdmaconn/internal/wire/rdmap"
@@ -107,7 +108,7 @@ func (q *qp) frameRequest(b *batch, w *workRequest) bool {
 		b.beginFPDU(&h, n)
 		h.Offset += uint64(n)
 		for n > 0 {
-			p := takePiece(&t.pieces, n)
+			p := softmem.TakePiece(&t.pieces, n)
 			b.add(p)
 			n -= len(p)
 		}

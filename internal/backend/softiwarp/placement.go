@@ -74,12 +74,12 @@ func (q *qp) readWriteInPlace(bounce []byte) (int, int, error) {
 		return 0, 0, f.annotate(fault, nil)
 	}
 	defer lease.Release()
-	dst := r.directSpace(addr, f.left)
+	dst := r.placement.Space(f.hdr.STag, addr, f.left)
 	if dst == nil {
 		return q.readPayload(lease.Buf, bounce)
 	}
 	n, placed, err := q.readPayload(dst, bounce)
-	r.countDirect(addr, placed)
+	r.placement.Placed(addr, placed)
 	return n, placed, err
 }
 
@@ -89,39 +89,9 @@ func (q *qp) store(addr uint64, p []byte) *terminateError {
 	if fault != nil {
 		return fault
 	}
-	n := copy(q.rx.directSpace(addr, len(p)), p)
-	q.rx.countDirect(addr, n)
-	copy(lease.Buf[n:], p[n:])
+	q.rx.placement.Store(q.rx.fpdu.hdr.STag, addr, lease.Buf, p)
 	lease.Release()
 	return nil
-}
-
-// directSpace returns the part of the Placement's buffer that replaces the start
-// of the n bytes at addr, or nil. The filled part of that buffer has no gaps, so
-// after the first bytes it takes only those that follow on.
-func (r *receiver) directSpace(addr uint64, n int) []byte {
-	p := r.placement
-	if p == nil || p.Key != r.fpdu.hdr.STag {
-		return nil
-	}
-	off := addr - p.Addr
-	if off >= uint64(len(p.Buf)) || (p.End > 0 && int(off) != p.End) {
-		return nil
-	}
-	return p.Buf[off:min(int(off)+n, len(p.Buf))]
-}
-
-// countDirect records that the n bytes for addr are in the Placement's buffer.
-func (r *receiver) countDirect(addr uint64, n int) {
-	if n == 0 {
-		return
-	}
-	p := r.placement
-	off := int(addr - p.Addr)
-	if p.End == 0 {
-		p.Start = off
-	}
-	p.End = off + n
 }
 
 // mustAwaitCRC reports whether the Write in progress may not be placed until its

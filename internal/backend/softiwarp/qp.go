@@ -1,7 +1,6 @@
 package softiwarp
 
 import (
-	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -41,7 +40,7 @@ type qp struct {
 
 	mu sync.Mutex
 	// recvs holds the posted receives, and sinks the buffers of the posted Reads.
-	recvs, sinks    bufferQueue
+	recvs, sinks    softmem.BufferQueue
 	completions     ring.Queue[verbs.Completion]
 	cause           error // why the queue pair failed
 	cancelHandshake func()
@@ -119,15 +118,7 @@ func (q *qp) PostRecv(wrs []verbs.RecvWR) error {
 	if q.cause != nil {
 		return q.cause
 	}
-	if n := q.recvs.buffers.Len() + len(wrs); n > q.caps.RecvDepth {
-		return fmt.Errorf("%d receives posted, over the queue's depth of %d", n, q.caps.RecvDepth)
-	}
-	q.recvs.buffers.Grow(len(wrs))
-	q.recvs.pieces.Grow(len(wrs))
-	for i := range wrs {
-		q.recvs.push(wrs[i].ID, wrs[i].Segments)
-	}
-	return nil
+	return q.recvs.PushReceives(wrs, q.caps.RecvDepth)
 }
 
 // failure returns the reason why the queue pair failed, or nil.

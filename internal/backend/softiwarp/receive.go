@@ -3,6 +3,7 @@ package softiwarp
 import (
 	"sync"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -37,7 +38,7 @@ type receiver struct {
 	placement *verbs.Placement
 
 	// recv and sink are the buffers of the Send and the Read Response in progress.
-	recv, sink       activeBuffer
+	recv, sink       softmem.ActiveBuffer
 	sendMSN, readMSN uint32 // the sequence numbers that were completed last
 
 	first    firstFPDUState
@@ -150,10 +151,10 @@ func (q *qp) readInPlace(bounce []byte) (n, placed int, err error) {
 	if buf == nil {
 		return q.readWriteInPlace(bounce)
 	}
-	dst := *buf.pieces.At(0)
+	dst := buf.Next()
 	dst = dst[:min(len(dst), q.rx.fpdu.left)]
 	n, placed, err = q.readPayload(dst, bounce)
-	buf.take(placed)
+	buf.Advance(placed)
 	return n, placed, err
 }
 

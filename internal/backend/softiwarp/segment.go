@@ -1,6 +1,7 @@
 package softiwarp
 
 import (
+	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ddp"
 	"github.com/rdmaconn/rdmaconn/internal/wire/mpa"
@@ -59,22 +60,22 @@ func (q *qp) beginSend() *terminateError {
 	if r.first == firstIsSendRTR && size == 0 && h.Last {
 		return nil
 	}
-	if !buf.inUse && !q.takeBuffer(&q.recvs, buf) {
+	if !buf.InUse && !q.takeBuffer(&q.recvs, buf) {
 		return violation(rdmap.NoBuffer, "a Send while no receive was posted")
 	}
-	if h.Offset != uint64(buf.filled) {
-		return violation(rdmap.BadOffset, "a Send's bytes from %d in place of %d", h.Offset, buf.filled)
+	if h.Offset != uint64(buf.Filled) {
+		return violation(rdmap.BadOffset, "a Send's bytes from %d in place of %d", h.Offset, buf.Filled)
 	}
-	if size > min(buf.size, maxMessage)-buf.filled {
-		return violation(rdmap.TooLong, "a Send of at least %d bytes for a receive of %d", buf.filled+size, buf.size)
+	if size > min(buf.Size, maxMessage)-buf.Filled {
+		return violation(rdmap.TooLong, "a Send of at least %d bytes for a receive of %d", buf.Filled+size, buf.Size)
 	}
 	return nil
 }
 
 // takeBuffer moves the oldest buffer in from to dst, and reports whether there was one.
-func (q *qp) takeBuffer(from *bufferQueue, dst *activeBuffer) bool {
+func (q *qp) takeBuffer(from *softmem.BufferQueue, dst *softmem.ActiveBuffer) bool {
 	q.mu.Lock()
-	ok := from.popInto(dst)
+	ok := from.PopInto(dst)
 	q.mu.Unlock()
 	return ok
 }
@@ -86,7 +87,7 @@ func (q *qp) beginReadResponse() *terminateError {
 	h := &r.fpdu.hdr
 	size := r.fpdu.left
 	buf := &r.sink
-	if !buf.inUse {
+	if !buf.InUse {
 		q.tx.mu.Lock()
 		requested := q.tx.readsInFlight > r.forSender.readsAnswered
 		q.tx.mu.Unlock()
@@ -97,12 +98,12 @@ func (q *qp) beginReadResponse() *terminateError {
 	if size > 0 && h.STag != sinkSTag {
 		return violation(rdmap.TaggedInvalidSTag, "a Read Response with key %#x", h.STag)
 	}
-	room := buf.size - buf.filled
-	wrongOffset := size > 0 && h.Offset != uint64(buf.filled)
+	room := buf.Size - buf.Filled
+	wrongOffset := size > 0 && h.Offset != uint64(buf.Filled)
 	endsEarly := h.Last && size < room
 	if wrongOffset || size > room || endsEarly {
 		return violation(rdmap.TaggedOutOfBounds, "%d bytes at offset %d in answer to a Read of %d that had got %d",
-			size, h.Offset, buf.size, buf.filled)
+			size, h.Offset, buf.Size, buf.Filled)
 	}
 	q.responseSegments.Add(1)
 	return nil
@@ -135,7 +136,7 @@ func (q *qp) handleReadRequest(payload []byte) *terminateError {
 }
 
 // currentBuffer returns the buffer of the segment in progress, or nil for a Write.
-func (r *receiver) currentBuffer() *activeBuffer {
+func (r *receiver) currentBuffer() *softmem.ActiveBuffer {
 	switch r.fpdu.op {
 	case rdmap.OpWrite:
 		return nil
@@ -151,10 +152,7 @@ func (q *qp) place(p []byte) *terminateError {
 	if buf == nil {
 		return q.placeWrite(p)
 	}
-	for len(p) > 0 {
-		n := copy(buf.take(len(p)), p)
-		p = p[n:]
-	}
+	buf.Fill(p)
 	return nil
 }
 
@@ -177,15 +175,15 @@ func (q *qp) endSegment() *terminateError {
 		}
 	case rdmap.OpReadRequest: // it has no completion at this end
 	case rdmap.OpReadResponse:
-		r.sink.finish()
+		r.sink.Finish()
 		r.forSender.readsAnswered++
 		r.forSender.due = true
 	default:
 		r.sendMSN++
-		if !r.recv.inUse {
+		if !r.recv.InUse {
 			break // the Send was the ready-to-receive message
 		}
-		c := verbs.Completion{ID: r.recv.id, Op: verbs.OpRecv, Len: uint32(r.recv.filled)}
+		c := verbs.Completion{ID: r.recv.ID, Op: verbs.OpRecv, Len: uint32(r.recv.Filled)}
 		if r.fpdu.op.Invalidates() {
 			if err := q.domain.Invalidate(h.STag); err != nil {
 				return violation(rdmap.CannotInvalidate, "a Send that invalidates key %#x", h.STag)
@@ -193,7 +191,7 @@ func (q *qp) endSegment() *terminateError {
 			c.Op = verbs.OpRecvInvalidate
 			c.Imm = h.STag
 		}
-		r.recv.finish()
+		r.recv.Finish()
 		q.complete(c)
 	}
 	return nil

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/base/ring"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -146,7 +147,7 @@ func (q *qp) enqueue(wr *verbs.SendWR) error {
 	}
 	switch wr.Op {
 	case verbs.OpSend, verbs.OpWrite:
-		w.size = pushPieces(&t.pieces, wr.Segments)
+		w.size = softmem.PushPieces(&t.pieces, wr.Segments)
 		w.inline = wr.Flags&verbs.Inline != 0
 	case verbs.OpRead:
 		if q.info.InitiatorDepth == 0 {
@@ -181,7 +182,7 @@ func (q *qp) prepareRead(w *workRequest, sink []verbs.Segment) {
 // postSink queues the buffer for the response to a Read.
 func (q *qp) postSink(segs []verbs.Segment) {
 	q.mu.Lock()
-	q.sinks.push(0, segs)
+	q.sinks.Push(0, segs)
 	q.mu.Unlock()
 }
 

@@ -2,7 +2,8 @@
 // table of registered memory regions by key, and checks each of a peer's accesses
 // against that table, as an adapter would.
 //
-// domain.go has the table, and alloc_*.go get memory from the system.
+// domain.go has the table, alloc_*.go get memory from the system, and buffers.go holds
+// the buffers of posted work.
 //
 // The package has no goroutines. Domain.mu guards the table. Each region has its
 // own lock, which a [Lease] holds for reading and a revoke takes for writing. This
