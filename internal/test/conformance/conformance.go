@@ -96,7 +96,7 @@ func runChecks(t *testing.T, setup func(*testing.T) Setup, checks []check) {
 }
 
 // padsPrivateData reports whether p's wire loses the length of private data.
-func padsPrivateData(p verbs.Provider) bool { return p.Network() != "iwarp" }
+func padsPrivateData(p verbs.Provider) bool { return p.Network() == "ib" || p.Network() == "roce" }
 
 // requesterGetsCause reports whether an end on p learns why its peer refused its work.
 // Linux does not pass the contents of an iWARP Terminate to programs.

@@ -35,7 +35,7 @@ func unassignedAddr(addr netip.Addr) netip.Addr {
 
 func testIdentity(t *testing.T, s Setup) {
 	for _, p := range []verbs.Provider{s.Client, s.Server} {
-		require.Contains(t, []string{"ib", "roce", "iwarp"}, p.Network())
+		require.Contains(t, []string{"ib", "roce", "iwarp", "shm"}, p.Network())
 		require.Contains(t, []provider.Backend{provider.Adapter, provider.Software, provider.Simulated}, p.Backend())
 		devices, err := p.Devices()
 		require.NoError(t, err)

@@ -1,0 +1,238 @@
+package shm
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/spin"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
+
+const (
+	// hangUpInterval is how often an end that does not park asks whether its peer was killed.
+	hangUpInterval = time.Millisecond
+	// roomToWake is how many more blocks must be free before a sender is woken, so that it
+	// does not wake for each.
+	roomToWake = blockCount / 4
+)
+
+// A waiter is the state of the goroutine that calls Poll and Wait.
+type waiter struct {
+	qp          *qp
+	interrupted atomic.Bool
+	// parked means that Wait is parked on the socket, or is about to be.
+	parked atomic.Bool
+	// unopened wakes a Wait that began before there was a socket.
+	unopened chan struct{}
+
+	adaptive spin.Adaptive
+	invites  bool // what the peer has been told
+	// hangUpCheckedAt is when the socket was last read.
+	hangUpCheckedAt time.Time
+
+	// These methods of qp are bound once, so that waiting allocates nothing.
+	hasWork     func() bool
+	prepareWait func(uintptr) bool
+}
+
+func (w *waiter) init(q *qp) {
+	w.qp, w.unopened = q, make(chan struct{}, 1)
+	w.hasWork, w.prepareWait = q.hasWork, q.prepareWait
+}
+
+// wake makes a Wait check again whether it should return.
+func (w *waiter) wake() {
+	if w.parked.Load() && w.parked.Swap(false) {
+		w.qp.sock.wake()
+	}
+}
+
+// wakeUnopened is wake for a change that can come before the connection is open.
+func (w *waiter) wakeUnopened() {
+	w.wake()
+	select {
+	case w.unopened <- struct{}{}:
+	default:
+	}
+}
+
+// Interrupt implements verbs.QP.
+func (q *qp) Interrupt() {
+	q.waiter.interrupted.Store(true)
+	q.waiter.wakeUnopened()
+}
+
+// Poll implements verbs.QP.
+func (q *qp) Poll(cs []verbs.Completion) (int, error) {
+	n, err := q.poll(cs)
+	if n > 0 || err != nil || !q.isOpen.Load() {
+		return n, err
+	}
+	q.rx.mu.Lock()
+	hungUp := !q.released && q.checkHangUp()
+	q.rx.mu.Unlock()
+	if hungUp {
+		return q.poll(cs)
+	}
+	return 0, nil
+}
+
+// poll is Poll with no system call, and so does not see that the peer has been killed.
+func (q *qp) poll(cs []verbs.Completion) (n int, err error) {
+	if q.tx.hasCompletions.Load() {
+		n = q.tx.takeCompletions(cs)
+	}
+	if q.isOpen.Load() {
+		n += q.work(cs[n:])
+	}
+	if q.tx.hasCompletions.Load() {
+		n += q.tx.takeCompletions(cs[n:])
+	}
+	if n > 0 || !q.failed.Load() {
+		return n, nil
+	}
+	q.release()
+	if n = q.tx.takeCompletions(cs); n > 0 {
+		return n, nil // they came just before the failure
+	}
+	return 0, q.failure()
+}
+
+// work receives, and sends what was waiting for room. It returns the number of completions.
+func (q *qp) work(cs []verbs.Completion) int {
+	q.rx.mu.Lock()
+	defer q.rx.mu.Unlock()
+	if q.failed.Load() {
+		return 0
+	}
+	n, err := q.receive(cs)
+	if err == nil && !q.hasRoomAgain() {
+		return n
+	}
+	q.tx.mu.Lock()
+	defer q.tx.mu.Unlock()
+	if err == nil && !q.failed.Load() {
+		err = q.transmit()
+		q.finishSending()
+	}
+	if err != nil {
+		q.stop(err)
+	}
+	return n
+}
+
+// hasRoomAgain reports whether the peer has released a block of a ring that was full.
+func (q *qp) hasRoomAgain() bool {
+	at := q.tx.blockedAt.Load()
+	return at != 0 && q.peer.released.Load() >= at
+}
+
+// hasWork reports whether Wait has a reason to poll again. The caller holds rx.mu.
+func (q *qp) hasWork() bool {
+	return q.failed.Load() || q.rx.ring.hasRecord() || q.tx.hasCompletions.Load() ||
+		q.waiter.interrupted.Load() || q.hasRoomAgain() || q.rx.hungUp || q.peer.ended.Load() != 0
+}
+
+// Wait implements verbs.QP.
+func (q *qp) Wait(cs []verbs.Completion) (int, error) {
+	w := &q.waiter
+	for {
+		n, err := q.poll(cs)
+		switch {
+		case n > 0 || err != nil:
+			return n, err
+		case w.interrupted.Load():
+			w.interrupted.Store(false)
+			return 0, nil
+		case !q.isOpen.Load():
+			<-w.unopened
+		case !q.spin():
+			q.park()
+		}
+	}
+}
+
+// spin waits for work without parking, and reports whether any came.
+func (q *qp) spin() bool {
+	w := &q.waiter
+	q.rx.mu.Lock()
+	defer q.rx.mu.Unlock()
+	switch {
+	case q.hasWork():
+		return true
+	case q.options.BusyPoll > 0:
+		return q.busyPoll()
+	case !w.adaptive.Begin(q.peer.invites.Load() != 0):
+		return false
+	}
+	q.invitePeer()
+	defer q.invitePeer()
+	return w.adaptive.Spin(w.hasWork)
+}
+
+// invitePeer tells the peer whether this end is trying out spinning.
+func (q *qp) invitePeer() {
+	w := &q.waiter
+	switch invites := w.adaptive.Invites(); {
+	case invites == w.invites:
+	case invites:
+		w.invites = true
+		q.own.invites.Store(1)
+	default:
+		w.invites = false
+		q.own.invites.Store(0)
+	}
+}
+
+// busyPoll spins for as long as the user has asked, whether or not that pays.
+func (q *qp) busyPoll() bool {
+	const checksPerYield = 2048
+	var loop spin.Loop
+	for start := time.Now(); time.Since(start) < q.options.BusyPoll; loop.Yield() {
+		for range checksPerYield {
+			if q.hasWork() {
+				return true
+			}
+		}
+		q.checkHangUp()
+	}
+	return false
+}
+
+// checkHangUp reads the socket, unless that was done a moment ago, and returns rx.hungUp.
+// The caller holds rx.mu.
+func (q *qp) checkHangUp() bool {
+	if now := time.Now(); now.Sub(q.waiter.hangUpCheckedAt) >= hangUpInterval {
+		q.waiter.hangUpCheckedAt = now
+		q.rx.hungUp = q.sock.hungUp()
+	}
+	return q.rx.hungUp
+}
+
+// park waits on Go's poller until there is work.
+func (q *qp) park() {
+	q.sock.await(q.waiter.prepareWait)
+	q.waiter.parked.Store(false)
+	q.rx.mu.Lock()
+	defer q.rx.mu.Unlock()
+	if !q.released && q.own.asleep.Load() != 0 {
+		q.own.asleep.Store(0)
+	}
+}
+
+// prepareWait reports whether there is work. If not, it has asked the peer to ring.
+func (q *qp) prepareWait(uintptr) bool {
+	q.rx.mu.Lock()
+	defer q.rx.mu.Unlock()
+	if q.hasWork() {
+		return true
+	}
+	q.rx.hungUp = q.sock.hungUp()
+	// The flags are set before the last check, so that no wake-up is missed.
+	q.waiter.parked.Store(true)
+	q.own.asleep.Store(1)
+	if at := q.tx.blockedAt.Load(); at != 0 {
+		q.own.wakeAtReleased.Store(at + roomToWake)
+	}
+	return q.hasWork()
+}

@@ -1,0 +1,121 @@
+package shm
+
+import (
+	"os"
+	"slices"
+
+	"github.com/rdmaconn/rdmaconn/internal/base/ring"
+)
+
+// minPiece is the least data for which a long message starts a record at the end of a block.
+const minPiece = 4 * lineSize
+
+// A blockState says what a writer has done with a block.
+type blockState uint8
+
+const (
+	untouched blockState = iota // it takes no memory
+	stale                       // it is free, and has not been used since the last trim
+	free
+	inUse
+)
+
+// A writer adds records to one ring.
+type writer struct {
+	memory segment
+	side   side
+	// index and block are those of the block being filled, and offset is where its next record goes.
+	index  int
+	block  *[blockSize]byte
+	offset int
+
+	states [blockCount]blockState
+	// filled lists the earlier blocks that the peer has yet to release, oldest first.
+	filled ring.Queue[uint8]
+	// released counts the blocks that have left filled.
+	released uint64
+	// grown means that a second block takes memory.
+	grown bool
+}
+
+func (w *writer) init(memory segment, s side) {
+	w.memory, w.side = memory, s
+	w.block = memory.block(s, 0)
+	w.states[0] = inUse
+}
+
+// reserve returns the place for the next record's data: all of size bytes, or a good part
+// of them. It returns false if the ring is full.
+func (w *writer) reserve(size int) (data []byte, ok bool) {
+	if w.offset+recordSize(min(size, minPiece)) > recordsEnd && !w.jump() {
+		return nil, false
+	}
+	start := w.offset + dataOffset(size)
+	return w.block[start : start+min(size, recordsEnd-start)], true
+}
+
+// publish shows the peer the record whose data has been put where reserve said.
+func (w *writer) publish(h *header) {
+	record := headerAt(w.block, w.offset)
+	w.offset += recordSize(h.size)
+	headerAt(w.block, w.offset).first = 0 // old data would be taken for the next record
+	record.publish(h)
+}
+
+// jump moves on to another block, and reports whether one was free.
+func (w *writer) jump() bool {
+	w.reclaim()
+	next := slices.IndexFunc(w.states[:], func(s blockState) bool { return s != inUse })
+	if next < 0 {
+		return false
+	}
+	record := headerAt(w.block, w.offset)
+	w.filled.Push(uint8(w.index))
+	w.states[next] = inUse
+	w.index, w.block, w.offset = next, w.memory.block(w.side, next), 0
+	w.grown = true
+	headerAt(w.block, 0).first = 0
+	record.publish(&header{kind: kindJump, imm: uint32(next)})
+	return true
+}
+
+// reclaim frees the blocks that the peer has released. A false count harms only what that
+// peer is sent.
+func (w *writer) reclaim() {
+	released := w.memory.control(w.side.peer()).released.Load()
+	for ; w.released < released && w.filled.Len() > 0; w.released++ {
+		w.states[w.filled.Pop()] = free
+	}
+}
+
+// trim gives back the memory of the blocks that have been free since its last call.
+func (w *writer) trim() {
+	w.reclaim()
+	w.filled.Shrink()
+	w.grown = false
+	for i := 0; i < blockCount; i++ {
+		first := i
+		for ; i < blockCount && w.states[i] <= stale; i++ {
+		}
+		if slices.Contains(w.states[first:i], stale) {
+			clear(w.states[first:i])
+			w.discard(first, i-1)
+		}
+		if i < blockCount && i != w.index {
+			w.grown = true
+			if w.states[i] == free {
+				w.states[i] = stale
+			}
+		}
+	}
+}
+
+// discard frees the whole pages of the blocks from first to last.
+func (w *writer) discard(first, last int) {
+	a, b, page := blockOffset(w.side, first), blockOffset(w.side, last), os.Getpagesize()
+	start := (min(a, b) + page - 1) &^ (page - 1)
+	end := (max(a, b) + blockSize) &^ (page - 1)
+	if start < end {
+		discardPages(w.memory[start:end])
+	}
+}
