@@ -209,6 +209,7 @@ func (lc *ListenConfig) resolve(ctx context.Context, network, address string) (l
 	}
 	return listen.Config{
 		Providers: providers,
+		Local:     filter.Local(providersOrSystem(lc.Providers)),
 		Addr:      addr,
 		Family:    filter.Family(),
 		Options:   lc.options(),

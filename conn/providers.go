@@ -7,6 +7,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider/ib"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 	"github.com/rdmaconn/rdmaconn/provider/roce"
+	"github.com/rdmaconn/rdmaconn/provider/shm"
 )
 
 var systemProviders = sync.OnceValue(func() []provider.Provider {
@@ -16,12 +17,14 @@ var systemProviders = sync.OnceValue(func() []provider.Provider {
 		iwarp.Adapters(),
 		iwarp.Software(iwarp.Config{}),
 		roce.Software(roce.Config{}),
+		shm.New(shm.Config{}),
 	}
 })
 
 // SystemProviders returns the providers that are used unless others are given,
 // in the order in which they are tried: the InfiniBand, RoCE and iWARP adapters,
-// software iWARP and software RoCE.
+// software iWARP and software RoCE. Last comes shared memory, which a stream to its
+// own host prefers to them all.
 func SystemProviders() []provider.Provider {
 	return append([]provider.Provider(nil), systemProviders()...)
 }

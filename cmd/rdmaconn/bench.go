@@ -158,7 +158,7 @@ func (b *benchCommand) providers(withSoftwareRoCE bool) []provider.Provider {
 	var providers []provider.Provider
 	for _, p := range conn.SystemProviders() {
 		switch {
-		case p.Backend() != provider.Software:
+		case p.Backend() != provider.Software, p.Network() == "shm":
 		case p.Network() == "iwarp":
 			p = iwarp.Software(iwarp.Config{DisableCRC: b.noCRC, CongestionControl: b.congestion})
 		case withSoftwareRoCE:

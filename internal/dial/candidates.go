@@ -98,6 +98,7 @@ func (d *dialer) listRouted(ctx context.Context, providers []verbs.Provider, tra
 	if err != nil {
 		return err
 	}
+	d.listLocal(ctx, providers, remotes)
 	for _, p := range providers {
 		for _, remote := range remotes {
 			d.candidates = append(d.candidates, candidate{provider: p, remote: remote})

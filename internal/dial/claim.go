@@ -117,7 +117,8 @@ func (d *dialer) dialStream(
 ) (*stream.Conn, error) {
 	switch {
 	case d.asks != nil && isOverTCP(p):
-		cfg.Extension = d.asks.Extension()
+		request := d.asks.Extension()
+		cfg.Extension.Kind, cfg.Extension.Token = request.Kind, request.Token
 	case d.claim != nil && !cfg.Extension.Claim:
 		cfg.Extension = d.claim.token.Claim()
 	}

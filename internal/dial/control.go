@@ -14,7 +14,7 @@ func (d *dialer) askControl(a *attempt) error {
 	protocol := "tcp"
 	if d.Datagrams {
 		protocol = "udp"
-	} else if a.provider.Traits().OverTCP {
+	} else if a.provider.Traits().OverTCP || isLocal(a.provider) {
 		return nil
 	}
 	return verbs.AtStage(verbs.StageConnect, d.Options.Control.Ask(a.ctx, protocol, a.remote))

@@ -50,6 +50,8 @@ type Config struct {
 	// uncommitted. claim, if not nil, makes it the second.
 	asks  *upgrade.Request
 	claim *claim
+	// local, if not nil, is the provider that a stream over TCP asks to move to.
+	local verbs.LocalProvider
 
 	// These are set if the dial may fall back to plain TCP. remotes are Address's, and waited
 	// is the part of the failure timeout that has been used.
@@ -106,12 +108,17 @@ type Conn struct {
 }
 
 // Stream opens a byte stream, over several paths if the path plan asks for that.
-func Stream(ctx context.Context, cfg Config) (Conn, Outcome, error) {
+func Stream(ctx context.Context, cfg Config) (conn Conn, outcome Outcome, err error) {
 	if cfg.PlainTCP {
-		return streamOrPlain(ctx, cfg)
+		conn, outcome, err = streamOrPlain(ctx, cfg)
+	} else {
+		conn, outcome, err = rdmaStream(ctx, cfg)
+		err = suggestPlainTCP(err)
 	}
-	conn, outcome, err := rdmaStream(ctx, cfg)
-	return conn, outcome, suggestPlainTCP(err)
+	if err == nil {
+		cfg.explainNotLocal(conn, &outcome)
+	}
+	return conn, outcome, err
 }
 
 // rdmaStream is Stream with no fallback to plain TCP.
@@ -124,12 +131,18 @@ func rdmaStream(ctx context.Context, cfg Config) (Conn, Outcome, error) {
 
 // openStream is Stream with no upgrade, or one of the two dials of an upgrade.
 func openStream(ctx context.Context, cfg Config) (Conn, Outcome, error) {
+	if cfg.Paths == nil && cfg.claim == nil {
+		cfg.local = cfg.Local(cfg.Providers)
+	}
 	conn, outcome, err := run(ctx, cfg, func(ctx context.Context, d *dialer) (Conn, error) {
 		if (d.plan.Together && len(d.candidates) > 1) || d.plan.Survive != "" {
 			return d.dialMultipath(ctx)
 		}
 		return d.dialSingle(ctx)
 	})
+	if conn.Single != nil && isLocal(conn.Single.Info().Path.Provider) {
+		outcome.FellBack = false
+	}
 	if conn.Multi != nil {
 		outcome.Others = nil // the other candidates are in use too
 	}
@@ -141,17 +154,20 @@ func (d *dialer) dialSingle(ctx context.Context) (Conn, error) {
 	// The listener holds a racing stream back until it is committed, so that its
 	// application never accepts an attempt that lost.
 	racing := len(d.candidates) > 1 || d.asks != nil || d.claim != nil
-	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (*stream.Conn, error) {
-		return d.dialStream(ctx, p, path, stream.Config{Options: o, MaxWindow: d.MaxWindow, Racing: racing})
+	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (localStream, error) {
+		return d.dialLocalStream(ctx, p, path, stream.Config{Options: o, MaxWindow: d.MaxWindow, Racing: racing})
 	}
-	s, err := race(ctx, d, open, (*stream.Conn).Abort)
+	s, err := race(ctx, d, open, localStream.Abort)
 	if err != nil {
 		return Conn{}, err
 	}
-	if racing && d.asks == nil {
-		return commit(s)
+	if s.unused.Provider != nil {
+		d.skipped = append(d.skipped, s.unused)
 	}
-	return Conn{Single: s}, nil
+	if racing && d.asks == nil {
+		return commit(s.Conn)
+	}
+	return Conn{Single: s.Conn}, nil
 }
 
 // commit tells the listener that s won the race.
@@ -218,7 +234,7 @@ type dialer struct {
 	plan    PathPlan    // what Paths answered
 
 	candidates []candidate
-	skipped    AttemptsError // offered candidates that failed too recently to be tried
+	skipped    AttemptsError // the ways to connect that were not among the candidates
 	winner     *candidate
 	deadline   time.Time // when the failure timeout runs out; set with winner
 	unapplied  []string

@@ -34,7 +34,7 @@ func StreamNetwork(network string, plainTCP bool) string {
 
 // A Filter chooses providers by network and back end, and addresses by family.
 type Filter struct {
-	// Network is "ib", "roce", "iwarp" or AnyNetwork, and may end in an address family.
+	// Network is "ib", "roce", "iwarp", "shm" or AnyNetwork, and may end in an address family.
 	Network string
 	// Backend, if not empty, is the only kind of back end to admit.
 	Backend provider.Backend
@@ -58,7 +58,7 @@ func (f Filter) Family() verbs.Family {
 // Validate returns a [net.UnknownNetworkError] if f names no known network.
 func (f Filter) Validate() error {
 	switch f.Interconnect() {
-	case AnyNetwork, "ib", "roce", "iwarp":
+	case AnyNetwork, "ib", "roce", "iwarp", "shm":
 		return nil
 	}
 	return net.UnknownNetworkError(f.Network)
@@ -76,7 +76,8 @@ func (f Filter) Admits(p provider.Provider) bool {
 }
 
 // Apply returns the providers that f admits, in their given order. If one was not
-// made by a provider package, foreign is its index. Otherwise foreign is -1.
+// made by a provider package, foreign is its index. Otherwise foreign is -1. A local provider
+// is among them only if nothing else is, since it cannot serve all that the others do.
 func (f Filter) Apply(given []provider.Provider) (admitted []verbs.Provider, foreign int) {
 	admitted = make([]verbs.Provider, 0, len(given))
 	for i, g := range given {
@@ -84,7 +85,7 @@ func (f Filter) Apply(given []provider.Provider) (admitted []verbs.Provider, for
 		if !ok {
 			return nil, i
 		}
-		if f.Admits(p) {
+		if f.Admits(p) && !(isLocal(p) && f.admitsOthers(given)) {
 			admitted = append(admitted, p)
 		}
 	}
@@ -95,7 +96,7 @@ func (f Filter) Apply(given []provider.Provider) (admitted []verbs.Provider, for
 // one provider, or an error that says which setting is at fault.
 func (f Filter) Select(given []provider.Provider) ([]verbs.Provider, error) {
 	if err := f.Validate(); err != nil {
-		err = fmt.Errorf("%w (want rdma, ib, roce or iwarp)", err)
+		err = fmt.Errorf("%w (want rdma, ib, roce, iwarp or shm)", err)
 		if f.Interconnect() == "tcp" {
 			err = fmt.Errorf("%w; for streams, set PlainTCP, or dial through Dialer.HTTPDialer", err)
 		}

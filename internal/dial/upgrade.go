@@ -131,7 +131,7 @@ type upgrader struct {
 // finish returns the upgraded stream if it can, and otherwise the best that is allowed.
 func (u *upgrader) finish(ctx context.Context) (Conn, Outcome, error) {
 	p := u.info.Path.Provider.(verbs.Provider)
-	if isAdapter(p) {
+	if isAdapter(p) || isLocal(p) {
 		conn, err := commit(u.first)
 		return conn, u.outcome, err
 	}

@@ -21,6 +21,7 @@
 //   - upgrade.go makes offers to the dialers that ask for an upgrade, and checks their claims.
 //   - tcp.go uses the TCP port for plain clients and upgrades, or adopts it.
 //   - shutdown.go drains and closes a listener of streams.
+//   - local.go offers shared memory to the dialers that ask for it.
 //   - queue.go holds either for the application, and bounds the backlog.
 //   - snapshot.go reports on that queue, for the list of sockets.
 //   - request.go makes a request wait while the listener is overloaded or has no descriptor.
@@ -42,7 +43,7 @@
 //   - A Binder has one that follows changes, and one for each socket. Binder.Close
 //     ends them and waits for them. Each socket is opened on a goroutine of its own,
 //     for which Close waits only briefly.
-//   - A socket's goroutine starts one for each probe, and ends them before it ends.
+//   - A socket's goroutine starts one for each probe and each offer of shared memory, and ends them before it ends.
 //   - A StreamListener starts one for each handshake. Its StopAccepting cancels all but
 //     the joins. Its Close cancels them all, and waits for them. Its Drain starts one,
 //     which ends when the silent plain clients have been queued, or with Close.

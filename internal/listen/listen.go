@@ -20,6 +20,8 @@ import (
 type Config struct {
 	// Providers all listen. An adapter must come before software of its network.
 	Providers []verbs.Provider
+	// Local, if not nil, is offered to the dialers that ask for it on another provider.
+	Local verbs.LocalProvider
 	// Addr may have an unspecified address, and a port of 0.
 	Addr netip.AddrPort
 	// Family limits the addresses that an unspecified Addr stands for.
@@ -49,7 +51,7 @@ func (cfg *Config) streamConfig() stream.Config {
 // askControl lets the user's Control refuse a binding of p's that has no socket. It sees the
 // address that was asked for, so that refusing a wildcard refuses all that it stands for.
 func (cfg *Config) askControl(p verbs.Provider, protocol string) error {
-	if p.Traits().OverTCP && protocol == "tcp" {
+	if _, local := p.(verbs.LocalProvider); (local || p.Traits().OverTCP) && protocol == "tcp" {
 		return nil
 	}
 	addr := cfg.Addr
@@ -145,17 +147,23 @@ type requestServer struct {
 	config *Config
 }
 
-// serve takes requests from l until l fails or ctx ends. It then ends l's probes.
+// serve takes requests from l until l fails or ctx ends. It then ends l's probes
+// and offers.
 func (s *requestServer) serve(ctx context.Context, p verbs.Provider, l verbs.Listener) error {
-	var probing sync.WaitGroup
-	defer probing.Wait()
-	probeCtx, cancel := context.WithCancel(ctx)
+	var workers sync.WaitGroup
+	defer workers.Wait()
+	workCtx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	for {
 		req, err := l.Next(ctx)
 		if err != nil {
 			s.config.checkAdopted(ctx, p, err)
 			return err
+		}
+		if await := s.offerLocal(req); await != nil {
+			_, remote := req.Addrs()
+			workers.Go(func() { s.serveClaim(workCtx, await, remote) })
+			continue
 		}
 		hello, isProbe := probe.Recognize(req.Params().PrivateData)
 		switch {
@@ -166,10 +174,10 @@ func (s *requestServer) serve(ctx context.Context, p verbs.Provider, l verbs.Lis
 		case s.probes == nil:
 			refuse(req, nil)
 		default:
-			waiting := s.config.waiting(probeCtx, p, req, verbs.HandshakeBegan(req))
+			waiting := s.config.waiting(workCtx, p, req, verbs.HandshakeBegan(req))
 			serveProbe := s.probes.Admit(waiting, hello, s.config.streamConfig(), s.config.Advertise.describer(p, req))
 			if serveProbe != nil {
-				probing.Go(func() { serveProbe(probeCtx) })
+				workers.Go(func() { serveProbe(workCtx) })
 			}
 		}
 	}

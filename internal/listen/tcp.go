@@ -55,6 +55,9 @@ func (cfg *Config) UseTCPPort(port TCPPort, spare []provider.Provider) error {
 			return fmt.Errorf("%w: iWARP adapters cannot share a port with the host's TCP, "+
 				"which PlainTCP and Adopt need; allow software iWARP, or give them a port of their own", os.ErrInvalid)
 		}
+		if local, ok := cfg.Providers[0].(verbs.LocalProvider); ok {
+			cfg.Local, cfg.Providers = local, nil // it would want the port for itself
+		}
 		cfg.Providers = append(slices.Clip(cfg.Providers), port.provider)
 	}
 	if port.Adopted != nil && cfg.Addr.Addr() == netip.IPv4Unspecified() {

@@ -53,5 +53,5 @@ var ErrNoOffer = errors.New("the listener did not offer shared memory: it is ano
 	"release, its settings or its sandbox rule that out, or the way to it is not direct")
 
 // OnlyLocalData is the private data with which a LocalProvider's own listener rejects a request
-// that it cannot make an offer to. A stream's dialer reads it as the refusal with code 9.
-const OnlyLocalData = "RDMC\x01\x09rdmaconn: shared memory only"
+// that it cannot make an offer to. A stream's dialer reads it as the refusal with code 10.
+const OnlyLocalData = "RDMC\x01\x0ardmaconn: shared memory only"

@@ -25,21 +25,25 @@ var ErrToken = errors.New("it has no open offer of an upgrade with this token")
 // plain clients or for upgrades.
 var ErrExcluded = errors.New("the listener's network, Backend or Providers leave out software iWARP")
 
+// ErrOnlyLocal is why a listener on the network "shm" refuses any other stream.
+var ErrOnlyLocal = errors.New("the listener serves only shared memory, to direct dials from its own host")
+
 // refusalTag begins the private data with which an rdmaconn listener rejects a
 // request. The version of the extensions and a reason code follow it.
 const refusalTag = "RDMC"
 
 // refusalReasons is indexed by reason code. Code 0 gives no reason.
 var refusalReasons = [...]error{
-	1: verbs.ErrProtocol,
-	2: ErrBacklog,
-	3: verbs.ErrNoMemory,
-	4: verbs.ErrNoQueuePairs,
-	5: ErrJoin,
-	6: ErrDraining,
-	7: ErrToken,
-	8: ErrExcluded,
-	9: verbs.ErrOnlyPlain,
+	1:  verbs.ErrProtocol,
+	2:  ErrBacklog,
+	3:  verbs.ErrNoMemory,
+	4:  verbs.ErrNoQueuePairs,
+	5:  ErrJoin,
+	6:  ErrDraining,
+	7:  ErrToken,
+	8:  ErrExcluded,
+	9:  verbs.ErrOnlyPlain,
+	10: ErrOnlyLocal,
 }
 
 // Refusal returns the private data that tells a dialer why it was rejected.
@@ -80,7 +84,7 @@ func withRefusalReason(err error) error {
 		return err
 	case ErrBacklog:
 		return verbs.ExplainRefusal(errors.Join(err, why), why.Error())
-	case ErrDraining, ErrExcluded:
+	case ErrDraining, ErrExcluded, ErrOnlyLocal:
 		// This is a closed port to the caller, and so the dial goes on to other addresses.
 		closed := &verbs.RejectError{Reason: verbs.RejectNoListener}
 		return verbs.ExplainRefusal(verbs.AtStage(verbs.StageConnect, closed), why.Error())
