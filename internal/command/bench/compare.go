@@ -28,6 +28,25 @@ type Comparison struct {
 	Name    string   `json:"name"`
 	Size    int      `json:"size_bytes"`
 	Results []Result `json:"results"`
+
+	samples [][]Sample // by contender and round
+}
+
+// Title returns the name and the size.
+func (c Comparison) Title() string {
+	if c.Size == 0 {
+		return c.Name
+	}
+	return c.Name + ", " + SizeName(c.Size)
+}
+
+// Against returns c with ratios to the contender with the given index.
+func (c Comparison) Against(baseline int) Comparison {
+	c.Results = slices.Clone(c.Results)
+	for i, r := range c.Results {
+		c.Results[i] = summarise(r.Name, c.samples[i], c.samples[baseline])
+	}
+	return c
 }
 
 // A Result holds the medians of one contender's rounds.
@@ -42,6 +61,11 @@ type Result struct {
 	// Cores is how many processors the two ends kept busy.
 	Cores   float64  `json:"cores"`
 	Latency *Latency `json:"latency,omitempty"`
+	// CPU is the processor time of both ends for one operation.
+	CPU time.Duration `json:"cpu_ns"`
+	// CPURatio is that divided by the baseline's in the same round. It is zero if the
+	// system's clock was too coarse to show the baseline's in any round.
+	CPURatio float64 `json:"cpu_ratio"`
 }
 
 // Latency holds the percentiles of single operations, over all rounds.
@@ -94,7 +118,7 @@ func (s Schedule) Compare(ctx context.Context, measurements []Measurement) ([]Co
 	}
 	comparisons := make([]Comparison, len(measurements))
 	for i, m := range measurements {
-		comparisons[i] = Comparison{Name: m.Name, Size: m.Size}
+		comparisons[i] = Comparison{Name: m.Name, Size: m.Size, samples: samples[i]}
 		for j, c := range m.Contenders {
 			comparisons[i].Results = append(comparisons[i].Results, summarise(c.Name, samples[i][j], samples[i][0]))
 		}
@@ -102,16 +126,23 @@ func (s Schedule) Compare(ctx context.Context, measurements []Measurement) ([]Co
 	return comparisons, nil
 }
 
-func (s Sample) rate() float64 { return float64(s.Operations) / s.Elapsed.Seconds() }
+func (s Sample) rate() float64 { return float64(s.Operations) / (s.Elapsed - s.Paused).Seconds() }
+
+// cpuEach returns the nanoseconds of processor time for one operation.
+func (s Sample) cpuEach() float64 { return float64(s.CPU) / float64(max(s.Operations, 1)) }
 
 func summarise(name string, rounds, baseline []Sample) Result {
-	var rates, throughputs, speeds, cores []float64
+	var rates, throughputs, speeds, cores, cpus, cpuRatios []float64
 	var latencies []time.Duration
 	for i, s := range rounds {
 		rates = append(rates, s.rate())
 		throughputs = append(throughputs, float64(s.Bytes)/s.Elapsed.Seconds())
 		speeds = append(speeds, s.rate()/baseline[i].rate())
 		cores = append(cores, s.CPU.Seconds()/s.Elapsed.Seconds())
+		cpus = append(cpus, s.cpuEach())
+		if baseline[i].CPU > 0 {
+			cpuRatios = append(cpuRatios, s.cpuEach()/baseline[i].cpuEach())
+		}
 		latencies = append(latencies, s.Latencies...)
 	}
 	r := Result{
@@ -120,6 +151,10 @@ func summarise(name string, rounds, baseline []Sample) Result {
 		BytesPerSecond:      Quantile(throughputs, 0.5),
 		Speed:               Quantile(speeds, 0.5),
 		Cores:               Quantile(cores, 0.5),
+		CPU:                 time.Duration(Quantile(cpus, 0.5)),
+	}
+	if len(cpuRatios) > 0 {
+		r.CPURatio = Quantile(cpuRatios, 0.5)
 	}
 	r.Spread = (Quantile(rates, 0.75) - Quantile(rates, 0.25)) / r.OperationsPerSecond
 	if len(latencies) > 0 {

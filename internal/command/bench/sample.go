@@ -9,6 +9,8 @@ type Test func(d time.Duration) (Sample, error)
 type Sample struct {
 	Operations, Bytes int64
 	Elapsed           time.Duration
+	// Paused is the part of Elapsed that the test spent waiting between operations.
+	Paused time.Duration
 	// CPU is the processor time of both ends.
 	CPU time.Duration
 	// Latencies are the times of single operations, if those were timed.
@@ -34,6 +36,23 @@ func (s *Sample) Repeat(d time.Duration, op func() error) error {
 		if err := op(); err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+// timePaced starts op once in each interval for d, and keeps the time of each.
+func (s *Sample) timePaced(d, interval time.Duration, op func() error) error {
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
+	for start := time.Now(); time.Since(start) < d; s.Operations++ {
+		pause := time.Now()
+		<-ticker.C
+		before := time.Now()
+		if err := op(); err != nil {
+			return err
+		}
+		s.Latencies = append(s.Latencies, time.Since(before))
+		s.Paused += before.Sub(pause)
 	}
 	return nil
 }

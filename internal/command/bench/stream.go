@@ -8,7 +8,16 @@ import (
 
 // RoundTrip returns the test that sends size bytes on c and waits for them to
 // come back, again and again.
-func RoundTrip(c net.Conn, size int) Test {
+func RoundTrip(c net.Conn, size int) Test { return roundTrip(c, size, (*Sample).TimeEach) }
+
+// PacedRoundTrip is like RoundTrip, but it starts only one in each interval.
+func PacedRoundTrip(c net.Conn, size int, interval time.Duration) Test {
+	return roundTrip(c, size, func(s *Sample, d time.Duration, op func() error) error {
+		return s.timePaced(d, interval, op)
+	})
+}
+
+func roundTrip(c net.Conn, size int, repeat func(*Sample, time.Duration, func() error) error) Test {
 	block := make([]byte, size)
 	exchange := func() error {
 		_, err := c.Write(block)
@@ -18,7 +27,7 @@ func RoundTrip(c net.Conn, size int) Test {
 		return err
 	}
 	return func(d time.Duration) (Sample, error) {
-		return streamTest(c, kindEcho, block, exchange, func(s *Sample) error { return s.TimeEach(d, exchange) })
+		return streamTest(c, kindEcho, block, exchange, func(s *Sample) error { return repeat(s, d, exchange) })
 	}
 }
 

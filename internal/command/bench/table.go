@@ -13,16 +13,14 @@ import (
 func WriteTables(w io.Writer, comparisons []Comparison) error {
 	table := tabwriter.NewWriter(w, 0, 0, 3, ' ', 0)
 	for _, c := range comparisons {
-		title, baseline := c.Name, c.Results[0].Name
-		if c.Size > 0 {
-			title += ", " + SizeName(c.Size)
-		}
+		title, baseline := c.Title(), c.Results[0].Name
 		timed := slices.ContainsFunc(c.Results, func(r Result) bool { return r.Latency != nil })
 		if timed {
-			fmt.Fprintf(table, "\n%s\tmean\tp50\tp90\tp99\tp99.9\tspread\tcores\ttime ÷ %s\n", title, baseline)
+			fmt.Fprintf(table, "\n%s\tmean\tp50\tp90\tp99\tp99.9\tspread\tcores\ttime ÷ %s", title, baseline)
 		} else {
-			fmt.Fprintf(table, "\n%s\tGB/s\tops/s\tspread\tcores\trate ÷ %s\n", title, baseline)
+			fmt.Fprintf(table, "\n%s\tGB/s\tops/s\tspread\tcores\trate ÷ %s", title, baseline)
 		}
+		fmt.Fprintf(table, "\tcpu/op\tcpu ÷ %s\n", baseline)
 		for _, r := range c.Results {
 			ratio := r.Speed
 			if timed {
@@ -31,7 +29,8 @@ func WriteTables(w io.Writer, comparisons []Comparison) error {
 			} else {
 				fmt.Fprintf(table, "  %s\t%.3f\t%.0f", r.Name, r.BytesPerSecond/1e9, r.OperationsPerSecond)
 			}
-			fmt.Fprintf(table, "\t%.0f%%\t%.1f\t%.2f\n", 100*r.Spread, r.Cores, ratio)
+			fmt.Fprintf(table, "\t%.0f%%\t%.1f\t%s", 100*r.Spread, r.Cores, ratioCell(ratio))
+			fmt.Fprintf(table, "\t%s\t%s\n", micros(r.CPU), ratioCell(r.CPURatio))
 		}
 	}
 	return table.Flush()
@@ -48,7 +47,17 @@ func latencyCells(r Result) string {
 	return strings.Join([]string{mean, micros(l.P50), micros(l.P90), micros(l.P99), micros(l.P999)}, "\t")
 }
 
+func ratioCell(ratio float64) string {
+	if ratio < 0.1 {
+		return fmt.Sprintf("%.3f", ratio)
+	}
+	return fmt.Sprintf("%.2f", ratio)
+}
+
 func micros(d time.Duration) string {
+	if d < 10*time.Microsecond {
+		return fmt.Sprintf("%.2f µs", float64(d)/float64(time.Microsecond))
+	}
 	return fmt.Sprintf("%.1f µs", float64(d)/float64(time.Microsecond))
 }
 
