@@ -1,7 +1,8 @@
 //go:build linux
 
 // Compare measures the software back ends beside TCP, UCX and libfabric, between
-// processes on loopback. docs/performance.md has the method.
+// processes on loopback. With -shm it measures shared memory beside TCP, a Unix socket
+// and UCX. docs/performance.md has the method.
 package main
 
 import (
@@ -19,19 +20,27 @@ import (
 
 func main() {
 	log.SetFlags(0)
-	if settings, ok := os.LookupEnv(serverEnv); ok {
-		serve(settings)
+	// A server inherits the variable of its client, so its own comes first.
+	if runAs(serverEnv, serve) || runAs(clientEnv, runClient) || runAs(idleEnv, runIdleClient) {
 		return
 	}
 	var schedule bench.Schedule
-	only := regexp.MustCompile("")
+	only, contenders := regexp.MustCompile(""), regexp.MustCompile("")
 	flag.TextVar(only, "run", only, "measure only what matches this `regexp`")
 	flag.IntVar(&schedule.Rounds, "rounds", 15, "turns that each contender gets")
 	flag.DurationVar(&schedule.Each, "time", 100*time.Millisecond, "length of a turn")
 	profile := flag.String("cpuprofile", "", "write this end's profile to `file`")
+	shm := flag.Bool("shm", false, "measure shared memory")
+	flag.TextVar(contenders, "contenders", contenders, "with -shm, run those of tcp, unix, shm and ucx that match `regexp`")
+	profiles := flag.String("profiles", "", "with -shm, write a profile of each end of each contender to `directory`")
+	idleCount := flag.Int("idle", 10_000, "with -shm, the `number` of idle connections")
 	flag.Parse()
-	if schedule.Rounds < 1 || schedule.Each <= 0 {
-		log.Fatal("-rounds and -time must be above zero")
+	if schedule.Rounds < 1 || schedule.Each <= 0 || *idleCount < 1 {
+		log.Fatal("-rounds, -time and -idle must be above zero")
+	}
+	if *shm {
+		sameHostRun{schedule, only, contenders, *profiles, *idleCount}.run()
+		return
 	}
 	if *profile != "" {
 		check(pprof.StartCPUProfile(must(os.Create(*profile))))
@@ -50,6 +59,15 @@ func main() {
 			}
 		}
 	}
+}
+
+// runAs calls role if the environment has its settings, and reports whether it did.
+func runAs(variable string, role func(settings string)) bool {
+	settings, ok := os.LookupEnv(variable)
+	if ok {
+		role(settings)
+	}
+	return ok
 }
 
 // A measurement compares each contender with the first.

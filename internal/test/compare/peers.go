@@ -25,6 +25,8 @@ type peer struct {
 	// transfers make one operation, which takes about this long.
 	transfers int
 	takes     time.Duration
+	// ucxTransports is the value of UCX_TLS.
+	ucxTransports string
 }
 
 const (
@@ -34,15 +36,20 @@ const (
 )
 
 var (
-	ucxRoundTrip       = peer{"ucx-utils", ucxServer, ucxClient + "tag_lat", 3, 2, 10 * time.Microsecond}.start
-	ucxBulk            = peer{"ucx-utils", ucxServer, ucxClient + "tag_bw", 3, 1, 25 * time.Microsecond}.start
+	ucxRoundTrip       = peer{"ucx-utils", ucxServer, ucxClient + "tag_lat", 3, 2, 10 * time.Microsecond, "tcp"}.start
+	ucxBulk            = peer{"ucx-utils", ucxServer, ucxClient + "tag_bw", 3, 1, 25 * time.Microsecond, "tcp"}.start
 	libfabricRoundTrip = peer{
 		"libfabric-bin",
 		"taskset -c 0 " + pingpong + "-B %[1]d",
 		"taskset -c 1 " + pingpong + "-P %[1]d 127.0.0.1",
-		6, 2, 10 * time.Microsecond,
+		6, 2, 10 * time.Microsecond, "",
 	}.start
 )
+
+// ucxShared runs one of UCX's tests over shared memory.
+func ucxShared(test string, transfers int, takes time.Duration) func(*rig, int) bench.Test {
+	return peer{"ucx-utils", ucxServer, ucxClient + test, 3, transfers, takes, "sm"}.start
+}
 
 func (p peer) start(_ *rig, size int) bench.Test {
 	return func(d time.Duration) (bench.Sample, error) {
@@ -61,7 +68,7 @@ func (p peer) run(size, operations int) (bench.Sample, error) {
 	command := func(line string) *exec.Cmd {
 		words := strings.Fields(fmt.Sprintf(line, port, size, operations))
 		cmd := exec.CommandContext(ctx, words[0], words[1:]...)
-		cmd.Env = append(os.Environ(), "UCX_TLS=tcp", "UCX_NET_DEVICES=lo")
+		cmd.Env = append(os.Environ(), "UCX_TLS="+p.ucxTransports, "UCX_NET_DEVICES=lo")
 		return cmd
 	}
 	server, client := command(p.server), command(p.client)

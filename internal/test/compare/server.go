@@ -4,19 +4,24 @@ package main
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"encoding/json"
 	"io"
 	"net"
+	"net/http"
 	"os"
 	"os/exec"
+	"runtime/pprof"
 	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
 	"github.com/rdmaconn/rdmaconn/internal/command/bench"
+	"github.com/rdmaconn/rdmaconn/internal/test/compare/samehost"
 )
 
 // serverEnv holds the job of a process that is the passive end.
@@ -36,6 +41,8 @@ const (
 	hangUp         service = "hang up"
 	answer         service = "answer"
 	echo           service = "echo"
+	smallEcho      service = "small echo"
+	httpEcho       service = "HTTP echo"
 	sink           service = "sink"
 )
 
@@ -51,6 +58,8 @@ type report struct {
 func serve(settings string) {
 	var j job
 	check(json.Unmarshal([]byte(settings), &j))
+	check(samehost.StartProfile("server"))
+	defer pprof.StopCPUProfile()
 	var counts counters
 	address := j.start(&counts).String()
 	for asked, more := bufio.NewScanner(os.Stdin), true; more; more = asked.Scan() {
@@ -71,6 +80,9 @@ func (j job) start(counts *counters) net.Addr {
 		if j.Service == benchStreams {
 			check(server.Serve(ctx, l))
 		}
+		if j.Service == httpEcho {
+			check(http.Serve(l, http.HandlerFunc(echoBody)))
+		}
 		for {
 			go j.Service.handle(must(l.Accept()), counts)
 		}
@@ -85,6 +97,9 @@ func (s service) handle(c net.Conn, counts *counters) {
 		_, _ = io.CopyN(struct{ io.Writer }{c}, c, 1)
 	case echo:
 		_, _ = io.Copy(c, c)
+	case smallEcho:
+		// The wrappers make every network do the same. TCP would splice, through a pipe for each connection.
+		_, _ = io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, make([]byte, 4<<10))
 	case sink:
 		count, buf := counts.add(), make([]byte, 64<<10)
 		for {
@@ -95,6 +110,19 @@ func (s service) handle(c net.Conn, counts *counters) {
 			}
 		}
 	}
+}
+
+var bodies = sync.Pool{New: func() any { return new(bytes.Buffer) }}
+
+// echoBody reads a request's whole body, and sends it back. The client checks its length.
+func echoBody(w http.ResponseWriter, r *http.Request) {
+	body := bodies.Get().(*bytes.Buffer)
+	defer bodies.Put(body)
+	body.Reset()
+	_, _ = body.ReadFrom(r.Body)
+	w.Header().Set("Content-Type", "application/octet-stream")
+	w.Header().Set("Content-Length", strconv.Itoa(body.Len()))
+	_, _ = w.Write(body.Bytes())
 }
 
 type counters struct {
@@ -155,6 +183,16 @@ func (s *server) report() (r report) {
 	must(io.WriteString(s.in, "\n"))
 	check(s.out.Decode(&r))
 	return r
+}
+
+// charge returns test with the server's processor time added.
+func (s *server) charge(test bench.Test) bench.Test {
+	return func(d time.Duration) (bench.Sample, error) {
+		before := s.report().CPU
+		sample, err := test(d)
+		sample.CPU += s.report().CPU - before
+		return sample, err
+	}
 }
 
 // connect returns a connection that lasts as long as r.

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"net"
@@ -14,6 +15,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib"
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
 	"github.com/rdmaconn/rdmaconn/internal/command/bench"
+	"github.com/rdmaconn/rdmaconn/internal/test/compare/samehost"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 	"github.com/rdmaconn/rdmaconn/provider/roce"
@@ -26,7 +28,11 @@ type transport struct {
 	BusyPoll            time.Duration
 	// PlainDialer and PlainListener put package conn at that end of a TCP connection.
 	PlainDialer, PlainListener bool
+	// SameHost, if not empty, takes the place of all the other fields.
+	SameHost samehost.Network
 }
+
+func (t transport) name() string { return cmp.Or(string(t.SameHost), t.Network) }
 
 func (t transport) providers() []provider.Provider {
 	switch {
@@ -45,6 +51,9 @@ func (t transport) listenConfig() *conn.ListenConfig {
 }
 
 func (t transport) listen() (net.Listener, error) {
+	if t.SameHost != "" {
+		return t.SameHost.Listen()
+	}
 	return t.listenAt(udplink.RandomLoopback().String() + ":0")
 }
 
@@ -71,6 +80,9 @@ func (t transport) dialer() *conn.Dialer {
 
 // dialing returns the function that connects to address.
 func (t transport) dialing(address string) func() (net.Conn, error) {
+	if t.SameHost != "" {
+		return func() (net.Conn, error) { return t.SameHost.Dial(context.Background(), address) }
+	}
 	dial := t.dialer().Dial
 	if t.Network == "tcp" {
 		dial = (&net.Dialer{Control: bench.UseCongestionControl(t.Congestion)}).Dial

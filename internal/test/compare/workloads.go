@@ -70,12 +70,9 @@ func (t transport) cycles(r *rig, service service) bench.Test {
 		}
 		return c.Close()
 	}
-	return func(d time.Duration) (bench.Sample, error) {
-		before := s.report().CPU
-		sample, err := bench.Measure(func(sample *bench.Sample) error { return sample.Repeat(d, cycle) })
-		sample.CPU += s.report().CPU - before
-		return sample, err
-	}
+	return s.charge(func(d time.Duration) (bench.Sample, error) {
+		return bench.Measure(func(sample *bench.Sample) error { return sample.Repeat(d, cycle) })
+	})
 }
 
 // crowd has n connections write at once. It counts what the server reads while
@@ -88,7 +85,7 @@ func (t transport) crowd(n int) func(*rig, int) bench.Test {
 		}
 		var least []float64
 		r.cleanup(func() {
-			fmt.Printf("\nthe slowest of %d on %s had %.2f of its fair share\n", n, t.Network, bench.Quantile(least, 0.5))
+			fmt.Printf("\nthe slowest of %d on %s had %.2f of its fair share\n", n, t.name(), bench.Quantile(least, 0.5))
 		})
 		var written atomic.Int64
 		return func(d time.Duration) (bench.Sample, error) {
@@ -157,24 +154,35 @@ func confine(to *unix.CPUSet) {
 	}
 }
 
-// idle measures a server that has a blocked read on each of n connections. All
-// have carried 32 KiB each way, and one in a hundred 16 MiB. Nothing tells its
-// garbage collector to run.
-func idle(t transport, n int) string {
-	const settle, watch = 5 * time.Second, 10 * time.Second
-	var r rig
-	defer r.close()
-	s, data := r.serve(t, echo), make([]byte, 16<<20)
-	dial, resident, threads := t.dialing(s.address), s.status("VmRSS"), s.status("Threads")
-	for i := range n {
+// usedConnections returns n connections to a server that echoes. All have carried 32 KiB
+// each way, and one in a hundred 16 MiB.
+func (r *rig) usedConnections(dial func() (net.Conn, error), n int) []net.Conn {
+	conns, data := make([]net.Conn, n), make([]byte, 16<<20)
+	for i := range conns {
 		c, size := r.connect(dial), 32<<10
 		if i%100 == 0 {
 			size = len(data)
 		}
 		go func() { must(c.Write(data[:size])) }()
 		must(io.CopyN(io.Discard, c, int64(size)))
+		conns[i] = c
 	}
-	time.Sleep(settle)
+	return conns
+}
+
+// idleSettleTime is how long idle connections have to give their memory back.
+const idleSettleTime = 5 * time.Second
+
+// idle measures a server that has a blocked read on each of n used connections.
+// Nothing tells its garbage collector to run.
+func idle(t transport, n int) string {
+	const watch = 10 * time.Second
+	var r rig
+	defer r.close()
+	s := r.serve(t, echo)
+	dial, resident, threads := t.dialing(s.address), s.status("VmRSS"), s.status("Threads")
+	r.usedConnections(dial, n)
+	time.Sleep(idleSettleTime)
 	before := s.report().CPU
 	time.Sleep(watch)
 	return fmt.Sprintf(
@@ -187,6 +195,11 @@ func idle(t transport, n int) string {
 
 // status returns a number that the kernel keeps about the server's process.
 func (s *server) status(field string) float64 {
-	text := must(os.ReadFile(fmt.Sprintf("/proc/%d/status", s.pid)))
+	return procField(fmt.Sprintf("/proc/%d/status", s.pid), field)
+}
+
+// procField returns a number from a file that has lines such as "Threads: 5".
+func procField(file, field string) float64 {
+	text := must(os.ReadFile(file))
 	return must(strconv.ParseFloat(string(regexp.MustCompile(field + `:\s*(\d+)`).FindSubmatch(text)[1]), 64))
 }
