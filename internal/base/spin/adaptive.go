@@ -70,21 +70,21 @@ func (a *Adaptive) Invites() bool { return a.credit > 0 && a.onTrial && !a.invit
 func (a *Adaptive) Spin(ready func() bool) bool {
 	defer spinners.Add(-1)
 	if spinners.Add(1) > maxSpinners.Load() {
-		a.charge(parkCost) // so that a waiter which never gets a processor stops asking
+		a.record(parkCost, false) // so that a waiter which never gets a processor stops asking
 		return false
 	}
 	const checksPerClock = 32
 	var loop Loop
-	began, limit := time.Since(epoch), min(a.credit, maxSpin)
+	began, limit := time.Since(epoch), a.limit()
 	for spent := time.Duration(0); ; spent = time.Since(epoch) - began {
 		for range checksPerClock {
 			if ready() {
-				a.charge(min(spent, maxSpin) - parkCost)
+				a.record(spent, true)
 				return true
 			}
 		}
 		if spent >= limit {
-			a.charge(limit)
+			a.record(limit, false)
 			return false
 		}
 		if spent >= tightSpin {
@@ -93,9 +93,14 @@ func (a *Adaptive) Spin(ready func() bool) bool {
 	}
 }
 
-// charge takes lost from the credit. It is negative for a saving.
-func (a *Adaptive) charge(lost time.Duration) {
-	a.credit = min(a.credit-lost, maxCredit)
+func (a *Adaptive) limit() time.Duration { return min(a.credit, maxSpin) }
+
+// record charges the time of a spin to the credit, and adds what it saved if the wait ended.
+func (a *Adaptive) record(spent time.Duration, ended bool) {
+	a.credit -= min(spent, maxSpin) // any more was taken by others, while this goroutine did not run
+	if ended {
+		a.credit = min(a.credit+parkCost, maxCredit)
+	}
 	switch {
 	case a.credit == maxCredit:
 		a.onTrial, a.toSkip = false, 0

@@ -1,4 +1,5 @@
-// Package spin yields the processor between the polls of a busy-wait loop.
+// Package spin serves busy-wait loops. A [Loop] yields the processor between polls, and an
+// [Adaptive] decides whether spinning is worth it.
 package spin
 
 import "runtime"
