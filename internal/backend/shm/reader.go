@@ -38,6 +38,8 @@ func (r *reader) jump(h *header) error {
 	if h.imm >= blockCount {
 		return violation("a jump to block %d", h.imm)
 	}
+	// Otherwise a peer could leave a loop of blocks behind, which would be read for ever.
+	headerAt(r.block, 0).first = 0
 	r.block, r.offset = r.memory.block(r.side, int(h.imm)), 0
 	r.released++
 	r.memory.control(r.side.peer()).released.Store(r.released)

@@ -148,8 +148,13 @@ func (t *sender) copyLastRequest() {
 // a long Write does not hold up the peer's flush.
 func (q *qp) transmit() error {
 	t := &q.tx
-	for hadRoom := true; hadRoom; {
+	for hadRoom, releasedBefore := true, t.ring.released; hadRoom; {
 		switch {
+		case t.responses.Len() > 0 && t.ring.released-releasedBefore >= blockCount:
+			// A peer that keeps making room could hold the lock for as long as it liked.
+			// It has reached this count already, so the next poll goes on.
+			t.blockedAt.Store(t.ring.released)
+			return nil
 		case t.responses.Len() > 0:
 			var err error
 			if hadRoom, err = q.writeResponse(); err != nil {
@@ -253,6 +258,7 @@ func (q *qp) trim() {
 	t.ring.trim()
 	t.requests.Shrink()
 	t.pieces.Shrink()
+	t.responses.Shrink()
 	if t.ring.grown {
 		t.trimmer.Reset(trimInterval)
 	} else {
