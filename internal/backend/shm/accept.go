@@ -10,7 +10,10 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
-var errNoDescriptor = errors.New("the dialer's memory did not arrive, as when no descriptor is free (see ulimit -n)")
+var (
+	errNoDescriptor = errors.New("the dialer's memory did not arrive, as when no descriptor is free (see ulimit -n)")
+	errDialerLeft   = fmt.Errorf("%w, or sent more, before it was answered", verbs.ErrDisconnected)
+)
 
 // A request is a dialer's claim of an offer.
 type request struct {
@@ -39,6 +42,10 @@ func (p Provider) readRequest(ctx context.Context, o *offer, sock *socket) (*req
 	m, err := parseMessage(b, o.token)
 	if err != nil {
 		return nil, err
+	}
+	refuseDescriptors(sock.fd)
+	if !sock.isQuiet() {
+		return nil, errDialerLeft
 	}
 	r := &request{provider: p, offer: o, params: m.Params, sock: sock}
 	switch {

@@ -118,8 +118,7 @@ func explainNoOffer(outcome error) error {
 
 // claim connects to the offer's socket, exchanges the handshake, and opens q.
 func (q *activeQP) claim(ctx context.Context, p verbs.Params) (answer verbs.Params, err error) {
-	sock, err := dialSocket(q.provider.socketName(q.offer))
-	q.provider.removeSocket(q.offer)
+	sock, err := q.provider.dialOffer(q.offer)
 	if err != nil {
 		return verbs.Params{}, explainBrokenOffer(err)
 	}
@@ -166,10 +165,12 @@ func readAnswer(ctx context.Context, sock *socket, proof secret) (verbs.Params, 
 	return m.Params, nil
 }
 
-// explainBrokenOffer words an error that means that the offer's socket is not there, or has
-// closed. It returns any other as it is.
+// explainBrokenOffer words an error that means that the offer's socket is not there, is full
+// or has closed. It returns any other as it is.
 func explainBrokenOffer(err error) error {
-	for _, gone := range []error{syscall.ECONNREFUSED, syscall.ENOENT, syscall.ECONNRESET, syscall.EPIPE, io.ErrUnexpectedEOF} {
+	for _, gone := range []error{
+		syscall.ECONNREFUSED, syscall.ENOENT, syscall.EAGAIN, syscall.ECONNRESET, syscall.EPIPE, io.ErrUnexpectedEOF,
+	} {
 		if errors.Is(err, gone) && !errors.Is(err, verbs.ErrRejected) {
 			const why = "the listener withdrew its offer of shared memory, or is in another network namespace"
 			return verbs.ExplainRefusal(&verbs.RejectError{Reason: verbs.RejectNoListener}, why)

@@ -19,8 +19,8 @@
 //
 //   - provider.go defines the Provider, and qp.go the queue pair.
 //   - offer.go asks for an offer, makes it and claims it. listen.go and dial.go do that for the
-//     provider's own listeners and dials. handshake.go has the messages on the socket, and
-//     accept.go answers them.
+//     provider's own listeners and dials. offersocket.go serves an offer's socket. handshake.go
+//     has the messages on the socket, and accept.go answers them.
 //   - segment.go lays out the memory. record.go defines the records, writer.go adds them to
 //     a ring, and reader.go takes them from one.
 //   - send.go holds the send queue, and receive.go carries out the peer's requests.
@@ -41,6 +41,7 @@
 //  2. qp.tx.mu guards the sender.
 //  3. qp.mu guards the posted buffers and the cause of failure.
 //
-// The memory and the socket's descriptor are used only under one of the first two, and are
-// released under both. A softmem.Lease may be taken under either.
+// A callerCount's lock is taken alone. The memory and the socket's descriptor are used only
+// under one of the first two, and are released under both. A softmem.Lease may be taken
+// under either.
 package shm

@@ -2,18 +2,14 @@ package shm
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"strings"
-	"sync"
-	"sync/atomic"
 
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -34,20 +30,10 @@ const (
 	flagInDir = 0x01
 	// noDir is the ID of the directory of an end that has none.
 	noDir = "-"
-
-	// maxOffers bounds the process's open offers, each of which holds a descriptor.
-	maxOffers = 4096
-	// maxCallers bounds the processes that may connect to one offer.
-	maxCallers = 8
 )
 
-var openOffers atomic.Int64
-
-var (
-	errNotDirect = errors.New("the two ends are not directly connected in one network namespace, " +
-		"and share no shm.Config.Dir")
-	errTooManyOffers = fmt.Errorf("%w: %d offers of shared memory are open", verbs.ErrBusy, maxOffers)
-)
+var errNotDirect = errors.New("the two ends are not directly connected in one network namespace, " +
+	"and share no shm.Config.Dir")
 
 type offer struct {
 	inDir              bool
@@ -158,73 +144,6 @@ func isDirect(req verbs.Request, dialed string) bool {
 	local, remote := req.Addrs()
 	relayed, ok := req.(verbs.RelayedRequest)
 	return !(ok && relayed.Relayed()) && withoutZone(local).String() == dialed && netinfo.IsOwn(remote.Addr())
-}
-
-func (p Provider) openOffer(o *offer) (*socket, error) {
-	if openOffers.Add(1) > maxOffers {
-		openOffers.Add(-1)
-		return nil, errTooManyOffers
-	}
-	sock, err := listenSocket(p.socketName(o))
-	if err != nil {
-		openOffers.Add(-1)
-		return nil, err
-	}
-	if o.inDir {
-		if err := allowAllUsers(p.socketName(o)); err != nil {
-			p.closeOffer(o, sock)
-			return nil, err
-		}
-	}
-	return sock, nil
-}
-
-func (p Provider) closeOffer(o *offer, sock *socket) {
-	p.removeSocket(o)
-	sock.close()
-	openOffers.Add(-1)
-}
-
-// removeSocket removes the file of o's socket. Both ends try, in case the other is killed.
-func (p Provider) removeSocket(o *offer) {
-	if o.inDir {
-		_ = os.Remove(p.socketName(o))
-	}
-}
-
-// awaitClaim returns the first request that has o's token. Callers are read side by side, so
-// that one which stays silent does not hold up the dialer.
-func (p Provider) awaitClaim(ctx context.Context, o *offer, sock *socket) (verbs.Request, error) {
-	waitCtx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	var claim atomic.Pointer[request]
-	var callers sync.WaitGroup
-	var err error
-	for i := 0; i < maxCallers && err == nil; i++ {
-		var caller *socket
-		if caller, err = sock.accept(waitCtx); err != nil {
-			cancel()
-			break
-		}
-		callers.Go(func() {
-			r, err := p.readRequest(waitCtx, o, caller)
-			if err != nil {
-				caller.close()
-			} else if claim.CompareAndSwap(nil, r) {
-				cancel()
-			} else {
-				r.end()
-			}
-		})
-	}
-	if err == nil {
-		sock.close() // a dialer that comes now is refused, and can use TCP
-	}
-	callers.Wait()
-	if r := claim.Load(); r != nil {
-		return r, nil
-	}
-	return nil, fmt.Errorf("the dialer did not take the offer of shared memory: %w", cmp.Or(ctx.Err(), err, verbs.ErrProtocol))
 }
 
 // offerData returns what follows offerTag in a rejection, and reports whether that is there.

@@ -102,21 +102,37 @@ func listenSocket(name string) (*socket, error) {
 }
 
 // dialSocket does not block: a Unix socket connects at once or not at all.
-func dialSocket(name string) (*socket, error) { return openSocket("connect", name, unix.Connect) }
+func dialSocket(name string) (*socket, error) {
+	return openSocket("connect", name, func(fd int, addr unix.Sockaddr) error {
+		refuseDescriptors(fd)
+		return unix.Connect(fd, addr)
+	})
+}
 
-// allowAllUsers lets any user connect to the socket at path. It follows no link, in case
-// another user has replaced the socket with one.
-func allowAllUsers(path string) error {
+// refuseDescriptors keeps the peer from sending any more descriptors to the socket fd. Even
+// dropping one can block for as long as its sender likes. Linux has the option since 6.16.
+func refuseDescriptors(fd int) { _ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PASSRIGHTS, 0) }
+
+// withSocketFile calls use with a name for the socket at path. The other end may be able to
+// put a link there, so it makes sure that the name leads to no file elsewhere.
+func withSocketFile(path string, use func(name string) error) error {
 	fd, err := unix.Open(path, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return &os.PathError{Op: "open", Path: path, Err: err}
+		return verbs.ExplainShortage(&os.PathError{Op: "open", Path: path, Err: err})
 	}
 	defer closeFD(fd)
 	var stat unix.Stat_t
 	if unix.Fstat(fd, &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFSOCK || stat.Nlink != 1 {
 		return fmt.Errorf("%s has been replaced", path)
 	}
-	return os.Chmod("/proc/self/fd/"+strconv.Itoa(fd), 0o666)
+	return use("/proc/self/fd/" + strconv.Itoa(fd))
+}
+
+// descriptorLimit returns how many descriptors the process may have.
+func descriptorLimit() uint64 {
+	limit := unix.Rlimit{Cur: unix.RLIM_INFINITY}
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // a sandbox may forbid it
+	return limit.Cur
 }
 
 // fileID returns what names a file in every mount namespace of the host.
@@ -173,6 +189,12 @@ func (s *socket) receive(ctx context.Context) (message []byte, fd int, err error
 		closeFD(fd)
 	}
 	return message[:n], -1, err
+}
+
+// isQuiet reports whether the peer's end is open, and has sent nothing that is unread.
+func (s *socket) isQuiet() bool {
+	_, _, err := unix.Recvfrom(s.fd, nil, unix.MSG_PEEK)
+	return errors.Is(err, unix.EAGAIN)
 }
 
 func receivedFDs(rights []byte) []int {

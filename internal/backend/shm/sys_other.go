@@ -22,9 +22,13 @@ func discardPages([]byte)                  {}
 func closeFD(int)                          {}
 func listenSocket(string) (*socket, error) { return nil, errUnsupported }
 func dialSocket(string) (*socket, error)   { return nil, errUnsupported }
-func allowAllUsers(string) error           { return errUnsupported }
+func refuseDescriptors(int)                {}
+func descriptorLimit() uint64              { return 0 }
 func fileID(os.FileInfo) string            { return "" }
 
+func withSocketFile(string, func(string) error) error { return errUnsupported }
+
+func (*socket) isQuiet() bool                                { return false }
 func (*socket) accept(context.Context) (*socket, error)      { return nil, errUnsupported }
 func (*socket) send([]byte, int) error                       { return errUnsupported }
 func (*socket) receive(context.Context) ([]byte, int, error) { return nil, -1, errUnsupported }
