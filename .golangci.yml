@@ -238,6 +238,8 @@ linters:
           list-mode: lax
           files:
             - "${base-path}/examples/**"
+            # This is a benchmark, in the only module that depends on gRPC.
+            - "!${base-path}/examples/grpc/internal/grpccalls/**"
             - "!$test"
           deny:
             - pkg: github.com/rdmaconn/rdmaconn

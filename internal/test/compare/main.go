@@ -31,7 +31,7 @@ func main() {
 	flag.DurationVar(&schedule.Each, "time", 100*time.Millisecond, "length of a turn")
 	profile := flag.String("cpuprofile", "", "write this end's profile to `file`")
 	shm := flag.Bool("shm", false, "measure shared memory")
-	flag.TextVar(contenders, "contenders", contenders, "with -shm, run those of tcp, unix, shm and ucx that match `regexp`")
+	flag.TextVar(contenders, "contenders", contenders, "with -shm, run those of tcp, unix, shm, ucx that match `regexp`")
 	profiles := flag.String("profiles", "", "with -shm, write a profile of each end of each contender to `directory`")
 	idleCount := flag.Int("idle", 10_000, "with -shm, the `number` of idle connections")
 	flag.Parse()

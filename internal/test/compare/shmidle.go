@@ -27,7 +27,8 @@ const idleEnv = "COMPARE_IDLE"
 const idleLine = "%-16s%8s%8s%8s%13s%8s%8s%20s%14s\n"
 
 func (s sameHostRun) compareIdle(title string) {
-	fmt.Printf("\n"+idleLine, title, "client", "server", "shared", "page tables", "sum", "slab", "of a core", "more threads")
+	fmt.Printf("\n"+idleLine,
+		title, "client", "server", "shared", "page tables", "sum", "slab", "of a core", "more threads")
 	for _, network := range s.networks() {
 		cmd := exec.Command(must(os.Executable()))
 		settings := fmt.Sprintf("%s=%s %d %d", idleEnv, network, s.idle, 50*s.schedule.Each)

@@ -21,7 +21,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/command/bench"
 )
 
-// ProfileEnv, if set, holds the beginning of the name of a process's processor profile.
+// ProfileEnv is the variable that asks a process for a processor profile. The file's name
+// begins with its value.
 const ProfileEnv = "COMPARE_PROFILE"
 
 // samplesFD is where a client writes its samples. Its standard output stays free for notes.
