@@ -35,19 +35,25 @@ type benchCommand struct {
 	udpBuffer  int
 	attached   bool
 	timeline   time.Duration
+	// unixAddress, if not empty, is where the server also listens on a Unix socket.
+	unixAddress string
 
+	// sameHost are the contenders that follow TCP and the report's provider.
+	sameHost       []namedConn
 	endpoints      []*bench.Endpoint
 	report         benchReport
 	timelineReport timelineReport
 }
 
 type benchReport struct {
-	Provider    string             `json:"provider,omitempty"`
-	Local       string             `json:"local,omitempty"`
-	Remote      string             `json:"remote,omitempty"`
-	Rounds      int                `json:"rounds"`
-	TestTime    time.Duration      `json:"test_ns"`
-	Comparisons []bench.Comparison `json:"comparisons"`
+	Provider    string            `json:"provider,omitempty"`
+	Local       string            `json:"local,omitempty"`
+	Remote      string            `json:"remote,omitempty"`
+	Rounds      int               `json:"rounds"`
+	TestTime    time.Duration     `json:"test_ns"`
+	Comparisons []benchComparison `json:"comparisons"`
+	// NoSharedMemory says why shared memory was not measured, though the server is on this host.
+	NoSharedMemory string `json:"no_shared_memory,omitempty"`
 	kindReport
 	failure
 }
@@ -59,16 +65,23 @@ func newBench() *cobra.Command {
 		Short: "Measure latency and throughput beside TCP's",
 		Long: `bench measures latency and throughput beside TCP's.
 
-With no address it starts a second process and measures over loopback. Between
-hosts, run it with --listen on one and with that address on the other; the
-listener also opens a random port for TCP and one for endpoints.
+With no address it starts a second process, and measures TCP, software iWARP, a
+Unix socket and shared memory. Between hosts, run it with --listen on one and
+with that address on the other; the listener also opens a random port for TCP
+and one for endpoints. To an address of this host it adds shared memory, or says
+why it cannot.
 
 The modes write, read and send measure that operation of an Endpoint: one at a
 time for the round trip, and pipelined for throughput. TCP makes one write for
-each operation.
+each operation. These modes and --timeline use shared memory only with
+--network shm.
 
-RDMA and TCP take turns, and figures are medians over the rounds. Spread is the
-range of the middle half of the rounds, and cores counts both ends.
+The contenders take turns, and figures are medians over the rounds. Spread is the
+range of the middle half of the rounds. cpu/op is the processor time of one
+operation. Both it and cores count both ends.
+
+In JSON, each comparison's results are TCP's and the provider's. The Unix socket
+and shared memory are beside them, in same_host.
 
 With --timeline it only writes, and shows the rate and the state of each path
 after every --time, so that a failover can be watched.
@@ -78,6 +91,7 @@ the address that the stream moved to. A connection that --plain-tcp has made
 plain is measured as a stream, which shows what this library adds to TCP.`,
 		Example: `  rdmaconn bench
   rdmaconn bench --network roce
+  rdmaconn bench --network shm --mode write
   rdmaconn bench --listen :7471
   rdmaconn bench --mode read --json storage:7471
   rdmaconn bench --survive port --timeline 30s storage:7471`,
@@ -93,7 +107,8 @@ plain is measured as a stream, which shows what this library adds to TCP.`,
 	flags.VarP((*byteCount)(&b.size), "size", "s",
 		"`bytes` in one operation, such as 512 or 4KiB (default 64 for latency, 64 KiB and 1 MiB for throughput)")
 	flags.IntVar(&b.schedule.Rounds, "rounds", 5, "number of turns that each test gets")
-	flags.DurationVarP(&b.schedule.Each, "time", "t", 200*time.Millisecond, "length of one turn")
+	flags.DurationVarP(&b.schedule.Each, "time", "t", 200*time.Millisecond,
+		"length of one turn; the default shrinks when more than two take turns")
 	flags.DurationVar(&b.timeline, "timeline", 0, "write for this long, and show the rate and the paths over time")
 	flags.BoolVar(&b.noCRC, "no-crc", false, "turn off software iWARP's CRC, if both ends agree")
 	flags.StringVar(&b.congestion, "congestion", "",
@@ -101,7 +116,10 @@ plain is measured as a stream, which shows what this library adds to TCP.`,
 	flags.DurationVar(&b.busyPoll, "busy-poll", 0, "how long a blocked RDMA call spins before it sleeps")
 	flags.Var((*byteCount)(&b.udpBuffer), "udp-buffer", "socket buffer that software RoCE asks for, in `bytes`")
 	flags.BoolVar(&b.attached, attachedFlag, false, "stop listening when standard input ends")
-	_ = flags.MarkHidden(attachedFlag) // this fails only for an unknown flag
+	flags.StringVar(&b.unixAddress, unixFlag, "", "listen on this Unix socket too")
+	for _, name := range []string{attachedFlag, unixFlag} {
+		_ = flags.MarkHidden(name) // this fails only for an unknown flag
+	}
 	return cmd
 }
 
@@ -113,7 +131,7 @@ func (b *benchCommand) run(cmd *cobra.Command, args []string) error {
 		return b.serve(cmd)
 	}
 	// The slices are not nil, so that JSON prints them as [] and not as null.
-	b.report = benchReport{Rounds: b.schedule.Rounds, TestTime: b.schedule.Each, Comparisons: []bench.Comparison{}}
+	b.report = benchReport{Rounds: b.schedule.Rounds, TestTime: b.schedule.Each, Comparisons: []benchComparison{}}
 	b.timelineReport = timelineReport{Paths: []timelinePath{}, Intervals: []interval{}}
 	err := b.measureAt(cmd, args)
 	switch {
@@ -171,17 +189,30 @@ func (b *benchCommand) providers(withSoftwareRoCE bool) []provider.Provider {
 	return providers
 }
 
-func (b *benchCommand) measure(cmd *cobra.Command, address string) error {
-	ctx, cancel := context.WithCancel(cmd.Context())
-	defer cancel()
+// benchDialer returns a dialer with all the flags applied.
+func (b *benchCommand) benchDialer() *conn.Dialer {
 	d := b.dialer()
 	d.Providers = b.providers(true)
 	d.BusyPoll = b.busyPoll
-	c, err := d.DialStream(ctx, b.network, address)
+	return d
+}
+
+func (b *benchCommand) measure(cmd *cobra.Command, address string) error {
+	ctx, cancel := context.WithCancel(cmd.Context())
+	defer cancel()
+	c, shared, err := b.dialStreams(ctx, cmd, address)
 	if err != nil {
 		return err
 	}
 	defer closeOnCancel(ctx, c)()
+	if unix := b.dialUnix(ctx, cmd); unix != nil {
+		defer closeOnCancel(ctx, unix)()
+		b.sameHost = append(b.sameHost, namedConn{"unix", unix})
+	}
+	if shared != nil {
+		defer closeOnCancel(ctx, shared)()
+		b.sameHost = append(b.sameHost, namedConn{providerName(shared.Info()), shared})
+	}
 	kind := kindOf(c.Info())
 	kind.log(cmd)
 	b.report.kindReport, b.timelineReport.kindReport = kind, kind
@@ -212,6 +243,7 @@ func (b *benchCommand) measure(cmd *cobra.Command, address string) error {
 	measurements := b.measurements(b.report.Provider, c, tcp)
 	if op, ok := endpointModes[b.mode]; ok {
 		defer b.closeEndpoints()
+		d := b.benchDialer()
 		d.Providers = []provider.Provider{c.Info().Path.Provider}
 		endpointAddress := withPort(serverAddr(c), ports.Endpoint)
 		measurements, err = b.endpointMeasurements(ctx, d, endpointAddress, op, tcp)
@@ -234,6 +266,11 @@ func serverAddr(c *conn.Conn) net.Addr {
 // compare runs the measurements and adds them to the report. It prints them as tables,
 // unless JSON was asked for.
 func (b *benchCommand) compare(ctx context.Context, cmd *cobra.Command, measurements []bench.Measurement) error {
+	if n := len(measurements[0].Contenders); n > 2 && !cmd.Flags().Changed("time") {
+		// More contenders do not make the default run longer.
+		b.schedule.Each = (b.schedule.Each * 2 / time.Duration(n)).Round(time.Millisecond)
+		b.report.TestTime = b.schedule.Each
+	}
 	if isTerminal(cmd.ErrOrStderr()) {
 		b.schedule.Progress = func(done, total int, next string) { showProgress(cmd.ErrOrStderr(), done, total, next) }
 	}
@@ -245,13 +282,15 @@ func (b *benchCommand) compare(ctx context.Context, cmd *cobra.Command, measurem
 		return err
 	}
 	report := &b.report
-	report.Comparisons = comparisons
+	for _, c := range comparisons {
+		report.Comparisons = append(report.Comparisons, splitSameHost(c, len(b.sameHost)))
+	}
 	if b.json {
 		return nil
 	}
 	fmt.Fprintf(cmd.OutOrStdout(), "%s from %s to %s: medians of %d rounds of %v\n",
 		report.Provider, report.Local, report.Remote, report.Rounds, report.TestTime)
-	return bench.WriteTables(cmd.OutOrStdout(), report.Comparisons)
+	return bench.WriteTables(cmd.OutOrStdout(), comparisons)
 }
 
 // A streamTest makes a test of blocks of one size on a stream.
@@ -268,17 +307,21 @@ func versusTCP(what string, size int, tcp net.Conn, baseline streamTest, rdma be
 	return m
 }
 
-// measurements returns the stream tests, each of which compares c with tcp.
+// measurements returns the stream tests, each of which compares c and b.sameHost with tcp.
 func (b *benchCommand) measurements(name string, c, tcp net.Conn) []bench.Measurement {
-	both := func(what string, size int, test streamTest) bench.Measurement {
-		return versusTCP(what, size, tcp, test, bench.Contender{Name: name, Test: test(c, size)})
+	onEach := func(what string, size int, test streamTest) bench.Measurement {
+		m := versusTCP(what, size, tcp, test, bench.Contender{Name: name, Test: test(c, size)})
+		for _, other := range b.sameHost {
+			m.Contenders = append(m.Contenders, bench.Contender{Name: other.name, Test: test(other.Conn, size)})
+		}
+		return m
 	}
 	all := []bench.Measurement{
-		both("round trip", cmp.Or(b.size, 64), bench.RoundTrip),
-		both("throughput", cmp.Or(b.size, 64<<10), bench.Bulk),
+		onEach("round trip", cmp.Or(b.size, 64), bench.RoundTrip),
+		onEach("throughput", cmp.Or(b.size, 64<<10), bench.Bulk),
 	}
 	if b.size == 0 {
-		all = append(all, both("throughput", 1<<20, bench.Bulk))
+		all = append(all, onEach("throughput", 1<<20, bench.Bulk))
 	}
 	return all
 }

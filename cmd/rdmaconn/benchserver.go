@@ -47,6 +47,14 @@ func (b *benchCommand) serve(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
+	listeners := []net.Listener{l, tcp}
+	if b.unixAddress != "" {
+		// If this fails, the client says so and carries on.
+		if unix, err := net.Listen("unix", b.unixAddress); err == nil {
+			defer unix.Close() // which removes its file
+			listeners = append(listeners, unix)
+		}
+	}
 	logListening(cmd, l, false)
 	if b.attached {
 		go func() {
@@ -60,8 +68,9 @@ func (b *benchCommand) serve(cmd *cobra.Command) error {
 		Failed: func(client net.Addr, err error) { logf(cmd, "client %v: %v", client, err) },
 	}
 	g, serveCtx := errgroup.WithContext(ctx)
-	g.Go(func() error { return server.Serve(serveCtx, l) })
-	g.Go(func() error { return server.Serve(serveCtx, tcp) })
+	for _, l := range listeners {
+		g.Go(func() error { return server.Serve(serveCtx, l) })
+	}
 	g.Go(func() error { return server.ServeEndpoints(serveCtx, endpoints) })
 	err = g.Wait()
 	if ctx.Err() == nil {
@@ -90,6 +99,10 @@ func (b *benchCommand) startServer(cmd *cobra.Command) (address string, stop fun
 			args = append(args, "--"+f.Name+"="+f.Value.String())
 		}
 	})
+	if b.wantsSameHost() {
+		b.unixAddress = newUnixAddress()
+		args = append(args, "--"+unixFlag+"="+b.unixAddress)
+	}
 
 	server := exec.Command(self, args...)
 	server.Stdout = io.Discard // nil would open /dev/null, which a minimal container may lack
