@@ -94,7 +94,7 @@ const anyBackend = "any"
 // addNetwork adds only the flags that choose providers.
 func (f *connFlags) addNetwork(cmd *cobra.Command) {
 	addChoice(cmd, &f.network, "network", "n", "network to use; rdma is the best available; add 4 or 6 for one IP version",
-		"rdma", "ib", "roce", "iwarp")
+		"rdma", "ib", "roce", "iwarp", "shm")
 	network := cmd.Flags().Lookup("network")
 	network.Value = networkChoice{network.Value.(choice)}
 	addChoice(cmd, &f.backend, "backend", "", "back end to insist on",
