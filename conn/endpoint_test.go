@@ -21,6 +21,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 	"github.com/rdmaconn/rdmaconn/provider/roce"
+	"github.com/rdmaconn/rdmaconn/provider/shm"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
 
@@ -70,6 +71,7 @@ func TestEndpoints(t *testing.T) {
 	}
 	if runtime.GOOS == "linux" {
 		setups["SoftwareRoCE"] = func(*testing.T) conntest.Setup { return over(roce.Software(roce.Config{}), loopback()) }
+		setups["SharedMemory"] = func(*testing.T) conntest.Setup { return over(shm.New(shm.Config{}), loopback()) }
 	}
 	for name, setup := range setups {
 		t.Run(name, func(t *testing.T) { checkEndpoints(t, setup) })
@@ -141,7 +143,7 @@ func checkOversizedPrivateData(t endpointTest) {
 	l := t.listen()
 	req, outcome := t.dial(l, conn.EndpointConfig{})
 	connect, accept, reject := 56, 196, 148
-	if req.Provider.Network() == "iwarp" {
+	if network := req.Provider.Network(); network == "iwarp" || network == "shm" {
 		connect, accept, reject = 251, 251, 251
 	}
 	over := func(err error, op string, limit int) {

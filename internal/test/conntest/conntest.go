@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -30,6 +31,16 @@ type Setup struct {
 	// ServerPicksDepths means that the listener's driver negotiates read depths by itself,
 	// and does not report those of a request, as irdma does on iWARP.
 	ServerPicksDepths bool
+	// Relay, if not nil, returns the address to dial in place of a listener's. Another process
+	// can then stand between the two ends, and so be the peer of each.
+	Relay func(listener net.Addr) string
+}
+
+func (s Setup) addressOf(l net.Listener) string {
+	if s.Relay != nil {
+		return s.Relay(l.Addr())
+	}
+	return l.Addr().String()
 }
 
 // Listener listens as s says, until the test ends.
@@ -44,7 +55,7 @@ func (s Setup) Listener(tb testing.TB) *conn.Listener {
 // Dial connects to l, until the test ends.
 func (s Setup) Dial(tb testing.TB, l net.Listener) *conn.Conn {
 	tb.Helper()
-	c, err := s.Dialer.Dial(s.Network, l.Addr().String())
+	c, err := s.Dialer.Dial(s.Network, s.addressOf(l))
 	require.NoError(tb, err)
 	tb.Cleanup(func() { c.Close() })
 	return c.(*conn.Conn)
@@ -86,11 +97,22 @@ func Run(t *testing.T, setup func(*testing.T) Setup) {
 	}
 }
 
+// RunRelayed is Run for a Setup with a Relay. It leaves out the checks that dial directly.
+func RunRelayed(t *testing.T, s Setup) {
+	t.Run("nettest", func(t *testing.T) { Nettest(t, s) })
+	direct := []string{"Addresses", "WriteAfterPeerClose", "Refused", "HTTP", "HTTPS", "HTTP2"}
+	for _, check := range checks {
+		if !slices.Contains(direct, check.name) {
+			t.Run(check.name, func(t *testing.T) { check.run(t, s) })
+		}
+	}
+}
+
 // Nettest runs nettest.TestConn.
 func Nettest(t *testing.T, s Setup) {
 	l := s.Listener(t)
 	nettest.TestConn(t, func() (c1, c2 net.Conn, stop func(), err error) {
-		if c1, err = s.Dialer.Dial(s.Network, l.Addr().String()); err != nil {
+		if c1, err = s.Dialer.Dial(s.Network, s.addressOf(l)); err != nil {
 			return nil, nil, nil, err
 		}
 		if c2, err = l.Accept(); err != nil {

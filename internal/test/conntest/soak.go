@@ -27,7 +27,12 @@ type Soak struct {
 	Cycles int
 	// Fault, if not nil, is called before each cycle, from several goroutines.
 	Fault func(*rand.Rand)
+	// Server, if not nil, is another process's [Soak.Serve], which then takes all the cycles.
+	Server *SoakServer
 }
+
+// A SoakServer has the addresses of a soak's listeners.
+type SoakServer struct{ Streams, Endpoints string }
 
 const (
 	soakBatch   = 200
@@ -60,19 +65,39 @@ func (s Soak) Run(t *testing.T) {
 	}
 	require.Greater(t, whole, s.Cycles/25, "too few cycles carried their data")
 
+	t.Logf("%d cycles, %d of them whole", s.Cycles, whole)
+	requireReleased(t, before)
+}
+
+// Serve is the listening half of Run. It serves until use returns.
+func (s Soak) Serve(t *testing.T, use func(SoakServer)) {
+	s.batch(t, 0, 1)
+	before := countResources()
+	serveSoak(t, s.Setup(), use)
+	requireReleased(t, before)
+}
+
+func requireReleased(t *testing.T, before resources) {
 	after := countResources()
 	for end := time.Now().Add(waitLimit); !after.within(before) && time.Now().Before(end); after = countResources() {
 		time.Sleep(10 * time.Millisecond)
 	}
-	t.Logf("%d cycles, %d of them whole: held %+v before and %+v after", s.Cycles, whole, before, after)
-	require.True(t, after.within(before))
+	require.True(t, after.within(before), "held %+v before and %+v after", before, after)
 }
 
 // batch runs n cycles, and returns how many carried all their data.
-func (s Soak) batch(t *testing.T, seed uint64, n int) int {
+func (s Soak) batch(t *testing.T, seed uint64, n int) (whole int) {
 	setup := s.Setup()
+	if s.Server != nil {
+		return s.dial(t, setup, *s.Server, seed, n)
+	}
+	serveSoak(t, setup, func(server SoakServer) { whole = s.dial(t, setup, server, seed, n) })
+	return whole
+}
+
+func serveSoak(t *testing.T, setup Setup, use func(SoakServer)) {
 	ctx, cancel := context.WithCancel(t.Context())
-	var serving, dialing sync.WaitGroup
+	var serving sync.WaitGroup
 	defer serving.Wait()
 	defer cancel()
 	streams, err := setup.Listen.Listen(ctx, setup.Network, setup.Address)
@@ -91,7 +116,11 @@ func (s Soak) batch(t *testing.T, seed uint64, n int) int {
 			serving.Go(func() { serveEndpoint(ctx, req) })
 		}
 	})
+	use(SoakServer{streams.Addr().String(), endpoints.Addr().String()})
+}
 
+func (s Soak) dial(t *testing.T, setup Setup, server SoakServer, seed uint64, n int) int {
+	var dialing sync.WaitGroup
 	var started, whole atomic.Int64
 	for worker := range uint64(soakWorkers) {
 		dialing.Go(func() {
@@ -99,7 +128,7 @@ func (s Soak) batch(t *testing.T, seed uint64, n int) int {
 				if s.Fault != nil {
 					s.Fault(r)
 				}
-				if cycle(t, setup, r, streams.Addr(), endpoints.Addr()) {
+				if cycle(t, setup, r, server) {
 					whole.Add(1)
 				}
 			}
@@ -123,7 +152,7 @@ const (
 var soakData = Bytes(0, 96<<10)
 
 // cycle reports whether all its data came back.
-func cycle(t *testing.T, s Setup, r *rand.Rand, streams, endpoints net.Addr) bool {
+func cycle(t *testing.T, s Setup, r *rand.Rand, server SoakServer) bool {
 	ending, limit := byte(r.IntN(endings)), waitLimit
 	if r.IntN(8) == 0 {
 		limit = time.Duration(r.ExpFloat64() * float64(300*time.Microsecond))
@@ -133,10 +162,10 @@ func cycle(t *testing.T, s Setup, r *rand.Rand, streams, endpoints net.Addr) boo
 	// A few cycles carry enough data to make the window grow.
 	data := soakData[:1+r.IntN(len(soakData))>>(r.IntN(4)*4)]
 	if ending >= refused || r.IntN(4) == 0 {
-		return endpointCycle(ctx, t, s, endpoints, ending, data)
+		return endpointCycle(ctx, t, s, server.Endpoints, ending, data)
 	}
 
-	dialed, err := s.Dialer.DialContext(ctx, s.Network, streams.String())
+	dialed, err := s.Dialer.DialContext(ctx, s.Network, server.Streams)
 	if err != nil {
 		return false
 	}
@@ -166,9 +195,9 @@ func serveStream(c *conn.Conn) {
 	c.Close()
 }
 
-func endpointCycle(ctx context.Context, t *testing.T, s Setup, addr net.Addr, ending byte, data []byte) bool {
+func endpointCycle(ctx context.Context, t *testing.T, s Setup, addr string, ending byte, data []byte) bool {
 	cfg := conn.EndpointConfig{PrivateData: []byte{ending}, ReceiveDepth: 2}
-	e, err := s.Dialer.DialEndpoint(ctx, s.Network, addr.String(), cfg)
+	e, err := s.Dialer.DialEndpoint(ctx, s.Network, addr, cfg)
 	if err != nil {
 		return false
 	}

@@ -19,16 +19,42 @@ import (
 // through the shell of a guest or a [Namespace].
 func DenyNetlink(tb testing.TB) {
 	tb.Helper()
-	const callNumber, firstArgument = 0, 16 // offsets in struct seccomp_data
-	const load, ifEqual = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K
-	filter := []unix.SockFilter{
+	DenySockets(tb, unix.AF_NETLINK)
+}
+
+// DenySockets is [DenyNetlink] for any address family.
+func DenySockets(tb testing.TB, family int) {
+	tb.Helper()
+	installFilter(tb, []unix.SockFilter{
 		{Code: load, K: callNumber},
 		{Code: ifEqual, K: unix.SYS_SOCKET, Jf: 3},
 		{Code: load, K: firstArgument},
-		{Code: ifEqual, K: unix.AF_NETLINK, Jf: 1},
+		{Code: ifEqual, K: uint32(family), Jf: 1},
 		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EAFNOSUPPORT)},
 		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW},
-	}
+	})
+	_, err := unix.Socket(family, unix.SOCK_RAW, 0)
+	require.ErrorIs(tb, err, unix.EAFNOSUPPORT)
+}
+
+// DenyCall makes a system call fail with EPERM. As with [DenyNetlink], that cannot be undone.
+func DenyCall(tb testing.TB, number uint32) {
+	tb.Helper()
+	installFilter(tb, []unix.SockFilter{
+		{Code: load, K: callNumber},
+		{Code: ifEqual, K: number, Jf: 1},
+		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)},
+		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW},
+	})
+}
+
+const (
+	callNumber, firstArgument = 0, 16 // offsets in struct seccomp_data
+	load, ifEqual             = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K
+)
+
+func installFilter(tb testing.TB, filter []unix.SockFilter) {
+	tb.Helper()
 	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
 
 	runtime.LockOSThread()
@@ -37,8 +63,6 @@ func DenyNetlink(tb testing.TB) {
 	_, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC,
 		uintptr(unsafe.Pointer(&program)))
 	require.Zero(tb, errno)
-	_, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_ROUTE)
-	require.ErrorIs(tb, err, unix.EAFNOSUPPORT)
 }
 
 // LeaveDescriptors uses up all but spare of the process's descriptors, until restore
