@@ -9,7 +9,7 @@ import (
 
 func TestStreams(t *testing.T) {
 	for name, s := range map[string]conntest.Setup{
-		"defaults":      {Network: "rdma", Address: "127.0.0.1:0"},
+		"iwarp":         {Network: "iwarp", Address: "127.0.0.1:0"},
 		"iwarp, no CRC": over(iwarp.Software(iwarp.Config{DisableCRC: true}), "127.0.0.1:0"),
 		"iwarp, MPA v1": over(iwarp.Software(iwarp.Config{MPARevision: 1}), "127.0.0.1:0"),
 	} {

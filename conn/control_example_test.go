@@ -55,13 +55,13 @@ func ExampleDialer_DialStream() {
 		ConnectDone: func(network, _ string, err error) { fmt.Println("dialed", network, "with the error", err) },
 	})
 	d := conn.Dialer{Timeout: 30 * time.Second}
-	c, err := d.DialStream(ctx, "rdma4", l.Addr().String())
+	c, err := d.DialStream(ctx, "iwarp4", l.Addr().String())
 	if err != nil {
 		log.Fatal(err)
 	}
 	defer c.Close()
 	fmt.Println(c.Info().Network)
 	// Output:
-	// dialed rdma4 with the error <nil>
+	// dialed iwarp4 with the error <nil>
 	// iwarp
 }

@@ -43,8 +43,9 @@ func TestLabControlHasTheEffectThatItHasOnTCP(t *testing.T) {
 		for mark, source := range map[int]string{0: "192.0.2.1", 7: "192.0.2.7"} {
 			control := setOption(unix.SO_MARK, mark)
 			for network, dial := range map[string]func(string, string) (net.Conn, error){
-				"tcp":  (&net.Dialer{Control: control}).Dial,
-				"rdma": (&conn.Dialer{Control: control}).Dial,
+				"tcp":   (&net.Dialer{Control: control}).Dial,
+				"rdma":  (&conn.Dialer{Control: control}).Dial,
+				"iwarp": (&conn.Dialer{Control: control}).Dial,
 			} {
 				c, err := dial(network, at("192.0.2.9", l))
 				require.NoError(t, err)
@@ -55,7 +56,7 @@ func TestLabControlHasTheEffectThatItHasOnTCP(t *testing.T) {
 	})
 
 	t.Run("ReusePort", func(t *testing.T) {
-		s := conntest.Setup{Network: "rdma", Address: "192.0.2.1:7471"}
+		s := conntest.Setup{Network: "iwarp", Address: "192.0.2.1:7471"}
 		s.Listen.Control = setOption(unix.SO_REUSEPORT, 1)
 		old, next := s.Listener(t), s.Listener(t)
 		require.NoError(t, old.Close())

@@ -44,7 +44,8 @@ type Dialer struct {
 	// Backend, if not empty, is the only kind of back end to use. With
 	// provider.Adapter, a dial fails rather than fall back to software.
 	Backend provider.Backend
-	// Providers, if not empty, replace [SystemProviders], and are tried in order.
+	// Providers, if not empty, replace [SystemProviders], and are tried in order. But
+	// shared memory, wherever it stands, comes first for a stream to this host.
 	Providers []provider.Provider
 	// Paths, if not nil, chooses the paths. Otherwise routing does.
 	Paths PathSource
@@ -64,7 +65,8 @@ type Dialer struct {
 	// called from many goroutines at once, and after the dial has returned.
 	//
 	// For software iWARP and plain TCP, c is the socket. Adapters and software RoCE have
-	// none, and are not used if Control calls a method of c: see [HasSocket].
+	// none, and are not used if Control calls a method of c: see [HasSocket]. For shared
+	// memory it is the socket on which the two ends meet, and which carries no data.
 	Control func(network, address string, c syscall.RawConn) error
 	// ControlContext, if not nil, replaces Control. ctx has the values of the dial's context.
 	ControlContext func(ctx context.Context, network, address string, c syscall.RawConn) error
@@ -100,9 +102,10 @@ type Dialer struct {
 	Trace *Trace
 }
 
-// Dial connects to address on the named network: "ib", "roce", "iwarp", or
-// "rdma" for the best available. A name that ends in 4 or 6, such as "rdma4", uses IPv4
-// or IPv6 alone. Addresses are as for TCP in package net. The result is a [*Conn].
+// Dial connects to address on the named network: "ib", "roce", "iwarp", "shm", or
+// "rdma" for the best available, which on one Linux host is shared memory. A name that ends
+// in 4 or 6, such as "rdma4", uses IPv4 or IPv6 alone. Addresses are as for TCP in package
+// net. The result is a [*Conn].
 func Dial(network, address string) (net.Conn, error) {
 	var d Dialer
 	return d.Dial(network, address)

@@ -52,13 +52,16 @@ func TestAddressForms(t *testing.T) {
 	} {
 		s := conntest.Setup{Network: "rdma", Address: listen}
 		l := s.Listener(t)
-		for _, host := range hosts {
-			c, err := conn.Dial("rdma", net.JoinHostPort(host, fmt.Sprint(l.Addr().(*net.TCPAddr).Port)))
-			require.NoError(t, err, "%q to %q", host, listen)
-			server := conntest.Accept(t, l)
-			require.Equal(t, c.LocalAddr().String(), server.RemoteAddr().String())
-			require.Equal(t, c.RemoteAddr().String(), server.LocalAddr().String())
-			require.NoError(t, c.Close())
+		for network, want := range networksToThisHost() {
+			for _, host := range hosts {
+				c, err := s.Dialer.DialStream(t.Context(), network, at(host, l))
+				require.NoError(t, err, "%q to %q", host, listen)
+				require.Equal(t, want, c.Info().Network, "%q to %q", host, listen)
+				server := conntest.Accept(t, l)
+				require.Equal(t, c.LocalAddr().String(), server.RemoteAddr().String())
+				require.Equal(t, c.RemoteAddr().String(), server.LocalAddr().String())
+				require.NoError(t, c.Close())
+			}
 		}
 	}
 }

@@ -267,6 +267,9 @@ func TestADialsContextIsFreed(t *testing.T) {
 		s.Network, s.Dialer = "rdma", conn.Dialer{}
 		requireDialsFreeTheirContext(newEndpointTest(t, s), false)
 	})
+	t.Run("SharedMemory", func(t *testing.T) {
+		requireDialsFreeTheirContext(newEndpointTest(t, conntest.Setup{Network: "rdma", Address: "127.0.0.1:0"}), false)
+	})
 	t.Run("Simulated", func(t *testing.T) {
 		inVirtualTime(t, func(t endpointTest, h *twoHosts) {
 			h.adapterAndSoftware(nil)

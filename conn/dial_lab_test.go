@@ -161,11 +161,12 @@ func TestLabDialOverABadLink(t *testing.T) {
 				address := netip.AddrPortFrom(link.Far, 0).String()
 				return conntest.Setup{Network: network, Address: address, Listen: lc}.Listener(t).Addr().String()
 			}
-			require.NoError(t, dialEach(16, 16, listen("rdma", conn.ListenConfig{}), "iwarp/software"))
+			// Both ends of the link are on this host, so shared memory would go around it.
+			require.NoError(t, dialEach(16, 16, listen("iwarp", conn.ListenConfig{}), "iwarp/software"))
 			require.NoError(t, dialEach(16, 16, listen("roce", conn.ListenConfig{}), "roce/software"))
 			if shape.LossPercent == 0 {
 				// Software RoCE needs one round trip fewer, but is still the second choice.
-				both := listen("rdma", conn.ListenConfig{SoftwareRoCE: true})
+				both := listen("rdma", conn.ListenConfig{Providers: conntest.WithoutSharedMemory()})
 				require.NoError(t, dialEach(1, 1, both, "iwarp/software"))
 			}
 		})

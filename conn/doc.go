@@ -5,7 +5,8 @@
 //
 //	c, err := conn.Dial("rdma", "storage:7471")
 //
-// The networks are "ib", "roce", "iwarp", and "rdma" for the best available.
+// The networks are "ib", "roce", "iwarp", "shm" for shared memory, and "rdma" for the
+// best available. A stream on "rdma" to its own host uses shared memory if it can.
 // A 4 or a 6 at the end of the name limits it to one version of IP, as in "tcp4".
 // If the host has an RDMA adapter, connections use it through the rdma-core
 // libraries. If it has none, this library speaks the same wire protocols in

@@ -13,7 +13,7 @@ import (
 
 // DialEndpoint connects an [Endpoint] to address. Networks, addresses, timers
 // and errors are as for [Dialer.DialContext]. If the peer's application refuses,
-// the [RejectError] has its private data.
+// the [RejectError] has its private data. Only the network "shm" gives shared memory.
 //
 // Providers and addresses are tried one at a time, because the peer would take each
 // attempt for a connection. Paths may offer alternatives, but must not ask for
@@ -69,7 +69,7 @@ func (o *endpointOpener) open(
 	o.reply, err = qp.Connect(ctx, params)
 	if err != nil {
 		e.Abort()
-		return nil, verbs.AtStage(StageConnect, verbs.ExplainBusy(err))
+		return nil, verbs.AtStage(StageConnect, verbs.ExplainOnlyLocal(verbs.ExplainBusy(err)))
 	}
 	return e, nil
 }

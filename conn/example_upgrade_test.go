@@ -9,8 +9,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/conn"
 )
 
-// A stream dialed to a Service's address moves to the adapters if it can. Here it cannot,
-// since UpgradeTo rules out whatever this host offers, so the first connection carries on.
+// A stream dialed to a Service's address moves to the adapters if it can. Here it does not:
+// on one host shared memory comes first, and UpgradeTo rules out whatever this host offers.
 func ExampleDialer_upgrade() {
 	ctx := context.Background()
 	lc := conn.ListenConfig{Upgrade: true}
@@ -27,6 +27,6 @@ func ExampleDialer_upgrade() {
 		log.Fatal(err)
 	}
 	defer c.Close()
-	fmt.Println("upgraded:", c.Info().Upgraded) // Info().Unapplied says why not
+	fmt.Println("upgraded:", c.Info().Upgraded)
 	// Output: upgraded: false
 }

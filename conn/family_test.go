@@ -64,7 +64,9 @@ func TestFamiliesDialAsTCPDoes(t *testing.T) {
 				return hostOrError(func() net.Addr { return c.RemoteAddr() }, err)
 			}
 			want := describe(net.Dial("tcp"+family, at(host, l)))
-			assert.Equal(t, want, describe(conn.Dial("rdma"+family, at(host, l))), "rdma%s %q", family, host)
+			for network := range networksToThisHost() {
+				assert.Equal(t, want, describe(conn.Dial(network+family, at(host, l))), "%s%s %q", network, family, host)
+			}
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"runtime"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -116,6 +117,15 @@ func over(p provider.Provider, address string) conntest.Setup {
 }
 
 func softwareIWARP() conntest.Setup { return over(iwarp.Software(iwarp.Config{}), "127.0.0.1:0") }
+
+// networksToThisHost returns the networks on which a stream reaches a listener on "rdma" over
+// loopback, each with the network that it gets.
+func networksToThisHost() map[string]string {
+	if runtime.GOOS != "linux" {
+		return map[string]string{"iwarp": "iwarp", "rdma": "iwarp"}
+	}
+	return map[string]string{"iwarp": "iwarp", "rdma": "shm", "shm": "shm"}
+}
 
 // handshake is enough time to connect between twoHosts, which takes two round trips.
 const handshake = 20 * time.Millisecond

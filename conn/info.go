@@ -13,8 +13,8 @@ import (
 
 // Info describes the path and settings of a connection, and why they were chosen.
 type Info struct {
-	// Network is "ib", "roce" or "iwarp", or "tcp" for a plain connection. Backend is
-	// the kind of implementation in use.
+	// Network is "ib", "roce", "iwarp" or "shm", or "tcp" for a plain connection. Backend
+	// is the kind of implementation in use.
 	Network string
 	Backend provider.Backend
 	// Path is the path in use.
@@ -31,9 +31,9 @@ type Info struct {
 	// better ones failed in a recent dial.
 	Remembered bool
 	// FellBack means that a dial got software, though this host has an adapter for
-	// the route. Others says why.
+	// the route. Others says why. Shared memory is no fallback.
 	FellBack bool
-	// Upgraded means that the stream began over TCP, and moved to Path before it was
+	// Upgraded means that the stream began over TCP, and moved to an adapter before it was
 	// returned. Its LocalAddr and RemoteAddr are those of the first connection.
 	Upgraded bool
 

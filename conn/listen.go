@@ -45,8 +45,8 @@ type ListenConfig struct {
 	// addresses that appear later. Its error fails Listen, or the later binding. As in
 	// [net.ListenConfig], network is "tcp4" or "tcp6", or for datagrams "udp4" or "udp6".
 	//
-	// For software iWARP and plain TCP, c is the listening socket. Adapters and software
-	// RoCE have none, and do not listen if Control calls a method of c: see [HasSocket].
+	// For software iWARP, shared memory and plain TCP, c is the listening socket. Adapters and
+	// software RoCE have none, and do not listen if Control calls a method of c: see [HasSocket].
 	// It is not called for the socket of a listener that [ListenConfig.Adopt] is given.
 	Control func(network, address string, c syscall.RawConn) error
 
@@ -99,7 +99,7 @@ type Advertise struct {
 	RefuseProbes bool
 }
 
-// Listen listens on address, on the named network: "ib", "roce", "iwarp", or
+// Listen listens on address, on the named network: "ib", "roce", "iwarp", "shm", or
 // "rdma" for all of them. A name that ends in 4 or 6, such as "rdma4", listens on IPv4
 // or IPv6 alone. Addresses are as for TCP in package net. The result is a [*Listener].
 func Listen(network, address string) (net.Listener, error) {
@@ -129,8 +129,8 @@ func (lc *ListenConfig) ListenStream(ctx context.Context, network, address strin
 // Adopt is like [ListenConfig.ListenStream], but takes its TCP connections from ln: a
 // socket that was inherited, one with options such as SO_REUSEPORT, or a wrapper that
 // reads the PROXY protocol. The other providers listen on ln's address and port where they
-// can, and their connections do not pass through ln. So wrap TLS and access control
-// around the result, and not around ln.
+// can, and their connections do not pass through ln. One on shared memory only begins
+// there. So wrap TLS and access control around the result, and not around ln.
 //
 // ln's address must be a [*net.TCPAddr]. Closing the result closes ln, and so does a
 // failure of Adopt. If ln's Accept fails with an error that is not temporary, so does

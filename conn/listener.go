@@ -89,7 +89,8 @@ func tcpListenerAs[T any](l *Listener) (T, error) {
 }
 
 // Bindings lists the providers and addresses that the listener serves now. It also
-// lists those that it cannot serve, with their Err set.
+// lists those that it cannot serve, with their Err set. Shared memory is reached by
+// way of iWARP's bindings, and is listed only if there are none.
 func (l *Listener) Bindings() []Attempt { return publicAttempts(l.streams.Bindings()) }
 
 // Close frees the port and drops the connections that have not been accepted.

@@ -95,8 +95,8 @@ func (pc *PacketConfig) tableConfig(network string, o verbs.Options, maxWindow i
 }
 
 // ListenPacket binds address for datagrams on the named network: "ib", "roce", or
-// "rdma" for both, with a 4 or a 6 at the end for one version of IP. iWARP has no
-// datagrams, so "iwarp" gives an error that matches [errors.ErrUnsupported].
+// "rdma" for both, with a 4 or a 6 at the end for one version of IP. "iwarp" and "shm"
+// have no datagrams, and give an error that matches [errors.ErrUnsupported].
 //
 // Ports are separate from those of [Listen], as UDP's are from TCP's. Under "rdma", a
 // host with no adapter needs [ListenConfig.SoftwareRoCE]. The result is a [*PacketConn].
@@ -156,11 +156,11 @@ func (lc *ListenConfig) listenPacketError(network string, addr netip.AddrPort, e
 	return opError("listen", network, nil, udpAddr(addr), err)
 }
 
-// checkDatagrams refuses the network "iwarp" by name, so that the error is the same
+// checkDatagrams refuses "iwarp" and "shm" by name, so that the error is the same
 // whichever providers and devices there are.
 func checkDatagrams(network string) error {
-	if base, _ := dial.SplitNetwork(network); base == "iwarp" {
-		return fmt.Errorf("%w; use ib, roce or rdma", datagram.ErrNoDatagrams)
+	if base, _ := dial.SplitNetwork(network); base == "iwarp" || base == "shm" {
+		return fmt.Errorf("%w; use ib, roce or rdma", datagram.NoDatagrams(base))
 	}
 	return nil
 }

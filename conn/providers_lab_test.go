@@ -167,6 +167,8 @@ func TestLabAddressesOfAHostWithDevices(t *testing.T) {
 	at := func(addr netip.Addr) string {
 		return netip.AddrPortFrom(addr, l.Addr().(*net.TCPAddr).AddrPort().Port()).String()
 	}
+	asFromElsewhere := patientDialer
+	asFromElsewhere.Providers = conntest.WithoutSharedMemory()
 	for addr, want := range map[netip.Addr]string{
 		netip.MustParseAddr("127.0.0.1"): "iwarp/software",
 		netip.IPv6Loopback():             "iwarp/software",
@@ -175,11 +177,13 @@ func TestLabAddressesOfAHostWithDevices(t *testing.T) {
 		guest.Addr6(lab.RXE1):            "roce/adapter",
 		guest.Addr(lab.SIW):              "iwarp/adapter",
 	} {
-		c, err := patientDialer.Dial("rdma", at(addr))
-		require.NoError(t, err)
-		require.Equal(t, want, providerName(c), "to %v, not %v", addr, c.(*conn.Conn).Info().Others)
-		require.NoError(t, c.Close())
-		conntest.RequireStream(t, conntest.Accept(t, l), nil)
+		for want, d := range map[string]conn.Dialer{want: asFromElsewhere, "shm/software": patientDialer} {
+			c, err := d.Dial("rdma", at(addr))
+			require.NoError(t, err)
+			require.Equal(t, want, providerName(c), "to %v, not %v", addr, c.(*conn.Conn).Info().Others)
+			require.NoError(t, c.Close())
+			conntest.RequireStream(t, conntest.Accept(t, l), nil)
+		}
 	}
 
 	strict := conn.Dialer{Backend: provider.Adapter}

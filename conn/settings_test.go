@@ -19,7 +19,7 @@ func TestBadArguments(t *testing.T) {
 		d                conn.Dialer
 		network, address string
 	}{
-		"unknown network tcp (want rdma, ib, roce or iwarp)": {network: "tcp", address: "127.0.0.1:9"},
+		"unknown network tcp (want rdma, ib, roce, iwarp or shm)": {network: "tcp", address: "127.0.0.1:9"},
 		"missing address":                       {network: "rdma"},
 		"missing port":                          {network: "rdma", address: "127.0.0.1"},
 		"invalid port":                          {network: "rdma", address: "127.0.0.1:65536"},

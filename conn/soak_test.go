@@ -24,7 +24,8 @@ func TestSoak(t *testing.T) {
 		t.Run(network, conntest.Soak{Cycles: *soakCycles, Setup: func() conntest.Setup {
 			return conntest.Setup{
 				Network: network, Address: conntest.Loopback().String() + ":0",
-				Listen: conn.ListenConfig{SoftwareRoCE: true}, Dialer: conn.Dialer{FallbackDelay: time.Microsecond},
+				Listen: conn.ListenConfig{SoftwareRoCE: true},
+				Dialer: conn.Dialer{Providers: conntest.WithoutSharedMemory(), FallbackDelay: time.Microsecond},
 			}
 		}}.Run)
 	}

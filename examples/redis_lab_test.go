@@ -30,7 +30,7 @@ func TestLabRedisClosesIdleConnections(t *testing.T) {
 		WaitFor("Ready to accept connections")
 	proxy := lab.Host.Start(t, "%s proxy --listen 127.0.0.1:0 --to-tcp 127.0.0.1:%d --debug-listen 127.0.0.1:0", rdmaconn, port)
 	page := proxy.WaitFor(`debug page at (\S+)`)[1]
-	client := lab.Host.Start(t, "%s -idle %d %s", program, idle, proxy.WaitFor(`listening on (\S+)`)[1])
+	client := lab.Host.Start(t, "%s -network iwarp -idle %d %s", program, idle, proxy.WaitFor(`listening on (\S+)`)[1])
 
 	visits := 0
 	visit := func() {

@@ -1,8 +1,9 @@
 // Package provider describes an interconnect as programs see it: its devices, and
 // the paths that lead through them to a peer. An interconnect is a kind of RDMA
-// network: InfiniBand, RoCE (RDMA over UDP) or iWARP (RDMA over TCP).
+// network: InfiniBand, RoCE (RDMA over UDP) or iWARP (RDMA over TCP). On one host,
+// shared memory takes its place.
 //
-// Packages ib, roce, iwarp and simfabric return the providers. Most programs need
+// Packages ib, roce, iwarp, shm and simfabric return the providers. Most programs need
 // none of them, since package conn uses the system's unless it is given others.
 //
 // This package holds only types, including the errors that all providers share. It
@@ -19,7 +20,7 @@ import (
 // A Provider is one interconnect together with one back end, such as RoCE in software.
 // Only this module implements it. Providers are comparable and safe for concurrent use.
 type Provider interface {
-	// Network returns "ib", "roce" or "iwarp", or "tcp" for a plain connection.
+	// Network returns "ib", "roce", "iwarp" or "shm", or "tcp" for a plain connection.
 	Network() string
 	// Backend says what implements the protocol.
 	Backend() Backend
@@ -36,7 +37,7 @@ type Backend string
 // The back ends.
 const (
 	Adapter   Backend = "adapter"   // an RDMA device in the kernel, used through rdma-core
-	Software  Backend = "software"  // this library, over ordinary sockets
+	Software  Backend = "software"  // this library, over ordinary sockets or shared memory
 	Simulated Backend = "simulated" // this library, over an in-process fabric
 	Kernel    Backend = "kernel"    // the system's TCP, on a connection that uses no RDMA
 )

@@ -174,7 +174,7 @@ func (b *benchCommand) measureAt(cmd *cobra.Command, args []string) error {
 // providers returns the system's providers with the flags applied.
 func (b *benchCommand) providers(withSoftwareRoCE bool) []provider.Provider {
 	var providers []provider.Provider
-	for _, p := range conn.SystemProviders() {
+	for _, p := range b.sharedDir.apply(conn.SystemProviders()) {
 		switch {
 		case p.Backend() != provider.Software, p.Network() == "shm":
 		case p.Network() == "iwarp":

@@ -72,7 +72,7 @@ func kindOf(info conn.Info) kindReport {
 	if info.Network == "tcp" {
 		var reasons []string
 		for _, other := range info.Others {
-			if !errors.Is(other.Err, conn.ErrNoDevice) {
+			if !errors.Is(other.Err, conn.ErrNoDevice) && other.Provider.Network() != "shm" {
 				reasons = append(reasons, other.String())
 			}
 		}

@@ -45,7 +45,8 @@ func newDevices(providers []provider.Provider) *cobra.Command {
 		Short: "List the ports that this host can use",
 		Long: `devices lists the ports that this host can use, in the order in which their
 providers are tried, and says why a provider has none. A software back end's
-ports are the network interfaces. MTU is the largest payload of one packet.`,
+ports are the network interfaces. MTU is the largest payload of one packet.
+Shared memory is listed last, but a stream to this host prefers it to the rest.`,
 		Example: `  rdmaconn devices
   rdmaconn devices --backend adapter --json`,
 		Args: cobra.NoArgs,

@@ -15,8 +15,9 @@ import (
 )
 
 type doctorCommand struct {
-	timeout time.Duration
-	json    bool
+	timeout   time.Duration
+	sharedDir sharedDir
+	json      bool
 }
 
 type doctorReport struct {
@@ -31,7 +32,8 @@ func newDoctor() *cobra.Command {
 		Long: `doctor opens each device, and on each of its interfaces it listens, makes a queue
 pair and registers memory. It checks the build, the libraries, the device nodes,
 the process's limits, addresses, MTUs, socket buffers, iwpmd and UDP port 4791.
-Given a listener's address, it also times a round trip through each provider.
+It opens a stream to itself over shared memory. Given a listener's address, it
+also times a round trip through each provider.
 
 It changes nothing, and the listener's application sees no connection. It exits
 with 1 if no adapter that is there can be used, or if nothing reaches the peer.
@@ -43,6 +45,7 @@ Run it as the user, and in the container, that will run your program.`,
 		RunE:              d.run,
 	}
 	cmd.Flags().DurationVar(&d.timeout, "timeout", 2*time.Second, "how long the peer may take to answer")
+	d.sharedDir.add(cmd)
 	cmd.Flags().BoolVar(&d.json, "json", false, "print the findings as JSON")
 	return cmd
 }
@@ -51,12 +54,13 @@ func (d *doctorCommand) run(cmd *cobra.Command, args []string) error {
 	if d.timeout < 10*time.Millisecond || d.timeout > time.Minute {
 		return usageError("--timeout is from 10ms to 1m")
 	}
-	findings := doctor.Look().Examine()
+	findings := append(doctor.Look().Examine(), doctor.SharedMemory(cmd.Context(), d.sharedDir.provider()))
+	providers := d.sharedDir.apply(conn.SystemProviders())
 	for _, address := range args {
 		if _, _, err := net.SplitHostPort(address); err != nil {
 			return usageError(err.Error() + "; give a listener's address, such as storage:7471")
 		}
-		findings = append(findings, doctor.Peer(cmd.Context(), conn.SystemProviders(), address, d.timeout)...)
+		findings = append(findings, doctor.Peer(cmd.Context(), providers, address, d.timeout)...)
 	}
 	err := cmd.Context().Err()
 	switch {

@@ -16,6 +16,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/base/spelling"
 	dialing "github.com/rdmaconn/rdmaconn/internal/dial"
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -85,6 +86,7 @@ type connFlags struct {
 	class            qos.Class
 	source           netip.Addr
 	softwareRoCE     bool
+	sharedDir        sharedDir
 	paths            requirementFlags
 	besideTCP        besideTCPFlags
 }
@@ -99,6 +101,7 @@ func (f *connFlags) addNetwork(cmd *cobra.Command) {
 	network.Value = networkChoice{network.Value.(choice)}
 	addChoice(cmd, &f.backend, "backend", "", "back end to insist on",
 		anyBackend, string(provider.Adapter), string(provider.Software))
+	f.sharedDir.add(cmd)
 	cmd.ValidArgsFunction = cobra.NoFileCompletions
 }
 
@@ -145,7 +148,20 @@ func (f *connFlags) filter() dialing.Filter {
 // among returns the providers that the flags admit.
 func (f *connFlags) among(providers []provider.Provider) []provider.Provider {
 	filter := f.filter()
-	return slices.DeleteFunc(slices.Clone(providers), func(p provider.Provider) bool { return !filter.Admits(p) })
+	return slices.DeleteFunc(f.sharedDir.apply(providers), func(p provider.Provider) bool { return !filter.Admits(p) })
+}
+
+// listenProviders returns the value of ListenConfig.Providers.
+func (f *connFlags) listenProviders() []provider.Provider {
+	if f.sharedDir == "" {
+		return nil
+	}
+	providers := f.sharedDir.apply(conn.SystemProviders())
+	if f.softwareRoCE || f.filter().Interconnect() != dialing.AnyNetwork {
+		return providers
+	}
+	// A listener uses all that it is given, and would deny software RoCE's port to other processes.
+	return slices.DeleteFunc(providers, func(p provider.Provider) bool { return p.(verbs.Provider).Traits().Exclusive })
 }
 
 func (f *connFlags) dialer() *conn.Dialer {
@@ -153,6 +169,7 @@ func (f *connFlags) dialer() *conn.Dialer {
 		FailureTimeout: f.failureTimeout,
 		Class:          f.class,
 		Backend:        f.required(),
+		Providers:      f.sharedDir.apply(conn.SystemProviders()),
 		Source:         f.source,
 		Paths:          f.paths.pathSource(),
 		PlainTCP:       f.besideTCP.plain,
@@ -166,6 +183,7 @@ func (f *connFlags) listenConfig() *conn.ListenConfig {
 		FailureTimeout: f.failureTimeout,
 		Class:          f.class,
 		Backend:        f.required(),
+		Providers:      f.listenProviders(),
 		SoftwareRoCE:   f.softwareRoCE,
 		Advertise:      f.paths.advertise,
 		PlainTCP:       f.besideTCP.plain,

@@ -48,7 +48,7 @@ func TestWrongCommandLines(t *testing.T) {
 
 func TestCompletion(t *testing.T) {
 	require.Contains(t, start(t, nil, "completion", "bash").exits(exitOK).stdout.String(), "__complete")
-	require.Contains(t, start(t, nil, "__complete", "cat", "--network", "").exits(exitOK).stdout.String(), "rdma\nib\nroce\niwarp\n")
+	require.Contains(t, start(t, nil, "__complete", "cat", "--network", "").exits(exitOK).stdout.String(), "rdma\nib\nroce\niwarp\nshm\n")
 }
 
 func TestVersion(t *testing.T) {

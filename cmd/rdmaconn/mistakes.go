@@ -60,6 +60,9 @@ func (f *connFlags) check(cmd *cobra.Command, providers []provider.Provider) err
 	if err := f.besideTCP.check(cmd); err != nil {
 		return err
 	}
+	if err := f.sharedDir.check(); err != nil {
+		return err
+	}
 	required := f.paths.need.Class
 	if f.class != qos.DefaultClass && required != qos.DefaultClass && f.class != required {
 		return usageError(fmt.Sprintf("--class %v contradicts the requirement class=%v: keep one", f.class, required))

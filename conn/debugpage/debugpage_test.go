@@ -130,6 +130,7 @@ func TestFilters(t *testing.T) {
 		"provider=adapter":         {2, 4},
 		"provider=iwarp/software":  {1},
 		"provider=iwarp/adapter":   nil,
+		"provider=shm":             nil,
 		"addr=10.96.0.1":           {2, 3},
 		"addr=::ffff:10.96.0.1":    {2, 3},
 		"addr=10.1.0.2":            {2, 4}, // an upgraded stream has this on its path
@@ -239,7 +240,7 @@ func FuzzTextStaysText(f *testing.F) {
 }
 
 func TestServesRealConnections(t *testing.T) {
-	l, err := conn.Listen("rdma", "127.0.0.1:0")
+	l, err := conn.Listen("iwarp", "127.0.0.1:0")
 	require.NoError(t, err)
 	server := &http.Server{Handler: Handler()}
 	go server.Serve(l) //nolint:errcheck // it ends with Close

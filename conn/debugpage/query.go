@@ -28,7 +28,7 @@ var (
 		conn.SocketOpen, conn.SocketWriteClosed, conn.SocketPeerClosed, conn.SocketClosing,
 		conn.SocketFailed, conn.SocketListening, conn.SocketDraining, conn.SocketStuck,
 	}
-	networks = []string{"ib", "roce", "iwarp", "tcp"}
+	networks = []string{"ib", "roce", "iwarp", "shm", "tcp"}
 	backends = []provider.Backend{provider.Adapter, provider.Software, provider.Simulated, provider.Kernel}
 )
 

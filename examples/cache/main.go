@@ -29,7 +29,7 @@ var errUsage = errors.New("usage: cache [flags] ADDRESS serve | put KEY VALUE | 
 
 func main() {
 	log.SetFlags(0)
-	network := flag.String("network", "rdma", "rdma, ib, roce or iwarp")
+	network := flag.String("network", "rdma", "rdma, ib, roce, iwarp or shm")
 	slots := flag.Int("slots", 1024, "number of 4 KiB slots that the server has")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)

@@ -32,7 +32,7 @@ func main() {
 	log.SetFlags(0)
 	var need qos.Requirements
 	listen := flag.String("listen", "", "serve on this `address`")
-	network := flag.String("network", "rdma", "rdma, ib, roce or iwarp")
+	network := flag.String("network", "rdma", "rdma, ib, roce, iwarp or shm")
 	flag.TextVar(&need, "require", need, "what the connection needs, such as survive=port")
 	flag.Parse()
 

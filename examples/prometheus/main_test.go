@@ -39,7 +39,7 @@ func TestExportsTraffic(t *testing.T) {
 	require.NoError(t, err)
 	defer l.Close()
 	go echo(l)
-	c, err := conn.Dial("rdma", l.Addr().String())
+	c, err := conn.Dial("iwarp", l.Addr().String())
 	require.NoError(t, err)
 	defer c.Close()
 	_, err = c.Write([]byte("hello"))

@@ -26,7 +26,7 @@ import (
 func main() {
 	log.SetFlags(0)
 	var d conn.Dialer
-	network := flag.String("network", "rdma", "rdma, ib, roce or iwarp")
+	network := flag.String("network", "rdma", "rdma, ib, roce, iwarp or shm")
 	idle := flag.Int("idle", 0, "`connections` to keep ready in the pool")
 	flag.BoolVar(&d.PlainTCP, "plain-tcp", false, "accept a server that has no proxy yet")
 	flag.Parse()

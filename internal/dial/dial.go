@@ -140,8 +140,8 @@ func openStream(ctx context.Context, cfg Config) (Conn, Outcome, error) {
 		}
 		return d.dialSingle(ctx)
 	})
-	if conn.Single != nil && isLocal(conn.Single.Info().Path.Provider) {
-		outcome.FellBack = false
+	if conn.isOnLocal() {
+		outcome.FellBack = false // it is software, but better than an adapter
 	}
 	if conn.Multi != nil {
 		outcome.Others = nil // the other candidates are in use too
@@ -154,10 +154,10 @@ func (d *dialer) dialSingle(ctx context.Context) (Conn, error) {
 	// The listener holds a racing stream back until it is committed, so that its
 	// application never accepts an attempt that lost.
 	racing := len(d.candidates) > 1 || d.asks != nil || d.claim != nil
-	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (localStream, error) {
-		return d.dialLocalStream(ctx, p, path, stream.Config{Options: o, MaxWindow: d.MaxWindow, Racing: racing})
+	open := func(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Options) (singleStream, error) {
+		return d.dialPreferringLocal(ctx, p, path, stream.Config{Options: o, MaxWindow: d.MaxWindow, Racing: racing})
 	}
-	s, err := race(ctx, d, open, localStream.Abort)
+	s, err := race(ctx, d, open, singleStream.Abort)
 	if err != nil {
 		return Conn{}, err
 	}

@@ -31,7 +31,7 @@
 //   - upgrade.go opens the first connection of an upgrade, and claim.go the second.
 //   - plain.go falls back to plain TCP, on the evidence that plainsearch.go finds and
 //     plainserver.go remembers.
-//   - local.go moves a stream to shared memory.
+//   - local.go puts a stream on shared memory.
 //   - errors.go ranks the failures, and describe.go words them.
 //   - labels.go finds the kinds of failure domain, and the interfaces in labels, that name nothing.
 //

@@ -40,7 +40,7 @@ func (a Attempt) String() string {
 func (a Attempt) WasMade() bool { return rankOf(a.Err) != rankNoDevice }
 
 // WasNeedless reports whether the dial ended before the attempt's turn came.
-func (a Attempt) WasNeedless() bool { return a.Err == errNotTried }
+func (a Attempt) WasNeedless() bool { return a.Err == errNotTried || a.Err == errLocalWithPlain }
 
 // An AttemptsError lists attempts that all failed. It is always returned unwrapped,
 // so that package conn can replace it with its public type of the same name.

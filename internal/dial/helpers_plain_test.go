@@ -172,7 +172,7 @@ func (q *fakeTCPQP) Connect(ctx context.Context, p verbs.Params) (reply verbs.Pa
 			return err
 		}
 		if q.tcp.backend == provider.Software {
-			q.options.PortOpen()
+			q.options.PortOpen(netip.AddrPort{})
 		}
 		if err := q.tcp.answer(ctx, kind, false); err != nil {
 			return err

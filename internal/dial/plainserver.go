@@ -282,6 +282,9 @@ func (d *plainDial) recheck(ctx context.Context, known *plainServerError) {
 	case errors.Is(err, verbs.ErrRejected), d.Upgrade && errors.Is(err, verbs.ErrOnlyPlain):
 		// The next dial finds out more. A listener that serves only plain TCP may offer an upgrade.
 		d.server.forget(known)
+	case errors.Is(err, verbs.ErrNoListener) && d.mayShareMemory(known.remote):
+		// The listener may serve shared memory and no iWARP, and this request did not ask for that.
+		d.server.forget(known)
 	}
 }
 

@@ -3,6 +3,7 @@ package dial
 import (
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -76,8 +77,10 @@ func (f Filter) Admits(p provider.Provider) bool {
 }
 
 // Apply returns the providers that f admits, in their given order. If one was not
-// made by a provider package, foreign is its index. Otherwise foreign is -1. A local provider
-// is among them only if nothing else is, since it cannot serve all that the others do.
+// made by a provider package, foreign is its index. Otherwise foreign is -1.
+//
+// A local provider reaches no other host and has no datagrams, so it is left out if f admits
+// any other. Of several, only the first counts.
 func (f Filter) Apply(given []provider.Provider) (admitted []verbs.Provider, foreign int) {
 	admitted = make([]verbs.Provider, 0, len(given))
 	for i, g := range given {
@@ -85,11 +88,32 @@ func (f Filter) Apply(given []provider.Provider) (admitted []verbs.Provider, for
 		if !ok {
 			return nil, i
 		}
-		if f.Admits(p) && !(isLocal(p) && f.admitsOthers(given)) {
+		if f.Admits(p) && !isLocal(p) {
 			admitted = append(admitted, p)
 		}
 	}
+	if local := f.firstLocal(given); local != nil && len(admitted) == 0 {
+		admitted = append(admitted, local)
+	}
 	return admitted, -1
+}
+
+// Local returns the local provider that f admits but Apply leaves out, or nil.
+func (f Filter) Local(given []provider.Provider) verbs.LocalProvider {
+	isOther := func(p provider.Provider) bool { return p != nil && !isLocal(p) && f.Admits(p) }
+	if !slices.ContainsFunc(given, isOther) {
+		return nil
+	}
+	return f.firstLocal(given)
+}
+
+func (f Filter) firstLocal(given []provider.Provider) verbs.LocalProvider {
+	for _, p := range given {
+		if local, ok := p.(verbs.LocalProvider); ok && f.Admits(p) {
+			return local
+		}
+	}
+	return nil
 }
 
 // Select validates and applies f for a dialer or a listener. It returns at least

@@ -260,6 +260,8 @@ func (d *dialer) losingIsEvidence(a *attempt, winner *candidate) bool {
 	switch {
 	case s.isFailing():
 		return true
+	case isLocal(a.provider) && s.contact == portOpen:
+		return true // the TCP port may be another program's, beside a listener on an adapter
 	case s.contact != noContact || s.phase == queued:
 		return false
 	case d.needsEvidence(&a.candidate, winner):

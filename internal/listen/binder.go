@@ -13,7 +13,6 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
 	"github.com/rdmaconn/rdmaconn/internal/dial"
-	"github.com/rdmaconn/rdmaconn/internal/protocol/plain"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -414,7 +413,7 @@ func (b *Binder[S]) serveSocket(ctx context.Context, bd *binding[S]) {
 func (b *Binder[S]) attempt(bd *binding[S]) dial.Attempt {
 	addr := netip.AddrPortFrom(bd.addr, b.addr.Port())
 	if b.tcp.excludes(bd.provider) {
-		return dial.Attempt{Provider: plain.Provider{}, Addr: addr, Err: bd.err}
+		return dial.Attempt{Provider: b.tcp.servesInstead, Addr: addr, Err: bd.err}
 	}
 	return dial.Attempt{Provider: bd.provider, Addr: addr, Err: bd.err}
 }

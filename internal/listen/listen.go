@@ -111,6 +111,7 @@ type Handler func(ctx context.Context, p verbs.Provider, req verbs.Request)
 // Requests binds cfg.Addr, and passes each connection request to handle. Probes
 // are answered here, so they take no place in a backlog and reach no application.
 func Requests(cfg Config, handle Handler) (*Binder[verbs.Listener], error) {
+	cfg.Providers = cfg.withLocalPort()
 	b := newBinder[verbs.Listener](cfg)
 	b.tcp = cfg.TCP
 	server := &requestServer{handle: handle, config: &cfg}
@@ -160,25 +161,38 @@ func (s *requestServer) serve(ctx context.Context, p verbs.Provider, l verbs.Lis
 			s.config.checkAdopted(ctx, p, err)
 			return err
 		}
-		if await := s.offerLocal(req); await != nil {
-			_, remote := req.Addrs()
-			workers.Go(func() { s.serveClaim(workCtx, await, remote) })
-			continue
-		}
-		hello, isProbe := probe.Recognize(req.Params().PrivateData)
+		await, why := s.config.offerLocal(req)
 		switch {
-		case !isProbe:
-			s.handle(ctx, p, req)
-		case s.config.TCP.excludes(p):
-			refuse(req, stream.ErrExcluded)
-		case s.probes == nil:
-			refuse(req, nil)
+		case await != nil:
+			_, remote := req.Addrs()
+			workers.Go(func() {
+				if claim := s.config.awaitClaim(workCtx, await, remote); claim != nil {
+					s.dispatch(workCtx, s.config.Local, claim, &workers)
+				}
+			})
+		case verbs.OnlyAsksForOffer(req):
+			s.config.refuseOffer(p, req, why)
 		default:
-			waiting := s.config.waiting(workCtx, p, req, verbs.HandshakeBegan(req))
-			serveProbe := s.probes.Admit(waiting, hello, s.config.streamConfig(), s.config.Advertise.describer(p, req))
-			if serveProbe != nil {
-				workers.Go(func() { serveProbe(workCtx) })
-			}
+			s.dispatch(workCtx, p, req, &workers)
+		}
+	}
+}
+
+// dispatch passes req to the handler, unless it is a probe. One of workers serves a probe.
+func (s *requestServer) dispatch(ctx context.Context, p verbs.Provider, req verbs.Request, workers *sync.WaitGroup) {
+	hello, isProbe := probe.Recognize(req.Params().PrivateData)
+	switch {
+	case !isProbe:
+		s.handle(ctx, p, req)
+	case s.config.TCP.excludes(p):
+		refuse(req, stream.ErrExcluded)
+	case s.probes == nil:
+		refuse(req, nil)
+	default:
+		waiting := s.config.waiting(ctx, p, req, verbs.HandshakeBegan(req))
+		serveProbe := s.probes.Admit(waiting, hello, s.config.streamConfig(), s.config.Advertise.describer(p, req))
+		if serveProbe != nil {
+			workers.Go(func() { serveProbe(ctx) })
 		}
 	}
 }

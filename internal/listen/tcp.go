@@ -29,6 +29,9 @@ type TCPPort struct {
 	provider verbs.Provider
 	// excluded means that provider is there only for the port, and is to serve no RDMA.
 	excluded bool
+	// servesInstead is what an excluded provider's bindings are listed as: shared memory if
+	// the port leads to that, and otherwise plain TCP.
+	servesInstead provider.Provider
 	// required means that there is no listening without the port.
 	required bool
 }
@@ -59,6 +62,10 @@ func (cfg *Config) UseTCPPort(port TCPPort, spare []provider.Provider) error {
 			cfg.Local, cfg.Providers = local, nil // it would want the port for itself
 		}
 		cfg.Providers = append(slices.Clip(cfg.Providers), port.provider)
+		port.servesInstead = plain.Provider{}
+		if cfg.Local != nil {
+			port.servesInstead = cfg.Local
+		}
 	}
 	if port.Adopted != nil && cfg.Addr.Addr() == netip.IPv4Unspecified() {
 		cfg.Family = verbs.IPv4 // a socket of both families has the address ::
@@ -80,8 +87,11 @@ func (t *TCPPort) excludes(p verbs.Provider) bool { return t.excluded && p == t.
 
 // exclusion returns the reason for refusing a stream whose provider is excluded.
 func (cfg *Config) exclusion() error {
-	if cfg.PlainTCP {
-		return verbs.ErrOnlyPlain
+	switch {
+	case cfg.PlainTCP:
+		return verbs.ErrOnlyPlain // even beside shared memory, since it lets the dialer fall back
+	case cfg.Local != nil:
+		return verbs.ErrOnlyLocal
 	}
 	return stream.ErrExcluded
 }
@@ -123,7 +133,8 @@ func (cfg *Config) checkAdopted(ctx context.Context, p verbs.Provider, err error
 
 // withPlain adds the binding of plain TCP to bindings, if it is served and is not there.
 func (cfg *Config) withPlain(bindings []dial.Attempt) []dial.Attempt {
-	i := slices.IndexFunc(bindings, func(b dial.Attempt) bool { return b.Provider == cfg.TCP.provider })
+	isTCPPort := func(b dial.Attempt) bool { return b.Provider == cfg.TCP.provider || b.Provider == cfg.Local }
+	i := slices.IndexFunc(bindings, isTCPPort)
 	if !cfg.PlainTCP || i < 0 {
 		return bindings
 	}

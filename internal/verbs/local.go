@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -34,6 +35,15 @@ type LocalProvider interface {
 	Offer(req Request) (await AwaitClaim, err error)
 }
 
+// AskTag begins the text that LocalProvider.Ask returns.
+const AskTag = "rdmaconn-shm "
+
+// OnlyAsksForOffer reports whether req comes from a LocalProvider's Connect, and so is of no
+// use to its dialer unless it gets an offer.
+func OnlyAsksForOffer(req Request) bool {
+	return bytes.HasPrefix(req.Params().PrivateData, []byte(AskTag))
+}
+
 // An AwaitClaim waits for the request that claims an offer, and closes the offer. That
 // request has the addresses of the one that asked.
 type AwaitClaim func(context.Context) (Request, error)
@@ -52,6 +62,18 @@ var ErrNotLocal = fmt.Errorf("%w: shared memory reaches only this network namesp
 var ErrNoOffer = errors.New("the listener did not offer shared memory: it is another program or an earlier " +
 	"release, its settings or its sandbox rule that out, or the way to it is not direct")
 
+// ErrOnlyLocal is why a listener on the network "shm" refuses any other request.
+var ErrOnlyLocal = errors.New("the listener serves only shared memory, to direct dials from its own host")
+
 // OnlyLocalData is the private data with which a LocalProvider's own listener rejects a request
 // that it cannot make an offer to. A stream's dialer reads it as the refusal with code 10.
 const OnlyLocalData = "RDMC\x01\x0ardmaconn: shared memory only"
+
+// ExplainOnlyLocal makes err match ErrNoListener if it is a rejection with OnlyLocalData,
+// which the peer's application did not send.
+func ExplainOnlyLocal(err error) error {
+	if reject, ok := errors.AsType[*RejectError](err); !ok || string(reject.Data) != OnlyLocalData {
+		return err
+	}
+	return ExplainRefusal(&RejectError{Reason: RejectNoListener}, ErrOnlyLocal.Error()+` on the network "shm"`)
+}

@@ -77,7 +77,7 @@ func (s echoServer) backendAt(host string) provider.Backend {
 
 // dial returns a connection that has echoed some data. The caller aborts it.
 func (s echoServer) dial(backend provider.Backend, host string) (*conn.Conn, error) {
-	d := conn.Dialer{Backend: backend}
+	d := conn.Dialer{Backend: backend, Providers: conntest.WithoutSharedMemory()}
 	c, err := d.Dial(s.network, s.at(host).String())
 	if err != nil {
 		return nil, err

@@ -23,7 +23,7 @@ import (
 const (
 	// askTag begins the text with which a dialer asks. The rest is the newest version that it
 	// speaks, the address that it dialed, and the ID of its directory.
-	askTag = "rdmaconn-shm "
+	askTag = verbs.AskTag
 	// offerTag begins the private data of a rejection that makes an offer.
 	offerTag = "rdmaconn-shm:"
 	// flagInDir means that the offer's socket is in the directory, and is not abstract.

@@ -3,8 +3,9 @@
 //
 // host.go gathers facts about this host, with trial.go, which uses each device, and
 // system_linux.go. access.go, port.go, process.go, routing.go and software.go turn the facts
-// into findings. peer.go probes a listener, with one goroutine for each provider. shortage.go
-// has the remedies for a lack of resources, in any check. The package has no locks.
+// into findings. sharedmemory.go tries shared memory. peer.go probes a listener, with one
+// goroutine for each provider. shortage.go has the remedies for a lack of resources, in any
+// check. The package has no locks.
 package doctor
 
 import (

@@ -40,7 +40,7 @@ func Peer(ctx context.Context, providers []provider.Provider, address string, ti
 }
 
 // reach reports on the best of p's paths. It says nothing of a provider with no device,
-// since Examine has reported that.
+// since Examine has reported that, nor of shared memory if the peer is on another host.
 func reach(ctx context.Context, p provider.Provider, paths []provider.Path, err error, limit time.Duration) []Finding {
 	c := check{"peer", verbs.Name(p)}
 	if err == nil {
@@ -58,7 +58,7 @@ func reach(ctx context.Context, p provider.Provider, paths []provider.Path, err 
 			return []Finding{c.ok("%v answers; its round trip is unknown, since it took no probe", path.Remote)}
 		}
 	}
-	if _, listErr := p.Devices(); errors.Is(listErr, conn.ErrNoDevice) {
+	if _, listErr := p.Devices(); errors.Is(listErr, conn.ErrNoDevice) || errors.Is(err, verbs.ErrNotLocal) {
 		return nil
 	}
 	// An adapter that cannot reach the peer is worse than none: its speed is lost, and each
@@ -97,7 +97,7 @@ func peerRemedy(p provider.Provider, err error) string {
 			"with UDP port 4791 open both ways and no NAT between"
 	case p.Network() == "iwarp" && p.Backend() == provider.Adapter:
 		return "check the route, and that firewalls pass that TCP port and, if iwpmd runs, UDP port 3935"
-	case p.Network() == "iwarp":
+	case p.Network() == "iwarp", p.Network() == "shm":
 		return "check the route, and that firewalls pass that TCP port"
 	}
 	return "check that both ports are active, and in one subnet and partition"

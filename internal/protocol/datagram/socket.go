@@ -46,14 +46,19 @@ type Socket struct {
 	lastPortless *Addr
 }
 
-// ErrNoDatagrams is the error of a provider that has no datagrams. It matches
+// NoDatagrams returns the error for a network that has no datagrams. It matches
 // errors.ErrUnsupported. It also matches verbs.ErrNoDevice, so that the errors of
 // other providers are reported in preference to it.
-var ErrNoDatagrams error = noDatagramsError{}
+func NoDatagrams(network string) error { return noDatagramsError{network} }
 
-type noDatagramsError struct{}
+type noDatagramsError struct{ network string }
 
-func (noDatagramsError) Error() string { return "iWARP has no datagrams" }
+func (e noDatagramsError) Error() string {
+	if e.network == "shm" {
+		return "shared memory has no datagrams"
+	}
+	return "iWARP has no datagrams"
+}
 
 func (noDatagramsError) Is(target error) bool {
 	return target == errors.ErrUnsupported || target == verbs.ErrNoDevice
@@ -99,7 +104,7 @@ func (t *Table) Bind(p verbs.Provider, addr netip.AddrPort) (*Socket, error) {
 func (s *Socket) openQP(addr netip.AddrPort) error {
 	p, ok := s.provider.(verbs.DatagramProvider)
 	if !ok {
-		return ErrNoDatagrams
+		return NoDatagrams(s.provider.Network())
 	}
 	// The table repeats SIDR requests itself, so that it can back off. A long response
 	// timeout keeps the back end from repeating them too.
@@ -107,7 +112,7 @@ func (s *Socket) openQP(addr netip.AddrPort) error {
 	options.Timers.CM.ResponseTimeout = min(options.Timeout(), time.Hour)
 	qp, err := p.ListenDatagram(addr, verbs.DatagramConfig{Options: options, Answer: s.answerRequest})
 	if errors.Is(err, errors.ErrUnsupported) && !errors.Is(err, verbs.ErrNoDevice) {
-		return ErrNoDatagrams
+		return NoDatagrams(s.provider.Network())
 	}
 	if err != nil {
 		return verbs.AtStage(verbs.StageBind, err)

@@ -25,9 +25,6 @@ var ErrToken = errors.New("it has no open offer of an upgrade with this token")
 // plain clients or for upgrades.
 var ErrExcluded = errors.New("the listener's network, Backend or Providers leave out software iWARP")
 
-// ErrOnlyLocal is why a listener on the network "shm" refuses any other stream.
-var ErrOnlyLocal = errors.New("the listener serves only shared memory, to direct dials from its own host")
-
 // refusalTag begins the private data with which an rdmaconn listener rejects a
 // request. The version of the extensions and a reason code follow it.
 const refusalTag = "RDMC"
@@ -43,7 +40,7 @@ var refusalReasons = [...]error{
 	7:  ErrToken,
 	8:  ErrExcluded,
 	9:  verbs.ErrOnlyPlain,
-	10: ErrOnlyLocal,
+	10: verbs.ErrOnlyLocal,
 }
 
 // Refusal returns the private data that tells a dialer why it was rejected.
@@ -84,7 +81,7 @@ func withRefusalReason(err error) error {
 		return err
 	case ErrBacklog:
 		return verbs.ExplainRefusal(errors.Join(err, why), why.Error())
-	case ErrDraining, ErrExcluded, ErrOnlyLocal:
+	case ErrDraining, ErrExcluded, verbs.ErrOnlyLocal:
 		// This is a closed port to the caller, and so the dial goes on to other addresses.
 		closed := &verbs.RejectError{Reason: verbs.RejectNoListener}
 		return verbs.ExplainRefusal(verbs.AtStage(verbs.StageConnect, closed), why.Error())

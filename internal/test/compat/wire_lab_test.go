@@ -14,7 +14,7 @@ import (
 func TestLabStreams(t *testing.T) {
 	playOnLoopback(t, bothNetworks, "stream-close", "stream-abort", "stream-class", "stream-race",
 		"stream-refusals", "stream-bulk", "stream-small-writes", "stream-idle")
-	playOnLoopback(t, []string{"iwarp"}, "iwarp-options")
+	playOnLoopback(t, []string{"iwarp"}, "iwarp-options", "stream-defaults")
 }
 
 // A release knows neither setting, and has to get the stream that it gets without them. The scenarios
@@ -37,6 +37,7 @@ func TestLabPlainTCPAndUpgrade(t *testing.T) {
 		play("PlainTCP,Upgrade", bothNetworks, scenario)
 	}
 	play("PlainTCP,Upgrade", []string{"iwarp"}, "iwarp-options")
+	play("PlainTCP,Upgrade", []string{"iwarp"}, "stream-defaults")
 }
 
 func TestLabMultipath(t *testing.T) {

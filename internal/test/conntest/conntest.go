@@ -16,6 +16,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/conn"
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
+	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 // waitLimit bounds every wait. It is generous, for emulated machines.
@@ -77,6 +78,12 @@ func (s Setup) Pair(tb testing.TB) (client, server *conn.Conn) {
 	tb.Helper()
 	l := s.Listener(tb)
 	return s.Dial(tb, l), Accept(tb, l)
+}
+
+// WithoutSharedMemory returns the system's other providers. A dialer on "rdma" that has them
+// reaches its own host as it would another.
+func WithoutSharedMemory() []provider.Provider {
+	return slices.DeleteFunc(conn.SystemProviders(), func(p provider.Provider) bool { return p.Network() == "shm" })
 }
 
 // Loopback returns an address of this host that is unlikely to be another test's.

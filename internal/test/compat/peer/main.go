@@ -27,6 +27,7 @@ var scenarios = map[string]func(*end){
 	"stream-class":         streamClass,
 	"stream-race":          streamRace,
 	"stream-refusals":      streamRefusals,
+	"stream-defaults":      streamDefaults,
 	"stream-idle":          streamIdle,
 	"iwarp-options":        iwarpOptions,
 	"multipath-close":      multipathClose,

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -171,6 +172,29 @@ func streamRace(e *end) {
 	}
 	e.exchange(c, 100*kib)
 	e.closeInOrder(c)
+}
+
+// streamDefaults has the system's providers at both ends. The working tree's dialer then asks
+// for shared memory, and its listener would offer that. A release must take no notice.
+func streamDefaults(e *end) {
+	d, lc := e.settings()
+	d.Providers, lc.Providers = nil, nil
+	failures := make(chan conn.Attempt, 1)
+	lc.Trace = &conn.Trace{AttemptFailed: func(a conn.Attempt) { offer(failures, a) }}
+	d.FallbackDelay = failureTimeout
+	l := e.listen(lc)
+	c := e.connect(d, l)
+	equal("the network", c.Info().Network, "iwarp")
+	equal("the number of failed requests", len(failures), 0)
+	e.other.meet("counted")
+	if e.dials && !e.released {
+		isReason := func(a conn.Attempt) bool { return strings.Contains(a.String(), "did not offer shared memory") }
+		require(slices.ContainsFunc(c.Info().Others, isReason), "%v does not explain shared memory", c.Info().Others)
+		_, err := d.Dial("shm", e.address.String())
+		failsWith("a dial that insists on shared memory", err, conn.ErrNoListener)
+	}
+	e.closeInOrder(c)
+	checkAbort(e, func() *conn.Conn { return e.connect(d, l) })
 }
 
 // The codes in a listener's rejection, from docs/wire.md.
