@@ -29,7 +29,7 @@
 //
 // # Goroutines
 //
-// An open queue pair has none. While its ring is larger than one block, a timer gives back
+// An open queue pair has none. While its ring is larger than one page, a timer gives back
 // the memory that is not in use. A listener has one goroutine that takes requests, and one
 // for each open offer. An offer has one for each process that connects to it.
 //

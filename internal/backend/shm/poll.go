@@ -106,6 +106,7 @@ func (q *qp) work(cs []verbs.Completion) int {
 		return 0
 	}
 	n, err := q.receive(cs)
+	q.tellHandled()
 	if err == nil && !q.hasRoomAgain() {
 		return n
 	}

@@ -21,6 +21,8 @@ type receiver struct {
 	// written counts the bytes of the Write that is arriving.
 	written   int
 	placement *verbs.Placement
+	// handled counts the records that have been carried out, and told is what the peer knows of that.
+	handled, told uint64
 	// hungUp means that the peer's end of the socket has closed.
 	hungUp bool
 }
@@ -56,8 +58,20 @@ func (q *qp) receive(cs []verbs.Completion) (n int, err error) {
 		if completed {
 			n++
 		}
+		if err == nil {
+			r.handled++
+		}
 	}
 	return n, err
+}
+
+// tellHandled lets the peer's next flush complete without asking.
+func (q *qp) tellHandled() {
+	if r := &q.rx; r.told != r.handled {
+		r.told = r.handled
+		orderForRaceDetector()
+		q.own.handled.Store(r.handled)
+	}
 }
 
 // outrunsReader reports whether a Write would overflow the buffer of a reader that has some

@@ -50,7 +50,9 @@ func (m segment) block(s side, i int) *[blockSize]byte {
 type control struct {
 	// released counts the blocks of the peer's ring that this end has finished reading.
 	released atomic.Uint64
-	_        [2*lineSize - 8]byte // processors fetch lines in pairs
+	// handled counts the peer's records, other than jumps, that this end has carried out.
+	handled atomic.Uint64
+	_       [2*lineSize - 16]byte // processors fetch lines in pairs
 
 	// The peer reads these fields all the time, and they seldom change while both ends are busy.
 

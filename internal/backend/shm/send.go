@@ -61,9 +61,9 @@ type outcome struct {
 	id       uint64
 	op       verbs.Op
 	signaled bool
+	// needsAnswer means that it waits for a response.
+	needsAnswer bool
 }
-
-func (o *outcome) needsAnswer() bool { return o.op == verbs.OpRead || o.op == verbs.OpFlush }
 
 // PostSend implements verbs.QP.
 func (q *qp) PostSend(wrs []verbs.SendWR) error {
@@ -76,6 +76,7 @@ func (q *qp) PostSend(wrs []verbs.SendWR) error {
 	case !q.isOpen.Load():
 		return errNotOpen
 	}
+	before := t.ring.records
 	for i := range wrs {
 		wr := &wrs[i]
 		err := q.enqueue(wr)
@@ -90,7 +91,9 @@ func (q *qp) PostSend(wrs []verbs.SendWR) error {
 			t.copyLastRequest()
 		}
 	}
-	q.finishSending()
+	if t.ring.records != before {
+		q.finishSending()
+	}
 	if t.hasCompletions.Load() || t.blockedAt.Load() != 0 {
 		q.waiter.wake()
 	}
@@ -100,9 +103,15 @@ func (q *qp) PostSend(wrs []verbs.SendWR) error {
 // enqueue adds wr to the requests. The caller holds tx.mu, as for all the methods below.
 func (q *qp) enqueue(wr *verbs.SendWR) error {
 	t := &q.tx
+	result := outcome{id: wr.ID, op: wr.Op, signaled: wr.Flags&verbs.Signaled != 0}
+	if wr.Op == verbs.OpFlush && t.requests.Len() == 0 && t.ring.allHandled() {
+		// Asking would wake both ends, after every pause in a stream's writing.
+		t.written.Push(result)
+		t.noteCompletions()
+		return nil
+	}
 	r := t.requests.Extend()
-	*r = workRequest{}
-	r.outcome = outcome{id: wr.ID, op: wr.Op, signaled: wr.Flags&verbs.Signaled != 0}
+	*r = workRequest{outcome: result}
 	r.addr, r.key, r.imm = wr.RemoteAddr, wr.RemoteKey, wr.Imm
 	switch wr.Op {
 	case verbs.OpSend, verbs.OpSendImm:
@@ -113,7 +122,7 @@ func (q *qp) enqueue(wr *verbs.SendWR) error {
 		if wr.Op == verbs.OpRead && q.info.InitiatorDepth == 0 {
 			return errNoReads
 		}
-		r.kind, r.left = kindRead, verbs.Len(wr.Segments)
+		r.kind, r.left, r.needsAnswer = kindRead, verbs.Len(wr.Segments), true
 		q.mu.Lock()
 		q.sinks.Push(0, wr.Segments)
 		q.mu.Unlock()
@@ -192,7 +201,7 @@ func (t *sender) writeRequest() bool {
 	if !t.publish(&r.header, len(data)) && r.kind != kindRead {
 		return true
 	}
-	if r.signaled || r.needsAnswer() {
+	if r.signaled || r.needsAnswer {
 		t.written.Push(r.outcome)
 		t.noteCompletions()
 	}
@@ -242,7 +251,7 @@ func (q *qp) finishSending() {
 	if q.peer.asleep.Load() != 0 && q.peer.asleep.Swap(0) != 0 {
 		q.sock.ring()
 	}
-	if t := &q.tx; t.ring.grown && t.trimmer == nil {
+	if t := &q.tx; t.ring.grown() && t.trimmer == nil {
 		t.trimmer = time.AfterFunc(trimInterval, q.trim)
 	}
 }
@@ -255,11 +264,15 @@ func (q *qp) trim() {
 	if q.failed.Load() {
 		return
 	}
+	block := t.ring.index
 	t.ring.trim()
 	t.requests.Shrink()
 	t.pieces.Shrink()
 	t.responses.Shrink()
-	if t.ring.grown {
+	if t.ring.index != block {
+		q.finishSending()
+	}
+	if t.ring.grown() {
 		t.trimmer.Reset(trimInterval)
 	} else {
 		t.trimmer = nil
@@ -277,12 +290,12 @@ func (t *sender) noteCompletions() {
 }
 
 func (t *sender) oldestIsFinished() bool {
-	return t.written.Len() > 0 && (t.answers > 0 || !t.written.At(0).needsAnswer())
+	return t.written.Len() > 0 && (t.answers > 0 || !t.written.At(0).needsAnswer)
 }
 
 func (t *sender) popFinished() outcome {
 	o := t.written.Pop()
-	if o.needsAnswer() {
+	if o.needsAnswer {
 		t.answers--
 	}
 	return o

@@ -10,6 +10,8 @@ import (
 // minPiece is the least data for which a long message starts a record at the end of a block.
 const minPiece = 4 * lineSize
 
+var pageSize = os.Getpagesize()
+
 // A blockState says what a writer has done with a block.
 type blockState uint8
 
@@ -34,8 +36,10 @@ type writer struct {
 	filled ring.Queue[uint8]
 	// released counts the blocks that have left filled.
 	released uint64
-	// grown means that a second block takes memory.
-	grown bool
+	// records counts those published, other than jumps, and recordsAtTrim is the count at the last trim.
+	records, recordsAtTrim uint64
+	// otherBlocks means that a block other than the current one takes memory.
+	otherBlocks bool
 }
 
 func (w *writer) init(memory segment, s side) {
@@ -60,7 +64,18 @@ func (w *writer) publish(h *header) {
 	w.offset += recordSize(h.size)
 	headerAt(w.block, w.offset).first = 0 // old data would be taken for the next record
 	record.publish(h)
+	w.records++
 }
+
+// allHandled reports whether the peer says that it has carried out every record.
+func (w *writer) allHandled() bool {
+	handled := w.memory.control(w.side.peer()).handled.Load()
+	orderForRaceDetector()
+	return handled == w.records
+}
+
+// grown reports whether the ring takes more than one page of memory.
+func (w *writer) grown() bool { return w.otherBlocks || w.offset >= pageSize }
 
 // jump moves on to another block, and reports whether one was free.
 func (w *writer) jump() bool {
@@ -73,7 +88,7 @@ func (w *writer) jump() bool {
 	w.filled.Push(uint8(w.index))
 	w.states[next] = inUse
 	w.index, w.block, w.offset = next, w.memory.block(w.side, next), 0
-	w.grown = true
+	w.otherBlocks = true
 	headerAt(w.block, 0).first = 0
 	record.publish(&header{kind: kindJump, imm: uint32(next)})
 	return true
@@ -91,8 +106,10 @@ func (w *writer) reclaim() {
 // trim gives back the memory of the blocks that have been free since its last call.
 func (w *writer) trim() {
 	w.reclaim()
+	idle := w.records == w.recordsAtTrim
+	w.recordsAtTrim = w.records
 	w.filled.Shrink()
-	w.grown = false
+	w.otherBlocks = false
 	for i := 0; i < blockCount; i++ {
 		first := i
 		for ; i < blockCount && w.states[i] <= stale; i++ {
@@ -102,19 +119,22 @@ func (w *writer) trim() {
 			w.discard(first, i-1)
 		}
 		if i < blockCount && i != w.index {
-			w.grown = true
+			w.otherBlocks = true
 			if w.states[i] == free {
 				w.states[i] = stale
 			}
 		}
 	}
+	if idle && !w.otherBlocks && w.grown() {
+		w.jump() // the pages of a block can be freed only once the peer has left it
+	}
 }
 
 // discard frees the whole pages of the blocks from first to last.
 func (w *writer) discard(first, last int) {
-	a, b, page := blockOffset(w.side, first), blockOffset(w.side, last), os.Getpagesize()
-	start := (min(a, b) + page - 1) &^ (page - 1)
-	end := (max(a, b) + blockSize) &^ (page - 1)
+	a, b := blockOffset(w.side, first), blockOffset(w.side, last)
+	start := (min(a, b) + pageSize - 1) &^ (pageSize - 1)
+	end := (max(a, b) + blockSize) &^ (pageSize - 1)
 	if start < end {
 		discardPages(w.memory[start:end])
 	}

@@ -18,6 +18,9 @@ func (c *Conn) Commit() error {
 		c.out.controls.add(controlCommit)
 		c.flushControlMayUnlock()
 	}
+	if c.closing.peerClosed() {
+		return nil // it has accepted the stream, and is done with it already
+	}
 	return c.err
 }
 
