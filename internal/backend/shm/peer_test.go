@@ -172,8 +172,11 @@ func TestAnIdleRingGivesItsMemoryBack(t *testing.T) {
 	require.Equal(t, 100+len(toSend), peer.drain())
 
 	trimNow(q) // the timer takes the second turn
-	require.Eventually(t, func() bool { return !timerRuns() }, waitLimit, 10*time.Millisecond)
-	require.LessOrEqual(t, inUse(), 2*max(blockSize, os.Getpagesize())+os.Getpagesize())
+	require.Eventually(t, func() bool {
+		peer.drain() // it has to follow the jump out of the last block
+		return !timerRuns()
+	}, waitLimit, 10*time.Millisecond)
+	require.LessOrEqual(t, inUse(), 3*os.Getpagesize())
 	write(toSend)
 	require.Equal(t, len(toSend), peer.drain())
 }

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"context"
+	"io"
 	"testing"
 	"time"
 
@@ -17,6 +18,20 @@ func TestCommit(t *testing.T) {
 		require.Empty(t, committed)
 		require.NoError(t, client.Commit())
 		require.NoError(t, <-committed)
+	})
+}
+
+func TestCommitSucceedsThoughThePeerHasAnsweredAndClosed(t *testing.T) {
+	onModels(t, func(t *testing.T, a, b *modelQP) {
+		client, server := openPair(t, a, b, extensionVersion, Config{})
+		_, err := server.Write([]byte("bye"))
+		require.NoError(t, err)
+		require.NoError(t, server.Close())
+		time.Sleep(time.Hour)
+		require.NoError(t, client.Commit())
+		got, err := io.ReadAll(client)
+		require.NoError(t, err)
+		require.Equal(t, "bye", string(got))
 	})
 }
 
