@@ -253,7 +253,8 @@ func TestAStreamThatIsNotOnSharedMemorySaysWhy(t *testing.T) {
 			require.NoError(t, err)
 			s := s
 			s.Dialer.Paths = pathsel.Use(paths...)
-			if info := requireOn(t, want, s, l); want == "shm" {
+			info := requireOn(t, want, s, l)
+			if want == "shm" {
 				require.Empty(t, info.Others)
 			} else {
 				require.ErrorContains(t, whyNotShared(t, info), "Paths is set")

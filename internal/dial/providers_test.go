@@ -54,7 +54,7 @@ func TestFilterRefusesAnUnknownNetwork(t *testing.T) {
 	assert.Equal(t, net.UnknownNetworkError("udp"), filter.Validate())
 
 	_, err := filter.Select(mixedProviders())
-	assert.EqualError(t, err, "unknown network udp (want rdma, ib, roce or iwarp)")
+	assert.EqualError(t, err, "unknown network udp (want rdma, ib, roce, iwarp or shm)")
 	_, ok := errors.AsType[net.UnknownNetworkError](err)
 	assert.True(t, ok)
 }

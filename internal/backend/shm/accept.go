@@ -54,7 +54,8 @@ func (p Provider) readRequest(ctx context.Context, o *offer, sock *socket) (*req
 	case fd < 0:
 		r.mapErr = errNoDescriptor
 	default:
-		if r.mapErr = checkSegment(fd); r.mapErr == nil {
+		r.mapErr = checkSegment(fd)
+		if r.mapErr == nil {
 			r.memory, r.mapErr = mapSegment(fd)
 		}
 	}

@@ -89,7 +89,7 @@ type callerCount struct {
 func (c *callerCount) add() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.n == maxCallers || c.n > 0 && !countOffer() {
+	if c.n == maxCallers || (c.n > 0 && !countOffer()) {
 		return false
 	}
 	c.n++
