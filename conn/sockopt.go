@@ -129,10 +129,10 @@ func (o *socketOptions) unapplied(info *Info) (notes []string) {
 	case probeAfter > 0 && o.keepAliveOff:
 		note("KeepAlive", "only a negative Timers.Keepalive turns probes off")
 	case o.probeAfter > 0 && probeAfter > o.probeAfter:
-		note("KeepAlive's period", "the peer is probed after %v; set Timers.Keepalive", probeAfter)
+		note("KeepAlive", "the peer is probed after %v; set Timers.Keepalive", probeAfter)
 	}
 	if o.keepAliveOn && o.giveUpAfter > 0 && info.FailureTimeout > o.giveUpAfter {
-		note("SetKeepAliveConfig", "a silent peer is lost after %v; set FailureTimeout", info.FailureTimeout)
+		note("KeepAlive", "a silent peer is lost after %v; set FailureTimeout", info.FailureTimeout)
 	}
 	if o.readBuffer {
 		note("SetReadBuffer", "the window follows the traffic; set MaxWindow to limit it")

@@ -24,15 +24,17 @@ func TestSocketOptionsThatAStreamDoesNotMeetAreListed(t *testing.T) {
 		require.Empty(t, unapplied(), "the defaults are stricter than package net's")
 
 		require.NoError(t, client.SetKeepAlivePeriod(time.Second))
-		require.Equal(t, []string{"SetKeepAlivePeriod"}, unapplied())
+		require.Equal(t, []string{"KeepAlive"}, unapplied())
+		require.Contains(t, client.Info().Unapplied[0], "set Timers.Keepalive")
 		require.NoError(t, client.SetKeepAliveConfig(net.KeepAliveConfig{
 			Enable: true, Idle: 8 * time.Second, Interval: time.Second, Count: 1,
 		}))
-		require.Equal(t, []string{"SetKeepAliveConfig"}, unapplied())
+		require.Equal(t, []string{"KeepAlive"}, unapplied())
+		require.Contains(t, client.Info().Unapplied[0], "FailureTimeout")
 		require.NoError(t, client.SetKeepAlive(false))
 		require.NoError(t, client.SetReadBuffer(1<<20))
 		require.NoError(t, client.SetWriteBuffer(1<<20))
-		require.Equal(t, []string{"SetKeepAlive", "SetReadBuffer", "SetWriteBuffer"}, unapplied())
+		require.Equal(t, []string{"KeepAlive", "SetReadBuffer", "SetWriteBuffer"}, unapplied())
 
 		require.NoError(t, unprobed.SetKeepAlive(false))
 		require.Empty(t, unprobed.Info().Unapplied)

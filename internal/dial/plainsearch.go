@@ -80,7 +80,7 @@ func (d *dialer) watchForPlain(a *attempt, try func() error) error {
 	cancel()
 	switch {
 	case errors.Is(err, verbs.ErrOtherProtocol), errors.Is(err, verbs.ErrOnlyPlain):
-		s.server.foundPlain(a.remote, err)
+		s.server.foundPlain(&plainServerError{remote: a.remote, why: err})
 	case errors.Is(err, verbs.ErrHungUp):
 		a.hangUps++
 		if s.checkPort(a.ctx, a.remote, 0) == nil && a.hangUps <= maxHangUps {
@@ -97,6 +97,7 @@ var errNoTimeForEvidence = fmt.Errorf("%w an MPA Request before the dial's deadl
 func (s *search) guessPlain(a *attempt) {
 	if a.status().contact == portOpen && !s.server.knownToSpeakRDMA() {
 		s.cancel(&plainServerError{remote: a.remote, why: errNoTimeForEvidence, guessed: true})
+		_ = s.checkPort(context.WithoutCancel(a.ctx), a.remote, checkInterval) // later dials need not guess
 	}
 }
 
@@ -132,7 +133,7 @@ func (s *search) checkPort(ctx context.Context, remote netip.AddrPort, maxAge ti
 		case err == nil:
 			s.server.answeredCheck()
 		case errors.Is(err, verbs.ErrOtherProtocol), errors.Is(err, verbs.ErrHungUp), errors.Is(err, verbs.ErrSilent):
-			s.server.foundPlain(remote, err)
+			s.server.foundPlain(&plainServerError{remote: remote, why: err, checked: true})
 		}
 		return struct{}{}, err
 	})

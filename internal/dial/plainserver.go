@@ -72,6 +72,8 @@ type plainServerError struct {
 	why    error
 	// fellBack means that this host has an adapter with a route to the server.
 	fellBack atomic.Bool
+	// checked means that the evidence came from a port check, since a Request brought none.
+	checked bool
 	// guessed means that the caller's time ran out before there was evidence. It holds for
 	// one dial, and is not remembered.
 	guessed bool
@@ -83,7 +85,7 @@ func (e *plainServerError) Is(target error) bool { return target == verbs.ErrPla
 func (e *plainServerError) Error() string {
 	why := causeOf(e.why, false).text
 	if errors.Is(e.why, verbs.ErrHungUp) {
-		why = verbs.ErrHungUp.Error() // the other causes that its text suggests have been ruled out
+		why = "it closed the connection without an MPA Reply" // the error's own text suggests other causes too
 	}
 	return "the server at " + e.remote.String() + " is plain: " + why
 }
@@ -171,10 +173,10 @@ func (s *server) removeSearch(search *search) {
 	delete(s.searches, search)
 }
 
-// foundPlain records the evidence that remote has a plain server, and ends the searches.
+// foundPlain records the evidence that the server is plain, and ends the searches.
 // A server that has spoken RDMA may be paused, so its silence counts only once it has lasted.
-func (s *server) foundPlain(remote netip.AddrPort, why error) {
-	silent := errors.Is(why, verbs.ErrSilent)
+func (s *server) foundPlain(found *plainServerError) {
+	silent := errors.Is(found.why, verbs.ErrSilent)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if silent && s.speaksRDMA {
@@ -183,7 +185,7 @@ func (s *server) foundPlain(remote netip.AddrPort, why error) {
 			return
 		}
 	}
-	s.plain = &plainServerError{remote: remote, why: why}
+	s.plain = found
 	s.speaksRDMA = false
 	s.recheckInterval = max(s.recheckInterval, firstRecheck)
 	s.nextRecheck = time.Now().Add(s.recheckInterval)
@@ -292,7 +294,7 @@ func (d *plainDial) recheck(ctx context.Context, known *plainServerError) {
 // a server that leaves Requests unanswered: if that serves one client at a time, a Request
 // would keep out the others for much longer than a check does.
 func (d *plainDial) recheckPort(ctx context.Context, known *plainServerError) bool {
-	if errors.Is(known.why, verbs.ErrOtherProtocol) || errors.Is(known.why, verbs.ErrOnlyPlain) {
+	if !known.checked || errors.Is(known.why, verbs.ErrSilent) {
 		return false
 	}
 	ctx, cancel := context.WithTimeout(ctx, d.Options.Timeout())
