@@ -33,8 +33,13 @@ func TestLabPlainTCPAndUpgrade(t *testing.T) {
 	for _, enabled := range []string{"PlainTCP", "Upgrade"} {
 		play(enabled, []string{"iwarp"}, "stream-abort")
 	}
-	for _, scenario := range []string{"stream-abort", "stream-race", "stream-refusals", "multipath-abort"} {
+	for _, scenario := range []string{"stream-race", "multipath-abort"} {
 		play("PlainTCP,Upgrade", bothNetworks, scenario)
+	}
+	// These have only their network's provider, and Upgrade needs software iWARP.
+	for _, scenario := range []string{"stream-abort", "stream-refusals"} {
+		play("PlainTCP,Upgrade", []string{"iwarp"}, scenario)
+		play("PlainTCP", []string{"roce"}, scenario)
 	}
 	play("PlainTCP,Upgrade", []string{"iwarp"}, "iwarp-options")
 	play("PlainTCP,Upgrade", []string{"iwarp"}, "stream-defaults")
