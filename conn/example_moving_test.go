@@ -32,7 +32,7 @@ func Example_movingFromTCP() {
 		}),
 	}
 	defer server.Close()
-	go server.Serve(l)
+	go func() { _ = server.Serve(l) }() // it fails once the server is closed
 
 	d := conn.Dialer{PlainTCP: true}
 	transport := &http.Transport{DialContext: d.DialContext} // was net.Dialer's DialContext

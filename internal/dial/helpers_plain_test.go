@@ -242,7 +242,7 @@ type plainResult struct {
 
 func (r *plainRig) dial(ctx context.Context) plainResult {
 	start := time.Now()
-	c, outcome, err := dial.Stream(ctx, r.fabricDial.Config)
+	c, outcome, err := dial.Stream(ctx, r.Config)
 	if c.Single != nil {
 		use(r.t, c)
 	}

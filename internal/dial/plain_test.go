@@ -102,7 +102,7 @@ func TestAnUpgradedServerIsNoticedInAMinute(t *testing.T) {
 }
 
 func TestOneRequestThatWasTakenForPlainCostsASecond(t *testing.T) {
-	withServer(t, likeHTTP, func(t *testing.T, r *plainRig) {
+	withServer(t, likeHTTP, func(_ *testing.T, r *plainRig) {
 		r.requirePlain()
 		r.serve(listener)
 		time.Sleep(time.Second)
@@ -120,7 +120,7 @@ func (r *plainRig) closeUnanswered(c plainResult) {
 }
 
 func TestAListenerThatServesNoPlainClientsFailsOneStream(t *testing.T) {
-	withServer(t, likeHTTP, func(t *testing.T, r *plainRig) {
+	withServer(t, likeHTTP, func(_ *testing.T, r *plainRig) {
 		r.requirePlain()
 		r.serve(listener)
 		r.closeUnanswered(r.requirePlain())
@@ -183,7 +183,7 @@ func TestASlowListenerGetsNoPlainStream(t *testing.T) {
 
 func TestAPausedListener(t *testing.T) {
 	t.Run("that is known is waited for", func(t *testing.T) {
-		withServer(t, listener, func(t *testing.T, r *plainRig) {
+		withServer(t, listener, func(_ *testing.T, r *plainRig) {
 			r.requireRDMA()
 			r.serve(paused)
 			time.AfterFunc(9*time.Second, func() { close(r.resumed) })
@@ -191,13 +191,13 @@ func TestAPausedListener(t *testing.T) {
 		})
 	})
 	t.Run("is waited for a fifth of the timeout", func(t *testing.T) {
-		withServer(t, paused, func(t *testing.T, r *plainRig) {
+		withServer(t, paused, func(_ *testing.T, r *plainRig) {
 			time.AfterFunc(2*time.Second, func() { close(r.resumed) })
 			r.requireRDMA()
 		})
 	})
 	t.Run("that was taken for plain is noticed when it resumes", func(t *testing.T) {
-		withServer(t, paused, func(t *testing.T, r *plainRig) {
+		withServer(t, paused, func(_ *testing.T, r *plainRig) {
 			r.requirePlain()
 			time.Sleep(5 * time.Second)
 			close(r.resumed)
@@ -271,7 +271,7 @@ func TestAServerThatLeavesRequestsUnansweredIsRecheckedWithoutOne(t *testing.T) 
 }
 
 func TestAListenerThatClosesOneRequestIsTriedAgain(t *testing.T) {
-	withServer(t, listener, func(t *testing.T, r *plainRig) {
+	withServer(t, listener, func(_ *testing.T, r *plainRig) {
 		r.serve(likeTLS, listener, listener)
 		r.requireRDMA()
 	})
@@ -383,7 +383,7 @@ func TestAdaptersAndAPlainServer(t *testing.T) {
 func TestSettingsThatRuleOutPlainTCP(t *testing.T) {
 	for why, set := range map[string]func(*plainRig){
 		"Paths is set": func(r *plainRig) {
-			answerWith(&r.fabricDial.Config, planOf(provider.Path{Provider: r.fakeTCP, Remote: peer}))
+			answerWith(&r.Config, planOf(provider.Path{Provider: r.fakeTCP, Remote: peer}))
 		},
 		"the network, Backend or Providers rules out software iWARP": func(r *plainRig) {
 			r.Providers = append(r.Providers, newFake(fails(errNoListener)))

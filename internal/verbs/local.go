@@ -55,8 +55,8 @@ type RelayedRequest interface {
 }
 
 // ErrNotLocal is the ErrNoDevice of a LocalProvider for an address of another host.
-var ErrNotLocal = fmt.Errorf("%w: shared memory reaches only this network namespace, or a peer that shares shm.Config.Dir",
-	ErrNoDevice)
+var ErrNotLocal = fmt.Errorf(
+	"%w: shared memory reaches only this network namespace, or a peer that shares shm.Config.Dir", ErrNoDevice)
 
 // ErrNoOffer is why a LocalProvider is not used when the listener has made no offer.
 var ErrNoOffer = errors.New("the listener did not offer shared memory: it is another program or an earlier " +

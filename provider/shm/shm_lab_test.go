@@ -188,7 +188,7 @@ func TestLabASandboxGetsIWARP(t *testing.T) {
 		{"", "unix", "iwarp; .*socket: " + syscall.EAFNOSUPPORT.Error()},
 		{"unix", "", "iwarp; .*its sandbox"},
 		{"madvise", "", "iwarp; .+"}, // the listener cannot map the memory
-		{"memfd_create", "", "shm"}, // only the dialer makes memory
+		{"memfd_create", "", "shm"},  // only the dialer makes memory
 	} {
 		addr := loopback(t)
 		startServer(t, lab.Host, "a", addr, lab.Env("DENY", c.server))

@@ -146,7 +146,7 @@ func (r *request) accept(q *qp, p verbs.Params) error {
 	p.InitiatorDepth = min(clampDepth(p.InitiatorDepth), r.params.ResponderDepth)
 	p.ResponderDepth = min(clampDepth(p.ResponderDepth), r.params.InitiatorDepth)
 	if err := r.answer(messageAccept, p); err != nil {
-		return fmt.Errorf("%w before it was accepted: %v", verbs.ErrDisconnected, err) //nolint:errorlint // one kind is enough
+		return fmt.Errorf("%w before it was accepted: %s", verbs.ErrDisconnected, err.Error())
 	}
 	return q.open(r.sock, r.memory, listener, r.provider.info(r.offer.listener, r.offer.dialer, p))
 }

@@ -142,8 +142,10 @@ func (p Provider) Offer(req verbs.Request) (verbs.AwaitClaim, error) {
 // or proxy on the way. The dialer checks the rest.
 func isDirect(req verbs.Request, dialed string) bool {
 	local, remote := req.Addrs()
-	relayed, ok := req.(verbs.RelayedRequest)
-	return !(ok && relayed.Relayed()) && withoutZone(local).String() == dialed && netinfo.IsOwn(remote.Addr())
+	if relayed, ok := req.(verbs.RelayedRequest); ok && relayed.Relayed() {
+		return false
+	}
+	return withoutZone(local).String() == dialed && netinfo.IsOwn(remote.Addr())
 }
 
 // offerData returns what follows offerTag in a rejection, and reports whether that is there.

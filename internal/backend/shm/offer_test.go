@@ -176,7 +176,7 @@ func FuzzOffer(f *testing.F) {
 		if err == nil {
 			require.Regexp(t, `^(@|/dir/)rdmaconn-[0-9a-f]{32}$`, p.socketName(o))
 			require.Equal(t, []netip.AddrPort{dialerAddr, listenerAddr}, []netip.AddrPort{o.dialer, o.listener})
-		} else if err != errNotDirect { //nolint:errorlint // it is bare
+		} else if err != errNotDirect {
 			require.ErrorIs(t, err, verbs.ErrProtocol)
 		}
 	})

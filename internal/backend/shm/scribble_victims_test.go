@@ -250,7 +250,7 @@ func (v *streamVictim) waitForEnd() {
 	for err == nil {
 		err = v.read(regionSize)
 	}
-	if err != io.EOF { //nolint:errorlint // it has to be bare
+	if err != io.EOF {
 		assertPeersFault(v.t, err)
 	}
 }

@@ -43,7 +43,7 @@ func (s *socket) retry(ctx context.Context, try func() error) (err error) {
 	stop := context.AfterFunc(ctx, s.wake)
 	woken := s.await(func(uintptr) bool {
 		err = try()
-		return err != syscall.EAGAIN //nolint:errorlint // system calls return it bare
+		return err != syscall.EAGAIN
 	})
 	if !stop() && woken {
 		return ctx.Err()

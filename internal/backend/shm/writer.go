@@ -112,7 +112,8 @@ func (w *writer) trim() {
 	w.otherBlocks = false
 	for i := 0; i < blockCount; i++ {
 		first := i
-		for ; i < blockCount && w.states[i] <= stale; i++ {
+		for i < blockCount && w.states[i] <= stale {
+			i++
 		}
 		if slices.Contains(w.states[first:i], stale) {
 			clear(w.states[first:i])
