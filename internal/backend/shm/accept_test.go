@@ -113,8 +113,8 @@ func TestADialerThatDoesNotWaitForItsAnswerEndsTheOffer(t *testing.T) {
 	}
 }
 
-// FuzzHandshake gives one message to a listener, and to a dialer.
-func FuzzHandshake(f *testing.F) {
+// FuzzClaimOfAnOffer gives one message to a listener, and to a dialer.
+func FuzzClaimOfAnOffer(f *testing.F) {
 	o := &offer{token: secret{1}, proof: secret{2}}
 	for kind := range messageReject + 2 {
 		for _, s := range []secret{o.token, o.proof} {

@@ -25,7 +25,7 @@
 //     a ring, and reader.go takes them from one.
 //   - send.go holds the send queue, and receive.go carries out the peer's requests.
 //   - poll.go implements Poll and Wait, and close.go ends a connection.
-//   - sys_*.go make the system calls. race.go and norace.go serve the race detector.
+//   - sys_*.go and bell_linux.go make the system calls. race.go and norace.go serve the race detector.
 //
 // # Goroutines
 //

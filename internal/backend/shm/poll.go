@@ -14,6 +14,10 @@ const (
 	// roomToWake is how many more blocks must be free before a sender is woken, so that it
 	// does not wake for each.
 	roomToWake = blockCount / 4
+	// parksPerDiscard is how often the bells are taken from the socket. Each wakes Go's poller even
+	// if earlier ones are unread, and reading one wakes the peer's poller for nothing. A park asks for
+	// at most two.
+	parksPerDiscard = 8
 )
 
 // A waiter is the state of the goroutine that calls Poll and Wait.
@@ -27,8 +31,9 @@ type waiter struct {
 
 	adaptive spin.Adaptive
 	invites  bool // what the peer has been told
-	// hangUpCheckedAt is when the socket was last read.
+	// hangUpCheckedAt is when the socket was last checked.
 	hangUpCheckedAt time.Time
+	parks           int
 
 	// These methods of qp are bound once, so that waiting allocates nothing.
 	hasWork     func() bool
@@ -168,7 +173,9 @@ func (q *qp) spin() bool {
 	}
 	q.invitePeer()
 	defer q.invitePeer()
-	return w.adaptive.Spin(w.hasWork)
+	q.rx.caughtUp = w.adaptive.Spin(w.hasWork)
+	q.rx.ring.prefetch()
+	return q.rx.caughtUp
 }
 
 // invitePeer tells the peer whether this end is trying out spinning.
@@ -200,7 +207,7 @@ func (q *qp) busyPoll() bool {
 	return false
 }
 
-// checkHangUp reads the socket, unless that was done a moment ago, and returns rx.hungUp.
+// checkHangUp checks the socket, unless that was done a moment ago, and returns rx.hungUp.
 // The caller holds rx.mu.
 func (q *qp) checkHangUp() bool {
 	if now := time.Now(); now.Sub(q.waiter.hangUpCheckedAt) >= hangUpInterval {
@@ -227,6 +234,10 @@ func (q *qp) prepareWait(uintptr) bool {
 	defer q.rx.mu.Unlock()
 	if q.hasWork() {
 		return true
+	}
+	q.waiter.parks++
+	if q.waiter.parks%parksPerDiscard == 0 {
+		q.sock.discardBells()
 	}
 	q.rx.hungUp = q.sock.hungUp()
 	// The flags are set before the last check, so that no wake-up is missed.

@@ -18,6 +18,9 @@ func (r *reader) init(memory segment, peer side) {
 // hasRecord reports whether peek would find anything.
 func (r *reader) hasRecord() bool { return headerAt(r.block, r.offset).isPublished() }
 
+// prefetch begins to fetch the second line of the next record, while its header is being handled.
+func (r *reader) prefetch() { headerAt(r.block, min(r.offset+lineSize, recordsEnd)).isPublished() }
+
 // peek copies the header of the next record to h, and reports whether there is one.
 func (r *reader) peek(h *header) bool { return headerAt(r.block, r.offset).load(h) }
 

@@ -23,6 +23,8 @@ type receiver struct {
 	placement *verbs.Placement
 	// handled counts the records that have been carried out, and told is what the peer knows of that.
 	handled, told uint64
+	// caughtUp means that the next record has only just arrived.
+	caughtUp bool
 	// hungUp means that the peer's end of the socket has closed.
 	hungUp bool
 }
@@ -41,6 +43,10 @@ func (q *qp) receive(cs []verbs.Completion) (n int, err error) {
 	r := &q.rx
 	// The end is noted first, since the records before it may arrive at any moment.
 	code, hungUp := endCode(q.peer.ended.Load()), r.hungUp
+	if r.caughtUp {
+		// Looking for a second message would cost a cache miss, which can wait until this one is answered.
+		r.caughtUp, cs = false, cs[:min(len(cs), 1)]
+	}
 	var h header
 	for i := 0; i < maxRecordsPerPoll && n < len(cs) && err == nil; i++ {
 		if !r.ring.peek(&h) {

@@ -205,21 +205,3 @@ func receivedFDs(rights []byte) []int {
 	fds, _ := unix.ParseUnixRights(&messages[0]) // another kind of message has none
 	return fds
 }
-
-var bell = []byte{1}
-
-// ring wakes the peer. If that fails, the peer has gone, or has yet to read an earlier bell.
-func (s *socket) ring() { _ = unix.Send(s.fd, bell, unix.MSG_NOSIGNAL) }
-
-// hungUp discards the bells that have arrived, and reports whether the peer's end has closed.
-func (s *socket) hungUp() bool {
-	const maxBells = 1024
-	var b [1]byte
-	for range maxBells {
-		n, err := unix.Read(s.fd, b[:])
-		if n <= 0 && !errors.Is(err, unix.EINTR) {
-			return !errors.Is(err, unix.EAGAIN)
-		}
-	}
-	return true // no honest peer rings so often
-}

@@ -63,6 +63,6 @@ func TestAnOpenConnectionTakesNoDescriptors(t *testing.T) {
 		if _, unknown := unix.GetsockoptInt(from.sock.fd, unix.SOL_SOCKET, unix.SO_PASSRIGHTS); unknown == nil {
 			require.ErrorIs(t, err, unix.EPERM)
 		}
-		require.False(t, ends[1-i].sock.hungUp()) // an older kernel drops it here
+		ends[1-i].sock.discardBells() // an older kernel drops it here
 	}
 }

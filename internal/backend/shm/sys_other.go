@@ -34,3 +34,4 @@ func (*socket) send([]byte, int) error                       { return errUnsuppo
 func (*socket) receive(context.Context) ([]byte, int, error) { return nil, -1, errUnsupported }
 func (*socket) ring()                                        {}
 func (*socket) hungUp() bool                                 { return true }
+func (*socket) discardBells()                                {}

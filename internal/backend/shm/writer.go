@@ -22,6 +22,8 @@ const (
 	inUse
 )
 
+func takesMemory(s blockState) bool { return s != untouched }
+
 // A writer adds records to one ring.
 type writer struct {
 	memory segment
@@ -30,6 +32,8 @@ type writer struct {
 	index  int
 	block  *[blockSize]byte
 	offset int
+	// cleared is where the lines end that are known to hold no header.
+	cleared int
 
 	states [blockCount]blockState
 	// filled lists the earlier blocks that the peer has yet to release, oldest first.
@@ -62,9 +66,21 @@ func (w *writer) reserve(size int) (data []byte, ok bool) {
 func (w *writer) publish(h *header) {
 	record := headerAt(w.block, w.offset)
 	w.offset += recordSize(h.size)
-	headerAt(w.block, w.offset).first = 0 // old data would be taken for the next record
+	w.clearThrough(w.offset)
 	record.publish(h)
 	w.records++
+	if h.size <= maxShortData {
+		// The next record may be as short. Taking its lines from the peer's cache now saves time then.
+		w.clearThrough(min(w.offset+2*lineSize, recordsEnd))
+	}
+}
+
+// clearThrough makes sure that no line from w.offset to last has old data that would be taken
+// for a record.
+func (w *writer) clearThrough(last int) {
+	for w.cleared = max(w.cleared, w.offset); w.cleared <= last; w.cleared += lineSize {
+		headerAt(w.block, w.cleared).first = 0
+	}
 }
 
 // allHandled reports whether the peer says that it has carried out every record.
@@ -75,7 +91,7 @@ func (w *writer) allHandled() bool {
 }
 
 // grown reports whether the ring takes more than one page of memory.
-func (w *writer) grown() bool { return w.otherBlocks || w.offset >= pageSize }
+func (w *writer) grown() bool { return w.otherBlocks || w.cleared > pageSize }
 
 // jump moves on to another block, and reports whether one was free.
 func (w *writer) jump() bool {
@@ -89,7 +105,8 @@ func (w *writer) jump() bool {
 	w.states[next] = inUse
 	w.index, w.block, w.offset = next, w.memory.block(w.side, next), 0
 	w.otherBlocks = true
-	headerAt(w.block, 0).first = 0
+	w.cleared = 0
+	w.clearThrough(0)
 	record.publish(&header{kind: kindJump, imm: uint32(next)})
 	return true
 }
@@ -103,19 +120,24 @@ func (w *writer) reclaim() {
 	}
 }
 
-// trim gives back the memory of the blocks that have been free since its last call.
+// trim gives back the memory of the blocks that have been free since its last call, or of all the
+// free ones if nothing has been written since then.
 func (w *writer) trim() {
 	w.reclaim()
 	idle := w.records == w.recordsAtTrim
 	w.recordsAtTrim = w.records
+	unwanted := stale
+	if idle {
+		unwanted = free
+	}
 	w.filled.Shrink()
 	w.otherBlocks = false
 	for i := 0; i < blockCount; i++ {
 		first := i
-		for i < blockCount && w.states[i] <= stale {
+		for i < blockCount && w.states[i] <= unwanted {
 			i++
 		}
-		if slices.Contains(w.states[first:i], stale) {
+		if slices.ContainsFunc(w.states[first:i], takesMemory) {
 			clear(w.states[first:i])
 			w.discard(first, i-1)
 		}
