@@ -85,7 +85,7 @@ func (o *endpointOpener) localError(p verbs.Provider, err error) error {
 	case tooLong && o.requested:
 		// A better provider carried the data, so its error is the one to report.
 		return fmt.Errorf("%w can carry this: %s", ErrNoDevice, err.Error())
-	case tooLong && p.Network() != "iwarp":
+	case tooLong && (p.Network() == "ib" || p.Network() == "roce"):
 		err = fmt.Errorf(`%w; the network "iwarp" carries more`, err)
 	}
 	return dial.Final(err)

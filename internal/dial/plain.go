@@ -181,7 +181,7 @@ func suggestPlainTCP(err error) error {
 	for i, a := range attempts {
 		silence, _ := errors.AsType[unansweredError](a.Err)
 		matches := func(sign error) bool { return errors.Is(a.Err, sign) }
-		if silence.contact == portOpen || slices.ContainsFunc(signs, matches) {
+		if !isLocal(a.Provider) && (silence.contact == portOpen || slices.ContainsFunc(signs, matches)) {
 			attempts[i].Err = fmt.Errorf("%w (for a plain TCP server, set Dialer.PlainTCP)", a.Err)
 		}
 	}

@@ -60,7 +60,8 @@ var ErrNotLocal = fmt.Errorf(
 
 // ErrNoOffer is why a LocalProvider is not used when the listener has made no offer.
 var ErrNoOffer = errors.New("the listener did not offer shared memory: it is another program or an earlier " +
-	"release, its settings or its sandbox rule that out, or the way to it is not direct")
+	"release, its settings or its sandbox rule that out, or the way to it is not direct and it cannot use " +
+	"the same shm.Config.Dir")
 
 // ErrOnlyLocal is why a listener on the network "shm" refuses any other request.
 var ErrOnlyLocal = errors.New("the listener serves only shared memory, to direct dials from its own host")

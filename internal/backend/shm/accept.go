@@ -52,7 +52,7 @@ func (p Provider) readRequest(ctx context.Context, o *offer, sock *socket) (*req
 	case m.kind != messageRequest:
 		r.mapErr = violation("a handshake of kind %d in place of a request", m.kind)
 	case fd < 0:
-		r.mapErr = errNoDescriptor
+		return nil, errNoDescriptor // a rejection would be taken for the application's
 	default:
 		r.mapErr = checkSegment(fd)
 		if r.mapErr == nil {

@@ -3,7 +3,6 @@
 package shm
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -90,10 +89,9 @@ func TestARequestHasOneDescriptor(t *testing.T) {
 		requireDropped(t, sock)
 	}
 	sendRequest(t, m.call(t), m.token)
-	r, err := m.outcome()
-	require.NoError(t, err)
-	_, err = r.NewQP(verbs.QPConfig{})
-	require.Equal(t, errNoDescriptor, errors.Unwrap(err))
+	_, err := m.outcome()
+	require.ErrorIs(t, err, errNoDescriptor)
+	require.True(t, verbs.Retryable(explainBrokenOffer(unix.ECONNRESET)), "the dialer has to try again")
 }
 
 func TestADialerThatDoesNotWaitForItsAnswerEndsTheOffer(t *testing.T) {

@@ -166,14 +166,15 @@ func readAnswer(ctx context.Context, sock *socket, proof secret) (verbs.Params, 
 }
 
 // explainBrokenOffer words an error that means that the offer's socket is not there, is full
-// or has closed. It returns any other as it is.
+// or has closed. Another offer may do better. It returns any other error as it is.
 func explainBrokenOffer(err error) error {
 	for _, gone := range []error{
 		syscall.ECONNREFUSED, syscall.ENOENT, syscall.EAGAIN, syscall.ECONNRESET, syscall.EPIPE, io.ErrUnexpectedEOF,
 	} {
 		if errors.Is(err, gone) && !errors.Is(err, verbs.ErrRejected) {
-			const why = "the listener withdrew its offer of shared memory, or is in another network namespace"
-			return verbs.ExplainRefusal(&verbs.RejectError{Reason: verbs.RejectNoListener}, why)
+			const why = "the listener withdrew its offer of shared memory: it has closed or has no descriptor free, " +
+				"or is in another network namespace"
+			return verbs.Transient(verbs.ExplainRefusal(&verbs.RejectError{Reason: verbs.RejectNoListener}, why))
 		}
 	}
 	return err

@@ -115,11 +115,14 @@ func (p Provider) Offer(req verbs.Request) (verbs.AwaitClaim, error) {
 	if !asks {
 		return nil, nil //nolint:nilnil // as the interface says
 	}
-	dir, err := p.dirID()
-	if err != nil {
-		return nil, err
+	o := new(offer)
+	if dialersDir != noDir || errUnsupported != nil {
+		dir, err := p.dirID()
+		if err != nil {
+			return nil, err
+		}
+		o.inDir = dir == dialersDir
 	}
-	o := &offer{inDir: dir != noDir && dir == dialersDir}
 	o.listener, o.dialer = req.Addrs()
 	if !o.inDir && !isDirect(req, dialed) {
 		return nil, errNotDirect

@@ -129,8 +129,14 @@ func TestUnsafeDirectoriesAreRefused(t *testing.T) {
 	} {
 		_, err := New(Config{Dir: dir}).Ask(listenerAddr)
 		require.ErrorContains(t, err, want)
-		_, err = New(Config{Dir: dir}).Offer(newAsk(t, Provider{}))
+		_, err = New(Config{Dir: dir}).Offer(newAsk(t, inDir(t)))
 		require.ErrorContains(t, err, want)
+
+		await, err := New(Config{Dir: dir}).Offer(newAsk(t, Provider{}))
+		require.NoError(t, err, "a dialer in the same namespace needs no directory")
+		ctx, cancel := context.WithCancel(t.Context())
+		cancel()
+		_, _ = await(ctx)
 	}
 	require.NoError(t, os.Chmod(p.config.Dir, 0o777|os.ModeSticky))
 	makeOffer(t, p)

@@ -7,6 +7,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -17,12 +18,35 @@ const (
 	maxOffers = 1024
 	// maxCallers bounds the processes that are connected to one offer at once.
 	maxCallers = 8
+	// staleAfter is the age from which an offer is withdrawn if offers are at their limit. A dialer
+	// that has given up cannot say so, since it may never have read the offer.
+	staleAfter = 500 * time.Millisecond
 )
 
 // openOffers counts the open offers. Each caller beyond an offer's first counts as one more.
 var openOffers atomic.Int64
 
-var errTooManyOffers = fmt.Errorf("%w: too many offers of shared memory are open", verbs.ErrBusy)
+var (
+	errTooManyOffers = fmt.Errorf("%w: too many offers of shared memory are open", verbs.ErrBusy)
+	errStale         = errors.New("it was withdrawn to make room for others")
+)
+
+// staleOffers has a function that withdraws each stale offer, by its *offer.
+var staleOffers sync.Map
+
+func withdrawStaleOffers() {
+	for _, withdraw := range staleOffers.Range {
+		withdraw.(context.CancelCauseFunc)(errStale)
+	}
+}
+
+// withdrawableLater lets o be withdrawn by cancel once it is stale, until ctx ends.
+func withdrawableLater(ctx context.Context, o *offer, cancel context.CancelCauseFunc) *time.Timer {
+	return time.AfterFunc(staleAfter, func() {
+		staleOffers.Store(o, cancel)
+		context.AfterFunc(ctx, func() { staleOffers.Delete(o) })
+	})
+}
 
 // countOffer adds one to openOffers, unless that is at its limit. With their first callers,
 // offers then hold at most half of the process's descriptors.
@@ -36,11 +60,15 @@ func countOffer() bool {
 
 func (p Provider) openOffer(o *offer) (*socket, error) {
 	if !countOffer() {
+		withdrawStaleOffers()
 		return nil, errTooManyOffers
 	}
 	sock, err := listenSocket(p.socketName(o))
 	if err != nil {
 		openOffers.Add(-1)
+		if o.inDir {
+			err = fmt.Errorf("shm: cannot make a socket in Dir %q: %w", p.config.Dir, err)
+		}
 		return nil, err
 	}
 	if o.inDir {
@@ -113,6 +141,7 @@ func (c *callerCount) done() {
 func (p Provider) awaitClaim(ctx context.Context, o *offer, sock *socket) (verbs.Request, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
+	defer withdrawableLater(ctx, o, cancel).Stop()
 	var claim atomic.Pointer[request]
 	var count callerCount
 	var callers sync.WaitGroup
@@ -133,7 +162,7 @@ func (p Provider) awaitClaim(ctx context.Context, o *offer, sock *socket) (verbs
 				case !claim.CompareAndSwap(nil, r):
 					r.end()
 				}
-				if err == nil || errors.Is(err, errDialerLeft) {
+				if err == nil || errors.Is(err, errDialerLeft) || errors.Is(err, errNoDescriptor) {
 					cancel(err)
 				}
 			})

@@ -148,6 +148,25 @@ func TestTheLimitOnOffersHoldsWithManyDescriptors(t *testing.T) {
 	require.ErrorIs(t, err, verbs.ErrBusy)
 }
 
+func TestAnAbandonedOfferMakesRoom(t *testing.T) {
+	requireNothingLeft(t)
+	began, m := time.Now(), makeOffer(t, Provider{})
+	openOffers.Add(maxOffers - 1)
+	defer openOffers.Add(1 - maxOffers)
+	require.Eventually(t, func() bool {
+		await, err := Provider{}.Offer(newAsk(t, Provider{}))
+		if err == nil {
+			ctx, cancel := context.WithCancel(t.Context())
+			cancel()
+			_, _ = await(ctx)
+		}
+		return err == nil
+	}, waitLimit, 20*time.Millisecond)
+	require.GreaterOrEqual(t, time.Since(began), staleAfter)
+	_, err := m.outcome()
+	require.ErrorIs(t, err, errStale)
+}
+
 func TestAnOfferThatIsNotTakenExpires(t *testing.T) {
 	eachPlace(t, func(t *testing.T, p Provider) {
 		await, err := p.Offer(newAsk(t, p))

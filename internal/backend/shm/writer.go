@@ -78,7 +78,8 @@ func (w *writer) publish(h *header) {
 // clearThrough makes sure that no line from w.offset to last has old data that would be taken
 // for a record.
 func (w *writer) clearThrough(last int) {
-	for w.cleared = max(w.cleared, w.offset); w.cleared <= last; w.cleared += lineSize {
+	w.cleared = max(w.cleared, w.offset)
+	for ; w.cleared <= last; w.cleared += lineSize {
 		headerAt(w.block, w.cleared).first = 0
 	}
 }

@@ -16,7 +16,8 @@ const reasonWait = time.Second
 // provider of shared memory.
 func SharedMemory(ctx context.Context, p provider.Provider) Finding {
 	const remedy = "streams on this host use iWARP or an adapter instead; for shared memory, run on Linux " +
-		"with the loopback interface up, and let this process use memfd_create and Unix sockets"
+		"with the loopback interface up, let this process use memfd_create and Unix sockets, " +
+		"and give it a --shm-dir, if any, that it can write to"
 	return check{name: "shared memory"}.outcome(Note, remedy, trySharedMemory(ctx, p), "streams on this host can use it")
 }
 
