@@ -7,6 +7,7 @@ import (
 	"math"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -179,4 +180,18 @@ func TestAnIdleRingGivesItsMemoryBack(t *testing.T) {
 	require.LessOrEqual(t, inUse(), 3*os.Getpagesize())
 	write(toSend)
 	require.Equal(t, len(toSend), peer.drain())
+}
+
+func TestAnIdleRingLeavesABlockThatWasFilledBefore(t *testing.T) {
+	t.Parallel()
+	q, peer := openWithRawPeer(t)
+	for range 2 { // the second jump goes back to the first block
+		require.NoError(t, q.PostSend([]verbs.SendWR{{Op: verbs.OpWrite, Segments: []verbs.Segment{{Buf: ones}}}}))
+		require.Equal(t, len(ones), peer.drain())
+	}
+	for range 4 {
+		trimNow(q)
+		peer.drain()
+	}
+	require.LessOrEqual(t, len(slices.Concat(peer.touched()...)), 3*os.Getpagesize())
 }

@@ -44,6 +44,8 @@ type writer struct {
 	records, recordsAtTrim uint64
 	// otherBlocks means that a block other than the current one takes memory.
 	otherBlocks bool
+	// reused means that the current block still has the pages of an earlier use.
+	reused bool
 }
 
 func (w *writer) init(memory segment, s side) {
@@ -92,7 +94,7 @@ func (w *writer) allHandled() bool {
 }
 
 // grown reports whether the ring takes more than one page of memory.
-func (w *writer) grown() bool { return w.otherBlocks || w.cleared > pageSize }
+func (w *writer) grown() bool { return w.otherBlocks || w.reused || w.cleared > pageSize }
 
 // jump moves on to another block, and reports whether one was free.
 func (w *writer) jump() bool {
@@ -103,6 +105,7 @@ func (w *writer) jump() bool {
 	}
 	record := headerAt(w.block, w.offset)
 	w.filled.Push(uint8(w.index))
+	w.reused = takesMemory(w.states[next])
 	w.states[next] = inUse
 	w.index, w.block, w.offset = next, w.memory.block(w.side, next), 0
 	w.otherBlocks = true
