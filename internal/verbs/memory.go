@@ -21,6 +21,9 @@ const (
 	// RemoteOnly gives up the right to name the region in local work. In return, its
 	// Addr and RemoteKey are most unlikely to name another region after it is closed.
 	RemoteOnly
+	// Relaxed lets an adapter store what arrives in any order, which can be much faster. The
+	// bytes of a Write are then known to be in place only once a later Read has been answered.
+	Relaxed
 )
 
 // ErrEmptyRegion is the error for a region of no bytes.

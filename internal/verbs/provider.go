@@ -32,6 +32,10 @@ type Provider interface {
 	// A path that has stopped existing gives ErrStalePath.
 	NewQP(ctx context.Context, path provider.Path, cfg QPConfig) (ActiveQP, error)
 
+	// OpenDomain returns a new protection domain on the named device, for the queue pairs
+	// of the paths and requests that name it too.
+	OpenDomain(ctx context.Context, device string) (OpenedDomain, error)
+
 	// Listen listens on one address of a device, or on an unspecified address
 	// if the provider has the Wildcard trait. Port 0 picks a free port.
 	Listen(addr netip.AddrPort, cfg ListenConfig) (Listener, error)

@@ -32,6 +32,7 @@ type request struct {
 
 func (r *request) Addrs() (local, remote netip.AddrPort) { return r.local, r.remote }
 func (r *request) Params() verbs.Params                  { return r.params }
+func (r *request) Device() string                        { return r.listener.dev.currentName() }
 func (r *request) evict()                                { _ = r.Reject(nil) }
 
 // refuseLargeMTU rejects a RoCE request whose packets would not fit the listener's

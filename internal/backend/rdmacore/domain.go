@@ -131,16 +131,27 @@ func (m *domain) register(buf []byte, access verbs.Access, mapped bool) (*verbs.
 	if len(buf) == 0 {
 		return nil, verbs.ErrEmptyRegion
 	}
+	return m.addRegion(buf, mapped, func() (*ffi.MR, uint64, error) {
+		mr, remoteAddr, errno := m.regMR(buf, access)
+		if errno != 0 {
+			return nil, 0, m.dev.registrationError(buf, access, errno)
+		}
+		return mr, remoteAddr, nil
+	})
+}
+
+// addRegion calls register, which also returns the address by which peers name buf.
+func (m *domain) addRegion(buf []byte, mapped bool, register func() (*ffi.MR, uint64, error)) (*verbs.Region, error) {
 	if err := m.retain(); err != nil {
 		return nil, err
 	}
 	r := &region{domain: m, size: int64(len(buf))}
 	r.pinner.Pin(&buf[0])
-	mr, remoteAddr, errno := m.regMR(buf, access)
-	if errno != 0 {
+	mr, remoteAddr, err := register()
+	if err != nil {
 		r.pinner.Unpin()
-		defer m.release()
-		return nil, m.dev.registrationError(buf, access, errno)
+		m.release()
+		return nil, err
 	}
 	r.mr = mr
 	verbs.RegisteredBytes.Add(r.size)
@@ -172,7 +183,11 @@ func (m *domain) regMR(buf []byte, access verbs.Access) (*ffi.MR, uint64, syscal
 		mr, errno := ffi.RegMRAt(m.pd, addr, len(buf), remoteAddr, accessFlags(access))
 		return mr, remoteAddr, errno
 	}
-	mr, errno := ffi.RegMR(m.pd, addr, len(buf), accessFlags(access))
+	register := ffi.RegMR
+	if access&verbs.Relaxed != 0 {
+		register = ffi.RegMRWithOptions
+	}
+	mr, errno := register(m.pd, addr, len(buf), accessFlags(access))
 	return mr, uint64(addr), errno
 }
 
@@ -204,6 +219,9 @@ func accessFlags(access verbs.Access) (flags uintptr) {
 	}
 	if access&verbs.RemoteWrite != 0 {
 		flags |= ffi.AccessRemoteWrite | ffi.AccessLocalWrite
+	}
+	if access&verbs.Relaxed != 0 {
+		flags |= ffi.AccessRelaxedOrdering
 	}
 	return flags
 }

@@ -33,6 +33,11 @@ func (p *Provider) NewQP(context.Context, provider.Path, verbs.QPConfig) (verbs.
 	return nil, errBuild
 }
 
+// OpenDomain implements verbs.Provider.
+func (p *Provider) OpenDomain(context.Context, string) (verbs.OpenedDomain, error) {
+	return verbs.OpenedDomain{}, errBuild
+}
+
 // Listen implements verbs.Provider.
 func (p *Provider) Listen(netip.AddrPort, verbs.ListenConfig) (verbs.Listener, error) {
 	return nil, errBuild

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softiwarp"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/base/sealed"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -32,6 +33,7 @@ type Config struct {
 // are equal.
 type Provider struct {
 	sealed.Seal
+	softmem.Opener
 	config Config
 }
 

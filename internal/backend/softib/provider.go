@@ -6,6 +6,7 @@ import (
 	"net"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/cm"
+	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/base/sealed"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -29,6 +30,7 @@ type Config struct {
 // A Provider is a verbs.DatagramProvider over a Network.
 type Provider struct {
 	sealed.Seal
+	softmem.Opener
 	network Network
 	cfg     Config
 }

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/base/sealed"
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -17,6 +18,7 @@ import (
 // Config are equal.
 type Provider struct {
 	sealed.Seal
+	softmem.Opener
 	config Config
 }
 

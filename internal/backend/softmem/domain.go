@@ -2,8 +2,8 @@
 // table of registered memory regions by key, and checks each of a peer's accesses
 // against that table, as an adapter would.
 //
-// domain.go has the table, alloc_*.go get memory from the system, and buffers.go holds
-// the buffers of posted work.
+// domain.go has the table, and ranges.go the regions with gaps. alloc_*.go get memory from
+// the system, and buffers.go holds the buffers of posted work.
 //
 // The package has no goroutines. Domain.mu guards the table. Each region has its
 // own lock, which a [Lease] holds for reading and a revoke takes for writing. This
@@ -43,6 +43,8 @@ type Domain struct {
 type region struct {
 	addr   uint64 // the address by which peers refer to buf[0]
 	access verbs.Access
+	// ranges, if not nil, are the only parts of buf that peers reach.
+	ranges []verbs.Range
 
 	mu  sync.RWMutex // read-locked while a peer's operation touches buf
 	buf []byte       // nil once revoked
@@ -88,8 +90,6 @@ func (d *Domain) Register(buf []byte, access verbs.Access) (*verbs.Region, error
 	return d.register(buf, access)
 }
 
-// register draws the key and the address from the runtime's ChaCha8 generator, so a
-// peer can guess neither, and learns nothing of the process's memory layout.
 func (d *Domain) register(buf []byte, access verbs.Access) (*verbs.Region, error) {
 	if len(buf) == 0 {
 		return nil, verbs.ErrEmptyRegion
@@ -97,8 +97,14 @@ func (d *Domain) register(buf []byte, access verbs.Access) (*verbs.Region, error
 	if access&verbs.RemoteWrite != 0 {
 		access |= verbs.LocalWrite
 	}
-	addr := 1<<46 | rand.Uint64N(1<<34)<<12 // a random page in the upper half of 47 bits
-	r := &region{addr: addr, access: access, buf: buf}
+	verbs.RegisteredBytes.Add(int64(len(buf)))
+	return d.add(&region{access: access, buf: buf}), nil
+}
+
+// add puts r in the table. It draws the key and the address from the runtime's ChaCha8 generator,
+// so a peer can guess neither, and learns nothing of the process's memory layout.
+func (d *Domain) add(r *region) *verbs.Region {
+	r.addr = 1<<46 | rand.Uint64N(1<<34)<<12 // a random page in the upper half of 47 bits
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -110,9 +116,8 @@ func (d *Domain) register(buf []byte, access verbs.Access) (*verbs.Region, error
 		key = rand.Uint32()
 	}
 	d.regions[key] = r
-	verbs.RegisteredBytes.Add(int64(len(buf)))
 	return &verbs.Region{
-		Buf:       buf,
+		Buf:       r.buf,
 		Addr:      r.addr,
 		LocalKey:  key,
 		RemoteKey: key,
@@ -120,7 +125,7 @@ func (d *Domain) register(buf []byte, access verbs.Access) (*verbs.Region, error
 			d.revoke(key, r)
 			return nil
 		},
-	}, nil
+	}
 }
 
 // revoke removes r from the table, and waits for its leases to end.
@@ -132,7 +137,9 @@ func (d *Domain) revoke(key uint32, r *region) {
 	d.mu.Unlock()
 
 	r.mu.Lock()
-	verbs.RegisteredBytes.Add(-int64(len(r.buf)))
+	if r.ranges == nil {
+		verbs.RegisteredBytes.Add(-int64(len(r.buf)))
+	}
 	r.buf = nil
 	r.mu.Unlock()
 }
@@ -187,7 +194,7 @@ func (d *Domain) Lease(key uint32, addr uint64, n int, need verbs.Access) (Lease
 		err = ErrKey
 	case r.access&need != need:
 		err = ErrRights
-	case off > size || uint64(n) > size-off:
+	case off > size || uint64(n) > size-off || !r.allows(int(off), n):
 		err = ErrBounds
 	default:
 		end := off + uint64(n)

@@ -224,6 +224,8 @@ const (
 	AccessLocalWrite  = 1 // IBV_ACCESS_LOCAL_WRITE
 	AccessRemoteWrite = 2 // IBV_ACCESS_REMOTE_WRITE
 	AccessRemoteRead  = 4 // IBV_ACCESS_REMOTE_READ
+
+	AccessRelaxedOrdering = 1048576 // IBV_ACCESS_RELAXED_ORDERING
 )
 
 // The types of queue pair: reliable connection and unreliable datagram.

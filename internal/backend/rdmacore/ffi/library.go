@@ -29,6 +29,7 @@ var lib struct {
 	queryDevice, queryPort, queryGIDTable                  function
 	getAsyncEvent, ackAsyncEvent                           function
 	allocPD, deallocPD, regMR, regMRAt, deregMR            function
+	regMRWithOptions, regDMABuf                            function
 	createCompChannel, destroyCompChannel                  function
 	createCQ, destroyCQ, getCQEvent, ackCQEvents           function
 	createAH, destroyAH                                    function
@@ -54,7 +55,7 @@ func libraries() []library {
 	return []library{{
 		name:     VerbsLibrary,
 		packages: "libibverbs1 and ibverbs-providers on Debian, libibverbs on Red Hat",
-		optional: []string{"_ibv_query_gid_table", "ibv_reg_mr_iova"},
+		optional: []string{"_ibv_query_gid_table", "ibv_reg_mr_iova", "ibv_reg_mr_iova2", "ibv_reg_dmabuf_mr"},
 		symbols: map[string]*function{
 			"__errno_location":         &lib.errnoLocation,
 			"unsetenv":                 &lib.unsetenv,
@@ -71,6 +72,8 @@ func libraries() []library {
 			"ibv_dealloc_pd":           &lib.deallocPD,
 			"ibv_reg_mr":               &lib.regMR,
 			"ibv_reg_mr_iova":          &lib.regMRAt,
+			"ibv_reg_mr_iova2":         &lib.regMRWithOptions,
+			"ibv_reg_dmabuf_mr":        &lib.regDMABuf,
 			"ibv_dereg_mr":             &lib.deregMR,
 			"ibv_create_comp_channel":  &lib.createCompChannel,
 			"ibv_destroy_comp_channel": &lib.destroyCompChannel,
