@@ -201,7 +201,7 @@ func (d *Dialer) withDeadline(ctx context.Context) (context.Context, context.Can
 func (d *Dialer) validate() error {
 	return errors.Join(
 		checkSettings(d.options(), d.MaxWindow),
-		checkRange("FallbackDelay", d.FallbackDelay, 0, maxFailureTimeout),
+		verbs.CheckRange("FallbackDelay", d.FallbackDelay, 0, verbs.MaxFailureTimeout),
 		dial.ValidateUpgradeTo(d.UpgradeTo),
 	)
 }

@@ -72,11 +72,11 @@ const (
 // validate reports the settings that are out of range or in conflict.
 func (c *EndpointConfig) validate() error {
 	err := errors.Join(
-		checkRange("InitiatorDepth", max(c.InitiatorDepth, 0), 1, maxReadDepth),
-		checkRange("ResponderDepth", max(c.ResponderDepth, 0), 1, maxReadDepth),
-		checkRange("SendDepth", c.SendDepth, 1, maxQueueDepth),
-		checkRange("MaxSegments", c.MaxSegments, 1, maxSegments),
-		checkRange("ReceiveDepth", c.ReceiveDepth, 1, maxQueueDepth),
+		verbs.CheckRange("InitiatorDepth", max(c.InitiatorDepth, 0), 1, maxReadDepth),
+		verbs.CheckRange("ResponderDepth", max(c.ResponderDepth, 0), 1, maxReadDepth),
+		verbs.CheckRange("SendDepth", c.SendDepth, 1, maxQueueDepth),
+		verbs.CheckRange("MaxSegments", c.MaxSegments, 1, maxSegments),
+		verbs.CheckRange("ReceiveDepth", c.ReceiveDepth, 1, maxQueueDepth),
 	)
 	switch {
 	case err != nil:
@@ -89,7 +89,7 @@ func (c *EndpointConfig) validate() error {
 		return errors.New("ReceiveSize means nothing with DirectReceives")
 	}
 	maxReceiveSize := maxReceiveMemory / cmp.Or(c.ReceiveDepth, defaultReceiveDepth)
-	return checkRange("ReceiveSize", c.ReceiveSize, 1, maxReceiveSize)
+	return verbs.CheckRange("ReceiveSize", c.ReceiveSize, 1, maxReceiveSize)
 }
 
 // qpConfig returns the sizes to ask of the queue pair.

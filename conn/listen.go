@@ -187,31 +187,15 @@ func (lc *ListenConfig) resolve(ctx context.Context, network, address string) (l
 	advertise := listen.Advertise(lc.Advertise)
 	err := errors.Join(
 		checkSettings(lc.options(), lc.MaxWindow),
-		checkRange("Backlog", lc.Backlog, 1, maxBacklog),
-		checkRange("PlainTCPWait", lc.PlainTCPWait, minPlainTCPWait, maxPlainTCPWait),
+		verbs.CheckRange("Backlog", lc.Backlog, 1, maxBacklog),
+		verbs.CheckRange("PlainTCPWait", lc.PlainTCPWait, minPlainTCPWait, maxPlainTCPWait),
 		advertise.Validate(),
 		ctx.Err(),
 	)
 	if err != nil {
 		return listen.Config{}, err
 	}
-	filter := dial.Filter{Network: network, Backend: lc.Backend}
-	providers, err := filter.Select(providersOrSystem(lc.Providers))
-	if err != nil {
-		return listen.Config{}, err
-	}
-	if lc.omitsExclusive(network) {
-		providers = slices.DeleteFunc(providers, func(p verbs.Provider) bool { return p.Traits().Exclusive })
-	}
-	addr, err := dial.LookupLocal(ctx, filter.Family(), address)
-	if err != nil {
-		return listen.Config{}, err
-	}
-	return listen.Config{
-		Providers: providers,
-		Local:     filter.Local(providersOrSystem(lc.Providers)),
-		Addr:      addr,
-		Family:    filter.Family(),
+	cfg := listen.Config{
 		Options:   lc.options(),
 		MaxWindow: lc.MaxWindow,
 		Backlog:   cmp.Or(lc.Backlog, verbs.DefaultBacklog),
@@ -219,15 +203,15 @@ func (lc *ListenConfig) resolve(ctx context.Context, network, address string) (l
 		PlainTCP:  lc.PlainTCP,
 		Upgrade:   lc.Upgrade,
 		Tracer:    listenTracer{tracer{lc.Trace}},
-	}, nil
+	}
+	filter := dial.Filter{Network: network, Backend: lc.Backend}
+	err = cfg.Resolve(ctx, filter, providersOrSystem(lc.Providers), address, lc.asksForExclusive())
+	return cfg, err
 }
 
-// omitsExclusive reports whether to leave out the providers that would deny the
-// address to other processes. They listen only if the caller asked for them.
-func (lc *ListenConfig) omitsExclusive(network string) bool {
-	base, _ := dial.SplitNetwork(network)
-	return base == dial.AnyNetwork && len(lc.Providers) == 0 && !lc.SoftwareRoCE
-}
+// asksForExclusive reports whether the providers that would deny the address to other processes
+// may listen on the network "rdma".
+func (lc *ListenConfig) asksForExclusive() bool { return len(lc.Providers) > 0 || lc.SoftwareRoCE }
 
 func (lc *ListenConfig) options() verbs.Options {
 	return verbs.Options{

@@ -86,11 +86,11 @@ func (pc *PacketConfig) tableConfig(network string, o verbs.Options, maxWindow i
 		}
 	}
 	return cfg, errors.Join(
-		checkRange("Packet.MaxPeers", pc.MaxPeers, 1, maxMaxPeers),
-		checkRange("Packet.Connect", int(pc.Connect), 0, int(FallBackAndRecover)),
-		checkRange("Packet.MaxConnections", pc.MaxConnections, 1, maxMaxConnections),
-		checkRange("Packet.MaxBackoff", pc.MaxBackoff, minFailureTimeout, maxFailureTimeout),
-		checkRange("Packet.HoldDown", pc.HoldDown, 0, cfg.MaxBackoff),
+		verbs.CheckRange("Packet.MaxPeers", pc.MaxPeers, 1, maxMaxPeers),
+		verbs.CheckRange("Packet.Connect", int(pc.Connect), 0, int(FallBackAndRecover)),
+		verbs.CheckRange("Packet.MaxConnections", pc.MaxConnections, 1, maxMaxConnections),
+		verbs.CheckRange("Packet.MaxBackoff", pc.MaxBackoff, verbs.MinFailureTimeout, verbs.MaxFailureTimeout),
+		verbs.CheckRange("Packet.HoldDown", pc.HoldDown, 0, cfg.MaxBackoff),
 	)
 }
 
@@ -150,7 +150,8 @@ func (c *PacketConn) start() {
 // listenPacketError wraps err, and suggests software RoCE if that would have helped.
 func (lc *ListenConfig) listenPacketError(network string, addr netip.AddrPort, err error) error {
 	err = publicError(err)
-	if errors.Is(err, ErrNoDevice) && lc.omitsExclusive(network) && lc.Backend != provider.Adapter {
+	omitsExclusive := dial.Filter{Network: network}.Interconnect() == dial.AnyNetwork && !lc.asksForExclusive()
+	if errors.Is(err, ErrNoDevice) && omitsExclusive && lc.Backend != provider.Adapter {
 		err = fmt.Errorf("%w; for software RoCE, use the network roce or set SoftwareRoCE", err)
 	}
 	return opError("listen", network, nil, udpAddr(addr), err)

@@ -264,7 +264,7 @@ func (s *server) beginRecheck(known *plainServerError) bool {
 func (d *plainDial) recheck(ctx context.Context, known *plainServerError) {
 	cfg := d.Config
 	cfg.remotes = []netip.AddrPort{known.remote}
-	cfg.Tracer = noTracer{}
+	cfg.Tracer = NoTracer{}
 	cfg.ForgetWinner = true
 	stillPlain := d.recheckPort(ctx, known)
 	cfg.Providers = slices.DeleteFunc(slices.Clone(cfg.Providers), func(p provider.Provider) bool {

@@ -30,7 +30,7 @@ func Probe(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Op
 	if listing != nil {
 		o.Control = listing.control
 	}
-	s, err := tryPath(ctx, Config{Options: o, Tracer: noTracer{}}, gate.Probe, path, o.Timeout(), probe.Connect)
+	s, err := tryPath(ctx, Config{Options: o, Tracer: NoTracer{}}, gate.Probe, path, o.Timeout(), probe.Connect)
 	if listing != nil && verbs.IsControlError(err) {
 		listing.refusal.Store(&err)
 	}
@@ -44,9 +44,24 @@ func Probe(ctx context.Context, p verbs.Provider, path provider.Path, o verbs.Op
 	return probe.NewClient(ctx, s, o.Timeout())
 }
 
-type noTracer struct{}
+// Along calls open for path, in its turn and again after transient errors, for at most the
+// failure timeout. It is for a connection that is added to one that the caller has.
+func Along[T any](ctx context.Context, path provider.Path, o verbs.Options, open OpenFunc[T]) (T, error) {
+	return tryPath(ctx, Config{Options: o, Tracer: NoTracer{}}, gate.Join, path, o.Timeout(), open)
+}
 
-func (noTracer) Stages(provider.Provider, netip.AddrPort) verbs.Trace { return nil }
-func (noTracer) Retry(Attempt, time.Duration)                         {}
-func (noTracer) AttemptFailed(Attempt)                                {}
-func (noTracer) PathEvents() func(multipath.Event)                    { return nil }
+// NoTracer is a Tracer that ignores everything, except that a multipath connection's events go to
+// Notify if that is set.
+type NoTracer struct{ Notify func(multipath.Event) }
+
+// Stages implements Tracer.
+func (NoTracer) Stages(provider.Provider, netip.AddrPort) verbs.Trace { return nil }
+
+// Retry implements Tracer.
+func (NoTracer) Retry(Attempt, time.Duration) {}
+
+// AttemptFailed implements Tracer.
+func (NoTracer) AttemptFailed(Attempt) {}
+
+// PathEvents implements Tracer.
+func (t NoTracer) PathEvents() func(multipath.Event) { return t.Notify }

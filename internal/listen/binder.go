@@ -13,6 +13,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
 	"github.com/rdmaconn/rdmaconn/internal/dial"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/probe"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -48,6 +49,8 @@ type Binder[S Socket] struct {
 	tracer Tracer
 	family verbs.Family
 	tcp    TCPPort
+	// identity returns what probes are told. It is nil if they are refused.
+	identity func() (id uint64, addrs []probe.Address)
 
 	addr    netip.AddrPort // constant once start has returned
 	changed chan struct{}  // wakes the goroutine that follows changes

@@ -3,6 +3,7 @@ package listen
 import (
 	"context"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -37,11 +38,31 @@ type Config struct {
 	TCP TCPPort
 	// Tracer must not be nil.
 	Tracer Tracer
+	// Divert, if not nil, sees each request before a listener of streams does, and reports
+	// whether it has taken it. It must not block.
+	Divert func(p verbs.Provider, req verbs.Request) bool
 
 	// onShortage, if not nil, is called while peers wait because no descriptor is free.
 	onShortage func(error)
 	// tcpUser is set if the listener has to hold its TCP port.
 	tcpUser tcpUser
+}
+
+// Resolve sets the providers that listen, and looks up address. A provider that would deny the address
+// to other processes listens only if the filter names its network, or exclusive is set.
+func (cfg *Config) Resolve(
+	ctx context.Context, filter dial.Filter, given []provider.Provider, address string, exclusive bool,
+) error {
+	providers, err := filter.Select(given)
+	if err != nil {
+		return err
+	}
+	if filter.Interconnect() == dial.AnyNetwork && !exclusive {
+		providers = slices.DeleteFunc(providers, func(p verbs.Provider) bool { return p.Traits().Exclusive })
+	}
+	cfg.Providers, cfg.Local, cfg.Family = providers, filter.Local(given), filter.Family()
+	cfg.Addr, err = dial.LookupLocal(ctx, filter.Family(), address)
+	return err
 }
 
 func (cfg *Config) streamConfig() stream.Config {
@@ -104,6 +125,12 @@ type Tracer interface {
 	PathEvents() func(multipath.Event)
 }
 
+// NoTracer is a Tracer that ignores everything.
+type NoTracer struct{ dial.NoTracer }
+
+// Bound implements Tracer.
+func (NoTracer) Bound(dial.Attempt) {}
+
 // A Handler must accept or reject req, which arrived through p. It must not block,
 // because probes would then go unanswered. ctx ends when the socket is unbound.
 type Handler func(ctx context.Context, p verbs.Provider, req verbs.Request)
@@ -118,6 +145,7 @@ func Requests(cfg Config, handle Handler) (*Binder[verbs.Listener], error) {
 	if !cfg.Advertise.RefuseProbes {
 		a := &advertiser{Advertise: cfg.Advertise, family: cfg.Family, bindings: b.Bindings}
 		server.probes = probe.NewServer(a.addresses)
+		b.identity = func() (uint64, []probe.Address) { return server.probes.ID(), a.addresses() }
 	}
 	b.open = func(p verbs.Provider, addr netip.AddrPort) (verbs.Listener, error) {
 		if err := cfg.askControl(p, "tcp"); err != nil {

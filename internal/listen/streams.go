@@ -11,6 +11,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/dial"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/multipath"
+	"github.com/rdmaconn/rdmaconn/internal/protocol/probe"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/upgrade"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -90,8 +91,15 @@ func (l *StreamListener[C]) Addr() netip.AddrPort { return l.binder.Addr() }
 // Bindings is [Binder.Bindings], with one more for plain TCP if that is served.
 func (l *StreamListener[C]) Bindings() []dial.Attempt { return l.config.withPlain(l.binder.Bindings()) }
 
+// Identity returns what a listener that answers probes tells them: the number by which paths
+// to it are known, and its addresses. The caller must not change those.
+func (l *StreamListener[C]) Identity() (id uint64, addrs []probe.Address) { return l.binder.identity() }
+
 // handle refuses req or starts its handshake. It never waits for the peer.
 func (l *StreamListener[C]) handle(_ context.Context, p verbs.Provider, req verbs.Request) {
+	if l.config.Divert != nil && l.config.Divert(p, req) {
+		return
+	}
 	_, remote := req.Addrs()
 	began, timeout := verbs.HandshakeBegan(req), l.config.Options.Timeout()
 	hello, err := stream.ParseHello(req.Params().PrivateData)

@@ -45,8 +45,10 @@ func (c *Conn) ackTimeout(sf *subflow, transportRTT time.Duration, now time.Time
 	return c.limitWait(d, 4, 2*rtt)
 }
 
-// standsBy reports whether no data depends on sf.
-func (c *Conn) standsBy(sf *subflow) bool { return !c.carriesData(sf) && len(sf.unacked) == 0 }
+// standsBy reports whether no data depends on sf, and no caller of Check.
+func (c *Conn) standsBy(sf *subflow) bool {
+	return !c.carriesData(sf) && len(sf.unacked) == 0 && sf.acked >= sf.checkedEnd
+}
 
 // checkAck suspects sf if its ack is overdue, and otherwise returns when to check again.
 func (c *Conn) checkAck(sf *subflow, now time.Time) (next time.Time) {
@@ -182,7 +184,7 @@ func (c *Conn) recordAnswer(answered *subflow, now time.Time) {
 		check.answeredAt = now
 		check.peerDelay = max(took-answered.meter.rtt, 0)
 		// There is no hurry if only a probe waits for the ack.
-		if sf.acked < sf.neededEnd {
+		if sf.acked < max(sf.neededEnd, sf.checkedEnd) {
 			check.suspectAt = now.Add(max(sf.meter.allowedLag(now), check.peerDelay/2))
 			c.tickBy(check.suspectAt)
 		}

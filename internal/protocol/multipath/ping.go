@@ -36,3 +36,17 @@ func (c *Conn) Ping(ctx context.Context) (time.Duration, error) {
 		}
 	}
 }
+
+// Check probes a path on which the caller's own traffic has fallen silent. If there is no
+// answer, the path becomes suspect as soon as it would if it carried the connection's data.
+func (c *Conn) Check(index int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	sf := c.slots[index].subflow
+	if c.err != nil || sf == nil || sf.suspect() || sf.acked < sf.checkedEnd {
+		return
+	}
+	sf.checkedEnd = c.probe(sf)
+	c.tickSoon()
+	c.flushMayUnlock()
+}

@@ -23,7 +23,8 @@ const (
 	Down       State = "down"
 )
 
-func (s State) works() bool { return s != Suspect && s != Down }
+// Works reports whether a path in this state is answering.
+func (s State) Works() bool { return s != Suspect && s != Down }
 
 // Counters count what has happened to a path, over all its subflows.
 type Counters struct {
@@ -77,7 +78,7 @@ func (c *Conn) statusLocked() Status {
 	for i := range c.slots {
 		s := &c.slots[i]
 		p := PathStatus{Path: s.info.Path, State: c.stateOf(s), Err: s.err, Counters: s.Counters}
-		if p.State.works() {
+		if p.State.Works() {
 			working++
 		} else if s.err == nil {
 			p.Err = c.err

@@ -78,6 +78,7 @@ type subflow struct {
 	ackWanted  int64  // the position up to which the peer has been asked to acknowledge
 	dataEnd    int64  // the position after the last frame with data
 	neededEnd  int64  // the position after the last frame with data or an update
+	checkedEnd int64  // the position after the last probe of Conn.Check
 	lastUrgent int64  // the position after the last frame with flagUrgent
 	unsent     []byte // the rest of a frame that did not fit in the stream
 	unacked    spans  // the data to retransmit if this subflow fails

@@ -54,6 +54,9 @@ func NewServer(addresses func() []Address) *Server {
 	}
 }
 
+// ID returns the number that the server's greetings have as their Listener.
+func (s *Server) ID() uint64 { return s.id }
+
 // Admit returns the function that accepts and serves a probe, which the caller must
 // run. That function returns when the probe or ctx ends. If there are too many
 // probes, Admit rejects the request and returns nil.

@@ -18,9 +18,14 @@ func Count(n int) int {
 
 // FewerIfSlow returns n, or a part of it under -short and under the race detector, which is slow.
 func FewerIfSlow(n int) int {
-	info, _ := debug.ReadBuildInfo()
-	if slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if Race() {
 		return max(n/8, 1)
 	}
 	return Count(n)
+}
+
+// Race reports whether the race detector is on.
+func Race() bool {
+	info, _ := debug.ReadBuildInfo()
+	return slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }
