@@ -22,6 +22,7 @@ const depth = 200
 // a rule. It is never connected, since the rules see a request before the device does.
 type queuePair struct {
 	ctx     *ffi.Context
+	pd      uintptr
 	qp      *ffi.QP
 	granted *ffi.QPInitAttr
 	region  *ffi.MR
@@ -39,7 +40,7 @@ func newQueuePair(t *testing.T, p adapters.Profile) *queuePair {
 	require.Zero(t, errno)
 	t.Cleanup(func() { ffi.DestroyCQ(cq) })
 
-	q := &queuePair{ctx: ctx, memory: make([]byte, 4096), granted: &ffi.QPInitAttr{
+	q := &queuePair{ctx: ctx, pd: pd, memory: make([]byte, 4096), granted: &ffi.QPInitAttr{
 		Type: ffi.QPTypeRC, SendCQ: cq, RecvCQ: cq, SendDepth: depth, RecvDepth: depth, SendSGEs: 2, RecvSGEs: 2, Inline: 64,
 	}}
 	q.qp, errno = ffi.CreateQP(pd, q.granted)
@@ -139,6 +140,8 @@ func TestLabRules(t *testing.T) {
 		})
 	}
 
+	t.Run("registers_dmabuf", testDMABufArguments)
+
 	t.Run("create_fails_without_errno", func(t *testing.T) {
 		adapters.Use(t, adapters.BnxtRE)
 		q := newQueuePair(t, adapters.BnxtRE)
@@ -158,4 +161,32 @@ func TestLabRules(t *testing.T) {
 		require.NotZero(t, errno)
 		require.NotEqual(t, syscall.EAGAIN, errno)
 	})
+}
+
+func testDMABufArguments(t *testing.T) {
+	adapters.Use(t, adapters.MLX5)
+	const size, base = 2 << 12, 1 << 40
+	const rights = ffi.AccessLocalWrite | ffi.AccessRemoteWrite | ffi.AccessRelaxedOrdering
+	pd := newQueuePair(t, adapters.MLX5).pd
+	fd := int(adapters.NewDMABuf(t, size).Fd())
+
+	region, errno := ffi.RegDMABuf(pd, fd, 100, size-100, base+100, rights)
+	require.Zero(t, errno)
+	assert.Contains(t, adapters.Regions(t), adapters.Region{Len: size - 100, Access: rights})
+	require.Zero(t, ffi.DeregMR(region))
+	assert.Empty(t, adapters.Broken(t))
+
+	for name, bad := range map[string]struct {
+		fd, length   int
+		iova, access uint64
+	}{
+		"another offset in the page":  {fd, 1, base, rights},
+		"past the end":                {fd, size - 99, base + 100, rights},
+		"remote write without local":  {fd, 1, base + 100, ffi.AccessRemoteWrite},
+		"a file that is not a dmabuf": {syscall.Stdout, 1, base + 100, rights},
+	} {
+		_, errno = ffi.RegDMABuf(pd, bad.fd, 100, bad.length, bad.iova, uintptr(bad.access))
+		assert.Equal(t, syscall.EINVAL, errno, name)
+		assert.Equal(t, []string{"registers_dmabuf"}, adapters.Broken(t), name)
+	}
 }

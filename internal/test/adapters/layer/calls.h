@@ -34,6 +34,12 @@
 	  (pd, addr, length, access))                                                                                    \
 	X(struct ibv_mr *, NULL_AND_ERRNO, ibv_reg_mr_iova,                                                              \
 	  (struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, int access), (pd, addr, length, iova, access))   \
+	X(struct ibv_mr *, NULL_AND_ERRNO, ibv_reg_mr_iova2,                                                             \
+	  (struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access),                                \
+	  (pd, addr, length, iova, access))                                                                              \
+	X(struct ibv_mr *, NULL_AND_ERRNO, ibv_reg_dmabuf_mr,                                                            \
+	  (struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access),                        \
+	  (pd, offset, length, iova, fd, access))                                                                        \
 	X(int, THE_NUMBER, ibv_dereg_mr, (struct ibv_mr *mr), (mr))                                                      \
 	X(struct ibv_comp_channel *, NULL_AND_ERRNO, ibv_create_comp_channel, (struct ibv_context *context), (context))  \
 	X(struct ibv_cq *, NULL_AND_ERRNO, ibv_create_cq,                                                                \

@@ -54,6 +54,18 @@ static struct ibv_mr *reg_mr_iova(struct rule *rule, struct ibv_pd *pd, void *ad
 	return give_key(NEXT(ibv_reg_mr_iova, pd, addr, length, iova, access));
 }
 
+static struct ibv_mr *reg_mr_iova2(struct rule *rule, struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
+				   unsigned access)
+{
+	return give_key(NEXT(ibv_reg_mr_iova2, pd, addr, length, iova, access));
+}
+
+static struct ibv_mr *reg_dmabuf_mr(struct rule *rule, struct ibv_pd *pd, uint64_t offset, size_t length,
+				    uint64_t iova, int fd, int access)
+{
+	return give_key(NEXT(ibv_reg_dmabuf_mr, pd, offset, length, iova, fd, access));
+}
+
 static int dereg_mr(struct rule *rule, struct ibv_mr *mr)
 {
 	pthread_mutex_lock(&lock);
@@ -86,4 +98,5 @@ static int post_send(struct rule *rule, struct ibv_qp *qp, struct ibv_send_wr *c
 }
 
 RULE(freed_key_comes_back, .source = "mlx5's pop_mkey_locked", .level = LEVEL_HARDWARE, .reset = forget_keys,
-     .ibv_reg_mr = reg_mr, .ibv_reg_mr_iova = reg_mr_iova, .ibv_dereg_mr = dereg_mr, .ibv_post_send = post_send)
+     .ibv_reg_mr = reg_mr, .ibv_reg_mr_iova = reg_mr_iova, .ibv_reg_mr_iova2 = reg_mr_iova2,
+     .ibv_reg_dmabuf_mr = reg_dmabuf_mr, .ibv_dereg_mr = dereg_mr, .ibv_post_send = post_send)

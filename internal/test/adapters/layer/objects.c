@@ -111,6 +111,18 @@ static struct ibv_mr *reg_mr_iova(struct rule *rule, struct ibv_pd *pd, void *ad
 	return add_region(NEXT(ibv_reg_mr_iova, pd, addr, length, iova, access), iova, access);
 }
 
+static struct ibv_mr *reg_mr_iova2(struct rule *rule, struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
+				   unsigned access)
+{
+	return add_region(NEXT(ibv_reg_mr_iova2, pd, addr, length, iova, access), iova, access);
+}
+
+static struct ibv_mr *reg_dmabuf_mr(struct rule *rule, struct ibv_pd *pd, uint64_t offset, size_t length,
+				    uint64_t iova, int fd, int access)
+{
+	return add_region(NEXT(ibv_reg_dmabuf_mr, pd, offset, length, iova, fd, access), iova, access);
+}
+
 static int remove_region(struct rule *rule, struct ibv_mr *mr)
 {
 	pthread_mutex_lock(&lock);
@@ -141,9 +153,26 @@ int access_of(struct ibv_pd *pd, const struct ibv_sge *segment)
 	return access;
 }
 
+// control_regions stores the length and the rights of up to max regions, and returns how many there are.
+EXPORT int control_regions(uint64_t (*list)[2], int max)
+{
+	int n = 0;
+	pthread_mutex_lock(&lock);
+	for (size_t i = 0; i < LENGTH(regions); i++) {
+		for (struct region *region = regions[i]; region; region = region->next, n++) {
+			if (n < max) {
+				list[n][0] = region->mr->length;
+				list[n][1] = region->access;
+			}
+		}
+	}
+	pthread_mutex_unlock(&lock);
+	return n;
+}
+
 RULE(track_objects, .adapters = ALWAYS, .level = LEVEL_EXIT, .ibv_open_device = open_device,
      .ibv_close_device = close_device, .ibv_reg_mr = reg_mr, .ibv_reg_mr_iova = reg_mr_iova,
-     .ibv_dereg_mr = remove_region,
+     .ibv_reg_mr_iova2 = reg_mr_iova2, .ibv_reg_dmabuf_mr = reg_dmabuf_mr, .ibv_dereg_mr = remove_region,
      .ibv_post_send = real_post_send, .ibv_post_recv = real_post_recv, .ibv_poll_cq = real_poll_cq,
      .ibv_req_notify_cq = real_req_notify_cq)
 
