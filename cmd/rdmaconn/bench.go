@@ -54,6 +54,8 @@ type benchReport struct {
 	Comparisons []benchComparison `json:"comparisons"`
 	// NoSharedMemory says why shared memory was not measured, though the server is on this host.
 	NoSharedMemory string `json:"no_shared_memory,omitempty"`
+	// Rails are those that carried the pages of --mode transfer.
+	Rails []railShare `json:"rails,omitempty"`
 	kindReport
 	failure
 }
@@ -73,8 +75,13 @@ why it cannot.
 
 The modes write, read and send measure that operation of an Endpoint: one at a
 time for the round trip, and pipelined for throughput. TCP makes one write for
-each operation. These modes and --timeline use shared memory only with
---network shm.
+each operation.
+
+The mode transfer writes and reads batches of scattered pages with package
+transfer, over every rail, and shows each rail's share. An operation is a page,
+and TCP makes one write for each. The listener opens one more random port for it.
+
+These four modes and --timeline use shared memory only with --network shm.
 
 The contenders take turns, and figures are medians over the rounds. Spread is the
 range of the middle half of the rounds. cpu/op is the processor time of one
@@ -94,14 +101,15 @@ plain is measured as a stream, which shows what this library adds to TCP.`,
   rdmaconn bench --network shm --mode write
   rdmaconn bench --listen :7471
   rdmaconn bench --mode read --json storage:7471
+  rdmaconn bench --mode transfer --size 64KiB storage:7471
   rdmaconn bench --survive port --timeline 30s storage:7471`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: b.run,
 	}
 	b.add(cmd)
 	b.addListen(cmd, &b.listen)
-	addChoice(cmd, &b.mode, "mode", "m", "what to measure: a net.Conn, or an operation of an Endpoint",
-		"stream", "write", "read", "send")
+	addChoice(cmd, &b.mode, "mode", "m", "what to measure: a net.Conn, an operation of an Endpoint, or transfers",
+		"stream", "write", "read", "send", transferMode)
 	flags := cmd.Flags()
 	flags.BoolVar(&b.json, "json", false, "print the results as JSON")
 	flags.VarP((*byteCount)(&b.size), "size", "s",
@@ -124,7 +132,7 @@ plain is measured as a stream, which shows what this library adds to TCP.`,
 }
 
 func (b *benchCommand) run(cmd *cobra.Command, args []string) error {
-	if err := b.validate(args); err != nil {
+	if err := b.validate(cmd, args); err != nil {
 		return err
 	}
 	if b.listen != "" {
@@ -144,7 +152,7 @@ func (b *benchCommand) run(cmd *cobra.Command, args []string) error {
 	}
 }
 
-func (b *benchCommand) validate(args []string) error {
+func (b *benchCommand) validate(cmd *cobra.Command, args []string) error {
 	switch s := b.schedule; {
 	case len(args) > 0 && b.listen != "":
 		return usageError("give an address to dial or --listen, not both")
@@ -154,6 +162,8 @@ func (b *benchCommand) validate(args []string) error {
 		return usageError(fmt.Sprintf("--rounds is from 1 to %d, and --time from 1ms to %v", maxRounds, maxTestTime))
 	case b.timeline < 0 || b.timeline > maxTimeline || (b.timeline > 0 && b.mode != "stream"):
 		return usageError(fmt.Sprintf("--timeline is at most %v, and only for --mode stream", maxTimeline))
+	case b.mode == transferMode:
+		return refuseForTransfers(cmd)
 	}
 	return nil
 }
@@ -240,6 +250,9 @@ func (b *benchCommand) measure(cmd *cobra.Command, address string) error {
 		defer closeOnCancel(ctx, tcp)()
 	}
 
+	if b.mode == transferMode {
+		return b.measureTransfers(ctx, cmd, c, tcp)
+	}
 	measurements := b.measurements(b.report.Provider, c, tcp)
 	if op, ok := endpointModes[b.mode]; ok {
 		defer b.closeEndpoints()

@@ -17,6 +17,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/udplink"
 	"github.com/rdmaconn/rdmaconn/internal/command/bench"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/transfer"
 )
 
 // attachedFlag makes a server exit when its standard input ends. bench passes it to the
@@ -63,7 +64,10 @@ func (b *benchCommand) serve(cmd *cobra.Command) error {
 		}()
 	}
 
+	node := lazyNode{listen: func() (*transfer.Node, error) { return b.listenAsOwner(ctx, l.Addr(), lc.Providers) }}
+	defer node.close()
 	server := bench.Server{
+		Node:   node.get,
 		Ports:  bench.Ports{TCP: portOf(tcp.Addr()), Endpoint: portOf(endpoints.Addr())},
 		Failed: func(client net.Addr, err error) { logf(cmd, "client %v: %v", client, err) },
 	}

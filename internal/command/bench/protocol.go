@@ -2,18 +2,23 @@
 // each test, and runs the contenders in turns so that their ratios are fair.
 //
 // protocol.go has the messages. stream.go and server.go are the two ends on a stream,
-// and endpoint.go and endpointserver.go on an endpoint. sample.go times one run,
-// compare.go schedules and summarises the runs, and table.go prints the results.
+// endpoint.go and endpointserver.go on an endpoint, and transfer.go and transferserver.go
+// those of a transfer. sample.go times one run, compare.go schedules and summarises the
+// runs, and table.go prints the results.
 //
 // The package has no locks. A Server has one goroutine for each client, and a test runs
-// in its caller's goroutine.
+// in its caller's goroutine, unless it is one of transfers.
 package bench
 
 import (
 	"encoding/binary"
 	"fmt"
 	"io"
+	"math"
+	"strings"
 	"time"
+
+	"github.com/rdmaconn/rdmaconn/transfer"
 )
 
 // A client opens each test with a request: the magic, a kind and a size. It then sends
@@ -35,6 +40,8 @@ const (
 	kindPorts kind = iota + 1 // no blocks: the server answers with its Ports
 	kindEcho                  // the server sends each block back
 	kindSink                  // the server drops each block
+	kindLease                 // no blocks: the server answers with the ticket for pages of that size
+	kindTime                  // no blocks: the server answers with all the processor time that it has used
 )
 
 func request(k kind, size int) []byte {
@@ -54,7 +61,7 @@ func readRequest(r io.Reader) (k kind, size int, err error) {
 	}
 	k = kind(b[len(magic)])
 	n := binary.BigEndian.Uint32(b[len(magic)+1:])
-	if string(b[:len(magic)]) != magic || k < kindPorts || k > kindSink || n == 0 || n > MaxSize {
+	if string(b[:len(magic)]) != magic || k < kindPorts || k > kindTime || n == 0 || n > MaxSize {
 		return 0, 0, fmt.Errorf("%q is not a request of this version's bench", b)
 	}
 	return k, int(n), nil
@@ -78,4 +85,29 @@ func AskPorts(c io.ReadWriter) (p Ports, err error) {
 func readDuration(r io.Reader) (d time.Duration, err error) {
 	err = binary.Read(r, binary.BigEndian, &d)
 	return d, err
+}
+
+// refusalPrefix begins the reason that a server gives in place of a ticket.
+const refusalPrefix = "refused: "
+
+// writeText writes the length of text, and then text.
+func writeText(w io.Writer, text string) error {
+	text = text[:min(len(text), math.MaxUint16)]
+	_, err := w.Write(append(binary.BigEndian.AppendUint16(nil, uint16(len(text))), text...))
+	return err
+}
+
+func readTicket(r io.Reader) (transfer.Ticket, error) {
+	var length uint16
+	if err := binary.Read(r, binary.BigEndian, &length); err != nil {
+		return transfer.Ticket{}, fmt.Errorf("the server sent no ticket, and may be too old for transfers: %w", err)
+	}
+	text := make([]byte, length)
+	if _, err := io.ReadFull(r, text); err != nil {
+		return transfer.Ticket{}, err
+	}
+	if why, refused := strings.CutPrefix(string(text), refusalPrefix); refused {
+		return transfer.Ticket{}, fmt.Errorf("the server lends no pages: %q", why)
+	}
+	return transfer.ParseTicket(string(text))
 }

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/net/netutil"
+
+	"github.com/rdmaconn/rdmaconn/transfer"
 )
 
 const (
@@ -26,6 +28,8 @@ const (
 // A Server is the listening end of every test.
 type Server struct {
 	Ports Ports
+	// Node, if not nil, returns the node on which to lend pages. It is called for each client that wants some.
+	Node func() (*transfer.Node, error)
 	// Failed is called for each client whose connection ends with an error.
 	Failed func(client net.Addr, err error)
 }
@@ -56,6 +60,8 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 
 func (s *Server) serveConn(c net.Conn) error {
 	var block []byte
+	var pool clientPool
+	defer pool.close()
 	for {
 		if err := c.SetDeadline(time.Now().Add(maxTest)); err != nil {
 			return err
@@ -64,9 +70,14 @@ func (s *Server) serveConn(c net.Conn) error {
 		if err != nil {
 			return err
 		}
-		if k == kindPorts {
+		switch k {
+		case kindPorts:
 			err = binary.Write(c, binary.BigEndian, s.Ports)
-		} else {
+		case kindLease:
+			err = s.serveLease(c, &pool, size)
+		case kindTime:
+			err = binary.Write(c, binary.BigEndian, CPUTime())
+		default:
 			if len(block) != size {
 				block = make([]byte, size)
 			}

@@ -29,6 +29,7 @@ func FuzzServer(f *testing.F) {
 	f.Add(request(kindPorts, 1))
 	f.Add(append(request(kindEcho, 2), 0, 0, lastBlock, 0))
 	f.Add(append(request(kindSink, MaxSize), lastBlock))
+	f.Add(append(request(kindTime, 1), request(kindLease, 1)...))
 	f.Fuzz(func(t *testing.T, script []byte) {
 		c := &scriptedClient{input: bytes.NewReader(script)}
 		require.Error(t, new(Server).serveConn(c))
