@@ -12,6 +12,10 @@ type DeviceDomain interface {
 	// Removed reports whether the adapter has gone. The domain is then of no use, even if an
 	// adapter of the same name has taken its place.
 	Removed() bool
+	// RegisterWithWindow is like Register, for a buf that is not empty. If the adapter can, it also
+	// gives a window: a second key to the same pages, which only lets peers read, and pins nothing.
+	// Otherwise window is nil. A window cannot be named in local work, and ends with its region.
+	RegisterWithWindow(buf []byte, access Access) (region, window *Region, err error)
 	// RegisterDMABuf registers len(buf) bytes of the dmabuf fd, from offset on. buf gives them
 	// their addresses, and is never read or written, so it may be a mapping with no access. It
 	// has the same offset in its page as the bytes have.

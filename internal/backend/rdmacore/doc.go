@@ -14,7 +14,7 @@
 //
 //   - Ports and paths: provider, ports, portpaths, locate, watch, hotplug, diagnose, release, access.
 //   - Open devices: device, device_open, device_events, device_bindings, reader,
-//     borrowed, credentials, domain, memlock.
+//     borrowed, credentials, domain, domain_open, window, memlock.
 //   - Connection management: cmid, handshake, resolve, routes, pathrecord, dial,
 //     listen, accept, establish, settings, depths, mtu, refusal, localaddr.
 //   - Connected queue pairs: qp, creation, limits, queuesize, queuememory, post,

@@ -123,6 +123,7 @@ type region struct {
 
 	mu     sync.Mutex
 	mr     *ffi.MR // nil once deregistered
+	window *ffi.MW // nil unless one is bound to mr
 	mapped []byte  // the memory that Alloc mapped, until close unmaps it
 }
 
@@ -131,35 +132,35 @@ func (m *domain) register(buf []byte, access verbs.Access, mapped bool) (*verbs.
 	if len(buf) == 0 {
 		return nil, verbs.ErrEmptyRegion
 	}
-	return m.addRegion(buf, mapped, func() (*ffi.MR, uint64, error) {
+	return m.addRegion(buf, mapped, func(r *region) (uint64, error) {
 		mr, remoteAddr, errno := m.regMR(buf, access)
 		if errno != 0 {
-			return nil, 0, m.dev.registrationError(buf, access, errno)
+			return 0, m.dev.registrationError(buf, access, errno)
 		}
-		return mr, remoteAddr, nil
+		r.mr = mr
+		return remoteAddr, nil
 	})
 }
 
-// addRegion calls register, which also returns the address by which peers name buf.
-func (m *domain) addRegion(buf []byte, mapped bool, register func() (*ffi.MR, uint64, error)) (*verbs.Region, error) {
+// addRegion calls register, which sets the region's mr and returns the address by which peers name buf.
+func (m *domain) addRegion(buf []byte, mapped bool, register func(*region) (uint64, error)) (*verbs.Region, error) {
 	if err := m.retain(); err != nil {
 		return nil, err
 	}
 	r := &region{domain: m, size: int64(len(buf))}
 	r.pinner.Pin(&buf[0])
-	mr, remoteAddr, err := register()
+	remoteAddr, err := register(r)
 	if err != nil {
 		r.pinner.Unpin()
 		m.release()
 		return nil, err
 	}
-	r.mr = mr
 	verbs.RegisteredBytes.Add(r.size)
 	result := &verbs.Region{
 		Buf:       buf,
 		Addr:      remoteAddr,
-		LocalKey:  mr.LocalKey,
-		RemoteKey: mr.RemoteKey,
+		LocalKey:  r.mr.LocalKey,
+		RemoteKey: r.mr.RemoteKey,
 		Close:     r.close,
 	}
 	if mapped {
@@ -232,10 +233,12 @@ func (r *region) deregister() error {
 	if r.mr == nil {
 		return nil
 	}
+	// A device does not deregister a region that has a window.
+	if err := r.closeWindowLocked(); err != nil {
+		return err
+	}
 	m := r.domain
-	errno := ffi.DeregMR(r.mr)
-	// EIO means that the device has been removed, which freed the region.
-	if errno != 0 && errno != syscall.EIO && !m.dev.removed() {
+	if errno := ffi.DeregMR(r.mr); !m.dev.hasFreed(errno) {
 		return callError("ibv_dereg_mr", errno)
 	}
 	r.mr = nil

@@ -66,15 +66,16 @@ func (m *domain) RegisterDMABuf(buf []byte, fd, offset int, access verbs.Access)
 	if !ffi.HasRegDMABuf() {
 		return nil, fmt.Errorf("a dmabuf needs rdma-core 34 or later: %w", errors.ErrUnsupported)
 	}
-	return m.addRegion(buf, false, func() (*ffi.MR, uint64, error) {
+	return m.addRegion(buf, false, func(r *region) (uint64, error) {
 		addr := uint64(ffi.AddressOf(&buf[0]))
 		mr, errno := ffi.RegDMABuf(m.pd, fd, offset, len(buf), addr, accessFlags(access))
 		switch errno {
 		case 0:
-			return mr, addr, nil
+			r.mr = mr
+			return addr, nil
 		case syscall.EOPNOTSUPP, syscall.EPROTONOSUPPORT:
-			return nil, 0, fmt.Errorf("the driver of %s cannot register a dmabuf: %w", m.dev.name, errors.ErrUnsupported)
+			return 0, fmt.Errorf("the driver of %s cannot register a dmabuf: %w", m.dev.name, errors.ErrUnsupported)
 		}
-		return nil, 0, m.dev.callError("ibv_reg_dmabuf_mr", errno)
+		return 0, m.dev.callError("ibv_reg_dmabuf_mr", errno)
 	})
 }

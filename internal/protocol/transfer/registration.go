@@ -1,6 +1,7 @@
 package transfer
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"sort"
@@ -16,7 +17,7 @@ type registration struct {
 }
 
 // A part is at most regionSize bytes of a pool. A key has all the rights of its region, so the
-// key that readers get needs a region of its own, over the same pages.
+// key that readers get is that of a window or, failing that, of a second region over the same pages.
 type part struct {
 	verbs.Range
 	// writable is nil for memory that cannot be written. local is the region for this end's work.
@@ -46,12 +47,13 @@ func (d *device) register(m *Memory) *registration {
 		// Parts meet at aligned addresses, so that no huge page is split.
 		room := regionSize - int((base+uintptr(offset))%regionSize)
 		p := part{Range: verbs.Range{Offset: offset, Len: min(room, len(m.buf)-offset)}}
-		p.readable, r.err = d.registerRange(m, p.Range, verbs.RemoteRead)
-		p.local = p.readable
-		if r.err == nil && m.writable {
-			p.writable, r.err = d.registerRange(m, p.Range, verbs.RemoteWrite)
-			p.local = p.writable
+		if m.writable {
+			p.writable, p.readable, r.err = d.registerWritable(m, p.Range)
 		}
+		if r.err == nil && p.readable == nil {
+			p.readable, r.err = d.registerRange(m, p.Range, verbs.RemoteRead)
+		}
+		p.local = cmp.Or(p.writable, p.readable)
 		r.parts = append(r.parts, p)
 		offset = p.End()
 	}
@@ -59,6 +61,16 @@ func (d *device) register(m *Memory) *registration {
 		return &registration{err: errors.Join(fmt.Errorf("on %s: %w", d.name, r.err), r.close())}
 	}
 	return r
+}
+
+// registerWritable registers r for writing, with a window for readers if it can have one. Linux
+// allows none on a dmabuf, whose regions do not count as locked memory anyway.
+func (d *device) registerWritable(m *Memory, r verbs.Range) (region, window *verbs.Region, err error) {
+	if domain, ok := d.domain.Domain.(verbs.DeviceDomain); ok && m.dmabuf == nil {
+		return domain.RegisterWithWindow(m.buf[r.Offset:r.End()], verbs.RemoteWrite|verbs.Relaxed)
+	}
+	region, err = d.registerRange(m, r, verbs.RemoteWrite)
+	return region, nil, err
 }
 
 func (d *device) registerRange(m *Memory, r verbs.Range, access verbs.Access) (*verbs.Region, error) {

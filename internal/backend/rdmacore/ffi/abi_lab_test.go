@@ -32,6 +32,8 @@ var layouts = []layout{
 	{reflect.TypeFor[GIDEntry](), "ibv_gid_entry", true},
 	{reflect.TypeFor[CompChannel](), "ibv_comp_channel", false},
 	{reflect.TypeFor[MR](), "ibv_mr", false},
+	{reflect.TypeFor[MW](), "ibv_mw", false},
+	{reflect.TypeFor[MWBind](), "ibv_mw_bind", true},
 	{reflect.TypeFor[QP](), "ibv_qp", false},
 	{reflect.TypeFor[SGE](), "ibv_sge", true},
 	{reflect.TypeFor[SendWR](), "ibv_send_wr", true},

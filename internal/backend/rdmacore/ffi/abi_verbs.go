@@ -17,7 +17,11 @@ type Device struct {
 type Context struct {
 	_           structs.HostLayout
 	Device      *Device `c:"device"`
-	_           [11]uintptr
+	_           [7]uintptr
+	AllocMW     uintptr `c:"ops.alloc_mw"`
+	BindMW      uintptr `c:"ops.bind_mw"`
+	DeallocMW   uintptr `c:"ops.dealloc_mw"`
+	_           uintptr
 	PollCQ      uintptr `c:"ops.poll_cq"`
 	ReqNotifyCQ uintptr `c:"ops.req_notify_cq"`
 	_           [12]uintptr
@@ -90,6 +94,24 @@ type MR struct {
 	_         [36]byte
 	LocalKey  uint32 `c:"lkey"`
 	RemoteKey uint32 `c:"rkey"`
+}
+
+// An MW is a struct ibv_mw, a memory window.
+type MW struct {
+	_         structs.HostLayout
+	_         [2]uintptr
+	RemoteKey uint32 `c:"rkey"`
+}
+
+// An MWBind is a struct ibv_mw_bind, which gives a window its bytes and its rights.
+type MWBind struct {
+	_      structs.HostLayout
+	_      uint64
+	Flags  uint32  `c:"send_flags"`
+	MR     *MR     `c:"bind_info.mr"`
+	Addr   uintptr `c:"bind_info.addr"`
+	Length uint64  `c:"bind_info.length"`
+	Access uint32  `c:"bind_info.mw_access_flags"`
 }
 
 // A QP is a struct ibv_qp, a queue pair.
@@ -192,13 +214,14 @@ type QPAttr struct {
 	_              [2]uint32
 	RecvPSN        uint32 `c:"rq_psn"`
 	SendPSN        uint32 `c:"sq_psn"`
-	_              [7]uint32
+	DestQP         uint32 `c:"dest_qp_num"`
+	_              [6]uint32
 	AH             AHAttr `c:"ah_attr"`
 	_              [38]byte
 	InitiatorDepth uint8 `c:"max_rd_atomic"`
 	ResponderDepth uint8 `c:"max_dest_rd_atomic"`
 	RNRDelay       uint8 `c:"min_rnr_timer"`
-	_              uint8
+	Port           uint8 `c:"port_num"`
 	Timeout        uint8 `c:"timeout"`
 	Retries        uint8 `c:"retry_cnt"`
 	RNRRetries     uint8 `c:"rnr_retry"`
@@ -216,14 +239,21 @@ type AsyncEvent struct {
 // route header.
 const PortRequiresGRH = 1 // IBV_QPF_GRH_REQUIRED
 
-// GIDRoCEv2 is the type of a GIDEntry for RoCE over UDP.
-const GIDRoCEv2 = 2 // IBV_GID_TYPE_ROCE_V2
+// The types of a GIDEntry. RoCEv2 is RoCE over UDP.
+const (
+	GIDInfiniBand = 0 // IBV_GID_TYPE_IB
+	GIDRoCEv2     = 2 // IBV_GID_TYPE_ROCE_V2
+)
+
+// WindowType1 is the type of a memory window that belongs to no queue pair.
+const WindowType1 = 1 // IBV_MW_TYPE_1
 
 // The access rights of a memory region.
 const (
-	AccessLocalWrite  = 1 // IBV_ACCESS_LOCAL_WRITE
-	AccessRemoteWrite = 2 // IBV_ACCESS_REMOTE_WRITE
-	AccessRemoteRead  = 4 // IBV_ACCESS_REMOTE_READ
+	AccessLocalWrite  = 1  // IBV_ACCESS_LOCAL_WRITE
+	AccessRemoteWrite = 2  // IBV_ACCESS_REMOTE_WRITE
+	AccessRemoteRead  = 4  // IBV_ACCESS_REMOTE_READ
+	AccessBindWindow  = 16 // IBV_ACCESS_MW_BIND
 
 	AccessRelaxedOrdering = 1048576 // IBV_ACCESS_RELAXED_ORDERING
 )
@@ -248,6 +278,13 @@ const (
 	MaskAddress = 1 << 7  // IBV_QP_AV
 	MaskRecvPSN = 1 << 12 // IBV_QP_RQ_PSN
 	MaskSendPSN = 1 << 16 // IBV_QP_SQ_PSN
+)
+
+// The other bits that a connected queue pair needs for the states Init, RTR and RTS.
+const (
+	MaskInit      = 0x38     // IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT
+	MaskResponder = 0x128100 // IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_DEST_QPN
+	MaskRequester = 0x2e00   // IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC
 )
 
 // The opcodes of a SendWR.

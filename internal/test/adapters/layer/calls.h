@@ -41,6 +41,9 @@
 	  (struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access),                        \
 	  (pd, offset, length, iova, fd, access))                                                                        \
 	X(int, THE_NUMBER, ibv_dereg_mr, (struct ibv_mr *mr), (mr))                                                      \
+	X(struct ibv_mw *, NULL_AND_ERRNO, ibv_alloc_mw, (struct ibv_pd *pd, enum ibv_mw_type type), (pd, type))         \
+	X(int, THE_NUMBER, ibv_bind_mw, (struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind),                \
+	  (qp, mw, bind))                                                                                                \
 	X(struct ibv_comp_channel *, NULL_AND_ERRNO, ibv_create_comp_channel, (struct ibv_context *context), (context))  \
 	X(struct ibv_cq *, NULL_AND_ERRNO, ibv_create_cq,                                                                \
 	  (struct ibv_context *context, int entries, void *user, struct ibv_comp_channel *channel, int vector),          \

@@ -4,8 +4,10 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-// The data path's functions are not exported. They are in a table in each context.
+// The functions of the data path and of windows are not exported. They are in a table in each context.
 
+struct ibv_mw *strict_ibv_alloc_mw(struct ibv_pd *, enum ibv_mw_type);
+int strict_ibv_bind_mw(struct ibv_qp *, struct ibv_mw *, struct ibv_mw_bind *);
 int strict_ibv_post_send(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **);
 int strict_ibv_post_recv(struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **);
 int strict_ibv_poll_cq(struct ibv_cq *, int, struct ibv_wc *);
@@ -34,6 +36,8 @@ static struct ibv_context *open_device(struct rule *rule, struct ibv_device *dev
 	contexts[unused].real = context->ops;
 	contexts[unused].context = context;
 	pthread_mutex_unlock(&lock);
+	context->ops.alloc_mw = strict_ibv_alloc_mw;
+	context->ops.bind_mw = strict_ibv_bind_mw;
 	context->ops.post_send = strict_ibv_post_send;
 	context->ops.post_recv = strict_ibv_post_recv;
 	context->ops.poll_cq = strict_ibv_poll_cq;
@@ -53,6 +57,16 @@ EXPORT int control_open_devices(void)
 	for (size_t i = 0; i < LENGTH(contexts); i++)
 		n += contexts[i].context != NULL;
 	return n;
+}
+
+static struct ibv_mw *real_alloc_mw(struct rule *rule, struct ibv_pd *pd, enum ibv_mw_type type)
+{
+	return contexts[index_of(pd->context)].real.alloc_mw(pd, type);
+}
+
+static int real_bind_mw(struct rule *rule, struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
+{
+	return contexts[index_of(qp->context)].real.bind_mw(qp, mw, bind);
 }
 
 static int real_post_send(struct rule *rule, struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
@@ -173,6 +187,7 @@ EXPORT int control_regions(uint64_t (*list)[2], int max)
 RULE(track_objects, .adapters = ALWAYS, .level = LEVEL_EXIT, .ibv_open_device = open_device,
      .ibv_close_device = close_device, .ibv_reg_mr = reg_mr, .ibv_reg_mr_iova = reg_mr_iova,
      .ibv_reg_mr_iova2 = reg_mr_iova2, .ibv_reg_dmabuf_mr = reg_dmabuf_mr, .ibv_dereg_mr = remove_region,
+     .ibv_alloc_mw = real_alloc_mw, .ibv_bind_mw = real_bind_mw,
      .ibv_post_send = real_post_send, .ibv_post_recv = real_post_recv, .ibv_poll_cq = real_poll_cq,
      .ibv_req_notify_cq = real_req_notify_cq)
 
