@@ -30,7 +30,7 @@ var slowChecks = []string{
 	"Conformance/^(Access|RevokeUnderWrites|SharedDomain)$",
 	"Datagrams/^(ResolveGivesUp|Deadline|Overflow|Concurrent)$",
 	"Streams/^(nettest|AbsorbsBeforeAccept|BothWays|BothClose|Copy|WriteBuffers|ConcurrentWrites|HTTP|HTTPS|HTTP2)$",
-	"Endpoints/^(OversizedPrivateData|Concurrent|Protection|RevokeUnderReads)$",
+	"Endpoints/^(OversizedPrivateData|Concurrent|Protection|RevokeUnderReads|OpenedDomain)$",
 }
 
 // withoutSlowChecks returns the option that leaves them out under every profile.

@@ -159,6 +159,12 @@ func (p minimalProvider) NewQP(ctx context.Context, path provider.Path, cfg verb
 	return minimalQP{qp, p}, err
 }
 
+func (p minimalProvider) OpenDomain(ctx context.Context, device string) (verbs.OpenedDomain, error) {
+	opened, err := p.Provider.OpenDomain(ctx, device)
+	opened.Domain = minimalDomain{opened.Domain, p.device}
+	return opened, err
+}
+
 func (p minimalProvider) Listen(addr netip.AddrPort, cfg verbs.ListenConfig) (verbs.Listener, error) {
 	l, err := p.Provider.Listen(addr, cfg)
 	return minimalListener{l, p}, err

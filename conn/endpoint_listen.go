@@ -57,6 +57,7 @@ func (l *EndpointListener) Next(ctx context.Context) (*EndpointRequest, error) {
 	params := req.Params()
 	return &EndpointRequest{
 		Provider:       req.Provider,
+		Device:         verbs.DeviceOf(req.Request),
 		LocalAddr:      tcpAddr(local),
 		RemoteAddr:     tcpAddr(remote),
 		PrivateData:    slices.Clone(params.PrivateData),
@@ -86,6 +87,9 @@ func (l *EndpointListener) Close() error {
 type EndpointRequest struct {
 	// Provider is the provider through which the request arrived.
 	Provider provider.Provider
+	// Device names the adapter through which it arrived, and so the one whose [Domain]
+	// Accept can be given. It is empty on the software back ends, which share their domains.
+	Device string
 	// LocalAddr and RemoteAddr are each a [*net.TCPAddr].
 	LocalAddr, RemoteAddr net.Addr
 	// PrivateData is what the peer's application sent with the request. On

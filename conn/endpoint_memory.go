@@ -7,6 +7,7 @@ import (
 
 	"github.com/rdmaconn/rdmaconn/internal/protocol/endpoint/regions"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/provider"
 )
 
 // A Remote names a byte of a peer's memory. Protocols send its fields in their
@@ -79,9 +80,35 @@ func (x *Exposure) RevokeContext(ctx context.Context) error {
 // has exposed.
 //
 // A domain belongs to one device. The software back ends together count as one.
+// [OpenDomain] and [Endpoint.ShareDomain] return one.
 type Domain struct {
 	memory  *regions.Owner
 	network string
+}
+
+// OpenDomain returns a new protection domain on one of p's devices, so that memory can be
+// registered and exposed before any endpoint exists. The caller has to close it. No peer
+// may invalidate its keys.
+//
+// device is the name in a [provider.Device], a [provider.Path] or an [EndpointRequest]. An
+// adapter needs an IP address, and the error for one that has none, or is not there, matches
+// [ErrNoDevice]. A software provider ignores the name, and its domain serves every software
+// provider. Once OpenDomain has returned, ctx has no effect.
+func OpenDomain(ctx context.Context, p provider.Provider, device string) (*Domain, error) {
+	backend, ok := p.(verbs.Provider)
+	if !ok {
+		err := fmt.Errorf("%w: the provider was not made by a provider package", os.ErrInvalid)
+		return nil, opError("open", "", nil, nil, err)
+	}
+	d := &Domain{network: p.Network()}
+	err := ctx.Err()
+	if err == nil {
+		d.memory, err = regions.Open(ctx, backend, device)
+	}
+	if err != nil {
+		return nil, d.opError("open", err)
+	}
+	return d, nil
 }
 
 // Alloc is like [Endpoint.Alloc], but the region lasts until d is closed.

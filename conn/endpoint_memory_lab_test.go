@@ -36,6 +36,7 @@ func TestLabMemoryOnAdapters(t *testing.T) {
 		{"BlockedRegistration", adapters.Plain, checkBlockedRegistration},
 		{"RefusedRegistration", adapters.Plain, checkRefusedRegistration},
 		{"RemovedDevice", adapters.Plain, checkDomainOfARemovedDevice},
+		{"OpenedDomains", adapters.Plain, checkDomainsOfSeveralDevices},
 	} {
 		t.Run(check.name, func(t *testing.T) {
 			adapters.Use(t, check.profile)
@@ -144,4 +145,36 @@ func checkDomainOfARemovedDevice(t endpointTest) {
 	require.ErrorContains(t, err, "the protection domain ended when rxe1 was removed")
 	require.ErrorIs(t, err, conn.ErrDeviceRemoved)
 	require.ErrorIs(t, err, conn.ErrForeignDomain, "which is how programs have learnt of it")
+}
+
+// checkDomainsOfSeveralDevices opens domains by name, and removes the devices while those are open.
+func checkDomainsOfSeveralDevices(t endpointTest) {
+	guest := lab.Guest(t, 1)
+	_, err := conn.OpenDomain(t.ctx, labRXE.adapters(), lab.SIW.Device())
+	require.ErrorIs(t, err, conn.ErrNoDevice)
+
+	req, outcome := t.dial(t.listen(), conn.EndpointConfig{})
+	require.Equal(t, lab.RXE1.Device(), req.Device)
+	_, err = req.Accept(t.ctx, conn.EndpointConfig{Domain: t.openDomain(req.Provider, lab.RXE2.Device())})
+	require.ErrorIs(t, err, conn.ErrForeignDomain)
+	_, err = outcome()
+	require.Error(t, err)
+
+	for _, b := range labDevices {
+		domain := t.openDomain(b.adapters(), b.rail.Device())
+		pinned := processStatus(t, "VmPin")
+		_, err = domain.Expose(make([]byte, 1<<20), conn.RemoteRead)
+		require.NoError(t, err)
+		restore := guest.RemoveDevice(t, b.rail)
+		require.LessOrEqual(t, processStatus(t, "VmPin"), pinned)
+		_, err = conn.OpenDomain(t.ctx, b.adapters(), b.rail.Device())
+		require.ErrorIs(t, err, conn.ErrNoDevice)
+		restore()
+
+		_, err = domain.Alloc(1)
+		require.ErrorIs(t, err, conn.ErrDeviceRemoved)
+		require.NoError(t, domain.Close())
+		_, err = t.openDomain(b.adapters(), b.rail.Device()).Alloc(1)
+		require.NoError(t, err)
+	}
 }

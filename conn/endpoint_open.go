@@ -82,7 +82,7 @@ func (c *EndpointConfig) validate() error {
 	case err != nil:
 		return err
 	case c.Domain != nil && c.Domain.memory == nil:
-		return errors.New("EndpointConfig.Domain did not come from Endpoint.ShareDomain")
+		return errors.New("EndpointConfig.Domain did not come from OpenDomain or Endpoint.ShareDomain")
 	case c.Domain != nil && c.Domain.memory.Closed():
 		return fmt.Errorf("EndpointConfig.Domain: %w", net.ErrClosed)
 	case c.DirectReceives && c.ReceiveSize != 0:

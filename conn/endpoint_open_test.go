@@ -105,7 +105,7 @@ func TestEndpointBadArguments(t *testing.T) {
 			"MaxSegments 33":                               {MaxSegments: 33},
 			"ReceiveSize 1048577 is outside 1 to 1048576":  {ReceiveDepth: 1024, ReceiveSize: 1<<20 + 1},
 			"ReceiveSize means nothing with DirectReceive": {DirectReceives: true, ReceiveSize: 1},
-			"did not come from Endpoint.ShareDomain":       {Domain: new(conn.Domain)},
+			"did not come from OpenDomain":                 {Domain: new(conn.Domain)},
 		} {
 			_, err := t.Dialer.DialEndpoint(t.ctx, t.Network, t.Address, cfg)
 			require.ErrorContains(t, err, says)

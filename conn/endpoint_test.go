@@ -45,6 +45,7 @@ func checkEndpoints(t *testing.T, setup func(*testing.T) conntest.Setup) {
 		{"Protection", checkProtection},
 		{"RevokeUnderReads", checkRevokeUnderReads},
 		{"SharedDomain", checkSharedDomain},
+		{"OpenedDomain", checkOpenedDomain},
 	} {
 		t.Run(check.name, func(t *testing.T) { check.run(newEndpointTest(t, setup(t))) })
 	}

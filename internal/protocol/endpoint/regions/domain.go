@@ -8,8 +8,8 @@
 // none, it registers the slice or copies it through a bounce buffer, which is a
 // registered buffer of its own.
 //
-// Domain is in domain.go, Region and Exposure are in region.go, Owner is in owner.go,
-// and Mapper is in mapper.go.
+// Domain is in domain.go, Region and Exposure are in region.go, Owner is in owner.go
+// and open.go, and Mapper is in mapper.go.
 //
 // # Locks
 //
