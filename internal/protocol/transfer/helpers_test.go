@@ -93,4 +93,6 @@ func start(f func() error) <-chan error {
 	return result
 }
 
-func randomize(b []byte) { _, _ = rand.NewChaCha8([32]byte{byte(rand.Uint32()), byte(rand.Uint32())}).Read(b) }
+func randomize(b []byte) {
+	_, _ = rand.NewChaCha8([32]byte{byte(rand.Uint32()), byte(rand.Uint32())}).Read(b)
+}

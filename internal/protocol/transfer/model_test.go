@@ -170,7 +170,9 @@ func (w *worker) checkMarks(after string) {
 }
 
 // pause returns a time from microseconds to about a second.
-func pause(random *rand.Rand) time.Duration { return time.Duration(random.Int64N(10 << random.IntN(18))) * time.Microsecond }
+func pause(random *rand.Rand) time.Duration {
+	return time.Duration(random.Int64N(10<<random.IntN(18))) * time.Microsecond
+}
 
 // A modelLease is a lease, with what its owner knows of it.
 type modelLease struct {
