@@ -146,6 +146,7 @@ linters:
               desc: imports run down the diagram in docs/architecture.md
           allow:
             - github.com/rdmaconn/rdmaconn/internal/protocol/closing
+            - github.com/rdmaconn/rdmaconn/internal/protocol/multipath
             - github.com/rdmaconn/rdmaconn/internal/protocol/rawconn
             - github.com/rdmaconn/rdmaconn/internal/protocol/stream
             - github.com/rdmaconn/rdmaconn/internal/protocol/endpoint
@@ -233,6 +234,25 @@ linters:
             - github.com/rdmaconn/rdmaconn/internal/base
             - github.com/rdmaconn/rdmaconn/provider$
             - github.com/rdmaconn/rdmaconn/qos
+        # Transfers are built on dialing, listening and choosing paths.
+        transfer:
+          list-mode: lax
+          files:
+            - "${base-path}/transfer/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/rdmaconn/rdmaconn
+              desc: imports run down the diagram in docs/architecture.md
+          allow:
+            - github.com/rdmaconn/rdmaconn/conn$
+            - github.com/rdmaconn/rdmaconn/pathsel
+            - github.com/rdmaconn/rdmaconn/internal/dial
+            - github.com/rdmaconn/rdmaconn/internal/listen
+            - github.com/rdmaconn/rdmaconn/internal/protocol
+            - github.com/rdmaconn/rdmaconn/internal/verbs
+            - github.com/rdmaconn/rdmaconn/internal/base
+            - github.com/rdmaconn/rdmaconn/provider$
+            - github.com/rdmaconn/rdmaconn/qos
         # Examples use only what other programs can.
         examples:
           list-mode: lax
@@ -249,6 +269,7 @@ linters:
             - github.com/rdmaconn/rdmaconn/pathsel
             - github.com/rdmaconn/rdmaconn/provider
             - github.com/rdmaconn/rdmaconn/qos
+            - github.com/rdmaconn/rdmaconn/transfer
         # Test support stays out of the command too.
         command:
           files:

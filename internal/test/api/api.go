@@ -14,7 +14,7 @@ import (
 	"strings"
 )
 
-var publicPackages = []string{"conn", "conn/debugpage", "pathsel", "qos", "provider", "provider/*"}
+var publicPackages = []string{"conn", "conn/debugpage", "pathsel", "qos", "provider", "provider/*", "transfer"}
 
 // List returns a sorted line for each exported name, field and method of the
 // public packages of the module in the directory root.
