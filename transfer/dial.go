@@ -62,7 +62,9 @@ func (d *dialer) Paths(ctx context.Context, to transfer.Target) ([]provider.Path
 
 // choose selects among the paths to addrs that lead to the given node. A private address may well
 // lead elsewhere.
-func (d *dialer) choose(ctx context.Context, network string, node uint64, addrs []netip.AddrPort) ([]provider.Path, error) {
+func (d *dialer) choose(
+	ctx context.Context, network string, node uint64, addrs []netip.AddrPort,
+) ([]provider.Path, error) {
 	family := dial.Filter{Network: network}.Family()
 	first := max(slices.IndexFunc(addrs, func(a netip.AddrPort) bool { return family.Has(a.Addr()) }), 0)
 	listing := d.listing

@@ -47,7 +47,7 @@ type Config struct {
 func (c *Config) validate() error {
 	var rateErr error
 	if c.Need.ServiceRate != 0 {
-		rateErr = fmt.Errorf("Need.ServiceRate is for connections: %w", errors.ErrUnsupported) //nolint:staticcheck // a field
+		rateErr = fmt.Errorf("Need.ServiceRate is for connections: %w", errors.ErrUnsupported)
 	}
 	return errors.Join(rateErr, c.Need.Validate(), verbs.CheckFailureTimeout(c.FailureTimeout), c.advertise().Validate())
 }

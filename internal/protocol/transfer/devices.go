@@ -161,7 +161,8 @@ func (ds *devices) openLocked(ctx context.Context, key deviceKey) (*device, erro
 		return nil, err
 	}
 	d = &device{deviceKey: key, domain: domain}
-	if d.proofs, err = newProofRegions(domain); err != nil {
+	d.proofs, err = newProofRegions(domain)
+	if err != nil {
 		return nil, errors.Join(err, domain.Close())
 	}
 	for p := range ds.pools {

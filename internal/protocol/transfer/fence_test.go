@@ -150,7 +150,7 @@ func TestARemovedDeviceComesBack(t *testing.T) {
 func TestAnOwnerThatHasNoQueuePairSaysSoAtOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, quickFabric, 1, kib, transfer.Config{})
-		r.Filter(func(p simfabric.Packet) simfabric.Verdict {
+		r.Filter(func(simfabric.Packet) simfabric.Verdict {
 			return simfabric.Verdict{Delay: ms} // lets the probe's queue pair go before the next is asked for
 		})
 		r.B.Port(0).Device().LimitQueuePairs(1)

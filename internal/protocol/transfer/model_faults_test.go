@@ -46,7 +46,8 @@ func newFaultyRig(t *testing.T, seed uint64, random *rand.Rand) (*rig, *faultyNe
 	fabric := simfabric.Config{Kind: simtest.Kinds[random.IntN(2)], Seed: seed, Rate: 100 * qos.Mbps, Faults: n.faults}
 	n.rig = newRig(t, fabric, rails, modelWorkers*modelPages*modelPage, transfer.Config{FailureTimeout: modelTimeout})
 	n.breaks = random.Perm(rails)
-	if n.mustWork = rails > 1 && random.IntN(2) == 0; n.mustWork {
+	n.mustWork = rails > 1 && random.IntN(2) == 0
+	if n.mustWork {
 		n.breaks = n.breaks[1:]
 	}
 	n.Filter(func(p simfabric.Packet) simfabric.Verdict {

@@ -143,7 +143,9 @@ func (p *peer) dialRail(s *slot, path provider.Path) (*rail, error) {
 }
 
 // connectRail makes one attempt to open r.
-func (p *peer) connectRail(ctx context.Context, r *rail, via verbs.Provider, path provider.Path, o verbs.Options) error {
+func (p *peer) connectRail(
+	ctx context.Context, r *rail, via verbs.Provider, path provider.Path, o verbs.Options,
+) error {
 	d, err := p.node.devices.get(ctx, via, path.Device)
 	if err != nil {
 		return err
@@ -153,7 +155,8 @@ func (p *peer) connectRail(ctx context.Context, r *rail, via verbs.Provider, pat
 		active, err = via.NewQP(ctx, path, cfg)
 		return active, err
 	}
-	if r.qp, err = newRailQP(d, verbs.QPConfig{Options: o, SendDepth: sendDepth}, create); err != nil {
+	r.qp, err = newRailQP(d, verbs.QPConfig{Options: o, SendDepth: sendDepth}, create)
+	if err != nil {
 		return err
 	}
 	request := railRequest{session: p.secret, id: r.id}.marshal()

@@ -47,11 +47,13 @@ func (q *railQP) Close() error {
 type proofRegions struct{ source, sink *verbs.Region }
 
 func newProofRegions(d verbs.Domain) (p proofRegions, err error) {
-	if p.source, err = d.Alloc(1, verbs.RemoteRead); err != nil {
+	p.source, err = d.Alloc(1, verbs.RemoteRead)
+	if err != nil {
 		return proofRegions{}, err
 	}
 	// An iWARP adapter places the answer to a Read as it does a Write.
-	if p.sink, err = d.Alloc(1, verbs.RemoteWrite); err != nil {
+	p.sink, err = d.Alloc(1, verbs.RemoteWrite)
+	if err != nil {
 		return proofRegions{}, errors.Join(err, p.source.Close())
 	}
 	return p, nil

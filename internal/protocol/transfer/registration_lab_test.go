@@ -126,7 +126,7 @@ func (k keyTest) try(op verbs.Op, target remote, data []byte) error {
 	defer server.Close()
 	local, err := cfg.Domain.Register(data, verbs.LocalWrite)
 	require.NoError(k, err)
-	defer local.Close()
+	defer func() { require.NoError(k, local.Close()) }()
 	require.NoError(k, client.PostSend([]verbs.SendWR{{
 		Op: op, Flags: verbs.Signaled, Segments: []verbs.Segment{local.Segment(0, len(data))},
 		RemoteAddr: target.addr, RemoteKey: target.key,

@@ -220,7 +220,8 @@ func (r *rail) addRequest(t *transfer, s span, limit int, registered *registrati
 func (r *rail) appendRequest(op verbs.Op, local verbs.Segment, target remote) {
 	r.segments = append(r.segments, local)
 	segments := r.segments[len(r.segments)-1:]
-	r.requests = append(r.requests, verbs.SendWR{Op: op, Segments: segments, RemoteAddr: target.addr, RemoteKey: target.key})
+	request := verbs.SendWR{Op: op, Segments: segments, RemoteAddr: target.addr, RemoteKey: target.key}
+	r.requests = append(r.requests, request)
 }
 
 // roundTripLocked returns the longest round trip of any path.

@@ -51,7 +51,8 @@ func (t Target) Addrs() (addrs []netip.AddrPort) {
 		return nil
 	}
 	port := binary.BigEndian.Uint16(b)
-	for b = b[2:]; len(b) > 0; {
+	b = b[2:]
+	for len(b) > 0 {
 		end := 1 + int(b[0])
 		addr, ok := netip.AddrFromSlice(b[1:min(end, len(b))])
 		if !ok || end > len(b) || len(addrs) == maxTicketAddrs {

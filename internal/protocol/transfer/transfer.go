@@ -224,7 +224,8 @@ func (p *peer) advanceLocked(t *transfer) {
 		p.finishLocked(t, t.failure)
 	case t.unsentBytes == 0 && t.grant.isOpen():
 		t.reported = true
-		p.out.send(header{kind: kindDone, code: encodeRights(t.right), grant: t.grant.id, id: t.id, size: uint64(t.size)}, nil)
+		done := header{kind: kindDone, code: encodeRights(t.right), grant: t.grant.id, id: t.id, size: uint64(t.size)}
+		p.out.send(done, nil)
 	}
 }
 
