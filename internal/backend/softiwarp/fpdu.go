@@ -49,18 +49,12 @@ func (q *qp) parse(b []byte) (int, *terminateError) {
 
 // parseHeader handles a whole FPDU if b has one, or else the header of a large one.
 func (q *qp) parseHeader(b []byte) (int, *terminateError) {
-	in := &q.rx.input
 	f := &q.rx.fpdu
 	if len(b) < mpa.LengthLen {
 		return 0, nil
 	}
 	f.ulpduLen = mpa.ULPDULen(b)
 	size := mpa.FPDULen(f.ulpduLen)
-	in.smallRun++
-	if f.ulpduLen >= largePayload {
-		in.smallRun = 0
-		in.longReads = false
-	}
 	if f.ulpduLen < ddp.TaggedLen {
 		return 0, f.tooShort()
 	}
@@ -78,6 +72,7 @@ func (q *qp) parseHeader(b []byte) (int, *terminateError) {
 	payload := segment[f.hdr.Len():]
 	f.left = f.ulpduLen - f.hdr.Len()
 	fault := q.beginSegment(payload)
+	q.countFPDU()
 	if whole {
 		if fault == nil && f.left > 0 {
 			fault = q.place(payload)

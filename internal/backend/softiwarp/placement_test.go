@@ -78,3 +78,29 @@ func TestDirectPlacementLosesNothing(t *testing.T) {
 	}
 	require.Greater(t, placedDirectly, len(want))
 }
+
+// A Write that waits for its CRC gains nothing from a system call of its own.
+func TestWritesThatAwaitTheirCRCAreReadTogether(t *testing.T) {
+	const pages, pageSize = 256, 16 << 10
+	want := conformance.Pattern(1, pages*pageSize)
+	q, s := openModel(t, verbs.Options{}, negotiated{useCRC: true}, nil)
+	r, err := q.domain.Alloc(len(want), verbs.RemoteWrite)
+	require.NoError(t, err)
+	var input []byte
+	for at := 0; at < len(want); at += pageSize {
+		input = append(input, write(r.RemoteKey, r.Addr+uint64(at), want[at:][:pageSize])...)
+	}
+	s.input = [][]byte{input}
+
+	bounce, reads := make([]byte, bounceBufferSize), 0
+	for left := len(input); left > 0; reads++ {
+		q.rx.mu.Lock()
+		n, err := q.readOnce(bounce)
+		q.rx.mu.Unlock()
+		require.NoError(t, err)
+		require.Positive(t, n)
+		left -= n
+	}
+	require.True(t, bytes.Equal(want, r.Buf))
+	require.Less(t, reads, pages/4)
+}

@@ -6,11 +6,13 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
+	"github.com/rdmaconn/rdmaconn/internal/wire/rdmap"
 )
 
 // Input is read into a bounce buffer, parsed there, and copied to where it
 // belongs. A large payload avoids that copy: once its header is known, the rest is
-// read straight into its buffer.
+// read straight into its buffer. A Write that has to wait for its CRC is copied
+// either way, so it counts as small, and one system call reads many of them.
 const (
 	// smallFPDU is the size up to which an FPDU is parsed only when all of it has
 	// arrived. Every Read Request and Terminate is that small.
@@ -21,7 +23,7 @@ const (
 	// shortRead is how much is read into the bounce buffer when a large payload
 	// may come next. Otherwise the whole buffer is used.
 	shortRead        = 2 << 10
-	bounceBufferSize = 64 << 10
+	bounceBufferSize = 256 << 10
 	// longSmallRun is more small FPDUs than a stream sends between its large ones.
 	longSmallRun = 8
 	// readsPerTurn bounds the system calls of one Poll.
@@ -143,6 +145,19 @@ func (q *qp) readOnce(bounce []byte) (int, error) {
 		in.longReads = true
 	}
 	return n, q.consume(bounce[:buffered])
+}
+
+// countFPDU notes whether the FPDU that has just begun is worth reading in place.
+func (q *qp) countFPDU() {
+	in := &q.rx.input
+	f := &q.rx.fpdu
+	alwaysCopied := f.op == rdmap.OpWrite && q.negotiated.useCRC && q.rx.placement == nil
+	if f.ulpduLen < largePayload || alwaysCopied {
+		in.smallRun++
+		return
+	}
+	in.smallRun = 0
+	in.longReads = false
 }
 
 // readInPlace reads payload straight into its buffer, and what follows into bounce.
