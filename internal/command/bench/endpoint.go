@@ -2,6 +2,7 @@ package bench
 
 import (
 	"context"
+	"crypto/rand"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -100,9 +101,9 @@ func (e *Endpoint) nextReply() (time.Duration, error) {
 	return time.Duration(binary.BigEndian.Uint64(reply[:])), err
 }
 
-// test returns a Test that calls run, and asks for the server's processor time before
-// and after.
-func (e *Endpoint) test(run func(s *Sample, d time.Duration) error) Test {
+// test returns a Test that calls run for operations of size bytes, and asks for the
+// server's processor time before and after.
+func (e *Endpoint) test(size int, run func(s *Sample, d time.Duration) error) Test {
 	return func(d time.Duration) (Sample, error) {
 		before, err := e.serverTime()
 		if err != nil {
@@ -114,7 +115,7 @@ func (e *Endpoint) test(run func(s *Sample, d time.Duration) error) Test {
 			}
 			after, err := e.serverTime()
 			s.CPU = after - before
-			s.Bytes = s.Operations * int64(len(e.block))
+			s.Bytes = s.Operations * int64(size)
 			return err
 		})
 	}
@@ -133,7 +134,7 @@ func (e *Endpoint) RoundTrip(op conn.Op) Test {
 			return e.exchange(reply, conn.Work{Op: op, Buf: e.block, Remote: e.grant.Block}, conn.Work{Op: conn.OpSend})
 		}
 	}
-	return e.test(func(s *Sample, d time.Duration) error { return s.TimeEach(d, once) })
+	return e.test(len(e.block), func(s *Sample, d time.Duration) error { return s.TimeEach(d, once) })
 }
 
 // exchange posts one or two work requests, waits for them, and receives the reply.
@@ -164,14 +165,31 @@ func (e *Endpoint) wait(done []conn.Completion) (int, error) {
 // Pipeline returns the test that keeps as many blocks in flight by op as it can,
 // until all have arrived.
 func (e *Endpoint) Pipeline(op conn.Op) Test {
-	depth := min(max(pipelineBytes/len(e.block), 2), e.Limits().SendDepth)
-	works := slices.Repeat([]conn.Work{{Op: op, Buf: e.block, Remote: e.grant.Block}}, min(batch, depth))
+	return e.pipeline([]conn.Work{{Op: op, Buf: e.block, Remote: e.grant.Block}})
+}
+
+// WriteParts is like Pipeline for Writes, but each has the next size bytes of the block. So
+// it can touch as much memory as a test of Pages does.
+func (e *Endpoint) WriteParts(size int) Test {
+	rand.Read(e.block)
+	var parts []conn.Work
+	for at := 0; at+size <= len(e.block); at += size {
+		parts = append(parts, conn.Work{Op: conn.OpWrite, Buf: e.block[at:][:size], Remote: e.grant.Block.At(at)})
+	}
+	return e.pipeline(parts)
+}
+
+// pipeline posts each of parts in turn. All have one operation and one size.
+func (e *Endpoint) pipeline(parts []conn.Work) Test {
+	op, size := parts[0].Op, len(parts[0].Buf)
+	depth := min(max(pipelineBytes/size, 2), e.Limits().SendDepth)
+	works := slices.Repeat(parts, 1+batch) // a batch can begin at any part
 	done := make([]conn.Completion, depth)
-	return e.test(func(s *Sample, d time.Duration) error {
+	return e.test(size, func(s *Sample, d time.Duration) error {
 		start := time.Now()
 		inFlight := 0
 		for {
-			n := min(len(works), depth-inFlight)
+			n := min(batch, depth-inFlight)
 			running := time.Since(start) < d || s.Operations == 0
 			if op == conn.OpSend {
 				n = min(n, e.credit)
@@ -179,7 +197,7 @@ func (e *Endpoint) Pipeline(op conn.Op) Test {
 			var err error
 			switch {
 			case running && n > 0:
-				err = e.Post(works[:n]...)
+				err = e.Post(works[s.Operations%int64(len(parts)):][:n]...)
 				inFlight += n
 				s.Operations += int64(n)
 				if op == conn.OpSend {

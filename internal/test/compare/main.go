@@ -100,6 +100,8 @@ var (
 	polling = transport{Network: "iwarp", Congestion: "cubic", BusyPoll: 100 * time.Microsecond}
 	roCE    = transport{Network: "roce"}
 	lossy   = transport{Network: "roce", Lossy: true}
+	// This is for endpoints and transfers. Streams have sameHostNetworks.
+	sharedMemory = transport{Network: "shm"}
 	// These use the system's congestion control.
 	netTCP        = transport{Network: "tcp"}
 	plainDialer   = transport{Network: "tcp", PlainDialer: true}
@@ -136,6 +138,22 @@ var measurements = []measurement{
 	{"senders into one socket", 64 << 10, []contender{{"roce, 1", roCE.crowd(1)}, {"roce, 64", roCE.crowd(64)}}},
 	{"busy connections", 64 << 10, []contender{{"iwarp, 10", iWARP.crowd(10)}, {"iwarp, 1000", iWARP.crowd(1000)}}},
 	{"busy TCP connections", 64 << 10, []contender{{"tcp, 10", tcp.crowd(10)}, {"tcp, 1000", tcp.crowd(1000)}}},
+	{"transfers on iWARP", 1 << 20, []contender{
+		{"endpoint", iWARP.writes},
+		{"16 KiB pages", iWARP.pages(16<<10, 1)},
+		{"16 KiB pages, 2 callers", iWARP.pages(16<<10, 2)},
+	}},
+	{"transfers on iWARP, same memory", 1 << 20, []contender{
+		{"endpoint, 8 blocks", iWARP.distinctWrites},
+		{"16 KiB pages", iWARP.pages(16<<10, 1)},
+		{"16 KiB pages, 2 callers", iWARP.pages(16<<10, 2)},
+	}},
+	{"transfers on shared memory", 1 << 20, []contender{
+		{"ucx", ucxShared("ucp_put_bw", 1, 50*time.Microsecond)},
+		{"endpoint, 8 blocks", sharedMemory.distinctWrites},
+		{"1 MiB blocks", sharedMemory.pages(1<<20, 1)},
+		{"1 MiB blocks, 2 callers", sharedMemory.pages(1<<20, 2)},
+	}},
 }
 
 // besideNet compares package net with package conn's plain connections at either end. Two

@@ -38,6 +38,7 @@ type service string
 const (
 	benchStreams   service = "streams"
 	benchEndpoints service = "endpoints"
+	benchTransfers service = "transfers"
 	hangUp         service = "hang up"
 	answer         service = "answer"
 	echo           service = "echo"
@@ -74,6 +75,10 @@ func (j job) start(counts *counters) net.Addr {
 		l := must(j.Transport.listenConfig().ListenEndpoint(ctx, j.Transport.Network, udplink.RandomLoopback().String()+":0"))
 		go func() { check(server.ServeEndpoints(ctx, l)) }()
 		return l.Addr()
+	}
+	if j.Service == benchTransfers {
+		server.Node = sync.OnceValues(j.Transport.listenNode)
+		j.Transport, j.Service = tcp, benchStreams // the tickets go over TCP
 	}
 	l := must(j.Transport.listen())
 	go func() {

@@ -19,6 +19,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
 	"github.com/rdmaconn/rdmaconn/provider/roce"
+	"github.com/rdmaconn/rdmaconn/provider/shm"
+	"github.com/rdmaconn/rdmaconn/transfer"
 )
 
 // A transport is how both ends of a connection are set up.
@@ -42,6 +44,8 @@ func (t transport) providers() []provider.Provider {
 		}
 	case t.Network == "roce":
 		return []provider.Provider{roce.Software(roce.Config{SocketBuffer: udplink.StockBuffer})}
+	case t.Network == "shm":
+		return []provider.Provider{shm.New(shm.Config{})}
 	}
 	return []provider.Provider{iwarp.Software(iwarp.Config{DisableCRC: t.NoCRC, CongestionControl: t.Congestion})}
 }
@@ -67,6 +71,11 @@ func (t transport) listenAt(address string) (net.Listener, error) {
 		return lc.Listen(context.Background(), "tcp", address)
 	}
 	return t.listenConfig().Listen(context.Background(), t.Network, address)
+}
+
+func (t transport) listenNode() (*transfer.Node, error) {
+	address := udplink.RandomLoopback().String() + ":0"
+	return transfer.Listen(context.Background(), t.Network, address, transfer.Config{Providers: t.providers()})
 }
 
 // dialer returns one with an address, and on RoCE a socket, of its own.

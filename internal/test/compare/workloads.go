@@ -35,6 +35,31 @@ func (t transport) sends(r *rig, size int) bench.Test {
 func (t transport) reads(r *rig, size int) bench.Test {
 	return t.endpoint(r, size).Pipeline(conn.OpRead)
 }
+func (t transport) writes(r *rig, size int) bench.Test {
+	return t.endpoint(r, size).Pipeline(conn.OpWrite)
+}
+
+// distinctWrites goes round eight blocks, which are as much memory as the pages of a transfer.
+func (t transport) distinctWrites(r *rig, size int) bench.Test {
+	return t.endpoint(r, 8*size).WriteParts(size)
+}
+
+// pages writes scattered pages by transfers. It counts operations of the measurement's size, so that
+// its rate can be compared with that of larger blocks.
+func (t transport) pages(pageSize, callers int) func(*rig, int) bench.Test {
+	return func(r *rig, size int) bench.Test {
+		control := r.connect(tcp.dialing(r.serve(t, benchTransfers).address))
+		node := must(t.listenNode())
+		r.cleanup(func() { check(node.Close()) })
+		transfers := must(bench.NewTransfers(context.Background(), node, control))
+		test := must(transfers.Lease(pageSize)).Test(conn.OpWrite, callers)
+		return func(d time.Duration) (bench.Sample, error) {
+			sample, err := test(d)
+			sample.Operations = sample.Bytes / int64(size)
+			return sample, err
+		}
+	}
+}
 
 func (t transport) endpoint(r *rig, size int) *bench.Endpoint {
 	address := r.serve(t, benchEndpoints).address
