@@ -39,7 +39,8 @@ func (p *clientPool) lease(listen func() (*transfer.Node, error), size int) (*tr
 		if err != nil {
 			return nil, err
 		}
-		if p.pool, err = node.Register(make([]byte, poolSize)); err != nil {
+		p.pool, err = node.Register(make([]byte, poolSize))
+		if err != nil {
 			return nil, err
 		}
 	}
