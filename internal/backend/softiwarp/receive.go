@@ -152,7 +152,9 @@ func (q *qp) countFPDU() {
 	in := &q.rx.input
 	f := &q.rx.fpdu
 	alwaysCopied := f.op == rdmap.OpWrite && q.negotiated.useCRC && q.rx.placement == nil
-	if f.ulpduLen < largePayload || alwaysCopied {
+	// Each answer that is read by itself may also let one more Read go out by itself.
+	shortAnswer := f.op == rdmap.OpReadResponse && f.ulpduLen < 2*largePayload
+	if f.ulpduLen < largePayload || alwaysCopied || shortAnswer {
 		in.smallRun++
 		return
 	}
