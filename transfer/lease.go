@@ -89,8 +89,8 @@ func (l *Lease) Wait(ctx context.Context) (Notice, error) {
 // today's back ends.
 //
 // It waits for each peer that has used the ticket to stop. One that has not answered after 50 ms, or
-// four round trips if that is longer, has its rails closed. That peer's other transfers go on once it
-// answers.
+// four round trips if that is longer, has its rails closed, as has one that has not stopped after three
+// times that. That peer's other transfers go on once it answers.
 func (l *Lease) Revoke() error {
 	l.engine.Revoke()
 	return nil

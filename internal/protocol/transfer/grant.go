@@ -112,6 +112,9 @@ func (p *peer) handleGrantMessageLocked(g *grant, h header, body []byte) (err er
 		for _, t := range slices.Clone(g.transfers) {
 			p.stopLocked(t, ErrRevoked)
 		}
+		if g.posted > 0 {
+			p.out.send(header{kind: kindStopping, grant: g.id}, nil)
+		}
 		p.releaseIfDueLocked(g)
 		return nil
 	}

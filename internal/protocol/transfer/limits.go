@@ -57,9 +57,11 @@ const (
 	checkPeriod = 4 * time.Millisecond
 	// minSilence is how long a rail must be silent too before its path's failure ends it.
 	minSilence = 15 * time.Millisecond
-	// Revoke gives an initiator revokeGrace to stop, or graceRoundTrips if that is longer.
+	// Revoke gives an initiator revokeGrace to answer, or graceRoundTrips if that is longer. One
+	// that has answered gets stoppingGraces times as long again for its slices.
 	revokeGrace     = 50 * time.Millisecond
 	graceRoundTrips = 4
+	stoppingGraces  = 2
 	// A cancelled transfer waits cancelGrace for its slices, and as long again for a fence.
 	cancelGrace = 250 * time.Millisecond
 	// The wait between the dials of a rail doubles from firstBackoff to maxBackoff.

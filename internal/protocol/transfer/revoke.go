@@ -23,6 +23,8 @@ type hold struct {
 	grant   uint64
 	// regions has the lease's region on the rail in each slot, if that is a software rail.
 	regions [maxRails]railRegion
+	// stopping means that the initiator has answered a revocation, and waits for its slices.
+	stopping bool
 	// overdue means that the session has been cut off until it releases the grant.
 	overdue bool
 }
@@ -53,16 +55,27 @@ func (o *owner) revoke(leases ...*Lease) {
 	for s := range holders {
 		grace = max(grace, min(graceRoundTrips*s.stream.roundTrip(), o.node.config.Options.Timeout()))
 	}
-	timer := time.NewTimer(grace)
+	if awaitEnd(leases, grace) {
+		return
+	}
+	o.cutOff(leases, func(h *hold) bool { return !h.stopping })
+	if !awaitEnd(leases, stoppingGraces*grace) {
+		o.cutOff(leases, func(*hold) bool { return true })
+	}
+}
+
+// awaitEnd reports whether all the leases have ended within limit.
+func awaitEnd(leases []*Lease, limit time.Duration) bool {
+	timer := time.NewTimer(limit)
 	defer timer.Stop()
 	for _, l := range leases {
 		select {
 		case <-l.ended:
 		case <-timer.C:
-			o.cutOff(leases)
-			return
+			return false
 		}
 	}
+	return true
 }
 
 // askToRelease marks the leases as revoked, and returns the sessions that have to be waited for.
@@ -94,13 +107,16 @@ func (o *owner) askToRelease(leases []*Lease) (holders map[*session]struct{}) {
 	return holders
 }
 
-// cutOff closes the rails of the sessions that still hold any of the leases, and ends those.
-func (o *owner) cutOff(leases []*Lease) {
+// cutOff drops the holds on the leases that are late, once it has closed their sessions' rails.
+func (o *owner) cutOff(leases []*Lease, isLate func(*hold) bool) {
 	var holds []*hold
 	rails := make(map[*acceptedRail]struct{})
 	o.mu.Lock()
 	for _, l := range leases {
 		for h := range l.holds {
+			if !isLate(h) {
+				continue
+			}
 			if h.session.overdue == 0 {
 				o.cutoffs++
 			}

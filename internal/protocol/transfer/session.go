@@ -184,6 +184,10 @@ func (s *session) handle(h header, body []byte) error {
 		s.sendKeysLocked(s.holds[h.grant], s.rails[h.id])
 	case h.kind == kindDone:
 		return s.noticeLocked(h)
+	case h.kind == kindStopping:
+		if held := s.holds[h.grant]; held != nil {
+			held.stopping = true
+		}
 	case h.kind == kindRelease:
 		s.releaseLocked(s.holds[h.grant])
 	default:

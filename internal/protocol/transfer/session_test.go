@@ -191,6 +191,23 @@ func TestAPeerThatIgnoresARevocationGetsNoRail(t *testing.T) {
 	})
 }
 
+func TestAPeerThatIsStoppingGetsMoreTimeButNotForEver(t *testing.T) {
+	for releaseAfter, wantCutoffs := range map[time.Duration]int64{2 * revokeGrace: 0, time.Hour: 1} {
+		synctest.Test(t, func(t *testing.T) {
+			r := newRawInitiator(t)
+			l, grant := r.open(allRights)
+			_, _, err := r.dialRail()
+			require.NoError(t, err)
+			r.send(header{kind: kindStopping, grant: grant}, nil)
+			defer time.AfterFunc(releaseAfter, func() { r.send(header{kind: kindRelease, grant: grant}, nil) }).Stop()
+			began := time.Now()
+			l.Revoke()
+			require.InDelta(t, min(releaseAfter, 3*revokeGrace), time.Since(began), float64(time.Millisecond))
+			require.Equal(t, wantCutoffs, r.owner.Stats().Cutoffs)
+		})
+	}
+}
+
 func TestAPeerThatDoesNotReadIsNotAnsweredWithoutBound(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRawInitiator(t)
@@ -210,7 +227,7 @@ func TestAPeerThatDoesNotReadIsNotAnsweredWithoutBound(t *testing.T) {
 
 // FuzzOwner sends an owner any messages. It must still take its lease back, and close.
 func FuzzOwner(f *testing.F) {
-	for k := range kindBye + 2 {
+	for k := range kindStopping + 2 {
 		f.Add(appendMessage(nil, header{kind: k, code: 1, grant: 1, id: 2 * maxRails}, nil))
 	}
 	f.Fuzz(func(t *testing.T, messages []byte) {
@@ -224,7 +241,7 @@ func FuzzOwner(f *testing.F) {
 			time.Sleep(time.Millisecond)
 			began := time.Now()
 			l.Revoke()
-			require.LessOrEqual(t, time.Since(began), revokeGrace)
+			require.LessOrEqual(t, time.Since(began), (1+stoppingGraces)*revokeGrace)
 		})
 	})
 }

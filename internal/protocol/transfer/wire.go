@@ -33,6 +33,8 @@ const (
 
 	// kindBye is either end's last message. code is its reason.
 	kindBye
+	// kindStopping is the initiator's first answer to kindRevoke, if it has work on the grant to wait for.
+	kindStopping
 )
 
 // The reasons of kindBye.

@@ -31,7 +31,7 @@ func TestTheFormatsOfVersion1(t *testing.T) {
 	} {
 		require.Equal(t, want, hex.EncodeToString(got))
 	}
-	require.EqualValues(t, 13, kindBye)
+	require.EqualValues(t, 14, kindStopping)
 }
 
 func TestTheLongestTicketIsWithinTheLimit(t *testing.T) {
