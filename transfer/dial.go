@@ -77,12 +77,19 @@ func (d *dialer) choose(
 	if err != nil {
 		return nil, errors.Unwrap(err) // the caller adds an OpError of its own
 	}
-	isElsewhere := func(p provider.Path) bool { return p.Listener != 0 && p.Listener != node }
 	isThere := func(p provider.Path) bool { return p.Listener == node }
-	switch {
-	case slices.ContainsFunc(paths, isThere):
-		paths = slices.DeleteFunc(paths, func(p provider.Path) bool { return !isThere(p) })
-	case slices.ContainsFunc(paths, isElsewhere):
+	if slices.ContainsFunc(paths, isThere) {
+		return pathsel.Select(slices.DeleteFunc(paths, func(p provider.Path) bool { return !isThere(p) }), d.need)
+	}
+	// Only the addresses at which nobody has answered can say why the owner is not reached.
+	answered := make(map[netip.AddrPort]bool)
+	for _, p := range paths {
+		answered[p.Remote] = answered[p.Remote] || p.Listener != 0
+	}
+	paths = slices.DeleteFunc(paths, func(p provider.Path) bool {
+		return answered[p.Remote] || !slices.Contains(addrs, p.Remote)
+	})
+	if len(paths) == 0 {
 		return nil, transfer.ErrOwnerGone
 	}
 	return pathsel.Select(paths, d.need)

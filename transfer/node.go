@@ -36,8 +36,8 @@ type Config struct {
 	// Advertise, if not empty, limits the addresses in tickets, and those that peers learn, to
 	// these prefixes.
 	Advertise []netip.Prefix
-	// FailureTimeout is how long transfers wait while no path to their owner works. It is from
-	// 10 ms to 24 h; zero means 10 s.
+	// FailureTimeout is how long transfers wait while no path to a connected owner works. It is
+	// from 10 ms to 24 h; zero means 10 s. A first connection fails sooner if no path answers.
 	FailureTimeout time.Duration
 	// RailChanged, if not nil, is called when a rail that this node has dialed changes its State,
 	// or meets a pool that it cannot carry. Calls come in order, from a goroutine of their own.
@@ -164,14 +164,35 @@ func (n *Node) target() (transfer.Target, error) {
 		return transfer.Target{}, fmt.Errorf("%w: the node has no address to put in a ticket; see Config.Advertise",
 			os.ErrInvalid)
 	}
-	n.self, n.foundAt = transfer.NewTarget(id, n.listener.Addr().Port(), slices.Compact(addrs)), time.Now()
+	n.putDefaultRoutesFirst(addrs)
+	n.self, n.foundAt = transfer.NewTarget(id, n.listener.Addr().Port(), addrs), time.Now()
 	return n.self, nil
+}
+
+// putDefaultRoutesFirst moves the sources of the default routes to the front of addrs. A ticket has
+// room for only a few, and those of a host's own bridges lead nowhere for others.
+func (n *Node) putDefaultRoutesFirst(addrs []netip.Addr) {
+	bindings := n.listener.Bindings()
+	i := slices.IndexFunc(bindings, func(b dial.Attempt) bool { return b.Provider.(verbs.Provider).Traits().OverTCP })
+	if i < 0 || len(addrs) == 1 {
+		return
+	}
+	// These addresses are reserved for documentation, and finding a route sends nothing.
+	for _, anywhere := range []string{"[2001:db8::1]:1", "192.0.2.1:1"} {
+		query := verbs.Query{Remote: netip.MustParseAddrPort(anywhere)}
+		route, _ := bindings[i].Provider.(verbs.Provider).Route(context.Background(), query)
+		if at := slices.Index(addrs, route.Local); at > 0 {
+			copy(addrs[1:], addrs[:at])
+			addrs[0] = route.Local
+		}
+	}
 }
 
 // Addr returns the address and port listened on, a [*net.TCPAddr].
 func (n *Node) Addr() net.Addr { return n.addr }
 
-// Close closes every pool, as [Pool.Close] does, ends all connections and frees the port.
+// Close closes every pool, as [Pool.Close] does, ends all connections and frees the port. A second
+// Close fails, but it too returns only once nothing touches any pool.
 func (n *Node) Close() error {
 	// The listener outlasts the pools, so that a peer can still mend a path in order to answer.
 	err := n.engine.Close()

@@ -54,8 +54,8 @@ func (n *Node) register(memory transfer.Memory, err error) (*Pool, error) {
 // Len returns the pool's size in bytes.
 func (p *Pool) Len() int { return p.engine.Len() }
 
-// Bytes returns the pool's memory, or nil if that is a dmabuf which cannot be mapped. The memory of
-// a file is unmapped when the pool is closed.
+// Bytes returns the pool's memory, or nil if that is a dmabuf which cannot be mapped, or the pool is
+// closed. Closing unmaps the memory of a file.
 func (p *Pool) Bytes() []byte { return p.engine.Bytes() }
 
 // Close ends the pool's transfers with [net.ErrClosed], revokes its leases and deregisters it. Once it

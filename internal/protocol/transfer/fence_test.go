@@ -1,6 +1,7 @@
 package transfer_test
 
 import (
+	"context"
 	"slices"
 	"sync"
 	"testing"
@@ -159,5 +160,56 @@ func TestAnOwnerThatHasNoQueuePairSaysSoAtOnce(t *testing.T) {
 		require.ErrorIs(t, err, conn.ErrRejected)
 		require.ErrorContains(t, err, "out of queue pairs")
 		require.Less(t, took, 100*ms)
+	})
+}
+
+func TestShortDeadlinesGetPastASilentAddress(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, quickFabric, 2, kib, transfer.Config{})
+		l := r.lease(0, kib)
+		r.A.Port(0).Link().Cut()
+		for began, err := time.Now(), context.DeadlineExceeded; err != nil; {
+			require.ErrorIs(t, err, context.DeadlineExceeded)
+			require.Less(t, time.Since(began), 3*time.Second)
+			ctx, cancel := context.WithTimeout(t.Context(), 100*ms)
+			err = r.write(ctx, l, 0)
+			cancel()
+		}
+	})
+}
+
+func TestAnotherNodeAtOneAddressDoesNotEndALease(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, quickFabric, 2, kib, transfer.Config{})
+		l := r.lease(0, kib)
+		other := r.Host("other")
+		other.AddDevice().AddPort(r.Switch("rail1")).AddAddr(r.B.Port(0).Addr())
+		newEnd(t, other, 1, transfer.Config{})
+		r.A.Port(1).Link().Cut()
+		err := r.write(t.Context(), l, 0)
+		require.ErrorIs(t, err, conn.ErrUnreachable)
+		require.NotErrorIs(t, err, transfer.ErrRevoked)
+		r.mendAll()
+		require.NoError(t, r.write(t.Context(), l, 0))
+	})
+}
+
+func TestARailThatWasSlowIsUsedAgain(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newOpenRig(t, slowFabric, 2, 2*mib)
+		l := r.lease(0, 2*mib)
+		writeFor := func(d time.Duration) (last time.Duration) {
+			for began := time.Now(); time.Since(began) < d; {
+				last = timed(func() { require.NoError(t, r.write(t.Context(), l, 0)) })
+			}
+			return last
+		}
+		both := writeFor(300 * ms)
+		slow := slowFabric.Faults
+		slow.Rate, slow.Queue = 2*qos.Mbps, 10*time.Second
+		r.A.Port(1).Link().Impair(slow)
+		writeFor(4 * time.Second)
+		r.A.Port(1).Link().Impair(slowFabric.Faults)
+		require.InEpsilon(t, both, writeFor(6*time.Second), 0.2)
 	})
 }

@@ -116,6 +116,7 @@ func (p *peer) handleGrantMessageLocked(g *grant, h header, body []byte) (err er
 			p.out.send(header{kind: kindStopping, grant: g.id}, nil)
 		}
 		p.releaseIfDueLocked(g)
+		p.closeIfUnwantedLocked()
 		return nil
 	}
 	keys := &g.keys[h.id%maxRails]

@@ -46,6 +46,9 @@ const (
 	maxSlice        = 4 << 20
 	// assumedRate, in bytes a second, is that of a new rail whose path has no known bandwidth.
 	assumedRate = 1e9
+	// The rate that is expected of an idle rail doubles in each rateDoubling.
+	rateDoubling     = time.Second
+	maxRateDoublings = 16
 	// farPenalty is how many times longer a rail is expected to take for memory on another NUMA node.
 	farPenalty = 1.5
 )

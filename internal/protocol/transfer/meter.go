@@ -50,7 +50,7 @@ func (m *meter) complete(s sample, bytes int, now time.Time) {
 	rate := float64(arrived) / max(now.Sub(s.heardAt), took).Seconds()
 	wasBusy := arrived >= minWindow/2
 	switch {
-	case wasBusy && (!m.measured || rate > m.rate):
+	case (wasBusy && !m.measured) || (m.measured && rate > m.rate):
 		m.rate, m.measured = rate, true
 	case wasBusy:
 		m.rate += (rate - m.rate) / 8

@@ -286,7 +286,9 @@ func (w *worker) transfer(l *modelLease, cancels bool) (settled bool) {
 		defer time.AfterFunc(pause(w.random)/8, cancel).Stop()
 	}
 	var err error
-	if w.random.IntN(3) > 0 {
+	// A late copy of a Read's request is answered again, and the answer is dropped. The race detector
+	// would see that it reads pages which are being marked.
+	if w.random.IntN(3) > 0 || testsize.Race() {
 		err = w.write(ctx, l, data)
 	} else {
 		err = w.read(ctx, l, data)

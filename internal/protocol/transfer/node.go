@@ -44,6 +44,7 @@ type Node struct {
 	ctx     context.Context // ends with Close
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
+	done    chan struct{} // is closed when Close returns
 
 	devices devices
 	owner   owner
@@ -64,6 +65,7 @@ type Node struct {
 // New returns a node with no pool. The caller passes it streams and requests until it calls Close.
 func New(cfg Config) *Node {
 	n := &Node{config: cfg, peers: make(map[Target]*peer), allPeers: make(map[*peer]struct{})}
+	n.done = make(chan struct{})
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	if cfg.Notify != nil {
 		n.events = eventqueue.New(cfg.Notify, maxEvents, eventqueue.DropOldest)
@@ -73,15 +75,18 @@ func New(cfg Config) *Node {
 	return n
 }
 
-// Close closes the pools, ends every session, and waits for the node's goroutines.
+// Close closes the pools, ends every session, and waits for the node's goroutines. A second Close
+// fails, but it too returns only then.
 func (n *Node) Close() error {
 	n.mu.Lock()
 	again := n.closed
 	n.closed = true
 	n.mu.Unlock()
 	if again {
+		<-n.done
 		return net.ErrClosed
 	}
+	defer close(n.done)
 	err := closePools(n, n.devices.refuseNewPools())
 	n.owner.close()
 	for _, p := range n.listPeers() {

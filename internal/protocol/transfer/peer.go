@@ -262,7 +262,14 @@ func (p *peer) retire() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.retired = true
-	if len(p.transfers) == 0 {
+	p.closeIfUnwantedLocked()
+}
+
+// closeIfUnwantedLocked closes a peer that has no transfer, if it has been replaced or all its tickets
+// have been refused. One that is still connecting goes on, for a caller that will try again.
+func (p *peer) closeIfUnwantedLocked() {
+	refused := !p.admitted && len(p.grants) == 0
+	if len(p.transfers) == 0 && (p.retired || refused) {
 		p.closeLocked(net.ErrClosed)
 	}
 }

@@ -47,9 +47,11 @@ func (n *Node) Register(m Memory) (*Pool, error) {
 // Len returns the pool's size.
 func (p *Pool) Len() int { return len(p.memory.buf) }
 
-// Bytes returns the pool's memory, or nil if the processor cannot reach that.
+// Bytes returns the pool's memory, or nil if the processor cannot reach that or the pool is closed.
 func (p *Pool) Bytes() []byte {
-	if !p.memory.mapped {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	if !p.memory.mapped || p.isClosing {
 		return nil
 	}
 	return p.memory.buf

@@ -260,7 +260,7 @@ func (p *peer) recordFailure(s *slot, err error, wasDial bool) {
 	case wasDial && !slices.ContainsFunc(p.slots, mayWork):
 		p.closeLocked(fmt.Errorf("no rail can be opened: %w", err))
 	case stalled && len(p.transfers) > 0:
-		p.closeLocked(fmt.Errorf("%w: it is still heard from, but no rail has carried anything for %v: %v",
+		p.closeLocked(fmt.Errorf("%w: no rail has carried anything for %v, as when the owner is stopped: %v",
 			verbs.ErrPeerLost, time.Since(p.progressAt).Round(time.Millisecond), err)) //nolint:errorlint // one kind is enough
 	}
 }

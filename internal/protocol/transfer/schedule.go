@@ -130,13 +130,17 @@ func (r *rail) rateFor(memory qos.NUMANode) float64 {
 }
 
 // predictFinish returns the seconds in which r would finish size more bytes. A rail that is late is
-// expected to be as late again.
+// expected to be as late again. One that is idle is expected to be faster and faster, until it is
+// given a slice that shows whether it still is slow.
 func (r *rail) predictFinish(size int, memory qos.NUMANode, now time.Time) float64 {
-	delay := r.meter.roundTrip
-	if r.slices.Len() > 0 {
-		delay = max(delay, now.Sub(r.meter.heardAt))
+	delay, rate := r.meter.roundTrip, r.rateFor(memory)
+	switch silence := now.Sub(r.meter.heardAt); {
+	case r.slices.Len() > 0:
+		delay = max(delay, silence)
+	case r.meter.measured:
+		rate = math.Ldexp(rate, int(min(silence/rateDoubling, maxRateDoublings)))
 	}
-	return delay.Seconds() + float64(r.postedBytes+size)/r.rateFor(memory)
+	return delay.Seconds() + float64(r.postedBytes+size)/rate
 }
 
 // addSliceLocked makes a slice of the front of t's next span, and appends its requests to r's.

@@ -248,9 +248,7 @@ func (p *peer) finishLocked(t *transfer, result error) {
 	t.result = result
 	t.finished <- struct{}{}
 	p.usedAt = time.Now()
-	if len(p.transfers) == 0 && (p.retired || !p.admitted) {
-		p.closeLocked(net.ErrClosed)
-	}
+	p.closeIfUnwantedLocked()
 }
 
 // A turnList is a circle of transfers that take turns. It allocates nothing.

@@ -275,6 +275,21 @@ func TestClosingAPoolEndsItsTransfersAndLeases(t *testing.T) {
 	})
 }
 
+func TestASecondCloseWaitsForTheFirst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newOpenRig(t, slowFabric, 2, 4*mib)
+		result := start(func() error { return r.write(t.Context(), r.lease(0, 4*mib), 0) })
+		time.Sleep(50 * ms)
+		first := start(r.owner.Close)
+		time.Sleep(ms)
+		require.ErrorIs(t, r.owner.Close(), net.ErrClosed)
+		clear(r.owner.memory)
+		require.NoError(t, <-first)
+		require.ErrorIs(t, <-result, transfer.ErrRevoked)
+		require.True(t, isAll(r.owner.memory, 0))
+	})
+}
+
 func TestLimits(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, slowFabric, 1, 1, transfer.Config{})
