@@ -58,7 +58,7 @@ func (h resources) within(limit resources) bool {
 
 // Run runs the soak. No other test may run meanwhile.
 func (s Soak) Run(t *testing.T) {
-	s.batch(t, 0, 1) // the first use sets up what lasts, such as Go's poller
+	s.warmUp(t)
 	before, whole := countResources(), 0
 	for batch := range (s.Cycles + soakBatch - 1) / soakBatch {
 		whole += s.batch(t, uint64(batch), min(soakBatch, s.Cycles-batch*soakBatch))
@@ -71,10 +71,18 @@ func (s Soak) Run(t *testing.T) {
 
 // Serve is the listening half of Run. It serves until use returns.
 func (s Soak) Serve(t *testing.T, use func(SoakServer)) {
-	s.batch(t, 0, 1)
+	s.warmUp(t)
 	before := countResources()
 	serveSoak(t, s.Setup(), use)
 	requireReleased(t, before)
+}
+
+// warmUp has the process set up what lasts, such as Go's poller and the ticker of background polling.
+// That takes a cycle which is not cut short.
+func (s Soak) warmUp(t *testing.T) {
+	for seed := uint64(0); s.batch(t, seed, soakWorkers) == 0; seed++ {
+		require.Less(t, seed, uint64(100), "no cycle has carried its data")
+	}
 }
 
 func requireReleased(t *testing.T, before resources) {
