@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/test/testsize"
 	"github.com/rdmaconn/rdmaconn/transfer"
 )
 
@@ -22,9 +23,10 @@ func newMemfd(t *testing.T, size int64) *os.File {
 }
 
 func TestAPoolCanBeTensOfGiBOfAFile(t *testing.T) {
-	const size, skipped = 40 << 30, 5
+	const skipped = 5
+	size := testsize.Count(40) << 30
 	onEachBackEnd(t, func(t *testing.T, owner, initiator *transfer.Node) {
-		f := newMemfd(t, skipped+size)
+		f := newMemfd(t, int64(skipped+size))
 		there, err := owner.RegisterFile(f, skipped, size)
 		require.NoError(t, err)
 		lease, err := there.Lease(conn.RemoteWrite, transfer.Range{Offset: size - 2, Len: 2}, transfer.Range{Len: 3})
@@ -33,7 +35,7 @@ func TestAPoolCanBeTensOfGiBOfAFile(t *testing.T) {
 		copy(here.Bytes(), "hello")
 		require.NoError(t, here.Write(t.Context(), lease.Ticket(), transfer.Block{Len: 5}))
 		got := make([]byte, 5)
-		_, _ = f.ReadAt(got[:2], skipped+size-2)
+		_, _ = f.ReadAt(got[:2], int64(skipped+size-2))
 		_, _ = f.ReadAt(got[2:], skipped)
 		require.Equal(t, "hello", string(got))
 	})

@@ -37,6 +37,12 @@ func (s *socket) discardBells() {
 		header unix.Msghdr
 		length uint32
 	}
+	// An emulated kernel may leave a message in place if there is no room for any of it.
+	var b byte
+	room := unix.Iovec{Base: &b, Len: 1}
+	for i := range messages {
+		messages[i].header.Iov, messages[i].header.Iovlen = &room, 1
+	}
 	_, _, _ = unix.Syscall6(unix.SYS_RECVMMSG,
 		uintptr(s.fd), uintptr(unsafe.Pointer(&messages)), uintptr(len(messages)), unix.MSG_DONTWAIT, 0, 0)
 }

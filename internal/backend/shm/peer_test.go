@@ -182,7 +182,7 @@ func TestAnIdleRingGivesItsMemoryBack(t *testing.T) {
 	require.Equal(t, len(toSend), peer.drain())
 }
 
-func TestAnIdleRingLeavesABlockThatWasFilledBefore(t *testing.T) {
+func TestAnIdleRingLeavesAReusedBlock(t *testing.T) {
 	t.Parallel()
 	q, peer := openWithRawPeer(t)
 	for range 2 { // the second jump goes back to the first block
