@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 	"github.com/rdmaconn/rdmaconn/internal/topology/sa"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -158,7 +159,7 @@ func (f *fabric) closeUnused() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.wake != nil {
-		signal(f.wake)
+		wakeup.Send(f.wake)
 	}
 }
 
@@ -213,14 +214,7 @@ func (f *fabric) requestMaintenanceLocked() {
 		f.wake = make(chan struct{}, 1)
 		go f.maintenanceLoop(f.wake)
 	}
-	signal(f.wake)
-}
-
-func signal(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
+	wakeup.Send(f.wake)
 }
 
 // maintenanceLoop calls maintain when it is woken, when a link comes up, and every
@@ -229,7 +223,7 @@ func (f *fabric) maintenanceLoop(wake chan struct{}) {
 	stop, err := f.watchLinks(func(c verbs.Change) {
 		if (c.Kind == verbs.LinkChanged || c.Kind == verbs.DeviceChanged) && !c.Down {
 			f.changedLinks.Store(c.Interface, true)
-			signal(wake)
+			wakeup.Send(wake)
 		}
 	})
 	if err == nil { // without link events, the sessions rely on their own timeouts

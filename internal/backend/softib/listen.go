@@ -8,6 +8,7 @@ import (
 	"net/netip"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/cm"
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/qos"
 )
@@ -27,7 +28,7 @@ func (pr *Provider) Listen(addr netip.AddrPort, cfg verbs.ListenConfig) (verbs.L
 	l := &listener{provider: pr, arrived: make(chan struct{}, 1), done: make(chan struct{})}
 	err := pr.bind(addr, cfg.Options, func(p *port) (err error) {
 		l.port = p
-		l.cm, err = p.cm.Listen(addr, cfg.Backlog, func() { signal(l.arrived) })
+		l.cm, err = p.cm.Listen(addr, cfg.Backlog, func() { wakeup.Send(l.arrived) })
 		return err
 	})
 	if err != nil {
@@ -71,7 +72,7 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 		case <-ctx.Done():
 		}
 	}
-	signal(l.arrived) // This call may have consumed a signal that another call needs.
+	wakeup.Send(l.arrived) // This call may have consumed a signal that another call needs.
 	return nil, ctx.Err()
 }
 
@@ -91,7 +92,7 @@ func (l *listener) take() (verbs.Request, error) {
 		return nil, nil
 	}
 	if l.cm.Len() > 0 {
-		signal(l.arrived)
+		wakeup.Send(l.arrived)
 	}
 	p.refs++
 	return &request{provider: l.provider, port: p, conn: c}, nil

@@ -12,6 +12,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/rc"
 	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/base/spin"
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -164,7 +165,7 @@ func (q *qp) processLocked() {
 	case q.rc.Ready():
 		p.deliverLocked(&q.waiter)
 	}
-	signal(q.handshakeEvent)
+	wakeup.Send(q.handshakeEvent)
 }
 
 // peerIsOurStackLocked reports whether q has a peer, and that peer runs this package.
@@ -199,16 +200,6 @@ func (q *qp) disconnectLocked() {
 	p.clock.cancel(&q.alarm)
 	if p.readers.lastWaiter == &q.waiter {
 		p.readers.lastWaiter = nil
-	}
-}
-
-// signal sends on c without blocking. It does nothing if c is nil or full.
-func signal(c chan struct{}) {
-	if c != nil {
-		select {
-		case c <- struct{}{}:
-		default:
-		}
 	}
 }
 

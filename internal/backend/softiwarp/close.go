@@ -7,6 +7,7 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
 	"github.com/rdmaconn/rdmaconn/internal/base/ring"
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
 )
@@ -70,7 +71,7 @@ func (q *qp) stop(cause error) {
 	q.mu.Unlock()
 	q.failed.Store(true)
 	q.wakeWaiter()
-	signal(q.waiter.wakeUnopened)
+	wakeup.Send(q.waiter.wakeUnopened)
 	if cancelHandshake != nil {
 		cancelHandshake()
 	}

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 	"github.com/rdmaconn/rdmaconn/internal/topology/netinfo"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
@@ -250,7 +251,7 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 			if r != nil {
 				return r, nil
 			}
-			signal(l.flushed)
+			wakeup.Send(l.flushed)
 		case <-l.ctx.Done():
 			return nil, context.Cause(l.ctx)
 		case <-ctx.Done():

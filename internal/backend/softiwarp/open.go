@@ -5,6 +5,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/qos"
@@ -94,7 +95,7 @@ func (q *qp) open(conn preparedConn, n negotiated, start func()) error {
 	q.tx.ackClock.Start()
 	start()
 	q.isOpen.Store(true)
-	signal(q.waiter.wakeUnopened)
+	wakeup.Send(q.waiter.wakeUnopened)
 	return nil
 }
 

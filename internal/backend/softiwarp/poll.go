@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/spin"
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -156,13 +157,5 @@ func (q *qp) wakeWaiter() {
 func (q *qp) Interrupt() {
 	q.waiter.interrupted.Store(true)
 	q.wakeWaiter()
-	signal(q.waiter.wakeUnopened)
-}
-
-// signal fills a channel that has room for one value, without blocking.
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
+	wakeup.Send(q.waiter.wakeUnopened)
 }

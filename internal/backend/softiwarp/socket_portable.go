@@ -4,6 +4,7 @@ import (
 	"sync"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/bufpool"
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 )
 
 // A portableSocket uses only net.Conn, which cannot read or write without
@@ -49,7 +50,7 @@ func (s *portableSocket) readAhead() {
 		s.mu.Lock()
 		s.data, s.err = buf.Bytes[:n], err
 		s.mu.Unlock()
-		signal(s.arrived)
+		wakeup.Send(s.arrived)
 		if err != nil {
 			return
 		}
@@ -84,7 +85,7 @@ func (s *portableSocket) readNow(first, rest []byte) (int, error) {
 	s.data = s.data[n:]
 	if len(s.data) == 0 {
 		s.data = nil
-		signal(s.consumed)
+		wakeup.Send(s.consumed)
 	}
 	return n, nil
 }
@@ -117,7 +118,7 @@ func (s *portableSocket) await(try func(uintptr) bool) {
 	}
 }
 
-func (s *portableSocket) wake() { signal(s.woken) }
+func (s *portableSocket) wake() { wakeup.Send(s.woken) }
 
 func (s *portableSocket) Close() error {
 	s.closeOnce.Do(func() { close(s.closed) })

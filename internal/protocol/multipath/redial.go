@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 	"github.com/rdmaconn/rdmaconn/internal/protocol/stream"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/verbs/liveness"
@@ -69,9 +70,9 @@ func (c *Conn) redialIfNeeded(s *slot, urgent bool) {
 	case urgent && r.turn != nil:
 		r.turn.hurry(c.active == nil)
 	case urgent && r.running:
-		signal(r.skipBackoff)
+		wakeup.Send(r.skipBackoff)
 		if r.lastResult == dialFailed && s.path != nil {
-			signal(s.path.dials.skipBackoff)
+			wakeup.Send(s.path.dials.skipBackoff)
 		}
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/backoff"
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/provider"
 )
@@ -62,7 +63,7 @@ func (ds *devices) start(n *Node) {
 	changed := make(chan struct{}, 1)
 	notify := func(c verbs.Change) {
 		if c.Kind == verbs.DeviceChanged || c.Kind == verbs.AddressChanged {
-			signal(changed)
+			wakeup.Send(changed)
 		}
 	}
 	var stops []func()
@@ -94,14 +95,6 @@ func (ds *devices) follow(changed <-chan struct{}) {
 			_ = ds.refreshLocked() // a rail on a device that has failed says why
 			ds.changeMu.Unlock()
 		}
-	}
-}
-
-// signal wakes the receiver of c, which has room for one value, without waiting.
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/ring"
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
@@ -118,7 +119,7 @@ func (l *Lease) addNoticeLocked(n Notice) {
 	default:
 		l.unsizedWrites++
 	}
-	signal(l.noticed)
+	wakeup.Send(l.noticed)
 }
 
 func (l *Lease) takeNotice() (n Notice, ok bool) {
@@ -137,7 +138,7 @@ func (l *Lease) takeNotice() (n Notice, ok bool) {
 	default:
 		return Notice{}, false
 	}
-	signal(l.noticed) // another goroutine may be waiting for the next
+	wakeup.Send(l.noticed) // another goroutine may be waiting for the next
 	return n, true
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 )
 
@@ -120,7 +121,7 @@ func (c *Client) fill(r request, e *entry) {
 	c.pending--
 	unavailable := errors.Is(e.err, ErrUnavailable)
 	if unavailable && !isTopology(r.attribute) {
-		signal(c.resubscribe) // the subnet manager may be restarting
+		wakeup.Send(c.resubscribe) // the subnet manager may be restarting
 	}
 	if c.entries[r] != e {
 		return // the cache was flushed meanwhile

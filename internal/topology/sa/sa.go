@@ -131,11 +131,3 @@ func (c *Client) shutDown() error {
 	<-c.receiveDone
 	return err
 }
-
-// signal fills a channel that has room for one value, without blocking.
-func signal(ch chan<- struct{}) {
-	select {
-	case ch <- struct{}{}:
-	default:
-	}
-}

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/samad"
 	"github.com/rdmaconn/rdmaconn/provider"
@@ -65,8 +66,8 @@ func (c *Client) Reset() {
 		l.invalidate()
 	}
 	clear(c.breakers)
-	signal(c.resubscribe)
-	signal(c.trapArrived)
+	wakeup.Send(c.resubscribe)
+	wakeup.Send(c.trapArrived)
 }
 
 // assumeChanged empties the cache and then tells the watchers.
@@ -117,7 +118,7 @@ func (c *Client) handleReport(m samad.Message) {
 		change.Down = n.Trap == samad.TrapPortDown
 		c.notify(change)
 	}
-	signal(c.trapArrived)
+	wakeup.Send(c.trapArrived)
 }
 
 // settleLoop goes through settleSteps after each trap. More traps make that last
