@@ -41,6 +41,8 @@ const (
 type closeState struct {
 	local, peer endState
 
+	// deferred has the messages that end the stream, while they wait for a proof of the data.
+	deferred      controlSet
 	disconnect    disconnectState
 	disconnectPos queuePos // where its proof was posted
 	// leftToBackEnd means that it is enough for the message to have left this process.
@@ -80,13 +82,38 @@ func (c *Conn) CloseWrite() error {
 	if needless {
 		return nil
 	}
-	c.out.controls.add(controlShutdown)
+	c.queueEnd(controlShutdown)
 	c.requestShutdownProof()
 	if c.out.turn.Taken() {
 		c.driver.Wake()
 	}
 	c.flushControlMayUnlock()
 	return c.err
+}
+
+// queueEnd has controlShutdown or controlDisconnect sent behind the data.
+//
+// A plain rsockets peer may answer either by closing its queue pair, which then completes
+// no proof. It is therefore told only once the data has been proven.
+func (c *Conn) queueEnd(end control) {
+	c.closing.deferred.add(end)
+	provesFirst := !c.peer.Extended() && !c.qp.Caps().Quirks.HidesLastAck && c.canProve()
+	if provesFirst && c.unproven() > 0 {
+		c.requestProof(time.Now())
+		return
+	}
+	c.queueDeferred()
+}
+
+// queueDeferred moves the deferred messages to those that are sent next.
+func (c *Conn) queueDeferred() {
+	s := &c.closing
+	c.out.controls |= s.deferred
+	if s.deferred.has(controlDisconnect) {
+		s.disconnect = disconnectWanted
+		c.requestProof(time.Now())
+	}
+	s.deferred = 0
 }
 
 // requestShutdownProof asks early for the proof of delivery that Close will need.
@@ -146,9 +173,7 @@ func (c *Conn) disconnectMayUnlock() {
 	// A back end that lingers goes on sending after it is closed. If no data can
 	// be lost, it is left to deliver the message by itself.
 	s.leftToBackEnd = c.unproven() == 0 && c.peer.Extended() && c.qp.Info().Lingers
-	s.disconnect = disconnectWanted
-	c.out.controls.add(controlDisconnect)
-	c.requestProof(time.Now())
+	c.queueEnd(controlDisconnect)
 	c.flushControlMayUnlock()
 	s.mostCredits = c.out.credits()
 	if s.leftToBackEnd {

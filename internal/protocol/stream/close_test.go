@@ -182,3 +182,33 @@ func TestCreditsThatConfirmNothingDoNotProlongClose(t *testing.T) {
 		require.Less(t, time.Since(start), c.timeout+time.Second)
 	})
 }
+
+// rsockets closes its queue pair as soon as it has the end of the stream, and its device
+// then acknowledges nothing more.
+func TestCloseWhenAStockPeerLeavesAtOnce(t *testing.T) {
+	for name, last := range map[string]control{"Close": controlDisconnect, "CloseWrite": controlShutdown} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				s, peer := openWithRawPeer(t, models["infiniband"], plainHello)
+				peer.qp.wire.shape(time.Millisecond, 0)
+				peer.sendWords(opControl | word(controlShutdown))
+				_, err := io.ReadAll(s)
+				require.NoError(t, err)
+				left := make(chan error, 1)
+				go func() { left <- peer.closeOn(opControl | word(last)) }()
+
+				// Only the first write after a pause asks for a completion.
+				for range 2 {
+					_, err = s.Write([]byte("answer"))
+					require.NoError(t, err)
+				}
+				if last == controlShutdown {
+					require.NoError(t, s.CloseWrite())
+					time.Sleep(time.Second)
+				}
+				require.NoError(t, s.Close())
+				require.NoError(t, <-left)
+			})
+		})
+	}
+}

@@ -151,3 +151,14 @@ func (p *rawPeer) receivedWords() (words []word) {
 	}
 	return words
 }
+
+// closeOn closes the peer's queue pair when last arrives.
+func (p *rawPeer) closeOn(last word) error {
+	var cs [1]verbs.Completion
+	for word(cs[0].Imm) != last {
+		if _, err := p.qp.Wait(cs[:]); err != nil {
+			return err
+		}
+	}
+	return p.qp.Close()
+}

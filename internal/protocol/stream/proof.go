@@ -161,6 +161,9 @@ func (c *Conn) completeProofs() {
 	if c.closing.disconnect == disconnectPosted && q.reached(c.closing.disconnectPos) {
 		c.closing.disconnect = disconnectDelivered
 	}
+	if c.closing.deferred != 0 && c.unproven() == 0 {
+		c.queueDeferred()
+	}
 	c.scheduleProof()
 }
 
