@@ -3,6 +3,7 @@ package conn_test
 import (
 	"context"
 	"slices"
+	"strconv"
 	"testing"
 
 	"github.com/rdmaconn/rdmaconn/conn"
@@ -43,4 +44,43 @@ func BenchmarkEndpointOwnCost(b *testing.B) {
 			}
 		}
 	})
+}
+
+// echoMessages sends back each message that ep receives, until that fails.
+func echoMessages(ctx context.Context, ep *conn.Endpoint) {
+	buf := make([]byte, 4096)
+	for {
+		n, err := ep.Receive(ctx, buf)
+		if err != nil || ep.Send(ctx, buf[:n]) != nil {
+			return
+		}
+	}
+}
+
+// exchangeMessage sends buf, and receives the answer into it.
+func exchangeMessage(ctx context.Context, ep *conn.Endpoint, buf []byte) error {
+	err := ep.Send(ctx, buf)
+	if err == nil {
+		_, err = ep.Receive(ctx, buf)
+	}
+	return err
+}
+
+// BenchmarkEndpointRoundTrip times a message and its echo.
+func BenchmarkEndpointRoundTrip(b *testing.B) {
+	for name, setup := range softwareSetups() {
+		for _, size := range []int{64, 4096} {
+			b.Run(name+"/"+strconv.Itoa(size), func(b *testing.B) {
+				clients, servers := openEndpoints(b, setup(), 1)
+				go echoMessages(b.Context(), servers[0])
+				buf := make([]byte, size)
+				b.ReportAllocs()
+				for b.Loop() {
+					if err := exchangeMessage(b.Context(), clients[0], buf); err != nil {
+						b.Fatal(err)
+					}
+				}
+			})
+		}
+	}
 }

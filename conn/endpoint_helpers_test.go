@@ -84,6 +84,33 @@ func (t endpointTest) pair() (client, server *conn.Endpoint) {
 	return t.pairWith(conn.EndpointConfig{}, conn.EndpointConfig{})
 }
 
+// openEndpoints returns the ends of n connections with default settings.
+func openEndpoints(tb testing.TB, s conntest.Setup, n int) (clients, servers []*conn.Endpoint) {
+	tb.Helper()
+	l, err := s.Listen.ListenEndpoint(tb.Context(), s.Network, s.Address)
+	require.NoError(tb, err)
+	defer l.Close()
+	clients, servers = make([]*conn.Endpoint, n), make([]*conn.Endpoint, n)
+	for i := range n {
+		g, ctx := errgroup.WithContext(tb.Context())
+		g.Go(func() (err error) {
+			clients[i], err = s.Dialer.DialEndpoint(ctx, s.Network, l.Addr().String(), conn.EndpointConfig{})
+			return err
+		})
+		g.Go(func() error {
+			req, err := l.Next(ctx)
+			if err == nil {
+				servers[i], err = req.Accept(ctx, conn.EndpointConfig{})
+			}
+			return err
+		})
+		require.NoError(tb, g.Wait())
+		tb.Cleanup(clients[i].Abort)
+		tb.Cleanup(servers[i].Abort)
+	}
+	return clients, servers
+}
+
 func (t endpointTest) expose(ep *conn.Endpoint, b []byte, rights conn.Rights) *conn.Exposure {
 	t.Helper()
 	x, err := ep.Expose(b, rights)

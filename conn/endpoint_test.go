@@ -20,7 +20,6 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/provider"
 	"github.com/rdmaconn/rdmaconn/provider/iwarp"
-	"github.com/rdmaconn/rdmaconn/provider/roce"
 	"github.com/rdmaconn/rdmaconn/provider/shm"
 	"github.com/rdmaconn/rdmaconn/provider/simfabric"
 )
@@ -60,19 +59,29 @@ func simulated(t *testing.T, kind simfabric.Kind) conntest.Setup {
 	}
 }
 
-func TestEndpoints(t *testing.T) {
+// softwareSetups returns the software back ends that this system has, by name.
+func softwareSetups() map[string]func() conntest.Setup {
 	loopback := func() string { return netip.AddrPortFrom(conntest.Loopback(), 0).String() }
+	setups := map[string]func() conntest.Setup{
+		"SoftwareIWARP": func() conntest.Setup { return over(iwarp.Software(iwarp.Config{}), loopback()) },
+	}
+	if runtime.GOOS == "linux" {
+		setups["SoftwareRoCE"] = softwareRoCE
+		setups["SharedMemory"] = func() conntest.Setup { return over(shm.New(shm.Config{}), loopback()) }
+	}
+	return setups
+}
+
+func TestEndpoints(t *testing.T) {
 	setups := map[string]func(*testing.T) conntest.Setup{
-		"SoftwareIWARP": func(*testing.T) conntest.Setup { return over(iwarp.Software(iwarp.Config{}), loopback()) },
-		"SimulatedIB":   func(t *testing.T) conntest.Setup { return simulated(t, simfabric.InfiniBand) },
+		"SimulatedIB": func(t *testing.T) conntest.Setup { return simulated(t, simfabric.InfiniBand) },
 		"MinimalDevice": func(t *testing.T) conntest.Setup {
 			s, _ := onMinimalDevice(t, simulated(t, simfabric.Ethernet))
 			return s
 		},
 	}
-	if runtime.GOOS == "linux" {
-		setups["SoftwareRoCE"] = func(*testing.T) conntest.Setup { return over(roce.Software(roce.Config{}), loopback()) }
-		setups["SharedMemory"] = func(*testing.T) conntest.Setup { return over(shm.New(shm.Config{}), loopback()) }
+	for name, setup := range softwareSetups() {
+		setups[name] = func(*testing.T) conntest.Setup { return setup() }
 	}
 	for name, setup := range setups {
 		t.Run(name, func(t *testing.T) { checkEndpoints(t, setup) })

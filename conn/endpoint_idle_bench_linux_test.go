@@ -1,0 +1,77 @@
+package conn_test
+
+import (
+	"os"
+	"regexp"
+	"runtime"
+	"runtime/debug"
+	"slices"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdmaconn/rdmaconn/conn"
+)
+
+// memoryInUse returns the process's bytes of each kind, once it has settled.
+func memoryInUse(b *testing.B) map[string]float64 {
+	time.Sleep(3 * time.Second) // for background polling to begin, and queues to shrink
+	runtime.GC()                // a sync.Pool lasts for two collections
+	debug.FreeOSMemory()
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	status, err := os.ReadFile("/proc/self/status")
+	require.NoError(b, err)
+	resident := func(field string) float64 {
+		kib, err := strconv.ParseFloat(string(regexp.MustCompile(field + `:\s*(\d+) kB`).FindSubmatch(status)[1]), 64)
+		require.NoError(b, err)
+		return kib * 1024
+	}
+	return map[string]float64{
+		"heap":     float64(stats.HeapInuse),
+		"stack":    float64(stats.StackInuse),
+		"resident": resident("RssAnon"),
+		"shared":   resident("RssShmem"),
+	}
+}
+
+// fillReceives sends as many messages of the largest size as to can hold, and receives them.
+func fillReceives(b *testing.B, from, to *conn.Endpoint) {
+	buf := make([]byte, 4096)
+	depth := to.Limits().ReceiveDepth
+	for range depth {
+		require.NoError(b, from.Send(b.Context(), buf))
+	}
+	for range depth {
+		_, err := to.Receive(b.Context(), buf)
+		require.NoError(b, err)
+	}
+}
+
+// BenchmarkIdleEndpoints reports the memory of each of 2,000 idle endpoints with default
+// settings, whose receives have all been used. Both ends are in this process. Give each
+// back end a process of its own, since a later one would reuse the stacks of an earlier one.
+func BenchmarkIdleEndpoints(b *testing.B) {
+	const pairs = 1000
+	for name, setup := range softwareSetups() {
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				before := memoryInUse(b)
+				clients, servers := openEndpoints(b, setup(), pairs)
+				for i := range pairs {
+					fillReceives(b, clients[i], servers[i])
+					fillReceives(b, servers[i], clients[i])
+				}
+				for kind, after := range memoryInUse(b) {
+					b.ReportMetric((after-before[kind])/1024/(2*pairs), kind+"-KiB/endpoint")
+				}
+				for _, ep := range slices.Concat(clients, servers) {
+					ep.Abort()
+				}
+			}
+			b.ReportMetric(0, "ns/op")
+		})
+	}
+}
