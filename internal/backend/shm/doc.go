@@ -24,6 +24,7 @@
 //   - segment.go lays out the memory. record.go defines the records, writer.go adds them to
 //     a ring, and reader.go takes them from one.
 //   - send.go holds the send queue, and receive.go carries out the peer's requests.
+//     source.go finds a Send's buffer.
 //   - poll.go implements Poll and Wait, and close.go ends a connection.
 //   - sys_*.go and bell_linux.go make the system calls. race.go and norace.go serve the race detector.
 //

@@ -21,6 +21,7 @@ type receiver struct {
 	// written counts the bytes of the Write that is arriving.
 	written   int
 	placement *verbs.Placement
+	source    verbs.BufferSource // nil if receives are posted with their buffers
 	// handled counts the records that have been carried out, and told is what the peer knows of that.
 	handled, told uint64
 	// caughtUp means that the next record has only just arrived.
@@ -135,7 +136,7 @@ func (q *qp) takeBuffer(from *softmem.BufferQueue, dst *softmem.ActiveBuffer) bo
 func (q *qp) handleSend(h *header, data []byte, c *verbs.Completion) (completed bool, err error) {
 	buf := &q.rx.recv
 	switch {
-	case !q.takeBuffer(&q.recvs, buf):
+	case !buf.InUse && !q.takeReceive(h.left):
 		return false, violation("a Send while no receive was posted")
 	case h.left > min(buf.Size, maxMessage)-buf.Filled:
 		return false, violation("a Send of %d bytes for a receive of %d", buf.Filled+h.left, buf.Size)

@@ -18,6 +18,7 @@
 //	clock.go      the one timer of a port
 //	qp.go         connected queue pairs
 //	delivery.go   their report of the round trip and of progress
+//	source.go     their receives that are posted without buffers
 //	dial.go       the active side of a connection
 //	listen.go     the passive side
 //	handshake.go  what both sides share

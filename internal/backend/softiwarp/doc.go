@@ -42,7 +42,7 @@
 //     FPDUs, transmit.go writes them, flush.go confirms their delivery, and
 //     delivery.go reports their progress.
 //   - poll.go implements Poll and Wait. receive.go reads the socket, fpdu.go and
-//     segment.go check the input, and placement.go stores it.
+//     segment.go check the input, and placement.go stores it. source.go finds a Send's buffer.
 //   - timeouts.go and watchdog.go detect a dead peer. path.go shares their evidence
 //     with other connections, and notices.go finds and sees past a proxy.
 //   - socket*.go, iovec_*.go, peek_*.go, sys_*.go and flowlabel_linux.go make the system calls.

@@ -38,6 +38,7 @@ type receiver struct {
 	fpdu  inboundFPDU
 	// placement is guarded as verbs.DirectPlacer says, and not by mu.
 	placement *verbs.Placement
+	source    verbs.BufferSource // nil if receives are posted with their buffers
 
 	// recv and sink are the buffers of the Send and the Read Response in progress.
 	recv, sink       softmem.ActiveBuffer

@@ -60,7 +60,7 @@ func (q *qp) beginSend() *terminateError {
 	if r.first == firstIsSendRTR && size == 0 && h.Last {
 		return nil
 	}
-	if !buf.InUse && !q.takeBuffer(&q.recvs, buf) {
+	if !buf.InUse && !q.takeReceive() {
 		return violation(rdmap.NoBuffer, "a Send while no receive was posted")
 	}
 	if h.Offset != uint64(buf.Filled) {

@@ -18,6 +18,7 @@ var dataChecks = []check{
 	{"ScatterGather", testScatterGather},
 	{"Inline", testInline},
 	{"Unregistered", testUnregistered},
+	{"LazyReceives", testLazyReceives},
 	{"Immediate", testImmediate},
 	{"ReceiverNotReady", testReceiverNotReady},
 	{"SendTooLong", testSendTooLong},

@@ -43,6 +43,7 @@
 //	probe.go       keepalives and MTU probes
 //	peer.go        the window that queue pairs to one port share
 //	responder.go   the receive queue, and the peer's Sends and Writes
+//	source.go      receives that are posted without buffers
 //	read.go        the peer's Reads
 //	ack.go         the sending of ACKs, NAKs and congestion notifications
 //

@@ -13,6 +13,7 @@ import (
 type responder struct {
 	recvs       ring.Queue[postedRecv]
 	recvBuffers ring.Queue[[]byte] // the segments of all of recvs, in order
+	source      verbs.BufferSource // nil if receives are posted with their buffers
 
 	expected     uint64 // the sequence number of the next request packet
 	lastAfterGap uint64 // the last request packet that came after a gap
@@ -185,6 +186,7 @@ func (q *QP) execute(now time.Duration, p *ib.Packet) {
 // placeSend copies a packet of a Send into the oldest posted receive.
 func (q *QP) placeSend(p *ib.Packet) {
 	q.message.kind = ib.IsSend
+	q.borrowBuffer(p)
 	size := 0
 	for i := range q.recvs.At(0).segments {
 		size += len(*q.recvBuffers.At(i))

@@ -1,0 +1,21 @@
+package shm
+
+import "github.com/rdmaconn/rdmaconn/internal/verbs"
+
+// SetBufferSource implements verbs.LazyReceiver.
+func (q *qp) SetBufferSource(s verbs.BufferSource) {
+	q.rx.mu.Lock()
+	defer q.rx.mu.Unlock()
+	q.rx.source = s
+}
+
+// takeReceive moves the oldest posted receive to rx.recv, for a Send of size bytes. It
+// reports whether there was one. The caller holds rx.mu.
+func (q *qp) takeReceive(size int) bool {
+	r := &q.rx
+	if !q.takeBuffer(&q.recvs, &r.recv) {
+		return false
+	}
+	r.recv.Borrow(r.source, size)
+	return true
+}
