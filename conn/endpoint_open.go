@@ -37,9 +37,10 @@ type EndpointConfig struct {
 	// means 32.
 	ReceiveDepth int
 	// ReceiveSize is the size of the largest message; a longer one ends the
-	// endpoint with [ErrProtocol]. Zero means 4096. The endpoint keeps
-	// ReceiveDepth buffers of this size, at most 1 GiB in all, and copies
-	// messages out of them.
+	// endpoint with [ErrProtocol]. Zero means 4096, and ReceiveDepth times
+	// ReceiveSize is at most 1 GiB. Messages arrive in the endpoint's own buffers,
+	// and are copied out of them. On an adapter it keeps ReceiveDepth buffers of
+	// this size. In software it holds one only while its message is unread.
 	ReceiveSize int
 	// DirectReceives avoids those buffers and that copy. Messages then arrive in the
 	// buffers of the receives given to [Endpoint.Post], the first of which are posted

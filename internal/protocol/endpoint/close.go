@@ -71,7 +71,7 @@ func (e *Endpoint) AwaitUnused() {
 // messages, and deregisters what its work has used.
 func (e *Endpoint) releaseMayUnlock() {
 	e.failMayUnlock(net.ErrClosed)
-	e.inbox = inbox{}
+	e.inbox.close()
 	// Other goroutines may be closing some of these, or may be about to.
 	unused := slices.Clone(e.unused)
 	for t := e.completed.first; t != nil; t = t.next {

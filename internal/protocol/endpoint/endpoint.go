@@ -8,7 +8,7 @@
 // only by closing the queue pair. It is completed until Poll or Wait reports it.
 //
 // A message can arrive only if a receive has been posted for it. By default the
-// endpoint keeps its own buffers posted, which are called the inbox, and copies
+// endpoint keeps its own receives posted, which are called the inbox, and copies
 // messages out of them. With direct receives it posts the caller's buffers.
 //
 // # Files

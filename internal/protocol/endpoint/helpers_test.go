@@ -218,7 +218,7 @@ func (q *fakeQP) postedReceives() int {
 }
 
 // newEndpoint returns an endpoint on qp that has not been started.
-func newEndpoint(t *testing.T, qp *fakeQP, cfg Config) *Endpoint {
+func newEndpoint(t *testing.T, qp verbs.QP, cfg Config) *Endpoint {
 	cfg.ContextError = func(err error) error { return fmt.Errorf("context ended: %w", err) }
 	e := New(qp, cfg)
 	t.Cleanup(func() { require.NoError(t, e.Abort()) })
@@ -229,7 +229,7 @@ func newEndpoint(t *testing.T, qp *fakeQP, cfg Config) *Endpoint {
 }
 
 // start returns an open endpoint on qp.
-func start(t *testing.T, qp *fakeQP) *Endpoint {
+func start(t *testing.T, qp verbs.QP) *Endpoint {
 	e := newEndpoint(t, qp, Config{})
 	e.Start(Connection{FailureTimeout: failureTimeout})
 	return e

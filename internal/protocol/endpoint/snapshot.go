@@ -30,10 +30,7 @@ func (e *Endpoint) Snapshot() closing.Snapshot {
 
 func (in *inbox) unreadBytes() (n int64) {
 	for i := range in.unread {
-		// A Write with immediate data uses up a buffer, but puts nothing in it.
-		if message := &in.completions[in.index(i)]; message.Op != verbs.OpRecvWriteImm {
-			n += int64(message.Len)
-		}
+		n += int64(len(in.data(in.index(i))))
 	}
 	return n
 }
