@@ -50,7 +50,9 @@ func TestWhatAPortCheckFinds(t *testing.T) {
 			p, result := startCheck(t, time.Hour)
 			p.expect(portCheckBytes)
 			p.transmit(c.answer)
-			require.NoError(t, p.CloseWrite())
+			if c.answer == nil { // after an answer, the check may have reset the connection already
+				require.NoError(t, p.CloseWrite())
+			}
 			require.ErrorIs(t, <-result, c.want)
 		})
 	}
