@@ -90,7 +90,9 @@ type Dialer struct {
 	UpgradeTo []netip.Prefix
 
 	// BusyPoll is how long a blocked call spins before it sleeps. Spinning lowers
-	// latency, but occupies a processor. It is at most 100 ms.
+	// latency, but occupies a processor. If it is zero, a call spins briefly, and only
+	// while that has been taking less processor time than sleeping would. If it is
+	// negative, no call spins. It is at most 100 ms.
 	BusyPoll time.Duration
 	// MaxWindow is the largest that a busy stream's receive buffer grows, and so
 	// the most data that it receives in one round trip. It is from 16 KiB to

@@ -17,7 +17,7 @@ const maxBusyPoll = 100 * time.Millisecond
 func checkSettings(o verbs.Options, maxWindow int) error {
 	return errors.Join(
 		verbs.CheckFailureTimeout(o.FailureTimeout),
-		verbs.CheckRange("BusyPoll", o.BusyPoll, 0, maxBusyPoll),
+		verbs.CheckRange("BusyPoll", max(o.BusyPoll, 0), 0, maxBusyPoll),
 		verbs.CheckRange("MaxWindow", maxWindow, stream.MinWindow, stream.MaxWindow),
 		checkTimers(o.Timers),
 	)

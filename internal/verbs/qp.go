@@ -18,7 +18,8 @@ type Options struct {
 	// Timers holds only what the user set, so that a back end can report the
 	// ones that it cannot apply.
 	Timers qos.Timers
-	// BusyPoll is how long Wait spins, yielding the processor, before it parks.
+	// BusyPoll is how long Wait spins, yielding the processor, before it parks. Zero
+	// leaves that to a spin.Policy, and a negative value means not at all.
 	BusyPoll time.Duration
 	// Control is applied by a provider with the OverTCP trait to each socket with which it
 	// connects or listens. For any other provider, its caller asks Control first.

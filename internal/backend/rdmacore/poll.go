@@ -7,7 +7,6 @@ import (
 	"net"
 	"os"
 	"sync/atomic"
-	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/rdmacore/ffi"
 	"github.com/rdmaconn/rdmaconn/internal/base/spin"
@@ -52,6 +51,8 @@ type poller struct {
 	shouldWakeFunc func(uintptr) bool
 	// slept means that this call of park has slept. Only Wait's goroutine uses it.
 	slept bool
+	// policy decides whether Wait spins. Only Wait's goroutine uses it.
+	policy spin.Policy
 }
 
 // pollBatchLocked moves one batch of the device's completions to q.ready, and
@@ -167,25 +168,18 @@ func (q *queuePair) Poll(cs []verbs.Completion) (int, error) {
 
 func (q *queuePair) Wait(cs []verbs.Completion) (int, error) {
 	n, err := q.Poll(cs)
-	if n == 0 && err == nil && q.options.BusyPoll > 0 {
-		n, err = q.busyPoll(cs)
+	if n == 0 && err == nil && len(cs) > 0 {
+		q.policy.Fixed = q.options.BusyPoll
+		q.policy.Spin(func() bool {
+			n, err = q.Poll(cs)
+			return n > 0 || err != nil || q.interrupted.Load()
+		})
 	}
 	for n == 0 && err == nil && len(cs) > 0 {
 		if q.interrupted.Swap(false) {
 			break
 		}
 		q.park()
-		n, err = q.Poll(cs)
-	}
-	return n, err
-}
-
-// busyPoll polls until there is a result or an interrupt, for at most BusyPoll.
-func (q *queuePair) busyPoll(cs []verbs.Completion) (n int, err error) {
-	var loop spin.Loop
-	start := time.Now()
-	for n == 0 && err == nil && !q.interrupted.Load() && time.Since(start) < q.options.BusyPoll {
-		loop.Yield()
 		n, err = q.Poll(cs)
 	}
 	return n, err

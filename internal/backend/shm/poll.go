@@ -29,20 +29,20 @@ type waiter struct {
 	// unopened wakes a Wait that began before there was a socket.
 	unopened chan struct{}
 
-	adaptive spin.Adaptive
-	invites  bool // what the peer has been told
+	policy spin.Policy
 	// hangUpCheckedAt is when the socket was last checked.
 	hangUpCheckedAt time.Time
 	parks           int
 
 	// These methods of qp are bound once, so that waiting allocates nothing.
-	hasWork     func() bool
+	watch       func() bool
 	prepareWait func(uintptr) bool
 }
 
 func (w *waiter) init(q *qp) {
 	w.qp, w.unopened = q, make(chan struct{}, 1)
-	w.hasWork, w.prepareWait = q.hasWork, q.prepareWait
+	w.watch, w.prepareWait = q.watch, q.prepareWait
+	w.policy.Fixed = q.options.BusyPoll
 }
 
 // wake makes a Wait check again whether it should return.
@@ -163,48 +163,25 @@ func (q *qp) spin() bool {
 	w := &q.waiter
 	q.rx.mu.Lock()
 	defer q.rx.mu.Unlock()
-	switch {
-	case q.hasWork():
+	if q.hasWork() {
 		return true
-	case q.options.BusyPoll > 0:
-		return q.busyPoll()
-	case !w.adaptive.Begin(q.peer.invites.Load() != 0):
-		return false
 	}
-	q.invitePeer()
-	defer q.invitePeer()
-	q.rx.caughtUp = w.adaptive.Spin(w.hasWork)
+	q.rx.caughtUp = w.policy.Spin(w.watch)
 	q.rx.ring.prefetch()
 	return q.rx.caughtUp
 }
 
-// invitePeer tells the peer whether this end is trying out spinning.
-func (q *qp) invitePeer() {
-	w := &q.waiter
-	switch invites := w.adaptive.Invites(); {
-	case invites == w.invites:
-	case invites:
-		w.invites = true
-		q.own.invites.Store(1)
-	default:
-		w.invites = false
-		q.own.invites.Store(0)
-	}
-}
-
-// busyPoll spins for as long as the user has asked, whether or not that pays.
-func (q *qp) busyPoll() bool {
-	const checksPerYield = 2048
-	var loop spin.Loop
-	for start := time.Now(); time.Since(start) < q.options.BusyPoll; loop.Yield() {
-		for range checksPerYield {
-			if q.hasWork() {
-				return true
-			}
+// watch is one step of a spin. It reports whether there is work. The caller holds rx.mu.
+func (q *qp) watch() bool {
+	// A check takes far less time than the spin's look at the clock.
+	const checks = 32
+	for range checks {
+		if q.hasWork() {
+			return true
 		}
-		q.checkHangUp()
 	}
-	return false
+	// A long spin does not park in time to see a killed peer.
+	return q.options.BusyPoll > 0 && q.checkHangUp()
 }
 
 // checkHangUp checks the socket, unless that was done a moment ago, and returns rx.hungUp.

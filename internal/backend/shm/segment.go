@@ -60,11 +60,9 @@ type control struct {
 	wakeAtReleased atomic.Uint64
 	// asleep, if not zero, asks to be woken for the next record. The peer clears it.
 	asleep atomic.Uint32
-	// invites, if not zero, means that this end is trying out spinning.
-	invites atomic.Uint32
 	// ended is an endCode. It is set after the last record.
 	ended atomic.Uint32
-	_     [2*lineSize - 20]byte
+	_     [2*lineSize - 16]byte
 }
 
 func (m segment) control(s side) *control {

@@ -28,14 +28,14 @@ const (
 
 // A qp implements verbs.QP. The fields from info onwards are guarded by port.mu.
 type qp struct {
-	port     *port
-	qpn      uint32
-	caps     verbs.Caps
-	domain   *softmem.Domain
-	timers   timers
-	trace    verbs.Trace
-	busyPoll time.Duration
-	info     verbs.Info
+	port   *port
+	qpn    uint32
+	caps   verbs.Caps
+	domain *softmem.Domain
+	timers timers
+	trace  verbs.Trace
+	policy spin.Policy
+	info   verbs.Info
 
 	rc             rc.QP
 	route          Route
@@ -109,8 +109,9 @@ func (p *port) newQPLocked(cfg verbs.QPConfig, path provider.Path) (*qp, error) 
 			Unapplied:     t.unapplied,
 		},
 	}
-	if p.info.Direct {
-		q.busyPoll = cfg.BusyPoll
+	q.policy.Fixed = cfg.BusyPoll
+	if !p.info.Direct {
+		q.policy.Fixed = spin.Never // a spin would keep virtual time from passing
 	}
 	q.alarm.Owner = q
 	_, q.caps.RealTime = p.link.(TimerPort)
@@ -263,7 +264,7 @@ func (q *qp) Poll(cs []verbs.Completion) (int, error) {
 	return q.rc.Poll(cs)
 }
 
-// Wait spins for up to busyPoll, and then blocks. It releases port.mu in each iteration.
+// Wait spins if its policy says so, and then blocks.
 func (q *qp) Wait(cs []verbs.Completion) (int, error) {
 	p := q.port
 	w := &q.waiter
@@ -271,27 +272,33 @@ func (q *qp) Wait(cs []verbs.Completion) (int, error) {
 	defer p.unlock()
 	w.waiting = true
 	w.yielded = false
-	var loop spin.Loop
-	spinUntil := p.now + q.busyPoll
-	for !q.rc.Ready() {
-		if q.interrupted {
-			q.interrupted = false
-			break
-		}
-		if p.now >= spinUntil {
-			p.awaitLocked(w)
-			continue
-		}
-		p.pollLocked()
-		if !q.rc.Ready() {
-			p.sendDelayedLocked()
-			p.unlock()
-			loop.Yield()
-			p.lock()
-		}
+	if !q.waitIsOverLocked() {
+		p.unlock()
+		q.policy.Spin(q.pollAndCheck)
+		p.lock()
+	}
+	for !q.waitIsOverLocked() {
+		p.awaitLocked(w)
+	}
+	if !q.rc.Ready() {
+		q.interrupted = false
 	}
 	w.waiting = false
 	return q.rc.Poll(cs)
+}
+
+func (q *qp) waitIsOverLocked() bool { return q.rc.Ready() || q.interrupted }
+
+// pollAndCheck is one step of a spin. It reports whether Wait has a reason to return.
+func (q *qp) pollAndCheck() bool {
+	p := q.port
+	p.lock()
+	defer p.unlock()
+	p.pollLocked()
+	if !q.rc.Ready() {
+		p.sendDelayedLocked()
+	}
+	return q.waitIsOverLocked()
 }
 
 func (q *qp) Interrupt() {

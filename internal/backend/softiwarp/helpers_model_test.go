@@ -181,6 +181,8 @@ func (s *modelSocket) unacked() (int, error) {
 	return s.inFlight, nil
 }
 
+func (s *modelSocket) mute() {}
+
 func (s *modelSocket) await(try func(uintptr) bool) {
 	if !try(0) {
 		time.Sleep(time.Millisecond)

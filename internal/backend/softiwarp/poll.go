@@ -2,7 +2,6 @@ package softiwarp
 
 import (
 	"sync/atomic"
-	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/base/spin"
 	"github.com/rdmaconn/rdmaconn/internal/base/wakeup"
@@ -22,6 +21,7 @@ type waiter struct {
 	// tryReceive is qp.tryReceive, bound once so that parking allocates nothing.
 	tryReceive     func(uintptr) bool
 	pollsSinceRead int
+	policy         spin.Policy
 }
 
 // Poll implements verbs.QP.
@@ -82,8 +82,8 @@ func (q *qp) takeCompletions(cs []verbs.Completion) (int, error) {
 
 // Wait implements verbs.QP.
 func (q *qp) Wait(cs []verbs.Completion) (int, error) {
-	if q.options.BusyPoll > 0 && q.isOpen.Load() {
-		q.busyPoll()
+	if q.isOpen.Load() && !q.waitIsOver() {
+		q.waiter.policy.Spin(q.receiveAndCheck)
 	}
 	for {
 		switch {
@@ -129,21 +129,18 @@ func (q *qp) waitIsOver() bool {
 	return q.hasCompletions.Load() || q.failed.Load() || q.waiter.interrupted.Load()
 }
 
-// busyPoll reads the socket until Wait has a reason to return or BusyPoll has passed.
-func (q *qp) busyPoll() {
-	var loop spin.Loop
-	start := time.Now()
-	for !q.waitIsOver() {
-		q.waiter.pollsSinceRead = 0
-		drained := q.receive()
-		if !drained {
-			continue
-		}
-		if time.Since(start) >= q.options.BusyPoll {
-			return
-		}
-		loop.Yield()
+// receiveAndCheck is one step of a spin. It reports whether Wait has a reason to return.
+func (q *qp) receiveAndCheck() bool {
+	if q.awaitMu.TryLock() { // otherwise the queue pair has been closed, and lingers
+		q.sock.mute()
+		q.awaitMu.Unlock()
 	}
+	q.waiter.pollsSinceRead = 0
+	drained := false
+	for !drained && !q.waitIsOver() {
+		drained = q.receive()
+	}
+	return q.waitIsOver()
 }
 
 // wakeWaiter makes a parked Wait check again whether it should return.

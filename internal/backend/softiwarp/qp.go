@@ -57,7 +57,7 @@ type qp struct {
 	seesPastProxies atomic.Bool
 
 	waiter  waiter
-	awaitMu sync.Mutex // held around sock.await
+	awaitMu sync.Mutex // held around sock.await and sock.mute
 }
 
 func (p Provider) newQP(cfg verbs.QPConfig) (*qp, error) {
@@ -89,6 +89,7 @@ func (p Provider) newQP(cfg verbs.QPConfig) (*qp, error) {
 	}
 	q.waiter.wakeUnopened = make(chan struct{}, 1)
 	q.waiter.tryReceive = q.tryReceive
+	q.waiter.policy.Fixed = cfg.BusyPoll
 	q.tx.writer = q.writeInBackground
 	return q, nil
 }

@@ -28,6 +28,9 @@ type socket interface {
 	// await calls try, and calls it again whenever more input may have arrived. It
 	// returns when try returns true, when wake is called or when the socket closes.
 	await(try func(uintptr) bool)
+	// mute keeps short input from waking Go's poller until the next await, with which it must
+	// not overlap. A thread that is woken for nothing costs both ends more than a spin saves.
+	mute()
 	// wake ends the await in progress, or else the next one.
 	wake()
 	// tcpInfo returns what TCP knows of the peer.

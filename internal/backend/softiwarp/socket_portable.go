@@ -118,6 +118,8 @@ func (s *portableSocket) await(try func(uintptr) bool) {
 	}
 }
 
+func (s *portableSocket) mute() {}
+
 func (s *portableSocket) wake() { wakeup.Send(s.woken) }
 
 func (s *portableSocket) Close() error {

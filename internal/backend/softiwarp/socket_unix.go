@@ -29,6 +29,7 @@ type directSocket struct {
 	fd int
 	// recordsStopped is atomic because the background writer reads it without a lock.
 	recordsStopped atomic.Bool
+	muted          bool
 
 	// These fields are writeSome's state. They are here so that it does not allocate.
 	pending  [1][]byte
@@ -121,10 +122,21 @@ func (s *directSocket) stopRecords() { s.recordsStopped.Store(true) }
 
 func (s *directSocket) segmenting() segmenting { return segmentingOf(uintptr(s.fd)) }
 
+func (s *directSocket) mute() {
+	if !s.muted {
+		s.muted = true
+		s.setWakeThreshold(largePayload)
+	}
+}
+
 // wake ends await by setting a deadline in the past, which await then clears.
 // Setting a deadline fails only if the file is closed, which ends await too.
 
 func (s *directSocket) await(try func(uintptr) bool) {
+	if s.muted {
+		s.muted = false
+		s.setWakeThreshold(1)
+	}
 	if err := s.raw.Read(try); err != nil {
 		_ = s.SetReadDeadline(time.Time{})
 	}

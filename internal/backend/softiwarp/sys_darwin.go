@@ -26,3 +26,6 @@ func (s tcpState) unacked() (n int, err error) {
 	})
 	return n, err
 }
+
+// setWakeThreshold does nothing, because on macOS the threshold would hold back reads too.
+func (tcpState) setWakeThreshold(int) {}

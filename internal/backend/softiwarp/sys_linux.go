@@ -193,3 +193,10 @@ func readSYN(fd uintptr) savedSYN {
 	}
 	return parseSYN(headers[:size])
 }
+
+// setWakeThreshold sets how many bytes must have arrived before the socket wakes its poller.
+// A read that does not block still returns fewer. It fails only on a closed socket, or on a
+// system that has no such threshold.
+func (s tcpState) setWakeThreshold(n int) {
+	_ = s.raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVLOWAT, n) })
+}

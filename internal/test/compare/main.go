@@ -13,6 +13,7 @@ import (
 	"os"
 	"regexp"
 	"runtime/pprof"
+	"slices"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/command/bench"
@@ -31,7 +32,7 @@ func main() {
 	flag.DurationVar(&schedule.Each, "time", 100*time.Millisecond, "length of a turn")
 	profile := flag.String("cpuprofile", "", "write this end's profile to `file`")
 	shm := flag.Bool("shm", false, "measure shared memory")
-	flag.TextVar(contenders, "contenders", contenders, "with -shm, run those of tcp, unix, shm, ucx that match `regexp`")
+	flag.TextVar(contenders, "contenders", contenders, "run only the contenders that match `regexp`")
 	profiles := flag.String("profiles", "", "with -shm, write a profile of each end of each contender to `directory`")
 	idleCount := flag.Int("idle", 10_000, "with -shm, the `number` of idle connections")
 	flag.Parse()
@@ -48,7 +49,8 @@ func main() {
 	}
 
 	for _, m := range measurements {
-		if only.MatchString(m.name) {
+		m.contenders = slices.DeleteFunc(m.contenders, func(c contender) bool { return !contenders.MatchString(c.name) })
+		if only.MatchString(m.name) && len(m.contenders) > 0 {
 			check(bench.WriteTables(os.Stdout, m.run(schedule)))
 		}
 	}
@@ -113,7 +115,11 @@ var (
 )
 
 var measurements = []measurement{
-	{"round trip", 64, []contender{{"tcp", tcp.roundTrip}, {"iwarp", iWARP.roundTrip}, {"roce", roCE.roundTrip}}},
+	{"round trip", 64, append(spinningAndParked(transport.roundTrip), polling.as("iwarp, polling", transport.roundTrip))},
+	{"one request a millisecond", 64, spinningAndParked(transport.pacedRoundTrip)},
+	{"round trip beside busy cores", 64, spinningAndParked(transport.loadedRoundTrip)},
+	{"round trips of 8 connections", 64, spinningAndParked(concurrentRoundTrips(8))},
+	{"round trips of 1000 connections", 64, spinningAndParked(concurrentRoundTrips(1000))},
 	{"polled round trip", 64, []contender{
 		{"ucx", ucxRoundTrip}, {"libfabric", libfabricRoundTrip}, {"iwarp", pinned(1, pollingAsPeers.roundTrip)},
 	}},
@@ -123,13 +129,16 @@ var measurements = []measurement{
 		{"iwarp, polling", pinned(0, polling.roundTrip)},
 	}},
 	{"bulk", 64 << 10, []contender{
-		{"tcp", tcp.bulk}, {"iwarp", iWARP.bulk}, {"iwarp, no CRC", noCRC.bulk}, {"roce", roCE.bulk},
+		{"tcp", tcp.bulk}, {"iwarp", iWARP.bulk}, {"iwarp, no CRC", noCRC.bulk}, {"iwarp, parked", iWARP.parked().bulk},
+		{"roce", roCE.bulk}, {"roce, parked", roCE.parked().bulk},
 	}},
 	{"bulk", 1 << 20, []contender{
 		{"tcp", tcp.bulk}, {"iwarp", iWARP.bulk}, {"iwarp, no CRC", noCRC.bulk}, {"iwarp, Reads", iWARP.reads},
 	}},
 	{"polled bulk", 64 << 10, []contender{{"ucx", ucxBulk}, {"iwarp, no CRC", pinned(1, pollingAsPeersNoCRC.bulk)}}},
-	{"pipelined messages", 64, []contender{{"tcp, one write each", tcp.bulk}, {"iwarp, Sends", iWARP.sends}}},
+	{"pipelined messages", 64, []contender{
+		{"tcp, one write each", tcp.bulk}, {"iwarp, writes", iWARP.bulk}, {"iwarp, Sends", iWARP.sends},
+	}},
 	{"dial, accept and close", 0, []contender{{"tcp", tcp.dials}, {"iwarp", iWARP.dials}}},
 	{"plain round trip", 64, besideNet(transport.roundTrip)},
 	{"plain bulk", 64 << 10, besideNet(transport.bulk)},
@@ -156,13 +165,24 @@ var measurements = []measurement{
 	}},
 }
 
+// spinningAndParked compares TCP with the software back ends, by default and with spinning turned off.
+func spinningAndParked(start func(transport, *rig, int) bench.Test) []contender {
+	return []contender{
+		tcp.as("tcp", start),
+		iWARP.as("iwarp", start), iWARP.parked().as("iwarp, parked", start),
+		roCE.as("roce", start), roCE.parked().as("roce, parked", start),
+	}
+}
+
 // besideNet compares package net with package conn's plain connections at either end. Two
 // ends of package conn would use RDMA.
 func besideNet(start func(transport, *rig, int) bench.Test) []contender {
-	with := func(t transport) func(*rig, int) bench.Test {
-		return func(r *rig, size int) bench.Test { return start(t, r, size) }
-	}
-	return []contender{{"net", with(netTCP)}, {"conn dials", with(plainDialer)}, {"conn listens", with(plainListener)}}
+	return []contender{netTCP.as("net", start), plainDialer.as("conn dials", start), plainListener.as("conn listens", start)}
+}
+
+// as returns the contender that runs a workload on t.
+func (t transport) as(name string, start func(transport, *rig, int) bench.Test) contender {
+	return contender{name, func(r *rig, size int) bench.Test { return start(t, r, size) }}
 }
 
 func check(err error) {

@@ -62,7 +62,7 @@ func (p peer) start(_ *rig, size int) bench.Test {
 }
 
 func (p peer) run(size, operations int) (bench.Sample, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 	defer cancel()
 	port := freePort()
 	command := func(line string) *exec.Cmd {

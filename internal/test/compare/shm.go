@@ -6,7 +6,6 @@ import (
 	"bytes"
 	"context"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"os"
@@ -17,10 +16,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync/atomic"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/rdmaconn/rdmaconn/internal/command/bench"
 	"github.com/rdmaconn/rdmaconn/internal/test/compare/samehost"
@@ -53,7 +49,7 @@ var rows = []row{
 	{name: "one core, round trip", size: 64, start: transport.roundTrip, oneCore: true},
 	{name: "one core, writes", size: 64 << 10, start: transport.bulk, oneCore: true},
 	{name: "one request a millisecond", size: 64, start: transport.pacedRoundTrip},
-	{name: "1000 busy, round trips", size: 64, start: transport.busyRoundTrips},
+	{name: "1000 busy, round trips", size: 64, start: concurrentRoundTrips(busyConnections)},
 	{name: "1000 busy, writes", size: 64 << 10, start: transport.busyWrites},
 	{name: "dial, accept and close", start: transport.dials},
 	{name: "HTTP", size: 64, start: transport.httpCalls},
@@ -157,45 +153,9 @@ func runClient(settings string) {
 	check(samehost.RunTurns(test))
 }
 
-func (t transport) pacedRoundTrip(r *rig, size int) bench.Test {
-	test := bench.PacedRoundTrip(t.stream(r), size, time.Millisecond)
-	return func(d time.Duration) (bench.Sample, error) { return test(2 * d) } // a turn has few requests
-}
-
 const busyConnections = 1000
 
 func (t transport) busyWrites(r *rig, size int) bench.Test { return t.crowd(busyConnections)(r, size) }
-
-// busyRoundTrips makes round trips on many connections at once, for two turns' time.
-func (t transport) busyRoundTrips(r *rig, size int) bench.Test {
-	s, conns := r.serve(t, smallEcho), make([]net.Conn, busyConnections)
-	for i := range conns {
-		conns[i] = r.connect(t.dialing(s.address))
-	}
-	return s.charge(func(d time.Duration) (bench.Sample, error) {
-		return bench.Measure(func(sample *bench.Sample) error {
-			var callers errgroup.Group
-			var total atomic.Int64
-			end := time.Now().Add(2 * d)
-			for _, c := range conns {
-				callers.Go(func() (err error) {
-					block, count := make([]byte, size), int64(0)
-					for more := true; more; more = err == nil && time.Now().Before(end) {
-						if _, err = c.Write(block); err == nil {
-							_, err = io.ReadFull(c, block)
-						}
-						count++
-					}
-					total.Add(count)
-					return err
-				})
-			}
-			err := callers.Wait()
-			sample.Operations, sample.Bytes = total.Load(), total.Load()*int64(size)
-			return err
-		})
-	})
-}
 
 // httpCalls posts size bytes over HTTP/1.1 on one connection, and gets them back.
 func (t transport) httpCalls(r *rig, size int) bench.Test {

@@ -36,6 +36,12 @@ type transport struct {
 
 func (t transport) name() string { return cmp.Or(string(t.SameHost), t.Network) }
 
+// parked returns t with spinning turned off.
+func (t transport) parked() transport {
+	t.BusyPoll = -1
+	return t
+}
+
 func (t transport) providers() []provider.Provider {
 	switch {
 	case t.Lossy:

@@ -3,10 +3,6 @@ package udplink
 import (
 	"encoding/binary"
 	"errors"
-	"net"
-	"os"
-	"syscall"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -35,8 +31,6 @@ const (
 // A group is the sockets that share a port's address. The first is the main socket.
 type group struct {
 	port    *port
-	epoll   *os.File // watches the members; their descriptors are used only while it is open
-	raw     syscall.RawConn
 	members []member
 	events  [maxGroupSockets]unix.EpollEvent
 
@@ -81,25 +75,14 @@ func (p *port) startGroup() {
 		return
 	}
 	p.group.Store(g)
-	p.Interrupt() // One that came meanwhile went to the main socket.
 }
 
 func (p *port) newGroupLocked() (*group, error) {
-	epfd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-	if err != nil {
-		return nil, err
-	}
-	err = unix.SetNonblock(epfd, true) // Only then does Go's poller take it.
-	g := &group{port: p, epoll: os.NewFile(uintptr(epfd), "roce"), members: []member{{fd: p.main.fd}}}
+	g := &group{port: p, members: []member{{fd: p.main.fd}}}
 	g.tryRead = func(fd uintptr) bool { return g.fill(fd) }
 	g.read = func(fd uintptr) { g.fill(fd) }
-	if err == nil {
-		g.raw, err = g.epoll.SyscallConn()
-	}
-	if err == nil {
-		err = g.open(epfd)
-	}
-	if err != nil {
+	p.watch.unmute(p.main.fd) // A group learns from the watch which members to read.
+	if err := g.open(); err != nil {
 		g.close()
 		return nil, err
 	}
@@ -109,7 +92,7 @@ func (p *port) newGroupLocked() (*group, error) {
 // open binds the other sockets, and has the kernel spread packets over all of them. The
 // main socket was bound without SO_REUSEPORT, as another process's will be, so the address
 // still belongs to one process.
-func (g *group) open(epfd int) error {
+func (g *group) open() error {
 	p := g.port
 	if err := setOption(p.main.fd, unix.SOL_SOCKET, unix.SO_REUSEPORT, 1); err != nil {
 		return err
@@ -127,10 +110,10 @@ func (g *group) open(epfd int) error {
 	for i := range g.members {
 		m := &g.members[i]
 		m.resize(groupSlotBytes/p.slotSize, p.slotSize)
-		err := errors.Join(
-			setOption(m.fd, unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, 1),
-			unix.EpollCtl(epfd, unix.EPOLL_CTL_ADD, m.fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(i)}),
-		)
+		err := setOption(m.fd, unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, 1)
+		if err == nil && i > 0 {
+			err = p.watch.set(unix.EPOLL_CTL_ADD, m.fd, i, unix.EPOLLIN)
+		}
 		if err != nil {
 			return err
 		}
@@ -146,9 +129,8 @@ func (g *group) open(epfd int) error {
 		&unix.SockFprog{Len: uint16(len(program)), Filter: &program[0]})
 }
 
-// close closes all but the main socket. Closing the epoll file waits for those that use it.
+// close closes all but the main socket. Nothing may be receiving from them.
 func (g *group) close() {
-	_ = g.epoll.Close()
 	for i := 1; i < len(g.members); i++ { // A copy of a member would read what Receive changes.
 		_ = unix.Close(g.members[i].fd)
 	}
@@ -156,17 +138,8 @@ func (g *group) close() {
 
 // receive is Receive for a port that has a group.
 func (g *group) receive(wait bool) ([]softib.Arrival, error) {
-	var err error
-	if wait {
-		err = g.raw.Read(g.tryRead)
-	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		_ = g.epoll.SetReadDeadline(time.Time{}) // Interrupt set it.
-	}
-	if !wait || err != nil {
-		if err := g.raw.Control(g.read); err != nil {
-			return nil, net.ErrClosed
-		}
+	if err := g.port.watch.read(wait, g.tryRead, g.read); err != nil {
+		return nil, err
 	}
 	for {
 		m := g.oldest()
@@ -246,7 +219,7 @@ func (g *group) oldest() *member {
 
 // overflows adds up the members' counts of dropped packets.
 func (g *group) overflows() (n uint32) {
-	_ = g.raw.Control(func(uintptr) { // It fails only once the port is closed.
+	_ = g.port.watch.raw.Control(func(uintptr) { // It fails only once the port is closed.
 		for i := range g.members {
 			n += socketDrops(g.members[i].fd)
 		}

@@ -17,7 +17,7 @@ import (
 // enlarge gives p a group, and waits until the kernel has begun to stamp packets as they arrive.
 func enlarge(t *testing.T, from, p *port) {
 	p.Enlarge()
-	_, err := p.Receive(true)
+	_, err := p.Receive(false)
 	require.NoError(t, err)
 	require.Len(t, p.group.Load().members, maxGroupSockets)
 	// The kernel turns stamping on in the background. Until then it stamps a packet when that is read.

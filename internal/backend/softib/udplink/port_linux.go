@@ -9,7 +9,6 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -27,8 +26,7 @@ var errUnsupported error
 // port 4791, and receives everything.
 //
 // Only management packets are sent from the main socket, so that ICMP errors about them
-// come back to it. Data is sent from other sockets, which Go's poller does not watch.
-// Otherwise the poller would wake after every packet, to learn that the socket is writable.
+// come back to it. Data is sent from other sockets, whose source ports choose its route.
 type port struct {
 	addr       netip.Addr
 	scopeID    uint32 // the interface index of a link-local address, or 0
@@ -43,8 +41,8 @@ type port struct {
 	hasReceived atomic.Bool
 	reportsECN  atomic.Bool // it changes only under mu
 
-	file *os.File // the main socket
-	raw  syscall.RawConn
+	main  socket
+	watch watch
 	// mayHaveErrors means that the main socket's error queue may not be empty.
 	mayHaveErrors atomic.Bool
 	closed        atomic.Bool
@@ -52,8 +50,7 @@ type port struct {
 	group         atomic.Pointer[group] // nil until the port has been enlarged
 	receiver
 
-	mu   sync.Mutex // guards the fields below
-	main socket
+	mu sync.Mutex // guards the fields below
 	// sendSockets is keyed by the source port that was asked for. Key 0 holds the default
 	// socket, whose port the kernel chose.
 	sendSockets map[uint16]socket
@@ -95,7 +92,11 @@ func (n Network) open(addr netip.Addr) (softib.Port, error) {
 		return nil, err
 	}
 	fd := p.main.fd
-	p.file = os.NewFile(uintptr(fd), "roce")
+	p.watch, err = newWatch()
+	if err != nil {
+		_ = unix.Close(fd)
+		return nil, err
+	}
 	if err := p.configure(fd, !n.NoOffload); err != nil {
 		_ = p.Close()
 		return nil, err
@@ -149,8 +150,7 @@ func (p *port) configure(fd int, offload bool) error {
 	if err != nil {
 		return err
 	}
-	p.raw, err = p.file.SyscallConn()
-	if err != nil {
+	if err := p.watch.set(unix.EPOLL_CTL_ADD, fd, 0, unix.EPOLLIN); err != nil {
 		return err
 	}
 	granted, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
@@ -198,8 +198,10 @@ func (p *port) Close() error {
 	for _, s := range p.sendSockets {
 		_ = unix.Close(s.fd)
 	}
+	err := p.watch.file.Close() // This waits for the calls that are receiving.
 	if g := p.group.Load(); g != nil {
 		g.close()
 	}
-	return p.file.Close()
+	_ = unix.Close(p.main.fd)
+	return err
 }

@@ -2,10 +2,6 @@ package udplink
 
 import (
 	"encoding/binary"
-	"errors"
-	"net"
-	"os"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -54,8 +50,15 @@ func (p *port) initReceiver(useGRO bool) {
 		p.slotSize = 1 << 16
 	}
 	p.resize(2, p.slotSize)
-	p.tryRead = func(fd uintptr) bool { return p.fill(int(fd)) }
-	p.read = func(fd uintptr) { p.fill(int(fd)) }
+	p.tryRead = func(uintptr) bool {
+		p.watch.unmute(p.main.fd)
+		return p.fill(p.main.fd)
+	}
+	p.read = func(uintptr) {
+		if !p.fill(p.main.fd) {
+			p.watch.countEmptyPoll(p.main.fd)
+		}
+	}
 }
 
 func (r *slotSet) resize(n, slotSize int) {
@@ -97,23 +100,8 @@ func (p *port) Receive(wait bool) ([]softib.Arrival, error) {
 		p.resize(2*n, p.slotSize)
 	}
 	p.filled = 0
-	var err error
-	if wait {
-		err = p.raw.Read(p.tryRead)
-	} else {
-		err = p.raw.Control(p.read)
-	}
-	if err != nil {
-		if errors.Is(err, os.ErrDeadlineExceeded) {
-			_ = p.file.SetReadDeadline(time.Time{}) // Interrupt set it.
-		} else if !p.closed.Load() {
-			// Go's poller refuses to wait on a socket whose last event was only an error,
-			// until the socket has another event. The sleep keeps the caller from spinning.
-			time.Sleep(time.Millisecond)
-		}
-		if err := p.raw.Control(p.read); err != nil {
-			return nil, net.ErrClosed
-		}
+	if err := p.watch.read(wait, p.tryRead, p.read); err != nil {
+		return nil, err
 	}
 	for i := range p.filled {
 		p.split(&p.slots[i], &p.headers[i])
@@ -127,7 +115,7 @@ func (p *port) Overflows() (n uint32) {
 	if g := p.group.Load(); g != nil {
 		return g.overflows()
 	}
-	_ = p.raw.Control(func(fd uintptr) { n = socketDrops(int(fd)) }) // It fails only once the port is closed.
+	_ = p.watch.raw.Control(func(uintptr) { n = socketDrops(p.main.fd) }) // It fails only once the port is closed.
 	return n
 }
 
@@ -172,14 +160,7 @@ func (p *port) ecnOf(c *control, n int) softib.ECN {
 	return softib.NotECNCapable
 }
 
-// Interrupt sets a deadline in the past, which Receive clears.
-func (p *port) Interrupt() {
-	file := p.file
-	if g := p.group.Load(); g != nil {
-		file = g.epoll
-	}
-	_ = file.SetReadDeadline(time.Unix(1, 0))
-}
+func (p *port) Interrupt() { p.watch.interrupt() }
 
 // fill reads what has arrived, and reports whether Receive has anything to return.
 func (p *port) fill(fd int) bool {
