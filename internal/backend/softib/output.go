@@ -120,13 +120,22 @@ func (p *port) noteDelayedLocked(q *qp) {
 }
 
 // sendDelayedLocked sends the delayed ACKs and partial batches that have not gone out
-// with other packets meanwhile.
+// with other packets meanwhile. Until they are due, it leaves those whose owner has just been
+// given a completion, and may be about to reply.
 func (p *port) sendDelayedLocked() {
-	for i, q := range p.delayed {
+	due := p.now >= p.clock.sendDelayedAt
+	left := p.delayed[:0]
+	for _, q := range p.delayed {
+		if q.waiter.served && !due {
+			left = append(left, q)
+			continue
+		}
 		q.rc.SendDelayed(p.now)
 		q.delayed = false
-		p.delayed[i] = nil
 	}
-	p.delayed = p.delayed[:0]
-	p.clock.sendDelayedAt = rc.Never
+	clear(p.delayed[len(left):])
+	p.delayed = left
+	if len(left) == 0 {
+		p.clock.sendDelayedAt = rc.Never
+	}
 }

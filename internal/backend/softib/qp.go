@@ -271,6 +271,7 @@ func (q *qp) Wait(cs []verbs.Completion) (int, error) {
 	p.lock()
 	defer p.unlock()
 	w.waiting = true
+	w.served = false
 	w.yielded = false
 	if !q.waitIsOverLocked() {
 		p.unlock()

@@ -43,6 +43,7 @@ type waiter struct {
 	wakeup  chan struct{}
 	waiting bool // the goroutine is inside Wait or Receive
 	parked  bool // it is blocked on wakeup
+	served  bool // it was given a completion while it waited, and has not waited again
 	yielded bool // it does not become the reader again until it has parked
 }
 
@@ -67,6 +68,7 @@ func (p *port) deliverLocked(w *waiter) {
 		r.lastWaiter = w
 	}
 	r.servedWaiter = w.waiting
+	w.served = w.waiting && p.info.Direct
 	p.wakeLocked(w)
 }
 

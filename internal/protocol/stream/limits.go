@@ -118,7 +118,9 @@ const (
 	pauseRoundTrips = 2
 
 	// proofDelay is how long writing must pause before a proof of delivery is asked for.
-	proofDelay = 10 * time.Millisecond
+	// It grows to maxProofDelay while shorter pauses keep recurring.
+	proofDelay    = 10 * time.Millisecond
+	maxProofDelay = 250 * time.Millisecond
 	// graceRoundTrips is the fewest round trips for which a peer that has closed is
 	// told that this end has too.
 	graceRoundTrips = 4

@@ -15,7 +15,8 @@ import (
 //
 // A proof is asked for as soon as writing pauses, so that Close seldom has to wait
 // for one. None is asked for while writing goes on. It would cost messages, and on
-// iWARP later requests cannot complete until it has been answered.
+// iWARP later requests cannot complete until it has been answered. Pauses that keep
+// ending in more writes, as those between requests do, count less and less as pauses.
 
 var errNoProof = fmt.Errorf("%w: this iWARP peer answers nothing that is safe to send it", errors.ErrUnsupported)
 
@@ -40,6 +41,21 @@ type proofState struct {
 	timer      checkTimer
 	quietBytes int64
 	quietSince time.Time
+	// patience is how much longer than proofDelay a pause has to be.
+	patience time.Duration
+	// afterPause means that the last pause got a proof, and nothing has been written since.
+	afterPause bool
+}
+
+// noteResumed adapts patience to a write that follows a pause's proof.
+func (p *proofState) noteResumed(now time.Time) {
+	p.afterPause = false
+	if now.Sub(p.quietSince) > maxProofDelay {
+		p.patience = 0
+		return
+	}
+	delay := proofDelay + p.patience
+	p.patience = min(delay+delay/4, maxProofDelay) - proofDelay
 }
 
 // asked reports whether a proof is wanted or pending.
@@ -72,9 +88,13 @@ func (c *Conn) scheduleProof() {
 
 func (c *Conn) startProofTimer() {
 	if p := &c.out.proofs; c.unproven() > 0 && c.err == nil {
+		now := time.Now()
+		if p.afterPause {
+			p.noteResumed(now)
+		}
 		p.quietBytes = c.out.written()
-		p.quietSince = time.Now()
-		p.timer.start(proofDelay, c, (*Conn).checkProof)
+		p.quietSince = now
+		p.timer.start(proofDelay+p.patience, c, (*Conn).checkProof)
 	}
 }
 
@@ -97,6 +117,7 @@ func (c *Conn) checkProof() {
 		}
 		p.quietSince = time.Now()
 	}
+	p.afterPause = true
 	c.requestProof(p.quietSince)
 }
 

@@ -99,3 +99,28 @@ func TestFlush(t *testing.T) {
 		require.Equal(t, net.ErrClosed, client.Flush(t.Context()))
 	})
 }
+
+func TestRecurringPausesSoonGetNoProof(t *testing.T) {
+	onModel(t, models["software"], 1, func(t *testing.T, a, b *modelQP) {
+		spy, flushes := countFlushes(a)
+		client, server := openPair(t, spy, b, extensionVersion, Config{})
+		go server.CopyTo(io.Discard) //nolint:errcheck // it ends with the stream
+		writeAndPause := func(times int, pause time.Duration) {
+			for range times {
+				_, err := client.Write([]byte("request"))
+				require.NoError(t, err)
+				time.Sleep(pause)
+			}
+		}
+		writeAndPause(30, 10*proofDelay)
+		flushes.Store(0)
+		writeAndPause(100, 10*proofDelay)
+		require.Zero(t, flushes.Load())
+
+		time.Sleep(2 * maxProofDelay)
+		require.True(t, allProven(client), "once the requests have stopped")
+		time.Sleep(maxProofDelay)
+		writeAndPause(1, 2*proofDelay)
+		require.True(t, allProven(client), "after a long pause the delay is short again")
+	})
+}

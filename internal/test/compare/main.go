@@ -133,7 +133,8 @@ var measurements = []measurement{
 		{"roce", roCE.bulk}, {"roce, parked", roCE.parked().bulk},
 	}},
 	{"bulk", 1 << 20, []contender{
-		{"tcp", tcp.bulk}, {"iwarp", iWARP.bulk}, {"iwarp, no CRC", noCRC.bulk}, {"iwarp, Reads", iWARP.reads},
+		{"tcp", tcp.bulk}, {"iwarp", iWARP.bulk}, {"iwarp, no CRC", noCRC.bulk}, {"iwarp, parked", iWARP.parked().bulk},
+		{"iwarp, Reads", iWARP.reads},
 	}},
 	{"polled bulk", 64 << 10, []contender{{"ucx", ucxBulk}, {"iwarp, no CRC", pinned(1, pollingAsPeersNoCRC.bulk)}}},
 	{"pipelined messages", 64, []contender{
