@@ -32,7 +32,8 @@
 // [Work], each of which names an [Op] and ends in a [Completion]. A [Region] is
 // memory that has been registered for repeated use. An [Exposure] is memory that
 // the peer may access, with given [Rights], by way of a [Remote]. Endpoints that
-// share a [Domain] share their regions and exposures.
+// share a [Domain] share their regions and exposures. With an [EndpointSet], one
+// goroutine waits on many endpoints, and gets an [EndpointEvent] for each that is ready.
 //
 // # Datagrams
 //

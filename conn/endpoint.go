@@ -15,7 +15,8 @@ import (
 //
 // Work is done by blocking calls, such as [Endpoint.Send], or in batches, with
 // [Endpoint.Post] and [Endpoint.Wait]. A program may use both. Work starts in the
-// order given, and waits if the device's queues are full.
+// order given, and waits if the device's queues are full. With an [EndpointSet], one
+// goroutine waits on many endpoints.
 //
 // Work owns its local memory until its call returns or its [Completion] is
 // reported, and never touches it afterwards. That can be any memory that the

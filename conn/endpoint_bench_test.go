@@ -6,6 +6,9 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
 	"github.com/rdmaconn/rdmaconn/conn"
 )
 
@@ -83,4 +86,48 @@ func BenchmarkEndpointRoundTrip(b *testing.B) {
 			})
 		}
 	}
+}
+
+// BenchmarkManyEndpoints times round trips to a server with a goroutine for each endpoint, and
+// to one with a set. In "idle" one client is busy and the others never send. In "sparse" one
+// goroutine sends on each client in turn, and in "busy" all clients send at once.
+func BenchmarkManyEndpoints(b *testing.B) {
+	for name, setup := range softwareSetups() {
+		for _, load := range []struct {
+			name                   string
+			members, used, senders int
+		}{{"alone", 1, 1, 1}, {"idle", 1000, 1, 1}, {"sparse", 1000, 1000, 1}, {"busy", 1000, 1000, 1000}} {
+			for _, server := range []string{"goroutines", "set"} {
+				b.Run(name+"/"+load.name+"/"+server, func(b *testing.B) {
+					clients, servers := openEndpoints(b, setup(), load.members)
+					if server == "set" {
+						go echoOnSet(b.Context(), newSet(b, servers...))
+					} else {
+						for _, ep := range servers {
+							go echoMessages(b.Context(), ep)
+						}
+					}
+					timeRoundTrips(b, slices.Collect(slices.Chunk(clients[:load.used], load.used/load.senders)))
+				})
+			}
+		}
+	}
+}
+
+// timeRoundTrips makes b.N round trips, with a goroutine for each group of clients.
+func timeRoundTrips(b *testing.B, groups [][]*conn.Endpoint) {
+	b.ReportAllocs()
+	b.ResetTimer()
+	var senders errgroup.Group
+	for first, clients := range groups {
+		senders.Go(func() (err error) {
+			buf := make([]byte, 64)
+			for i := first; i < b.N && err == nil; i += len(groups) {
+				err = exchangeMessage(b.Context(), clients[i%len(clients)], buf)
+			}
+			return err
+		})
+	}
+	require.NoError(b, senders.Wait())
+	b.StopTimer()
 }

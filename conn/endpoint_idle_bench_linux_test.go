@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdmaconn/rdmaconn/conn"
+	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 )
 
 // memoryInUse returns the process's bytes of each kind, once it has settled.
@@ -52,26 +53,39 @@ func fillReceives(b *testing.B, from, to *conn.Endpoint) {
 
 // BenchmarkIdleEndpoints reports the memory of each of 2,000 idle endpoints with default
 // settings, whose receives have all been used. Both ends are in this process. Give each
-// back end a process of its own, since a later one would reuse the stacks of an earlier one.
+// case a process of its own, since a later one would reuse the stacks of an earlier one.
 func BenchmarkIdleEndpoints(b *testing.B) {
-	const pairs = 1000
 	for name, setup := range softwareSetups() {
-		b.Run(name, func(b *testing.B) {
-			for b.Loop() {
-				before := memoryInUse(b)
-				clients, servers := openEndpoints(b, setup(), pairs)
-				for i := range pairs {
-					fillReceives(b, clients[i], servers[i])
-					fillReceives(b, servers[i], clients[i])
+		b.Run(name+"/unwatched", func(b *testing.B) { measureIdleEndpoints(b, setup(), func([]*conn.Endpoint) {}) })
+		b.Run(name+"/goroutines", func(b *testing.B) {
+			measureIdleEndpoints(b, setup(), func(all []*conn.Endpoint) {
+				for _, ep := range all {
+					go echoMessages(b.Context(), ep)
 				}
-				for kind, after := range memoryInUse(b) {
-					b.ReportMetric((after-before[kind])/1024/(2*pairs), kind+"-KiB/endpoint")
-				}
-				for _, ep := range slices.Concat(clients, servers) {
-					ep.Abort()
-				}
-			}
-			b.ReportMetric(0, "ns/op")
+			})
+		})
+		b.Run(name+"/set", func(b *testing.B) {
+			measureIdleEndpoints(b, setup(), func(all []*conn.Endpoint) { go echoOnSet(b.Context(), newSet(b, all...)) })
 		})
 	}
+}
+
+func measureIdleEndpoints(b *testing.B, s conntest.Setup, watch func([]*conn.Endpoint)) {
+	for b.Loop() {
+		before := memoryInUse(b)
+		clients, servers := openEndpoints(b, s, 1000)
+		for i := range clients {
+			fillReceives(b, clients[i], servers[i])
+			fillReceives(b, servers[i], clients[i])
+		}
+		all := slices.Concat(clients, servers)
+		watch(all)
+		for kind, after := range memoryInUse(b) {
+			b.ReportMetric((after-before[kind])/1024/float64(len(all)), kind+"-KiB/endpoint")
+		}
+		for _, ep := range all {
+			ep.Abort()
+		}
+	}
+	b.ReportMetric(0, "ns/op")
 }

@@ -40,6 +40,7 @@ func checkEndpoints(t *testing.T, setup func(*testing.T) conntest.Setup) {
 		{"DeepQueues", checkDeepQueues},
 		{"DirectReceives", checkDirectReceives},
 		{"Concurrent", checkConcurrentWork},
+		{"Set", checkEndpointSet},
 		{"Close", checkEndpointClose},
 		{"Protection", checkProtection},
 		{"RevokeUnderReads", checkRevokeUnderReads},

@@ -20,6 +20,7 @@
 //   - inbox.go holds received messages, and pace.go caps the rate.
 //   - revoke.go flushes Reads when memory is revoked, and stats.go counts work.
 //   - snapshot.go reports the state, for the list of sockets.
+//   - set.go waits on many endpoints, and member.go is one endpoint's part in that.
 //
 // # Locks
 //
@@ -27,6 +28,7 @@
 // methods take it, and the others expect it to be held unless they say otherwise.
 // The driver releases it while it polls or waits, so Do, Poll, Wait and Close do not
 // hold it throughout. Package regions gives the order between this lock and its own.
+// The lock of a set's queue is taken after it, and nothing is taken under that.
 //
 // A device can take long to register memory, deregister it or close a queue pair, so
 // the lock is released for those too. The call that submits a task registers its
@@ -34,8 +36,9 @@
 //
 // # Goroutines
 //
-// The package starts none itself. A caller that waits polls the queue pair, and
-// the driver polls in the background from Start until the endpoint ends. The
+// A caller that waits polls the queue pair, and the driver polls in the background
+// from Start until the endpoint ends. An idle member of a set has a goroutine that
+// polls in place of the driver's, which is the only one that this package starts. The
 // pacing timer and the end of a context each run a short function that takes the
 // lock. Package closing may finish a Close in the background.
 package endpoint
@@ -113,6 +116,10 @@ type Endpoint struct {
 	completed  taskList // tasks for Poll and Wait to report
 	inbox      inbox
 	waiters    waiters
+
+	member *member // nil unless the endpoint is in a set
+	// unreported counts what has come since the set's last event. Only a member uses it.
+	unreported counts
 
 	// postFailed means that the queue pair has refused a post. The next poll will
 	// say why.
@@ -215,6 +222,11 @@ func (e *Endpoint) Memory() *regions.Owner { return e.memory }
 func (e *Endpoint) Err() error {
 	e.driver.Lock()
 	defer e.driver.Unlock()
+	return e.reportedErr()
+}
+
+// reportedErr is Err for a caller that holds the lock.
+func (e *Endpoint) reportedErr() error {
 	if e.closed && e.err != nil && e.err != net.ErrClosed {
 		return e.opError("endpoint", closedError{e.err})
 	}

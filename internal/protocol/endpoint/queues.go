@@ -57,8 +57,17 @@ func (e *Endpoint) dispatchAndWake() {
 	}
 }
 
-// dispatch posts or finishes all the waiting tasks that it can.
+// dispatch follows every change to the queues. It moves the waiting tasks on, and tells
+// the endpoint's set what is new.
 func (e *Endpoint) dispatch() {
+	e.postOrFinishWaiting()
+	if e.member != nil {
+		e.member.update()
+	}
+}
+
+// postOrFinishWaiting posts or finishes all the waiting tasks that it can.
+func (e *Endpoint) postOrFinishWaiting() {
 	if !e.config.DirectReceives {
 		e.deliverFromInbox()
 	}
@@ -179,6 +188,7 @@ func (h *completionHandler) Complete(cs []verbs.Completion) {
 			e.finish(t, nil)
 		default:
 			e.inbox.add(c)
+			e.unreported.messages++
 		}
 	}
 	if received && e.quirks.LateAck {

@@ -114,6 +114,7 @@ func (e *Endpoint) finish(t *task, err error) {
 	switch t.reportTo {
 	case toPoll:
 		e.completed.push(t)
+		e.unreported.completions++
 		e.waiters.needWake = true
 	case toCaller:
 		e.waiters.needWake = true
