@@ -82,7 +82,8 @@ func (e *Endpoint) Do(ctx context.Context, w Work) (Completion, error) {
 // Receives complete in the order given, and so does all other work.
 //
 // At most 1,048,576 works can be outstanding. For memory in a [Region], these three
-// calls allocate only when more works are outstanding than ever before.
+// calls allocate only when more works are outstanding than ever before. A software
+// back end also borrows from a pool of buffers, which is refilled after long disuse.
 func (e *Endpoint) Post(works ...Work) error { return e.engine.Post(engineWorks(works)) }
 
 // Poll fills cs with the completions of posted work that are ready, and returns
