@@ -25,6 +25,8 @@ const (
 var (
 	// spinners counts the goroutines in an adaptive spin, and maxSpinners bounds them.
 	spinners, maxSpinners atomic.Int32
+	// waits counts the adaptive waits of the process, and may wrap.
+	waits atomic.Uint32
 	// nextTrial is the earliest time for a trial.
 	nextTrial atomic.Int64
 )
@@ -46,7 +48,9 @@ type Policy struct {
 	onTrial bool
 	// skipped counts the waits since the credit ran out, and toSkip is how many have to pass.
 	skipped, toSkip uint16
-	rhythm          rhythm
+	// lastWait is what waits counted at this waiter's last wait.
+	lastWait uint32
+	rhythm   rhythm
 }
 
 // Spin calls ready until that returns true, or for as long as seems worth it, which may be not
@@ -57,17 +61,28 @@ func (p *Policy) Spin(ready func() bool) bool {
 		return false
 	case p.Fixed > 0:
 		return p.yielder.spin(p.Fixed, ready)
-	case p.credit <= 0 && !p.beginTrial(now()):
+	}
+	rivals := p.countRivals()
+	if p.credit <= 0 && !p.beginTrial(now()) {
 		return false
 	}
 	defer spinners.Add(-1)
-	if spinners.Add(1) > maxSpinners.Load() {
+	// A processor that has other work does not sleep when this goroutine parks, so that costs little.
+	if limit := maxSpinners.Load(); spinners.Add(1) > limit || rivals >= uint32(limit) {
 		p.record(parkCost, false) // so that a waiter which never gets a processor stops asking
 		return false
 	}
 	spent, ended := spinBriefly(p.limit(), ready)
 	p.record(spent, ended)
 	return ended
+}
+
+// countRivals counts this wait, and returns how many others have begun since this waiter's last.
+// That is about how many other waiters are as busy.
+func (p *Policy) countRivals() uint32 {
+	previous := p.lastWait
+	p.lastWait = waits.Add(1)
+	return p.lastWait - previous - 1
 }
 
 func (p *Policy) limit() time.Duration { return min(p.credit, maxSpin) }

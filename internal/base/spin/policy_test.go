@@ -14,9 +14,9 @@ type waiter struct {
 	clock time.Duration
 }
 
-// play plays waits that each last for wait, and returns how many of them spun and for how long.
-func (w *waiter) play(waits int, wait time.Duration) (spins int, total time.Duration) {
-	for range waits {
+// play plays n waits that each last for wait, and returns how many of them spun and for how long.
+func (w *waiter) play(n int, wait time.Duration) (spins int, total time.Duration) {
+	for range n {
 		nextTrial.Store(0)
 		w.clock += wait
 		if w.credit <= 0 && !w.beginTrial(w.clock) {
@@ -38,9 +38,9 @@ func TestShortWaitsSpin(t *testing.T) {
 func TestLongWaitsCostAlmostNothing(t *testing.T) {
 	// The first ends within a spin, but later than parking would have.
 	for _, wait := range []time.Duration{2 * parkCost, time.Millisecond} {
-		const waits = 100_000
-		_, total := new(waiter).play(waits, wait)
-		require.Less(t, total/waits, parkCost/20)
+		const n = 100_000
+		_, total := new(waiter).play(n, wait)
+		require.Less(t, total/n, parkCost/20)
 	}
 }
 
@@ -87,8 +87,22 @@ func TestTheOnlyProcessorIsNotSpunOn(t *testing.T) {
 	for processors, want := range map[int]bool{1: false, 2: true} {
 		runtime.GOMAXPROCS(processors)
 		nextTrial.Store(0)
-		p := Policy{skipped: maxSkipped}
+		p := Policy{skipped: maxSkipped, lastWait: waits.Load()}
 		require.Equal(t, want, p.Spin(func() bool { return true }))
+	}
+}
+
+func TestMoreBusyWaitersThanProcessorsDoNotSpin(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
+	for busy, want := range map[int]bool{3: true, 4: false} {
+		policies, spun := make([]Policy, busy), false
+		for i := range 100 * busy {
+			nextTrial.Store(0)
+			if policies[i%busy].Spin(func() bool { return true }) {
+				spun = true
+			}
+		}
+		require.Equal(t, want, spun, "%d waiters", busy)
 	}
 }
 

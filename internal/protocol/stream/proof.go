@@ -55,7 +55,7 @@ func (p *proofState) noteResumed(now time.Time) {
 		return
 	}
 	delay := proofDelay + p.patience
-	p.patience = min(delay+delay/4, maxProofDelay) - proofDelay
+	p.patience = min(2*delay, maxProofDelay) - proofDelay
 }
 
 // asked reports whether a proof is wanted or pending.
