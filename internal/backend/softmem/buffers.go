@@ -37,26 +37,61 @@ type postedBuffer struct {
 	Size int
 }
 
+// A bufferRun is count buffers of one size, whose IDs follow each other. The first is described.
+type bufferRun struct {
+	postedBuffer
+	count int
+}
+
 // A BufferQueue holds the buffers that future messages will fill, oldest first. Its user
 // provides the locking.
+//
+// A stream posts a hundred buffers that are alike and lie end to end. They are kept as one run
+// and one piece, so that an idle connection stays small.
 type BufferQueue struct {
-	buffers ring.Queue[postedBuffer]
-	pieces  ring.Queue[[]byte] // the memory of all the buffers, in order
+	runs   ring.Queue[bufferRun]
+	pieces ring.Queue[[]byte] // the memory of all the buffers, in order
+	count  int
 }
+
+// Len returns the number of buffers.
+func (q *BufferQueue) Len() int { return q.count }
 
 // Push adds one buffer.
 func (q *BufferQueue) Push(id uint64, segs []verbs.Segment) {
-	q.buffers.Push(postedBuffer{ID: id, Size: PushPieces(&q.pieces, segs)})
+	size := 0
+	for i := range segs {
+		if b := segs[i].Buf; len(b) > 0 {
+			q.pushPiece(b)
+			size += len(b)
+		}
+	}
+	q.count++
+	if n := q.runs.Len(); n > 0 {
+		if last := q.runs.At(n - 1); last.Size == size && last.ID+uint64(last.count) == id {
+			last.count++
+			return
+		}
+	}
+	q.runs.Push(bufferRun{postedBuffer{ID: id, Size: size}, 1})
+}
+
+// pushPiece adds b to the last piece if it follows that in memory, and otherwise as a new one.
+func (q *BufferQueue) pushPiece(b []byte) {
+	if n := q.pieces.Len(); n > 0 {
+		last := q.pieces.At(n - 1)
+		if spare := (*last)[len(*last):cap(*last)]; len(spare) >= len(b) && &spare[0] == &b[0] {
+			*last = (*last)[:len(*last)+len(b)]
+			return
+		}
+	}
+	q.pieces.Push(b)
 }
 
 // PushReceives adds the buffers of wrs, unless there would then be more than depth.
 func (q *BufferQueue) PushReceives(wrs []verbs.RecvWR, depth int) error {
-	if n := q.buffers.Len() + len(wrs); n > depth {
+	if n := q.count + len(wrs); n > depth {
 		return fmt.Errorf("%d receives posted, over the queue's depth of %d", n, depth)
-	}
-	q.buffers.Grow(len(wrs))
-	if len(wrs) > 0 && len(wrs[0].Segments) > 0 {
-		q.pieces.Grow(len(wrs))
 	}
 	for i := range wrs {
 		q.Push(wrs[i].ID, wrs[i].Segments)
@@ -66,18 +101,31 @@ func (q *BufferQueue) PushReceives(wrs []verbs.RecvWR, depth int) error {
 
 // PopInto moves the oldest buffer to dst, and reports whether there was one.
 func (q *BufferQueue) PopInto(dst *ActiveBuffer) bool {
-	if q.buffers.Len() == 0 {
+	if q.count == 0 {
 		return false
 	}
-	dst.postedBuffer = q.buffers.Pop()
+	q.count--
+	first := q.runs.At(0)
+	dst.postedBuffer = first.postedBuffer
+	first.ID++
+	first.count--
+	if first.count == 0 {
+		q.runs.Discard()
+	}
 	dst.Filled = 0
 	dst.InUse = true
-	for moved := 0; moved < dst.Size; {
-		piece := q.pieces.Pop()
+	for left := dst.Size; left > 0; {
+		piece := TakePiece(&q.pieces, left)
 		dst.pieces.Push(piece)
-		moved += len(piece)
+		left -= len(piece)
 	}
 	return true
+}
+
+// Shrink frees the queue's own memory, as far as it holds nothing.
+func (q *BufferQueue) Shrink() {
+	q.runs.Shrink()
+	q.pieces.Shrink()
 }
 
 // An ActiveBuffer is the buffer of a message that is arriving.

@@ -257,8 +257,8 @@ func (q *QP) Fail(err error) {
 	q.sends = ring.Queue[sendRequest]{}
 	q.postedEnd = q.acked
 
-	q.recvs = ring.Queue[postedRecv]{}
-	q.recvBuffers = ring.Queue[[]byte]{}
+	q.recvs = softmem.BufferQueue{}
+	q.recv = softmem.ActiveBuffer{}
 	q.reads = ring.Queue[peerRead]{}
 	q.unansweredReads = 0
 	q.nextBurstAt = Never
@@ -277,5 +277,5 @@ func (q *QP) Close(err error) {
 func (q *QP) Shrink() {
 	q.sends.Shrink()
 	q.completions.Shrink()
-	q.recvBuffers.Shrink()
+	q.recvs.Shrink()
 }

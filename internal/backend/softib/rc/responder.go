@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/rdmaconn/rdmaconn/internal/backend/softmem"
 	"github.com/rdmaconn/rdmaconn/internal/base/ring"
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
 	"github.com/rdmaconn/rdmaconn/internal/wire/ib"
@@ -11,9 +12,9 @@ import (
 
 // The responder is the half of a queue pair that carries out the peer's requests.
 type responder struct {
-	recvs       ring.Queue[postedRecv]
-	recvBuffers ring.Queue[[]byte] // the segments of all of recvs, in order
-	source      verbs.BufferSource // nil if receives are posted with their buffers
+	recvs  softmem.BufferQueue
+	recv   softmem.ActiveBuffer // the receive that the incoming message has taken
+	source verbs.BufferSource   // nil if receives are posted with their buffers
 
 	expected     uint64 // the sequence number of the next request packet
 	lastAfterGap uint64 // the last request packet that came after a gap
@@ -33,12 +34,6 @@ type responder struct {
 	nextBurstAt     time.Duration // when the next of those bursts is due
 }
 
-// A postedRecv is a receive on the receive queue.
-type postedRecv struct {
-	id       uint64
-	segments int // how many elements of recvBuffers belong to it
-}
-
 // An incomingMessage is the Send or Write whose packets are arriving.
 type incomingMessage struct {
 	kind     ib.Trait // IsSend, IsWrite, or 0 between messages
@@ -50,7 +45,7 @@ type incomingMessage struct {
 	length int
 }
 
-// RecvQueueLen returns the number of receives that are posted.
+// RecvQueueLen returns the number of posted receives that no message has taken.
 func (q *QP) RecvQueueLen() int { return q.recvs.Len() }
 
 // PostRecv is as in verbs.QP.
@@ -59,10 +54,7 @@ func (q *QP) PostRecv(wrs []verbs.RecvWR) error {
 		return q.err
 	}
 	for i := range wrs {
-		*q.recvs.Extend() = postedRecv{id: wrs[i].ID, segments: len(wrs[i].Segments)}
-		for _, segment := range wrs[i].Segments {
-			*q.recvBuffers.Extend() = segment.Buf
-		}
+		q.recvs.Push(wrs[i].ID, wrs[i].Segments)
 	}
 	return nil
 }
@@ -147,7 +139,7 @@ func (q *QP) execute(now time.Duration, p *ib.Packet) {
 	}
 
 	needsRecv := op.Is(ib.IsSend | ib.HasImm)
-	if needsRecv && q.recvs.Len() == 0 {
+	if needsRecv && !q.recv.InUse && !q.recvs.PopInto(&q.recv) {
 		q.stats.NotReady++
 		q.queueNAK(ib.RNRNAK | ib.Syndrome(q.params.RNRCode))
 		return
@@ -183,29 +175,15 @@ func (q *QP) execute(now time.Duration, p *ib.Packet) {
 	}
 }
 
-// placeSend copies a packet of a Send into the oldest posted receive.
+// placeSend copies a packet of a Send into its receive.
 func (q *QP) placeSend(p *ib.Packet) {
 	q.message.kind = ib.IsSend
 	q.borrowBuffer(p)
-	size := 0
-	for i := range q.recvs.At(0).segments {
-		size += len(*q.recvBuffers.At(i))
-	}
-	size = min(size, MaxMessage)
-	if q.message.received+len(p.Payload) > size {
+	if size := min(q.recv.Size, MaxMessage); q.message.received+len(p.Payload) > size {
 		q.failInvalidRequest("the peer sent a message too long for a receive of %d bytes", size)
 		return
 	}
-	off := q.message.received
-	data := p.Payload
-	for i := 0; len(data) > 0; i++ {
-		b := *q.recvBuffers.At(i)
-		if off < len(b) {
-			n := copy(b[off:], data)
-			data = data[n:]
-		}
-		off = max(off-len(b), 0)
-	}
+	q.recv.Fill(p.Payload)
 	if p.Opcode.Is(ib.HasInvalidate) {
 		if err := q.domain.Invalidate(p.Imm); err != nil {
 			q.failWithNAK(ib.NAKAccess, fmt.Errorf("the peer's Send with invalidate: %w", err))
@@ -241,10 +219,9 @@ func (q *QP) placeWrite(p *ib.Packet) {
 	lease.Release()
 }
 
-// completeRecv completes the oldest posted receive with the message that p ends.
+// completeRecv completes the receive of the message that p ends.
 func (q *QP) completeRecv(p *ib.Packet) {
-	r := q.recvs.At(0)
-	c := verbs.Completion{ID: r.id, Op: verbs.OpRecv, Len: uint32(q.message.received), Imm: p.Imm}
+	c := verbs.Completion{ID: q.recv.ID, Op: verbs.OpRecv, Len: uint32(q.message.received), Imm: p.Imm}
 	switch {
 	case p.Opcode.Is(ib.IsWrite):
 		c.Op = verbs.OpRecvWriteImm
@@ -254,8 +231,5 @@ func (q *QP) completeRecv(p *ib.Packet) {
 		c.Op = verbs.OpRecvInvalidate
 	}
 	*q.completions.Extend() = c
-	for range r.segments {
-		q.recvBuffers.Pop()
-	}
-	q.recvs.Discard()
+	q.recv.Finish()
 }

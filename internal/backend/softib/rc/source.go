@@ -8,7 +8,7 @@ import (
 // SetBufferSource is as in verbs.LazyReceiver.
 func (q *QP) SetBufferSource(s verbs.BufferSource) { q.source = s }
 
-// borrowBuffer gives the oldest posted receive its buffer, if that comes from a source
+// borrowBuffer gives the message's receive its buffer, if that comes from a source
 // and p begins a Send.
 func (q *QP) borrowBuffer(p *ib.Packet) {
 	if q.source == nil || !p.Opcode.Is(ib.First) {
@@ -18,8 +18,5 @@ func (q *QP) borrowBuffer(p *ib.Packet) {
 	if p.Opcode.Is(ib.Last) {
 		size = len(p.Payload)
 	}
-	// No other receive has a segment, so this one is the first in recvBuffers.
-	r := q.recvs.At(0)
-	r.segments = 1
-	q.recvBuffers.Push(q.source.ReceiveBuffer(r.id, size))
+	q.recv.Borrow(q.source, size)
 }
