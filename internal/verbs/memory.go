@@ -64,3 +64,15 @@ type Region struct {
 func (r *Region) Segment(off, n int) Segment {
 	return Segment{Buf: r.Buf[off : off+n], Key: r.LocalKey}
 }
+
+// SparseLen is the size of the regions of a SparseDomain.
+const SparseLen = 16 << 10
+
+// A SparseDomain is a Domain whose memory no device holds on to, so that pages of zeros need not
+// take room.
+type SparseDomain interface {
+	// AllocSparse is like Alloc of SparseLen bytes. trim gives the system those pages of the open
+	// region that hold only zeros. That changes no byte, even while a peer is writing, but the
+	// caller must not write meanwhile. The memory goes to another region once this one is closed.
+	AllocSparse(access Access) (r *Region, trim func())
+}

@@ -3,6 +3,7 @@
 package softiwarp
 
 import (
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -49,8 +50,14 @@ func writev(fd int, bufs [][]byte, flags int) (int, error) {
 	return sendmsg(fd, bufs, uintptr(flags))
 }
 
+// iovecs keeps these arrays off the stack, which would stay twice as large in each goroutine
+// that has written.
+var iovecs = sync.Pool{New: func() any { return new([batchPieces]unix.Iovec) }}
+
 func sendmsg(fd int, bufs [][]byte, flags uintptr) (int, error) {
-	var iov [batchPieces]unix.Iovec
+	iov := iovecs.Get().(*[batchPieces]unix.Iovec)
+	defer iovecs.Put(iov)
+	defer clear(iov[:len(bufs)])
 	size := 0
 	for i, b := range bufs {
 		iov[i] = iovec(b)

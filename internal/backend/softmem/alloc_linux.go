@@ -9,12 +9,12 @@ const mmapThreshold = 64 << 10
 
 // allocate returns n zeroed bytes and a function that frees them. The function is
 // nil if the garbage collector does that.
-func allocate(n int) (buf []byte, free func() error) {
+func allocate(n int) (buf []byte, free func([]byte) error) {
 	if n >= mmapThreshold {
 		mapped, err := syscall.Mmap(-1, 0, n, syscall.PROT_READ|syscall.PROT_WRITE,
 			syscall.MAP_PRIVATE|syscall.MAP_ANON)
 		if err == nil {
-			return mapped, func() error { return syscall.Munmap(mapped) }
+			return mapped, syscall.Munmap
 		}
 	}
 	return make([]byte, n), nil

@@ -11,7 +11,6 @@
 package softmem
 
 import (
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"sync"
@@ -48,6 +47,8 @@ type region struct {
 
 	mu  sync.RWMutex // read-locked while a peer's operation touches buf
 	buf []byte       // nil once revoked
+	// free, if not nil, frees memory that the garbage collector does not.
+	free func([]byte) error
 }
 
 // Use returns the Domain for the one in a verbs.QPConfig. If that is nil, it
@@ -65,13 +66,18 @@ func Use(d verbs.Domain) (*Domain, error) {
 
 // Alloc implements verbs.Domain.
 func (d *Domain) Alloc(n int, access verbs.Access) (*verbs.Region, error) {
-	buf, free := allocate(max(n, 0))
-	r, err := d.register(buf, access)
-	if err == nil && free != nil {
-		revoke := r.Close
-		r.Close = sync.OnceValue(func() error { return errors.Join(revoke(), free()) })
+	if n <= 0 {
+		return nil, verbs.ErrEmptyRegion
 	}
-	return r, err
+	buf, free := allocate(n)
+	r := newRegion(buf, access)
+	r.free = free
+	return d.add(r), nil
+}
+
+// allocDense is AllocSparse on Go's heap, from which nothing can be trimmed.
+func (d *Domain) allocDense(access verbs.Access) (*verbs.Region, func()) {
+	return d.add(newRegion(make([]byte, verbs.SparseLen), access)), func() {}
 }
 
 // Register implements verbs.Domain. Like a device, it refuses memory on which a
@@ -87,18 +93,19 @@ func (d *Domain) Register(buf []byte, access verbs.Access) (*verbs.Region, error
 	if err != nil {
 		return nil, err
 	}
-	return d.register(buf, access)
-}
-
-func (d *Domain) register(buf []byte, access verbs.Access) (*verbs.Region, error) {
 	if len(buf) == 0 {
 		return nil, verbs.ErrEmptyRegion
 	}
+	return d.add(newRegion(buf, access)), nil
+}
+
+// newRegion returns a region for buf, and counts it as registered.
+func newRegion(buf []byte, access verbs.Access) *region {
 	if access&verbs.RemoteWrite != 0 {
 		access |= verbs.LocalWrite
 	}
 	verbs.RegisteredBytes.Add(int64(len(buf)))
-	return d.add(&region{access: access, buf: buf}), nil
+	return &region{access: access, buf: buf}
 }
 
 // add puts r in the table. It draws the key and the address from the runtime's ChaCha8 generator,
@@ -116,16 +123,30 @@ func (d *Domain) add(r *region) *verbs.Region {
 		key = rand.Uint32()
 	}
 	d.regions[key] = r
+	buf := r.buf
 	return &verbs.Region{
-		Buf:       r.buf,
+		Buf:       buf,
 		Addr:      r.addr,
 		LocalKey:  key,
 		RemoteKey: key,
 		Close: func() error {
 			d.revoke(key, r)
-			return nil
+			return r.freeOnce(buf)
 		},
 	}
+}
+
+// freeOnce frees the memory that a revoked region had. That is left to its owner's Close, because
+// a peer can revoke it too.
+func (r *region) freeOnce(buf []byte) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	free := r.free
+	if free == nil {
+		return nil
+	}
+	r.free = nil
+	return free(buf)
 }
 
 // revoke removes r from the table, and waits for its leases to end.

@@ -24,6 +24,7 @@ type Conn struct {
 	out     sender
 	closing closeState
 	idle    idleCheck
+	trim    trimCheck
 	spill   spillCheck
 	events  eventState
 	stats   Stats
@@ -150,10 +151,9 @@ func (c *Conn) fail(err error) {
 	}
 	c.err = err
 	c.driver.Stop()
-	c.idle.timer.stop()
-	c.spill.timer.stop()
-	c.out.held.timer.stop()
-	c.out.proofs.timer.stop()
+	for _, t := range c.timers() {
+		t.stop()
+	}
 	c.device.release(c.qp.Close, func() {
 		c.qpClosed = true
 		c.releaseMemory()

@@ -56,7 +56,7 @@ func (c *Conn) owesBuffer() bool {
 
 // owesCredit reports whether the peer has used 1/divisor of its credits.
 func (c *Conn) owesCredit(divisor uint16) bool {
-	return (c.in.queue.creditLimit()-c.in.granted)*divisor >= c.in.queue.credits() && c.expectsData()
+	return (c.in.queue.creditLimit()-c.in.granted)*divisor >= c.in.queue.credits && c.expectsData()
 }
 
 // piggybackControl adds credits to a short batch of data, if the peer could use them.
@@ -95,7 +95,7 @@ func (c *Conn) addAnnouncement() {
 	entry := q.controlBuf(slotLen)
 	c.in.window.announce().put(entry.Buf, c.peer.byteOrder())
 	slot := remoteBuffer{addr: table.addr + uint64(c.in.peerSlot)*slotLen, key: table.key}
-	q.add(verbs.OpWrite, entry, slot)
+	q.add(verbs.OpWrite, entry.Buf, entry.Key, slot)
 	c.in.peerSlot = (c.in.peerSlot + 1) % table.len
 
 	credit := c.grantCredit()

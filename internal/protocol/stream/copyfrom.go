@@ -150,8 +150,7 @@ func (c *Conn) writeRegistered(
 		return 0, 0, err
 	}
 	defer c.leaveTurn(&out.turn)
-	out.parts[0] = p
-	n, err = c.sendMayUnlock(out.parts[:1], len(p), region)
+	n, err = c.sendMayUnlock(append(out.roomForParts(1), p), len(p), region)
 	*busyUntil = out.queue.signaled
 	start := time.Now()
 	for err == nil && !out.queue.reached(waitFor) {

@@ -46,7 +46,7 @@
 //   - Receiving: read.go, peek.go, receiver.go, recvqueue.go, window.go and placement.go.
 //   - Sending data: write.go, copyfrom.go, writeerror.go, hold.go, message.go, sender.go,
 //     sendqueue.go and bounce.go. Sending all else: control.go, proof.go and ping.go.
-//   - Memory: budget.go, growth.go, idle.go, spill.go and devicecalls.go.
+//   - Memory: budget.go, growth.go, idle.go, trim.go, spill.go and devicecalls.go.
 //   - Time: roundtrip.go and timer.go.
 //   - The non-blocking API for package multipath: nonblocking.go.
 //   - The state, for the list of sockets: snapshot.go.
@@ -69,8 +69,8 @@
 //
 // A blocked call polls the queue pair itself, and the driver polls in the background
 // while there is no such call. If data is held and nobody is polling, one goroutine
-// polls until it has been sent. Four timers, in hold.go, proof.go, idle.go and
-// spill.go, run short checks. Conn.fail stops all of these. A close that package
+// polls until it has been sent. Five timers, in hold.go, proof.go, idle.go, trim.go
+// and spill.go, run short checks. Conn.fail stops all of these. A close that package
 // closing finishes in the background has a goroutine there. On a device, each
 // registration and deregistration has a goroutine, as has closing the queue pair.
 package stream

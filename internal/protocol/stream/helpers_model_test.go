@@ -321,12 +321,22 @@ func (d *countingDomain) Alloc(n int, access verbs.Access) (*verbs.Region, error
 	if err != nil {
 		return nil, err
 	}
+	return d.count(r), nil
+}
+
+func (d *countingDomain) AllocSparse(access verbs.Access) (*verbs.Region, func()) {
+	r, trim := d.Domain.AllocSparse(access)
+	return d.count(r), trim
+}
+
+// count records r until it is closed.
+func (d *countingDomain) count(r *verbs.Region) *verbs.Region {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.sizes == nil {
 		d.sizes = make(map[uint32]int)
 	}
-	d.sizes[r.LocalKey] = n
+	d.sizes[r.LocalKey] = len(r.Buf)
 	d.allocs++
 	revoke := r.Close
 	r.Close = func() error {
@@ -337,7 +347,7 @@ func (d *countingDomain) Alloc(n int, access verbs.Access) (*verbs.Region, error
 		delete(d.sizes, r.LocalKey)
 		return revoke()
 	}
-	return r, nil
+	return r
 }
 
 func (d *countingDomain) holds(seg verbs.Segment) bool {

@@ -82,6 +82,8 @@ func (c *Conn) pollBeforeHolding(size int) {
 		if out.held.scarceAt.Sub(previous) < rapidWrites {
 			return
 		}
+	} else {
+		c.driver.StopBackgroundPolling() // a busy writer polls for less than waking that costs
 	}
 	c.driver.Poll()
 	if out.messagesScarce() {

@@ -1,6 +1,10 @@
 package stream
 
-import "time"
+import (
+	"time"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
+)
 
 // Queues.
 const (
@@ -53,7 +57,7 @@ const (
 // Memory.
 const (
 	// baseWindow is the receive memory that a stream always has.
-	baseWindow = 16 << 10
+	baseWindow = verbs.SparseLen
 	// baseStart is where the two chunks of the base window begin. They follow the
 	// table and the byte for proofs.
 	baseStart = proofByteOffset + slotLen
@@ -114,6 +118,10 @@ const (
 	// of these without traffic.
 	idlePeriod          = time.Second
 	checksPerIdlePeriod = 10
+	// A stream is trimmed after one or two of these delays without traffic. The later delay is
+	// long, so that sparse traffic does not pay for trimming again and again.
+	firstTrimDelay = 2 * time.Second
+	laterTrimDelay = 30 * time.Second
 	// pauseRoundTrips is the fewest round trips between two idle checks.
 	pauseRoundTrips = 2
 

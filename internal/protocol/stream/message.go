@@ -96,19 +96,18 @@ func (c *Conn) addMessage(parts [][]byte, n int, region *verbs.Region) (toCopy [
 	target := out.targets[0]
 	switch {
 	case region != nil: // the data is already in registered memory
-		q.addData(verbs.Segment{Buf: parts[0][:n], Key: region.LocalKey}, target)
+		q.addData(parts[0][:n], region.LocalKey, target)
 	case out.direct || (n <= q.maxInline && len(parts) == 1): // the data goes inline
 		left := n
 		for i := 0; left > 0; i++ {
 			part := parts[i][:min(left, len(parts[i]))]
-			q.addData(verbs.Segment{Buf: part}, target)
+			q.addData(part, 0, target)
 			target.addr += uint64(len(part))
 			left -= len(part)
 		}
 	default: // the data goes through the bounce buffer
 		seg := out.bounce.next(q)
-		seg.Buf = seg.Buf[:n]
-		q.addData(seg, target)
+		q.addData(seg.Buf[:n], seg.Key, target)
 		toCopy = parts
 	}
 	c.endMessage(n)

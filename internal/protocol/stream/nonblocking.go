@@ -155,7 +155,7 @@ func (c *Conn) TryWrite(head, body []byte) int {
 		return 0
 	}
 	defer c.leaveTurn(&c.out.turn)
-	parts := append(c.out.parts[:0], head)
+	parts := append(c.out.roomForParts(2), head)
 	if len(body) > 0 {
 		parts = append(parts, body)
 	}

@@ -148,7 +148,7 @@ func (c *Conn) allocate(caps verbs.Caps, maxWindow int) error {
 	in, out := &c.in, &c.out
 	sendDepth := min(caps.SendDepth, SendDepth)
 	out.queue = sendQueue{depth: sendDepth, maxInline: caps.MaxInline, immediate: caps.Immediate}
-	in.queue.depth = min(caps.RecvDepth, RecvDepth)
+	in.queue.setDepth(min(caps.RecvDepth, RecvDepth))
 	out.direct = sendsDirectly(caps)
 	scale := (maxWindow + DefaultMaxWindow - 1) / DefaultMaxWindow
 	out.pieceLen = scale * pieceLen
@@ -206,17 +206,22 @@ func (c *Conn) registerBase(caps verbs.Caps, maxWindow, extra int) (verbs.Segmen
 	if !caps.Unregistered {
 		size += extra
 	}
-	region, err := c.account.domain.Alloc(size, access)
-	if err != nil {
+	var region *verbs.Region
+	var err error
+	if sparse, ok := c.account.domain.(verbs.SparseDomain); ok && size == verbs.SparseLen {
+		region, c.in.window.trimBase = sparse.AllocSparse(access)
+	} else if region, err = c.account.domain.Alloc(size, access); err != nil {
 		return verbs.Segment{}, err
 	}
-	window := *region
-	window.Buf = region.Buf[:baseWindow]
-	c.in.window.init(&c.account, &c.roundTrip, &window, maxWindow)
+	var own verbs.Segment
 	if caps.Unregistered {
-		return verbs.Segment{Buf: make([]byte, extra)}, nil
+		own.Buf = make([]byte, extra)
+	} else {
+		own = region.Segment(baseWindow, extra)
 	}
-	return region.Segment(baseWindow, extra), nil
+	region.Buf = region.Buf[:baseWindow]
+	c.in.window.init(&c.account, &c.roundTrip, region, maxWindow)
+	return own, nil
 }
 
 // sendsDirectly reports whether a back end needs no bounce buffer.
@@ -243,6 +248,7 @@ func (c *Conn) start() {
 	in.peerSlot = 1 % c.peer.table.len
 	c.driver.SetLazyPolling(true)
 	c.driver.Start()
+	c.scheduleTrim()
 }
 
 // sendFirstMessage sends a credit message, only so that the peer has received

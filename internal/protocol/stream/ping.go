@@ -40,9 +40,9 @@ func (c *Conn) Ping(ctx context.Context) (time.Duration, error) {
 		default:
 			if c.qp.Caps().Quirks.EarlyCompletion {
 				// Here a flush may only wait for TCP's ack, so TCP needs something to send.
-				q.add(verbs.OpWrite, verbs.Segment{}, remoteBuffer{})
+				q.add(verbs.OpWrite, nil, 0, remoteBuffer{})
 			}
-			q.add(verbs.OpFlush, verbs.Segment{}, remoteBuffer{})
+			q.add(verbs.OpFlush, nil, 0, remoteBuffer{})
 			q.signal()
 			sentAt = time.Now()
 			pos = q.posted

@@ -68,7 +68,7 @@ func TestYieldBehindAnUnclaimedWrite(t *testing.T) {
 	client.driver.Lock()
 	require.Eventually(t, is(func() bool { return server.in.reclaiming }), time.Minute, time.Millisecond)
 	if len(client.out.targets) > 0 {
-		client.out.queue.addData(verbs.Segment{Buf: []byte("x")}, client.out.targets[0])
+		client.out.queue.addData([]byte("x"), 0, client.out.targets[0])
 	}
 	client.out.queue.addWord(opControl | word(controlYield))
 	err = client.qp.PostSend(client.out.queue.seal())

@@ -145,7 +145,7 @@ func (c *Conn) addProof() {
 	// If the back end is left to deliver the end, the completion of that is enough.
 	leftToBackEnd := c.closing.disconnect == disconnectWanted && c.closing.leftToBackEnd
 	if !leftToBackEnd || len(q.batch) == 0 {
-		q.add(verbs.OpFlush, verbs.Segment{}, remoteBuffer{})
+		q.add(verbs.OpFlush, nil, 0, remoteBuffer{})
 	}
 	q.signal()
 	if !leftToBackEnd {

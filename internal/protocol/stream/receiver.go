@@ -76,6 +76,7 @@ func (c *Conn) handleData(n int) error {
 		return fmt.Errorf("%w: the peer sent data after the end of its stream", verbs.ErrProtocol)
 	}
 	c.stats.BytesReceived += int64(n)
+	c.scheduleTrim()
 	return c.in.window.markFilled(n)
 }
 

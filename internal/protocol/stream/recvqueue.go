@@ -8,20 +8,23 @@ import (
 
 // A recvQueue keeps receives posted for the peer's words. Each word uses up one.
 type recvQueue struct {
-	depth  int
-	posted int
-	nextID int // of the next receive to post
+	depth   int
+	credits uint16 // how many data messages may be in flight
+	posted  int
+	nextID  int // of the next receive to post
 	// words has room for one word for each receive. It is empty if the wire carries
 	// words as immediate data, which arrives in the completion itself.
 	words        verbs.Segment
 	dataMessages uint16 // how many have been received, modulo 65536
 }
 
-// credits returns how many data messages may be in flight.
-func (q *recvQueue) credits() uint16 { return uint16(q.depth - min(spareReceives, q.depth/2)) }
+func (q *recvQueue) setDepth(depth int) {
+	q.depth = depth
+	q.credits = uint16(depth - min(spareReceives, depth/2))
+}
 
 // creditLimit returns the limit to grant the peer, once all receives are posted.
-func (q *recvQueue) creditLimit() uint16 { return q.dataMessages + q.credits() }
+func (q *recvQueue) creditLimit() uint16 { return q.dataMessages + q.credits }
 
 // low reports whether an eighth of the receives is used up, which is enough to be
 // worth reposting.

@@ -36,9 +36,18 @@ type sender struct {
 	// scarceCredits is the number of credits from which small writes are joined.
 	scarceCredits uint16
 
-	// parts holds the pieces of the write in progress. It is here to save an
+	// parts has room for the pieces of the write in progress. It is here to save an
 	// allocation.
-	parts [maxParts][]byte
+	parts [][]byte
+}
+
+// roomForParts returns an empty slice with room for n pieces of the write in progress. The
+// caller clears them afterwards.
+func (s *sender) roomForParts(n int) [][]byte {
+	if len(s.parts) < n {
+		s.parts = make([][]byte, n)
+	}
+	return s.parts[:0:n]
 }
 
 // A postState says whether a goroutine is posting the batch without the lock. No

@@ -62,25 +62,26 @@ func (q *sendQueue) setBounceSize(size int) {
 // reached reports whether all requests up to pos have completed.
 func (q *sendQueue) reached(pos queuePos) bool { return q.done.requests >= pos.requests }
 
-// add appends a request to the batch.
-func (q *sendQueue) add(op verbs.Op, seg verbs.Segment, to remoteBuffer) {
+// add appends a request to the batch, and returns it. buf lies in the region that has key. They
+// are not passed as one verbs.Segment, whose copying stalls the processor.
+func (q *sendQueue) add(op verbs.Op, buf []byte, key uint32, to remoteBuffer) *verbs.SendWR {
 	q.posted.requests++
-	// The fields are set in place. A full literal would be built on the stack and
-	// copied, which stalls the processor.
+	// The fields are set in place, for the same reason.
 	q.batch = append(q.batch, verbs.SendWR{})
 	wr := &q.batch[len(q.batch)-1]
 	wr.Op = op
 	wr.RemoteAddr = to.addr
 	wr.RemoteKey = to.key
-	if len(seg.Buf) == 0 {
-		return
+	if len(buf) == 0 {
+		return wr
 	}
 	q.segments = append(q.segments, verbs.Segment{})
 	wr.Segments = q.segments[len(q.segments)-1:]
-	wr.Segments[0].Buf, wr.Segments[0].Key = seg.Buf, seg.Key
-	if len(seg.Buf) <= q.maxInline {
+	wr.Segments[0].Buf, wr.Segments[0].Key = buf, key
+	if len(buf) <= q.maxInline {
 		wr.Flags = verbs.Inline
 	}
+	return wr
 }
 
 // controlBuf returns n bytes, at most slotLen, for the next request to send from.
@@ -91,10 +92,10 @@ func (q *sendQueue) controlBuf(n int) verbs.Segment {
 }
 
 // addData appends a Write of stream data into the peer's buffer.
-func (q *sendQueue) addData(seg verbs.Segment, to remoteBuffer) {
-	q.posted.bytes += int64(len(seg.Buf))
-	q.add(verbs.OpWrite, seg, to)
-	q.batch[len(q.batch)-1].Flags |= verbs.Divisible
+func (q *sendQueue) addData(buf []byte, key uint32, to remoteBuffer) {
+	q.posted.bytes += int64(len(buf))
+	wr := q.add(verbs.OpWrite, buf, key, to)
+	wr.Flags |= verbs.Divisible
 }
 
 // addWord ends a message with w. Where the wire has immediate data, w travels
@@ -103,11 +104,11 @@ func (q *sendQueue) addWord(w word) {
 	if !q.immediate {
 		seg := q.controlBuf(wordLen)
 		localByteOrder.PutUint32(seg.Buf, uint32(w))
-		q.add(verbs.OpSend, seg, remoteBuffer{})
+		q.add(verbs.OpSend, seg.Buf, seg.Key, remoteBuffer{})
 		return
 	}
 	if len(q.batch) == 0 || q.batch[len(q.batch)-1].Op != verbs.OpWrite {
-		q.add(verbs.OpWrite, verbs.Segment{}, remoteBuffer{})
+		q.add(verbs.OpWrite, nil, 0, remoteBuffer{})
 	}
 	last := &q.batch[len(q.batch)-1]
 	last.Op = verbs.OpWriteImm

@@ -27,6 +27,18 @@ func (t *checkTimer) start(d time.Duration, c *Conn, check func(*Conn)) {
 	})
 }
 
+// free drops the runtime's timer, unless it is in use.
+func (t *checkTimer) free() {
+	if !t.pending {
+		t.timer = nil
+	}
+}
+
+// timers returns all of a stream's check timers.
+func (c *Conn) timers() [5]*checkTimer {
+	return [...]*checkTimer{&c.idle.timer, &c.trim.timer, &c.spill.timer, &c.out.held.timer, &c.out.proofs.timer}
+}
+
 func (t *checkTimer) stop() {
 	if t.timer != nil {
 		t.timer.Stop()

@@ -53,6 +53,9 @@ type window struct {
 	unread      int // bytes in spilled and chunks
 	unfilled    int // bytes of chunks that the peer has yet to write
 
+	// trimBase, if not nil, gives the system the pages of the base ring that hold only zeros.
+	trimBase func()
+
 	round round
 	// resizing means that the memory of another ring is being registered.
 	resizing bool
@@ -171,16 +174,17 @@ func (w *window) advance(n int) {
 	c := &w.chunks[0]
 	c.read += n
 	if c.read == len(c.buf) {
-		w.returnChunk(c.ring)
+		w.returnChunk(c)
 		w.chunks = slices.Delete(w.chunks, 0, 1)
 		w.filling--
 	}
 }
 
-// returnChunk records that one of r's chunks is no longer in use.
-func (w *window) returnChunk(r *chunkRing) {
-	r.announced--
-	w.freeIfUnused(r)
+// returnChunk records that c is no longer in use.
+func (w *window) returnChunk(c *chunk) {
+	w.zeroIfTrimmed(c)
+	c.ring.announced--
+	w.freeIfUnused(c.ring)
 }
 
 func (w *window) freeIfUnused(r *chunkRing) {
@@ -254,9 +258,9 @@ func (w *window) dropUnfilled() {
 			return
 		}
 		r := last.ring
-		w.chunks = slices.Delete(w.chunks, len(w.chunks)-1, len(w.chunks))
 		r.next = (r.next + r.chunks - 1) % r.chunks
-		w.returnChunk(r)
+		w.returnChunk(last)
+		w.chunks = slices.Delete(w.chunks, len(w.chunks)-1, len(w.chunks))
 	}
 }
 

@@ -20,8 +20,7 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 	}
 	err = c.driver.Enter(&out.turn)
 	if err == nil {
-		out.parts[0] = p
-		n, err = c.sendMayUnlock(out.parts[:1], len(p), nil)
+		n, err = c.sendMayUnlock(append(out.roomForParts(1), p), len(p), nil)
 		out.parts[0] = nil
 		c.leaveTurn(&out.turn)
 	}
@@ -44,7 +43,7 @@ func (c *Conn) trySendInline(p []byte) bool {
 	if len(out.targets) == 0 || uint32(len(p)) > out.targets[0].len || q.freeBytes() < len(p) {
 		return false
 	}
-	q.addData(verbs.Segment{Buf: p}, out.targets[0])
+	q.addData(p, 0, out.targets[0])
 	c.endMessage(len(p))
 	if out.wantsCompletion() {
 		q.signal()
@@ -69,10 +68,11 @@ func (c *Conn) WriteBuffers(bufs [][]byte) (total int64, err error) {
 		return 0, err
 	}
 	defer c.leaveTurn(&out.turn)
-	defer clear(out.parts[:])
+	room := out.roomForParts(maxParts)
+	defer clear(out.parts)
 	for {
 		var parts [][]byte
-		parts, bufs = gather(out.parts[:0], bufs, scratch.Bytes[:0])
+		parts, bufs = gather(room, bufs, scratch.Bytes[:0])
 		size := 0
 		for _, part := range parts {
 			size += len(part)

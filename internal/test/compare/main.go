@@ -54,11 +54,13 @@ func main() {
 			check(bench.WriteTables(os.Stdout, m.run(schedule)))
 		}
 	}
-	for _, t := range []transport{iWARP, roCE} {
-		for _, n := range []int{1000, 10_000} {
-			if name := fmt.Sprintf("idle, %d on %s", n, t.Network); only.MatchString(name) {
-				fmt.Printf("\n%s: %s\n", name, idle(t, n))
-			}
+	// A TCP connection takes a descriptor, so only RoCE is sure to reach the largest number.
+	for _, c := range []struct {
+		t transport
+		n int
+	}{{iWARP, 1000}, {iWARP, 10_000}, {roCE, 1000}, {roCE, 10_000}, {roCE, 100_000}} {
+		if name := fmt.Sprintf("idle, %d on %s", c.n, c.t.Network); only.MatchString(name) {
+			fmt.Printf("\n%s: %s\n", name, idle(c.t, c.n))
 		}
 	}
 }

@@ -205,16 +205,23 @@ func idle(t transport, n int) string {
 	var r rig
 	defer r.close()
 	s := r.serve(t, echo)
-	dial, resident, threads := t.dialing(s.address), s.status("VmRSS"), s.status("Threads")
-	r.usedConnections(dial, n)
+	resident, threads := s.status("VmRSS"), s.status("Threads")
+	began := time.Now()
+	// As with TCP, one address has too few ports for all.
+	const perAddress = 10_000
+	for left := n; left > 0; left -= perAddress {
+		r.usedConnections(t.dialing(s.address), min(left, perAddress))
+	}
+	opening := time.Since(began) / time.Duration(n)
 	time.Sleep(idleSettleTime)
 	before := s.report().CPU
 	time.Sleep(watch)
 	return fmt.Sprintf(
-		"%.1f KiB resident each, %.2f%% of a core, %.0f threads more than with none",
+		"%.1f KiB resident each, %.2f%% of a core, %.0f threads more than with none, %v to open and use each",
 		(s.status("VmRSS")-resident)/float64(n),
 		100*float64(s.report().CPU-before)/float64(watch),
 		s.status("Threads")-threads,
+		opening.Round(time.Microsecond),
 	)
 }
 

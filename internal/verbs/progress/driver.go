@@ -24,9 +24,9 @@ const (
 	// lazyCheckInterval replaces checkInterval after SetLazyPolling.
 	lazyCheckInterval = 16 * time.Millisecond
 	// batchSize is the most completions that one poll takes.
-	batchSize = 32
+	batchSize = 16
 	// maxCatchUpPolls bounds CatchUp, which a busy peer could keep going for ever.
-	maxCatchUpPolls = 16
+	maxCatchUpPolls = 32
 )
 
 // A Handler owns a queue pair. Its methods are called with the Driver locked, and

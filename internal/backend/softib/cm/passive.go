@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/verbs"
@@ -233,7 +234,7 @@ func (m *Manager) onNewREQ(now time.Time, from Route, tid uint64, req *mad.REQ) 
 		RNRRetries:     req.RNRRetries,
 		Retries:        req.Retries,
 		AckTimeout:     req.Primary.AckTimeout,
-		Data:           req.Data[mad.IPHeaderSize:],
+		Data:           slices.Clone(req.Data[mad.IPHeaderSize:]), // so that the REQ can be collected
 	}
 	m.requests[requestKey{req.GUID, req.LocalID}] = c
 	m.byPeerQP[c.peerQP()] = c
