@@ -18,7 +18,7 @@ import (
 
 // memoryInUse returns the process's bytes of each kind, once it has settled.
 func memoryInUse(b *testing.B) map[string]float64 {
-	time.Sleep(3 * time.Second) // for background polling to begin, and queues to shrink
+	time.Sleep(5 * time.Second) // for background polling to begin, and queues to shrink
 	runtime.GC()                // a sync.Pool lasts for two collections
 	debug.FreeOSMemory()
 	var stats runtime.MemStats
@@ -38,8 +38,11 @@ func memoryInUse(b *testing.B) map[string]float64 {
 	}
 }
 
-// fillReceives sends as many messages of the largest size as to can hold, and receives them.
-func fillReceives(b *testing.B, from, to *conn.Endpoint) {
+// fillQueues posts as many empty Writes as from can hold. It then sends as many messages of
+// the largest size as to can hold, and receives them.
+func fillQueues(b *testing.B, from, to *conn.Endpoint) {
+	writes := slices.Repeat([]conn.Work{{Op: conn.OpWrite}}, from.Limits().SendDepth)
+	require.NoError(b, runBatch(b.Context(), from, writes, make([]conn.Completion, len(writes))))
 	buf := make([]byte, 4096)
 	depth := to.Limits().ReceiveDepth
 	for range depth {
@@ -52,7 +55,7 @@ func fillReceives(b *testing.B, from, to *conn.Endpoint) {
 }
 
 // BenchmarkIdleEndpoints reports the memory of each of 2,000 idle endpoints with default
-// settings, whose receives have all been used. Both ends are in this process. Give each
+// settings, whose queues have once been full. Both ends are in this process. Give each
 // case a process of its own, since a later one would reuse the stacks of an earlier one.
 func BenchmarkIdleEndpoints(b *testing.B) {
 	for name, setup := range softwareSetups() {
@@ -75,8 +78,8 @@ func measureIdleEndpoints(b *testing.B, s conntest.Setup, watch func([]*conn.End
 		before := memoryInUse(b)
 		clients, servers := openEndpoints(b, s, 1000)
 		for i := range clients {
-			fillReceives(b, clients[i], servers[i])
-			fillReceives(b, servers[i], clients[i])
+			fillQueues(b, clients[i], servers[i])
+			fillQueues(b, servers[i], clients[i])
 		}
 		all := slices.Concat(clients, servers)
 		watch(all)

@@ -83,7 +83,7 @@ func (e *Endpoint) Do(ctx context.Context, w Work) (Completion, error) {
 //
 // At most 1,048,576 works can be outstanding. For memory in a [Region], these three
 // calls allocate only when more works are outstanding than ever before. A software
-// back end also borrows from a pool of buffers, which is refilled after long disuse.
+// back end also frees memory that has gone unused for seconds, and may allocate it again.
 func (e *Endpoint) Post(works ...Work) error { return e.engine.Post(engineWorks(works)) }
 
 // Poll fills cs with the completions of posted work that are ready, and returns

@@ -225,6 +225,7 @@ func (e *Endpoint) failMayUnlock(err error) {
 	e.driver.Wake()
 
 	e.memory.Domain().RemoveFlusher((*readFlusher)(e))
+	e.tasks.stopTrimming()
 	if e.pacer != nil {
 		e.pacer.timer.Stop()
 	}

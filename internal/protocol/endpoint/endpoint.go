@@ -15,6 +15,7 @@
 //
 //   - endpoint.go creates and starts an endpoint, and close.go ends it.
 //   - work.go has the types of the calls, and task.go their form inside the package.
+//     taskpool.go reuses tasks, and frees those of a past burst.
 //   - submit.go accepts work, queues.go posts it and handles its completions, and
 //     wait.go reports them.
 //   - inbox.go holds received messages, and pace.go caps the rate.
@@ -39,8 +40,8 @@
 // A caller that waits polls the queue pair, and the driver polls in the background
 // from Start until the endpoint ends. An idle member of a set has a goroutine that
 // polls in place of the driver's, which is the only one that this package starts. The
-// pacing timer and the end of a context each run a short function that takes the
-// lock. Package closing may finish a Close in the background.
+// timers of the pacer and the task pool, and the end of a context, each run a short
+// function that takes the lock. Package closing may finish a Close in the background.
 package endpoint
 
 import (
@@ -158,6 +159,11 @@ func New(qp verbs.QP, cfg Config) *Endpoint {
 			Invalidate:       caps.Invalidate,
 			ReceiverNotReady: caps.ReceiverNotReady,
 		},
+	}
+	if caps.Unregistered {
+		// On an adapter the tasks are small beside the registered buffers, and package conn
+		// promises that work which has been outstanding once never allocates again.
+		e.tasks.onTimer = e.trimTasks
 	}
 	e.mapper = regions.NewMapper(domain, caps, &e.driver)
 	e.driver.Init(qp, (*completionHandler)(e))

@@ -66,38 +66,6 @@ func (l *taskList) remove(t *task) {
 	l.n--
 }
 
-// A taskPool reuses tasks, so that steady work allocates nothing.
-type taskPool struct {
-	free  []*task
-	inUse int
-}
-
-// get returns a task for w. Its local memory is w.Buf followed by more.
-func (p *taskPool) get(w *Work, more [][]byte, reportTo recipient) *task {
-	var t *task
-	if last := len(p.free) - 1; last >= 0 {
-		t = p.free[last]
-		p.free = p.free[:last]
-	} else {
-		t = new(task)
-	}
-	p.inUse++
-	t.reportTo = reportTo
-	t.op = w.verb()
-	t.remote = w.Remote
-	t.immediate = w.Immediate
-	t.charged = false
-	t.result = Completion{ID: w.ID, Op: w.Op}
-	t.memory.Set(w.Buf, more)
-	return t
-}
-
-// put takes back a task that is on no list, and has nothing mapped or to deregister.
-func (p *taskPool) put(t *task) {
-	p.inUse--
-	p.free = append(p.free, t)
-}
-
 // finish removes t from its list, unmaps its memory, and reports the outcome.
 func (e *Endpoint) finish(t *task, err error) {
 	t.list.remove(t)
