@@ -24,16 +24,17 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/command/bench"
 	"github.com/rdmaconn/rdmaconn/internal/test/conntest"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab"
+	"github.com/rdmaconn/rdmaconn/internal/test/lab/rsockets"
 	"github.com/rdmaconn/rdmaconn/internal/test/lab/rstream"
 )
 
 var deviceRounds = flag.Int("device-rounds", 15, "the runs of each contender in BenchmarkLabDevice")
 
-// concurrentDials is how many connections are opened at once. cmtime runs out of
+// setUpCount is how many connections are opened in one run. cmtime runs out of
 // completion queues on siw at 48.
-const concurrentDials = 40
+const setUpCount = 40
 
-// A benchRequest tells the peer to serve one run, or else to hold concurrentDials connections.
+// A benchRequest tells the peer to serve one run, or else to hold setUpCount connections.
 type benchRequest struct {
 	Addr netip.AddrPort
 	Run  *rstream.Test
@@ -69,7 +70,7 @@ func serveBenchRequests(b *testing.B) {
 			require.NoError(b, c.Close())
 		} else {
 			var conns []net.Conn
-			for range concurrentDials {
+			for range setUpCount {
 				conns = append(conns, conntest.Accept(b, l))
 			}
 			for _, c := range conns {
@@ -89,7 +90,7 @@ func holdEndpoints(b *testing.B, s conntest.Setup) {
 	require.NoError(b, err)
 	fmt.Println("listening")
 	var g errgroup.Group
-	for range concurrentDials {
+	for range setUpCount {
 		req, err := l.Next(b.Context())
 		require.NoError(b, err)
 		g.Go(func() error {
@@ -112,6 +113,7 @@ type deviceComparison struct {
 	rail        lab.Rail
 	here, there lab.Machine
 	peer        *lab.Process
+	rsockets    *rsockets.Pair
 }
 
 func (r deviceComparison) newAddr() netip.AddrPort {
@@ -160,39 +162,52 @@ func (r deviceComparison) streams(name string, run rstream.Test) bench.Measureme
 
 var cmtimeStep = regexp.MustCompile(`(?m)^(create id|resolve addr|resolve route|create qp|connect) *: *([\d.]+)`)
 
-// setUp compares opening streams, and endpoints, with opening cmtime's bare queue
-// pairs, which hold one request each and have no memory.
-func (r deviceComparison) setUp() bench.Measurement {
-	theirs := func(time.Duration) (bench.Sample, error) {
-		addr := r.newAddr()
-		server := r.there.Start(r.b, "cmtime -b %v -p %d", addr.Addr(), addr.Port())
-		defer server.Kill()
-		r.there.WaitListening(r.b, addr.Port())
-		steps := cmtimeStep.FindAllStringSubmatch(r.here.Run(r.b, "cmtime -s %v -p %d -c %d", addr.Addr(), addr.Port(), concurrentDials), -1)
-		require.Len(r.b, steps, 5)
-		s := bench.Sample{Operations: concurrentDials}
-		for _, step := range steps {
-			ms, err := strconv.ParseFloat(step[2], 64)
-			require.NoError(r.b, err)
-			s.Elapsed += time.Duration(ms * float64(time.Millisecond))
-		}
-		return s, nil
+// openBareQueuePairs runs cmtime, whose queue pairs hold one request each and have no memory.
+func (r deviceComparison) openBareQueuePairs(time.Duration) (bench.Sample, error) {
+	addr := r.newAddr()
+	server := r.there.Start(r.b, "cmtime -b %v -p %d", addr.Addr(), addr.Port())
+	defer server.Kill()
+	r.there.WaitListening(r.b, addr.Port())
+	steps := cmtimeStep.FindAllStringSubmatch(r.here.Run(r.b, "cmtime -s %v -p %d -c %d", addr.Addr(), addr.Port(), setUpCount), -1)
+	require.Len(r.b, steps, 5)
+	s := bench.Sample{Operations: setUpCount}
+	for _, step := range steps {
+		ms, err := strconv.ParseFloat(step[2], 64)
+		require.NoError(r.b, err)
+		s.Elapsed += time.Duration(ms * float64(time.Millisecond))
 	}
-	ours := func(bare bool) (bench.Sample, error) {
+	return s, nil
+}
+
+// openRsockets opens setUpCount rsockets, from as many threads as there are dialers.
+func (r deviceComparison) openRsockets(dialers int) bench.Test {
+	return func(time.Duration) (bench.Sample, error) {
+		elapsed := r.rsockets.Open(r.newAddr(), setUpCount, dialers)
+		return bench.Sample{Operations: setUpCount, Elapsed: elapsed}, nil
+	}
+}
+
+// openOurs is like openRsockets, for streams or, if bare is set, for endpoints.
+func (r deviceComparison) openOurs(dialers int, bare bool) bench.Test {
+	return func(time.Duration) (bench.Sample, error) {
 		s := r.request(benchRequest{Bare: bare})
-		// cmtime opens the device before it starts its clock.
+		// The other programs have opened the device before they start their clocks.
 		open := s
 		open.Address = netip.AddrPortFrom(r.here.Addr(r.rail), 0).String()
 		defer open.Listener(r.b).Close()
 
+		dial := func() (io.Closer, error) {
+			if bare {
+				return s.Dialer.DialEndpoint(r.b.Context(), s.Network, s.Address, bareEndpoint)
+			}
+			return s.Dialer.Dial(s.Network, s.Address)
+		}
 		var g errgroup.Group
-		conns, began := make([]io.Closer, concurrentDials), time.Now()
-		for i := range conns {
+		conns, began := make([]io.Closer, setUpCount), time.Now()
+		for first := range dialers {
 			g.Go(func() (err error) {
-				if bare {
-					conns[i], err = s.Dialer.DialEndpoint(r.b.Context(), s.Network, s.Address, bareEndpoint)
-				} else {
-					conns[i], err = s.Dialer.Dial(s.Network, s.Address)
+				for i := first; i < len(conns) && err == nil; i += dialers {
+					conns[i], err = dial()
 				}
 				return err
 			})
@@ -203,12 +218,24 @@ func (r deviceComparison) setUp() bench.Measurement {
 			require.NoError(r.b, c.Close())
 		}
 		r.peer.WaitFor("^finished")
-		return bench.Sample{Operations: concurrentDials, Elapsed: elapsed}, nil
+		return bench.Sample{Operations: setUpCount, Elapsed: elapsed}, nil
 	}
-	return bench.Measurement{Name: "SetUp", Contenders: []bench.Contender{
-		{Name: "cmtime", Test: theirs},
-		{Name: "ours", Test: func(time.Duration) (bench.Sample, error) { return ours(false) }},
-		{Name: "endpoints", Test: func(time.Duration) (bench.Sample, error) { return ours(true) }},
+}
+
+// streamSetUp compares opening streams with opening rsockets, which is the same work.
+func (r deviceComparison) streamSetUp(name string, dialers int) bench.Measurement {
+	return bench.Measurement{Name: name, Contenders: []bench.Contender{
+		{Name: "rsockets", Test: r.openRsockets(dialers)},
+		{Name: "ours", Test: r.openOurs(dialers, false)},
+	}}
+}
+
+// bareSetUp compares opening streams, and endpoints, with opening bare queue pairs.
+func (r deviceComparison) bareSetUp() bench.Measurement {
+	return bench.Measurement{Name: "BareSetUp", Contenders: []bench.Contender{
+		{Name: "cmtime", Test: r.openBareQueuePairs},
+		{Name: "ours", Test: r.openOurs(setUpCount, false)},
+		{Name: "endpoints", Test: r.openOurs(setUpCount, true)},
 	}}
 }
 
@@ -229,13 +256,16 @@ func BenchmarkLabDevice(b *testing.B) {
 	rounds, err := strconv.Atoi(os.Getenv("ROUNDS"))
 	require.NoError(b, err)
 	peer := there.Spawn(b, "peer")
+	theirs := rsockets.Start(b, here, there)
 	for _, device := range labDevices {
-		r := deviceComparison{b, device.rail, here, there, peer}
+		r := deviceComparison{b, device.rail, here, there, peer, theirs}
 		for _, m := range []bench.Measurement{
 			r.streams("RoundTrip", rstream.Test{Size: 64, Count: 1, Iterations: 1000}),
 			r.streams("PolledRoundTrip", rstream.Test{Size: 64, Count: 1, Iterations: 1000, Spin: true}),
 			r.streams("Bulk", rstream.Test{Size: 64 << 10, Count: 256, Iterations: 1}),
-			r.setUp(),
+			r.streamSetUp("SetUpAtOnce", setUpCount),
+			r.streamSetUp("SetUpInTurn", 1),
+			r.bareSetUp(),
 		} {
 			b.Run(device.name+"-"+m.Name, func(b *testing.B) {
 				compared, err := bench.Schedule{Rounds: rounds}.Compare(b.Context(), []bench.Measurement{m})
