@@ -5,9 +5,12 @@ package rdmacore
 import (
 	"encoding/binary"
 	"io"
+	"os"
+	"runtime"
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 	"unsafe"
 
 	"github.com/stretchr/testify/require"
@@ -86,5 +89,75 @@ func BenchmarkLabCalls(b *testing.B) {
 				}
 			})
 		}
+	}
+}
+
+// BenchmarkLabOpenAndClose counts the system calls and the allocations of both ends of a
+// stream that is opened and closed. Under emulation, many calls are those of Go's scheduler.
+//
+//	internal/test/lab/run -n 1 ./internal/backend/rdmacore -run '^$' -bench LabOpenAndClose -benchtime 100x
+func BenchmarkLabOpenAndClose(b *testing.B) {
+	if !lab.InGuest(b, 1) {
+		return
+	}
+	systemCalls := countSystemCalls(b)
+	for _, rail := range rails {
+		b.Run(rail.Device(), func(b *testing.B) {
+			p, l := listenToSelf(b, rail)
+			defer l.Close()
+			b.ReportAllocs()
+			before := systemCalls()
+			for b.Loop() {
+				client, server := connectStream(b, p, l)
+				require.NoError(b, client.Close())
+				_, err := server.Read(make([]byte, 1))
+				require.ErrorIs(b, err, io.EOF)
+				require.NoError(b, server.Close())
+			}
+			b.ReportMetric(float64(systemCalls()-before)/float64(b.N), "syscalls/op")
+		})
+	}
+}
+
+// held returns what the process holds, by the unit of a benchmark's metric.
+func held(tb testing.TB) map[string]int64 {
+	runtime.GC()
+	runtime.GC() // the first only moves the contents of pools aside
+	var memory runtime.MemStats
+	runtime.ReadMemStats(&memory)
+	descriptors, err := os.ReadDir("/proc/self/fd")
+	require.NoError(tb, err)
+	return map[string]int64{
+		"descriptors": int64(len(descriptors)),
+		"goroutines":  int64(runtime.NumGoroutine()),
+		"heap-B":      int64(memory.HeapAlloc),
+		"stack-B":     int64(memory.StackInuse),
+		"locked-B":    memoryUsed(),
+	}
+}
+
+// BenchmarkLabIdleStreams reports what one end of an idle stream keeps, where lockable
+// memory is not limited.
+//
+//	internal/test/lab/run -n 1 ./internal/backend/rdmacore -run '^$' -bench LabIdleStreams -benchtime 100x
+func BenchmarkLabIdleStreams(b *testing.B) {
+	if !lab.InGuest(b, 1) {
+		return
+	}
+	for _, rail := range rails {
+		b.Run(rail.Device(), func(b *testing.B) {
+			p, l := listenToSelf(b, rail)
+			defer l.Close()
+			before := held(b)
+			for b.Loop() {
+				client, server := connectStream(b, p, l)
+				b.Cleanup(client.Abort)
+				b.Cleanup(server.Abort)
+			}
+			time.Sleep(time.Second) // for the background polling to begin
+			for unit, after := range held(b) {
+				b.ReportMetric(float64(after-before[unit])/float64(2*b.N), unit+"/end")
+			}
+		})
 	}
 }

@@ -59,15 +59,29 @@ func intercept(tb testing.TB, f *uintptr, around func(args [3]uintptr, call func
 
 // streamPair returns the ends of a stream through the device on a rail.
 func streamPair(tb testing.TB, rail lab.Rail) (client, server *stream.Conn) {
+	p, l := listenToSelf(tb, rail)
+	defer l.Close()
+	client, server = connectStream(tb, p, l)
+	tb.Cleanup(client.Abort)
+	tb.Cleanup(server.Abort)
+	return client, server
+}
+
+// listenToSelf returns a listener on the device of a rail, and a provider that can dial it.
+func listenToSelf(tb testing.TB, rail lab.Rail) (verbs.Provider, verbs.Listener) {
 	s := ownAddress(tb, rail)
 	l, err := s.Server.Listen(netip.AddrPortFrom(s.ListenAddr, 0), verbs.ListenConfig{})
 	require.NoError(tb, err)
-	defer l.Close()
-	path, err := s.Client.Route(tb.Context(), verbs.Query{Remote: l.Addr()})
+	return s.Client, l
+}
+
+// connectStream returns the ends of a new stream from p to l.
+func connectStream(tb testing.TB, p verbs.Provider, l verbs.Listener) (client, server *stream.Conn) {
+	path, err := p.Route(tb.Context(), verbs.Query{Remote: l.Addr()})
 	require.NoError(tb, err)
 	g, ctx := errgroup.WithContext(tb.Context())
 	g.Go(func() (err error) {
-		client, err = stream.Dial(ctx, s.Client, path, stream.Config{})
+		client, err = stream.Dial(ctx, p, path, stream.Config{})
 		return err
 	})
 	g.Go(func() error {
@@ -82,7 +96,5 @@ func streamPair(tb testing.TB, rail lab.Rail) (client, server *stream.Conn) {
 		return err
 	})
 	require.NoError(tb, g.Wait())
-	tb.Cleanup(client.Abort)
-	tb.Cleanup(server.Abort)
 	return client, server
 }
