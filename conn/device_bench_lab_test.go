@@ -34,7 +34,10 @@ var deviceRounds = flag.Int("device-rounds", 15, "the runs of each contender in 
 // completion queues on siw at 48.
 const setUpCount = 40
 
-// A benchRequest tells the peer to serve one run, or else to hold setUpCount connections.
+// heldCount includes the connection that opens the device before the clock starts.
+const heldCount = setUpCount + 1
+
+// A benchRequest tells the peer to serve one run, or else to hold heldCount connections.
 type benchRequest struct {
 	Addr netip.AddrPort
 	Run  *rstream.Test
@@ -70,7 +73,7 @@ func serveBenchRequests(b *testing.B) {
 			require.NoError(b, c.Close())
 		} else {
 			var conns []net.Conn
-			for range setUpCount {
+			for range heldCount {
 				conns = append(conns, conntest.Accept(b, l))
 			}
 			for _, c := range conns {
@@ -90,7 +93,7 @@ func holdEndpoints(b *testing.B, s conntest.Setup) {
 	require.NoError(b, err)
 	fmt.Println("listening")
 	var g errgroup.Group
-	for range setUpCount {
+	for range heldCount {
 		req, err := l.Next(b.Context())
 		require.NoError(b, err)
 		g.Go(func() error {
@@ -191,17 +194,16 @@ func (r deviceComparison) openRsockets(dialers int) bench.Test {
 func (r deviceComparison) openOurs(dialers int, bare bool) bench.Test {
 	return func(time.Duration) (bench.Sample, error) {
 		s := r.request(benchRequest{Bare: bare})
-		// The other programs have opened the device before they start their clocks.
-		open := s
-		open.Address = netip.AddrPortFrom(r.here.Addr(r.rail), 0).String()
-		defer open.Listener(r.b).Close()
-
 		dial := func() (io.Closer, error) {
 			if bare {
 				return s.Dialer.DialEndpoint(r.b.Context(), s.Network, s.Address, bareEndpoint)
 			}
 			return s.Dialer.Dial(s.Network, s.Address)
 		}
+		// The other programs have opened the device before they start their clocks.
+		warmUp, err := dial()
+		require.NoError(r.b, err)
+
 		var g errgroup.Group
 		conns, began := make([]io.Closer, setUpCount), time.Now()
 		for first := range dialers {
@@ -214,6 +216,7 @@ func (r deviceComparison) openOurs(dialers int, bare bool) bench.Test {
 		}
 		require.NoError(r.b, g.Wait())
 		elapsed := time.Since(began)
+		require.NoError(r.b, warmUp.Close())
 		for _, c := range conns {
 			require.NoError(r.b, c.Close())
 		}
