@@ -121,6 +121,7 @@ func BenchmarkLabOpenAndClose(b *testing.B) {
 
 // held returns what the process holds, by the unit of a benchmark's metric.
 func held(tb testing.TB) map[string]int64 {
+	time.Sleep(time.Second) // for background polling to begin, and unused devices to close
 	runtime.GC()
 	runtime.GC() // the first only moves the contents of pools aside
 	var memory runtime.MemStats
@@ -154,7 +155,6 @@ func BenchmarkLabIdleStreams(b *testing.B) {
 				b.Cleanup(client.Abort)
 				b.Cleanup(server.Abort)
 			}
-			time.Sleep(time.Second) // for the background polling to begin
 			for unit, after := range held(b) {
 				b.ReportMetric(float64(after-before[unit])/float64(2*b.N), unit+"/end")
 			}
