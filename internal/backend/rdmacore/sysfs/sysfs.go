@@ -11,7 +11,7 @@
 //   - interfaces.go infers which port carries an interface's addresses.
 //   - read.go reads files and directories.
 //
-// An [Inventory] has one lock, which guards its cached listing. The package
+// An [Inventory] has one lock, which guards what it has cached. The package
 // starts no goroutine.
 package sysfs
 
@@ -37,8 +37,8 @@ const (
 )
 
 const (
-	// portsMaxAge bounds how long a renamed interface, or a device that came back
-	// under its old name, goes unnoticed while nothing watches for such changes.
+	// portsMaxAge bounds how long a renamed interface or device, or a device that came
+	// back under its old name, goes unnoticed while nothing watches for such changes.
 	portsMaxAge = time.Second
 	// devicesMaxAge lets a burst of dials share one listing of the devices.
 	devicesMaxAge = 100 * time.Millisecond
@@ -78,14 +78,23 @@ type Inventory struct {
 
 	mu sync.Mutex
 	// devices are the names that listing was read for, or nil if it is invalid.
-	devices       []string
-	listing       Listing
+	devices []string
+	listing Listing
+	// none is why the host has no device, or nil unless the last listing showed that.
+	none          error
 	devicesListed time.Time
 	portsRead     time.Time
+	names         map[string]cachedName // by the device's file
+}
+
+// A cachedName is an answer of NameOf.
+type cachedName struct {
+	name string
+	read time.Time
 }
 
 // New returns the inventory of a tree that is laid out as /sys/class is.
-func New(class fs.FS) *Inventory { return &Inventory{class: class} }
+func New(class fs.FS) *Inventory { return &Inventory{class: class, names: map[string]cachedName{}} }
 
 // Host is the inventory of this host.
 var Host = New(os.DirFS("/sys/class"))
@@ -107,9 +116,18 @@ func (v *Inventory) Nodes() ([]string, error) {
 }
 
 // NameOf returns the present name of the device that has a file in /dev/infiniband, or
-// "" if that is unknown.
+// "" if that is unknown. Each connection asks, so the name is cached as the ports are.
 func (v *Inventory) NameOf(node string) string {
-	return v.newReader().file("infiniband_verbs", node, "ibdev")
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if cached, ok := v.names[node]; ok && time.Since(cached.read) < portsMaxAge {
+		return cached.name
+	}
+	name := v.newReader().file("infiniband_verbs", node, "ibdev")
+	if name != "" {
+		v.names[node] = cachedName{name, time.Now()}
+	}
+	return name
 }
 
 // list returns the names in a class. It needs no descriptor if there is no such class.
@@ -137,26 +155,32 @@ func (v *Inventory) Ports() ([]Port, error) {
 func (v *Inventory) List() (Listing, error) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if v.devices != nil && time.Since(v.devicesListed) < devicesMaxAge {
+	switch recent := time.Since(v.devicesListed) < devicesMaxAge; {
+	case recent && v.none != nil:
+		return Listing{}, v.none
+	case recent && v.devices != nil:
 		return v.listing, nil
 	}
 	previous := v.devices
-	v.devices = nil
+	v.devices, v.none = nil, nil
 	devices, err := v.Devices()
-	switch {
-	case err != nil:
+	if err != nil {
 		return Listing{}, err
-	case len(devices) == 0 && v.lacks("."):
-		return Listing{}, ErrNotMounted
-	case len(devices) == 0:
-		return Listing{}, errNoDevices
 	}
 	v.devicesListed = time.Now()
+	if len(devices) == 0 {
+		v.none = errNoDevices
+		if v.lacks(".") {
+			v.none = ErrNotMounted
+		}
+		return Listing{}, v.none
+	}
 	if slices.Equal(devices, previous) && time.Since(v.portsRead) < portsMaxAge {
 		v.devices = devices
 		return v.listing, nil
 	}
 
+	clear(v.names) // so that no name is older than the listing
 	listing, complete, err := v.read(devices)
 	if complete {
 		v.devices, v.listing, v.portsRead = devices, listing, time.Now()
@@ -164,11 +188,12 @@ func (v *Inventory) List() (Listing, error) {
 	return listing, err
 }
 
-// Invalidate makes the next call of List read everything again.
+// Invalidate makes the next calls of List and NameOf read everything again.
 func (v *Inventory) Invalidate() {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	v.devices = nil
+	v.devices, v.none = nil, nil
+	clear(v.names)
 }
 
 // read describes devices. complete is false if reading again might show more.

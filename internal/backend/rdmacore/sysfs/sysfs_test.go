@@ -3,6 +3,7 @@ package sysfs
 import (
 	"errors"
 	"io/fs"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -99,6 +100,53 @@ func TestInventory(t *testing.T) {
 
 	_, err = New(fstest.MapFS{}).Ports()
 	require.ErrorIs(t, err, verbs.ErrNoDevice)
+}
+
+func TestAnAbsenceOfDevicesIsCachedBriefly(t *testing.T) {
+	for name, refresh := range map[string]func(*Inventory){
+		"time":       func(*Inventory) { time.Sleep(devicesMaxAge) },
+		"Invalidate": (*Inventory).Invalidate,
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			class := fstest.MapFS{}
+			v := New(class)
+			_, err := v.List()
+			require.ErrorIs(t, err, verbs.ErrHostHasNone)
+
+			maps.Copy(class, fakeTree())
+			_, err = v.List()
+			require.ErrorIs(t, err, verbs.ErrHostHasNone)
+			refresh(v)
+			ports, err := v.Ports()
+			require.NoError(t, err, name)
+			require.NotEmpty(t, ports, name)
+		})
+	}
+}
+
+func TestNamesAreCachedBriefly(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const node, nameFile = "uverbs7", "infiniband_verbs/uverbs7/ibdev"
+		class := fakeTree()
+		v := New(class)
+		require.Empty(t, v.NameOf(node))
+		class[nameFile] = file("first")
+		require.Equal(t, "first", v.NameOf(node))
+
+		class[nameFile] = file("second")
+		require.Equal(t, "first", v.NameOf(node))
+		time.Sleep(portsMaxAge)
+		require.Equal(t, "second", v.NameOf(node))
+
+		class[nameFile] = file("third")
+		v.Invalidate()
+		require.Equal(t, "third", v.NameOf(node))
+
+		class[nameFile] = file("fourth")
+		_, err := v.List()
+		require.NoError(t, err)
+		require.Equal(t, "fourth", v.NameOf(node))
+	})
 }
 
 func TestPortsAreCachedBriefly(t *testing.T) {
