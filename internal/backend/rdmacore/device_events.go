@@ -38,19 +38,42 @@ func (d *device) startReaders() (err error) {
 func (d *device) drainCMEvents() {
 	d.cmEventsMu.Lock()
 	defer d.cmEventsMu.Unlock()
-	var next *ffi.CMEvent
-	for {
-		contextsMu.RLock()
-		errno := ffi.GetCMEvent(d.channel, &next)
-		contextsMu.RUnlock()
-		if errno == unix.EACCES {
-			d.handleChangedCredentials()
-		}
-		if errno != 0 {
+	for d.readCMEvent() {
+	}
+}
+
+// pollCMEvents is drainCMEvents for a goroutine that wants the answer of id. It stops at
+// that answer, and does nothing if another goroutine is reading. The events that it leaves
+// are not lost, because each one's arrival wakes the device's reader.
+func (d *device) pollCMEvents(id *cmID) {
+	if !d.cmEventsMu.TryLock() {
+		return
+	}
+	defer d.cmEventsMu.Unlock()
+	for range maxPolledEvents {
+		if id.hasAnswer() || !d.readCMEvent() {
 			return
 		}
-		d.dispatchCMEvent(next)
 	}
+}
+
+// maxPolledEvents bounds the work that one dial does for other connections.
+const maxPolledEvents = 4
+
+// readCMEvent handles the next event, and reports whether there was one. It needs d.cmEventsMu.
+func (d *device) readCMEvent() bool {
+	var next *ffi.CMEvent
+	contextsMu.RLock()
+	errno := ffi.GetCMEvent(d.channel, &next)
+	contextsMu.RUnlock()
+	if errno == unix.EACCES {
+		d.handleChangedCredentials()
+	}
+	if errno != 0 {
+		return false
+	}
+	d.dispatchCMEvent(next)
+	return true
 }
 
 // dispatchCMEvent needs d.cmEventsMu.

@@ -85,6 +85,9 @@ func (h *handshake) await(ctx context.Context) (event, error) {
 	}
 }
 
+// hasAnswer reports whether await would return an answer at once.
+func (h *handshake) hasAnswer() bool { return len(h.answers) > 0 }
+
 // handle takes the next event. It does not block.
 func (h *handshake) handle(e event) {
 	h.mu.Lock()

@@ -137,10 +137,16 @@ func (r *resolver) askKernel(ctx context.Context, id *cmID) error {
 }
 
 // awaitResolution waits for the kernel's answer. The kernel enforces the timeout, but may
-// extend it for a busy subnet manager, so the wait ends with timedOut some time later.
-func (id *cmID) awaitResolution(ctx context.Context, timeout time.Duration, timedOut error) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, 2*timeout+time.Second, timedOut)
-	defer cancel()
+// extend it for a busy subnet manager, so the wait ends with timedOut's error some time later.
+func (id *cmID) awaitResolution(ctx context.Context, timeout time.Duration, timedOut func() error) error {
+	// The kernel answers at once if it knows the neighbour, and for any route but
+	// InfiniBand's. Reading that answer here spares a timer and two changes of goroutine.
+	id.dev.pollCMEvents(id)
+	if !id.hasAnswer() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, 2*timeout+time.Second, timedOut())
+		defer cancel()
+	}
 	_, err := id.await(ctx)
 	return err
 }
@@ -164,7 +170,8 @@ func (id *cmID) resolveAddr(ctx context.Context, local netip.Addr, remote netip.
 	default:
 		return resolutionError(errno)
 	}
-	if err := id.awaitResolution(ctx, timeout, resolutionError(syscall.ETIMEDOUT)); err != nil {
+	timedOut := func() error { return resolutionError(syscall.ETIMEDOUT) }
+	if err := id.awaitResolution(ctx, timeout, timedOut); err != nil {
 		return err
 	}
 	return id.checkDevice()
@@ -194,7 +201,7 @@ func (id *cmID) resolveRoute(ctx context.Context, infiniBand bool, timeout time.
 	}
 	switch errno := ffi.ResolveRoute(id.raw, timeout); {
 	case errno == 0:
-		return id.awaitResolution(ctx, timeout, routeError(syscall.ETIMEDOUT, infiniBand))
+		return id.awaitResolution(ctx, timeout, func() error { return routeError(syscall.ETIMEDOUT, infiniBand) })
 	case id.dev.refusesCalls(errno):
 		return id.dev.callError("rdma_resolve_route", errno)
 	default:
@@ -208,6 +215,7 @@ func (id *cmID) setPath(ctx context.Context, path *ffi.PathData) error {
 	if err := setOption(id, ffi.LevelIB, ffi.OptionPath, path); err != nil {
 		return err
 	}
+	id.dev.pollCMEvents(id) // the call has queued the answer
 	_, err := id.await(ctx)
 	return err
 }
