@@ -5,6 +5,7 @@ package rdmacore
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -276,9 +277,20 @@ func (q *queuePair) PostRecv(wrs []verbs.RecvWR) error {
 	if q.failed() {
 		return q.err()
 	}
-	if len(wrs) == 0 {
-		return nil
+	for batch := range slices.Chunk(wrs, maxRecvBatch) {
+		if err := q.postRecvLocked(batch); err != nil {
+			return err
+		}
 	}
+	return nil
+}
+
+// maxRecvBatch is the most receives in one call of the device. A connection fills its whole
+// queue only when it opens, and would otherwise keep the scratch space for that.
+const maxRecvBatch = 32
+
+// postRecvLocked posts wrs, which is not empty. It needs q.recvMu.
+func (q *queuePair) postRecvLocked(wrs []verbs.RecvWR) error {
 	segments := 0
 	for i := range wrs {
 		segments += max(len(wrs[i].Segments), 1)
