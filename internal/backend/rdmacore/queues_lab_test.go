@@ -65,6 +65,7 @@ func pairWithDeadPeer(t *testing.T) verbs.QP {
 	peer.mu.Lock()
 	defer peer.mu.Unlock()
 	peer.watchdogTimer.Stop()
+	peer.id.notifyOnEnd(nil) // or a disconnection would make it destroy its own queue pair
 	const stateReset = 0
 	require.Zero(t, ffi.ModifyQP(peer.qp, &ffi.QPAttr{State: stateReset}, ffi.MaskState))
 	return client
