@@ -198,7 +198,7 @@ func TestCancelledCloseGoesOnInTheBackground(t *testing.T) {
 				blockInRead(client)
 				time.Sleep(300 * time.Millisecond)
 				requireFatal(t, client.Close(), "close", conn.ErrUnproven)
-				require.EqualValues(t, 1, change().LingeringCloses)
+				require.EqualValues(t, 1, change().BackgroundCloses)
 
 				ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 				defer cancel()
@@ -207,7 +207,7 @@ func TestCancelledCloseGoesOnInTheBackground(t *testing.T) {
 					n.mend()
 				}
 				require.NoError(t, conn.WaitForCloses(t.Context()))
-				require.Zero(t, change().LingeringCloses)
+				require.Zero(t, change().BackgroundCloses)
 				if !mended {
 					require.EqualValues(t, 1, change().AbandonedCloses)
 					return

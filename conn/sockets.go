@@ -34,9 +34,10 @@ type Socket struct {
 	// been read. Unacked counts those that have been written or sent, and are not known
 	// to have reached the peer.
 	Unread, Unacked int64
-	// RoundTrip is the smoothed round-trip time. It is zero where nothing measures that,
-	// as on a single path through an InfiniBand or RoCE adapter: see [Conn.Ping].
-	RoundTrip time.Duration
+	// Latency is the smoothed round-trip time. A single path through an InfiniBand or RoCE
+	// adapter does not measure it and has zero, and shared memory has a fixed estimate.
+	// [Conn.Ping] measures it on those too.
+	Latency time.Duration
 
 	// Bindings are those of a listener or a PacketConn: see [Listener.Bindings].
 	Bindings []Attempt

@@ -56,7 +56,7 @@ func (c streamSource) traffic() traffic {
 // setSnapshot fills in the state and the queues of a stream or an endpoint.
 func (s *Socket) setSnapshot(now closing.Snapshot) {
 	s.Unread, s.Unacked = now.Unread, now.Unacked
-	s.RoundTrip = now.RoundTrip
+	s.Latency = now.RoundTrip
 	switch {
 	case now.Closing:
 		s.State = SocketClosing

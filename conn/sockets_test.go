@@ -77,10 +77,10 @@ func TestSocketsFollowAStreamToItsEnd(t *testing.T) {
 		require.Equal(t, conn.Socket{
 			ID: dialed.ID, Kind: conn.KindStream, Opened: dialed.Opened, Dialed: true, State: conn.SocketOpen,
 			Local: client.LocalAddr(), Remote: client.RemoteAddr(),
-			Info: client.Info(), Stats: client.Stats(), RoundTrip: dialed.RoundTrip,
+			Info: client.Info(), Stats: client.Stats(), Latency: dialed.Latency,
 		}, dialed)
 		require.InDelta(t, time.Minute, time.Since(dialed.Opened), float64(time.Second))
-		require.InDelta(t, 4*time.Millisecond, dialed.RoundTrip, float64(2*time.Millisecond))
+		require.InDelta(t, 4*time.Millisecond, dialed.Latency, float64(2*time.Millisecond))
 		require.False(t, accepted.Dialed)
 		require.EqualValues(t, 70, accepted.Unread)
 
@@ -183,7 +183,7 @@ func TestSocketsShowEndpoints(t *testing.T) {
 		s := socketOf(t, client)
 		require.Equal(t, conn.Socket{
 			ID: s.ID, Kind: conn.KindEndpoint, Opened: s.Opened, Dialed: true, State: conn.SocketOpen,
-			Local: client.LocalAddr(), Remote: client.RemoteAddr(), Info: client.Info(), RoundTrip: s.RoundTrip,
+			Local: client.LocalAddr(), Remote: client.RemoteAddr(), Info: client.Info(), Latency: s.Latency,
 			EndpointStats: conn.EndpointStats{Sends: 2, BytesSent: 210},
 		}, s)
 		require.Equal(t, []string{"InitiatorDepth: the device and the peer allow 2, not 8"}, s.Info.Unapplied)

@@ -32,7 +32,7 @@ type EndpointStats struct {
 func (e *Endpoint) Stats() EndpointStats { return EndpointStats(e.engine.Stats()) }
 
 // ProcessStats are the counters of all the streams and endpoints of the process.
-// Open, Degraded, LingeringCloses and RegisteredBytes describe the present; the rest
+// Open, Degraded, BackgroundCloses and RegisteredBytes describe the present; the rest
 // only grow.
 type ProcessStats struct {
 	// Open counts the connections that have not been closed. Degraded counts the
@@ -56,10 +56,10 @@ type ProcessStats struct {
 	Lost int64
 	// Suspicions and FalseAlarms add up those of each [PathInfo].
 	Suspicions, FalseAlarms int64
-	// LingeringCloses counts the closed connections that are still delivering data, or
+	// BackgroundCloses counts the closed connections that are still delivering data, or
 	// the end of their stream, in the background. AbandonedCloses counts those whose
 	// Close left data to the background, where it was never acknowledged.
-	LingeringCloses, AbandonedCloses int64
+	BackgroundCloses, AbandonedCloses int64
 	// BytesSent, BytesReceived and WriteStalls add up those of [Stats] and
 	// [EndpointStats].
 	BytesSent, BytesReceived, WriteStalls int64
@@ -72,7 +72,7 @@ type ProcessStats struct {
 func ReadProcessStats() ProcessStats {
 	s := process.readTotals().process.ProcessStats
 	closes := closing.ReadStats()
-	s.LingeringCloses, s.AbandonedCloses = closes.Lingering, closes.Abandoned
+	s.BackgroundCloses, s.AbandonedCloses = closes.Lingering, closes.Abandoned
 	s.RegisteredBytes = verbs.RegisteredBytes.Load()
 	return s
 }

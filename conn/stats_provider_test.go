@@ -161,7 +161,7 @@ func TestSocketsFollowAPlainConnection(t *testing.T) {
 	client, server = open()
 	require.NoError(t, client.CloseWrite())
 	await(server, "half closed", func(s conn.Socket) bool { return s.State == conn.SocketPeerClosed && s.Unread == 100 })
-	require.Positive(t, socketOf(t, server).RoundTrip)
+	require.Positive(t, socketOf(t, server).Latency)
 
 	client, server = open()
 	ended := make(chan error)

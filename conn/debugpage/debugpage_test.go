@@ -48,9 +48,9 @@ func samples() []conn.Socket {
 		},
 		{
 			Kind: conn.KindStream, State: conn.SocketPeerClosed, Local: addr("[fe80::1%eth0]:5001"), Remote: addr("10.96.0.1:80"),
-			Info:      conn.Info{Path: provider.Path{Provider: plain.Provider{}, Remote: service}, Unapplied: []string{"Upgrade: no offer"}},
-			Fallback:  []conn.Attempt{{Provider: software, Addr: service, Err: errors.New("it speaks HTTP")}},
-			RoundTrip: 1500 * time.Microsecond,
+			Info:     conn.Info{Path: provider.Path{Provider: plain.Provider{}, Remote: service}, Unapplied: []string{"Upgrade: no offer"}},
+			Fallback: []conn.Attempt{{Provider: software, Addr: service, Err: errors.New("it speaks HTTP")}},
+			Latency:  1500 * time.Microsecond,
 		},
 		{
 			Kind: conn.KindEndpoint, State: conn.SocketFailed, Err: errors.New("peer lost"), Local: addr("10.1.0.1:5002"), Remote: addr("10.1.0.2:7471"),
@@ -84,13 +84,13 @@ func ids(t *testing.T, sockets iter.Seq[conn.Socket], query string) (shown []uin
 
 func TestText(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		require.Equal(t, `ID  KIND      STATE        PROVIDER        DEVICE  LOCAL                REMOTE         AGE   UNREAD  UNACKED  SENT  RECEIVED  RTT    NOTES
-1   listener  listening    iwarp/software  -       [::]:7471            -              1m0s  -       -        -     -         -      2 of 1024 waiting
-2   stream    open         roce/adapter    mlx5_0  10.0.0.1:5000        10.96.0.1:80   1m0s  1       2        3     4         -      upgraded to roce/adapter mlx5_0 10.1.0.1 -> 10.1.0.2:7471
-3   stream    peer-closed  tcp/kernel      -       [fe80::1%eth0]:5001  10.96.0.1:80   1m0s  0       0        0     0         1.5ms  not iwarp/software 10.96.0.1:80: it speaks HTTP; Upgrade: no offer
-4   endpoint  failed       roce/adapter    mlx5_0  10.1.0.1:5002        10.1.0.2:7471  1m0s  0       0        7     8         -      peer lost
-5   packet    open         -               -       10.1.0.1:53          -              1m0s  -       -        -     -         -      messages sent 9, received 10, peers 1
-6   stream    stuck        -               -       10.1.0.1:5003        10.1.0.3:7471  1m0s  -       -        -     -         -      -
+		require.Equal(t, `ID  KIND      STATE        PROVIDER        DEVICE  LOCAL                REMOTE         AGE   UNREAD  UNACKED  SENT  RECEIVED  LATENCY  NOTES
+1   listener  listening    iwarp/software  -       [::]:7471            -              1m0s  -       -        -     -         -        2 of 1024 waiting
+2   stream    open         roce/adapter    mlx5_0  10.0.0.1:5000        10.96.0.1:80   1m0s  1       2        3     4         -        upgraded to roce/adapter mlx5_0 10.1.0.1 -> 10.1.0.2:7471
+3   stream    peer-closed  tcp/kernel      -       [fe80::1%eth0]:5001  10.96.0.1:80   1m0s  0       0        0     0         1.5ms    not iwarp/software 10.96.0.1:80: it speaks HTTP; Upgrade: no offer
+4   endpoint  failed       roce/adapter    mlx5_0  10.1.0.1:5002        10.1.0.2:7471  1m0s  0       0        7     8         -        peer lost
+5   packet    open         -               -       10.1.0.1:53          -              1m0s  -       -        -     -         -        messages sent 9, received 10, peers 1
+6   stream    stuck        -               -       10.1.0.1:5003        10.1.0.3:7471  1m0s  -       -        -     -         -        -
 # 6 shown, 6 matching, 6 in all
 `, get(slices.Values(samples()), "").Body.String())
 	})
@@ -101,7 +101,7 @@ func TestJSON(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		sockets := samples()
 		s := &sockets[1]
-		s.RoundTrip, s.Fallback, s.Info.Unapplied = 7, sockets[2].Fallback, []string{"why"}
+		s.Latency, s.Fallback, s.Info.Unapplied = 7, sockets[2].Fallback, []string{"why"}
 		s.Info.Paths = []conn.PathInfo{{Path: sockets[2].Info.Path, State: conn.PathDown, Err: io.EOF, Latency: 8}}
 		sockets[4].Err = io.EOF
 		require.JSONEq(t, `{"total": 3, "matching": 3, "sockets": [
@@ -113,9 +113,9 @@ func TestJSON(t *testing.T) {
 				"age_ns": 6e10, "providers": ["roce/adapter"], "connection": {
 				"device": "mlx5_0", "path": "roce/adapter mlx5_0 10.1.0.1 -> 10.1.0.2:7471", "upgraded": true,
 				"unread_bytes": 1, "unacked_bytes": 2, "sent_bytes": 3, "received_bytes": 4, "write_stalls": 5,
-				"window_bytes": 6, "round_trip_ns": 7, "unapplied": ["why"],
+				"window_bytes": 6, "latency_ns": 7, "unapplied": ["why"],
 				"fallback": ["iwarp/software 10.96.0.1:80: it speaks HTTP"],
-				"paths": [{"path": "tcp/kernel -> 10.96.0.1:80", "state": "down", "error": "EOF", "round_trip_ns": 8}]}},
+				"paths": [{"path": "tcp/kernel -> 10.96.0.1:80", "state": "down", "error": "EOF", "latency_ns": 8}]}},
 			{"id": 5, "kind": "packet", "state": "open", "error": "EOF", "dialed": false, "local": "10.1.0.1:53", "age_ns": 6e10,
 				"packets": {"sent": 9, "received": 10, "peers": 1}}]}`,
 			get(slices.Values([]conn.Socket{sockets[0], *s, sockets[4]}), "format=json").Body.String())

@@ -41,7 +41,7 @@ type connection struct {
 	BytesReceived int64         `json:"received_bytes"`
 	WriteStalls   int64         `json:"write_stalls"`
 	Window        int           `json:"window_bytes,omitempty"`
-	RoundTrip     time.Duration `json:"round_trip_ns,omitempty"`
+	Latency       time.Duration `json:"latency_ns,omitempty"`
 	Upgraded      bool          `json:"upgraded"`
 	Fallback      []string      `json:"fallback,omitempty"`
 	Unapplied     []string      `json:"unapplied,omitempty"`
@@ -49,10 +49,10 @@ type connection struct {
 }
 
 type path struct {
-	Path      string         `json:"path"`
-	State     conn.PathState `json:"state"`
-	Error     string         `json:"error,omitempty"`
-	RoundTrip time.Duration  `json:"round_trip_ns,omitempty"`
+	Path    string         `json:"path"`
+	State   conn.PathState `json:"state"`
+	Error   string         `json:"error,omitempty"`
+	Latency time.Duration  `json:"latency_ns,omitempty"`
 }
 
 type packets struct {
@@ -114,7 +114,7 @@ func newConnection(s *conn.Socket) *connection {
 		BytesReceived: s.Stats.BytesReceived + s.EndpointStats.BytesReceived,
 		WriteStalls:   s.Stats.WriteStalls,
 		Window:        s.Stats.Window,
-		RoundTrip:     s.RoundTrip,
+		Latency:       s.Latency,
 		Upgraded:      s.Info.Upgraded,
 	}
 	for _, a := range s.Fallback {

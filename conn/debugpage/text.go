@@ -11,7 +11,7 @@ import (
 	"time"
 )
 
-const heading = "ID\tKIND\tSTATE\tPROVIDER\tDEVICE\tLOCAL\tREMOTE\tAGE\tUNREAD\tUNACKED\tSENT\tRECEIVED\tRTT\tNOTES"
+const heading = "ID\tKIND\tSTATE\tPROVIDER\tDEVICE\tLOCAL\tREMOTE\tAGE\tUNREAD\tUNACKED\tSENT\tRECEIVED\tLATENCY\tNOTES"
 
 // writeText writes a table with one line for each socket, so that grep and awk work on it.
 // No cell is empty, and only the last has spaces.
@@ -38,18 +38,18 @@ func (p *page) writeText(w io.Writer) error {
 
 // cells returns the columns before the notes.
 func (r *row) cells() []string {
-	var device, unread, unacked, sent, received, roundTrip string
+	var device, unread, unacked, sent, received, latency string
 	if c := r.Connection; c != nil {
 		device = c.Device
 		unread, unacked = number(c.Unread), number(c.Unacked)
 		sent, received = number(c.BytesSent), number(c.BytesReceived)
-		if c.RoundTrip > 0 {
-			roundTrip = c.RoundTrip.Round(time.Microsecond).String()
+		if c.Latency > 0 {
+			latency = c.Latency.Round(time.Microsecond).String()
 		}
 	}
 	return []string{
 		strconv.FormatUint(r.ID, 10), string(r.Kind), string(r.State), strings.Join(r.Providers, ","), device,
-		r.Local, r.Remote, r.Age.Round(time.Second).String(), unread, unacked, sent, received, roundTrip,
+		r.Local, r.Remote, r.Age.Round(time.Second).String(), unread, unacked, sent, received, latency,
 	}
 }
 

@@ -71,7 +71,7 @@ func (collector) Collect(metrics chan<- prometheus.Metric) {
 	s := conn.ReadProcessStats()
 	export(gauge, "open_connections", s.Open, "Streams and endpoints that have not been closed.")
 	export(gauge, "degraded_connections", s.Degraded, "Connections over several paths that are not redundant.")
-	export(gauge, "lingering_closes", s.LingeringCloses, "Closed connections that are still delivering.")
+	export(gauge, "background_closes", s.BackgroundCloses, "Closed connections that are still delivering.")
 	export(gauge, "registered_bytes", s.RegisteredBytes, "Memory that is registered.")
 	export(counter, "dialed_total", s.Dialed, "Connections dialed.")
 	export(counter, "accepted_total", s.Accepted, "Connections accepted.")
