@@ -17,10 +17,18 @@ const maxBusyPoll = 100 * time.Millisecond
 func checkSettings(o verbs.Options, maxWindow int) error {
 	return errors.Join(
 		verbs.CheckFailureTimeout(o.FailureTimeout),
-		verbs.CheckRange("BusyPoll", max(o.BusyPoll, 0), 0, maxBusyPoll),
+		checkBusyPoll(o.BusyPoll),
 		verbs.CheckRange("MaxWindow", maxWindow, stream.MinWindow, stream.MaxWindow),
 		checkTimers(o.Timers),
 	)
+}
+
+// checkBusyPoll has no lower limit, because any negative value turns spinning off.
+func checkBusyPoll(d time.Duration) error {
+	if d > maxBusyPoll {
+		return fmt.Errorf("%w: BusyPoll %v is over the limit of %v", os.ErrInvalid, d, maxBusyPoll)
+	}
+	return nil
 }
 
 func checkTimers(t qos.Timers) error {

@@ -26,7 +26,7 @@ func TestBadArguments(t *testing.T) {
 		"too many colons":                       {network: "rdma", address: "::1:9"},
 		"FailureTimeout 1ms is outside 10ms to": {conn.Dialer{FailureTimeout: time.Millisecond}, "rdma", "127.0.0.1:9"},
 		"FailureTimeout -1s is outside":         {conn.Dialer{FailureTimeout: -time.Second}, "rdma", "127.0.0.1:9"},
-		"BusyPoll 1s is outside 0s to 100ms":    {conn.Dialer{BusyPoll: time.Second}, "rdma", "127.0.0.1:9"},
+		"BusyPoll 1s is over the limit of":      {conn.Dialer{BusyPoll: time.Second}, "rdma", "127.0.0.1:9"},
 		"MaxWindow 1 is outside 16384 to":       {conn.Dialer{MaxWindow: 1}, "rdma", "127.0.0.1:9"},
 		"FallbackDelay -1ns is outside":         {conn.Dialer{FallbackDelay: -1}, "rdma", "127.0.0.1:9"},
 		"Providers[0] is a <nil>":               {conn.Dialer{Providers: []provider.Provider{nil}}, "rdma", "127.0.0.1:9"},
