@@ -13,8 +13,8 @@ import (
 	"github.com/rdmaconn/rdmaconn/internal/protocol/closing"
 )
 
-// ErrUnproven is the error of a Close that interrupted another call, and did not wait
-// for a silent peer to acknowledge what was written. Delivery goes on in the background,
+// ErrUnproven means that Close returned before the peer had acknowledged what was written,
+// because it had interrupted another call. Delivery goes on in the background,
 // for as long as the process runs: see [WaitForCloses].
 var ErrUnproven = closing.ErrUnproven
 
@@ -125,7 +125,7 @@ func (c *Conn) forget() {
 // SetLinger sets what Close does with data that the peer has not acknowledged, as the
 // method of [net.TCPConn] does on Linux.
 //
-// If sec < 0, which is the default, Close is as its comment says.
+// If sec < 0, which is the default, it waits as described at [Conn.Close].
 //
 // If sec == 0, Close is like [Conn.Abort], and fails if there is such data.
 //

@@ -29,9 +29,9 @@ type Dialer struct {
 	// Timers overrides individual timers, which otherwise derive from FailureTimeout.
 	// Info.Unapplied lists those that the back end cannot set.
 	Timers qos.Timers
-	// KeepAlive and KeepAliveConfig are as in [net.Dialer] on a plain connection, except that
-	// the default probes are those that FailureTimeout needs. Those also stay if KeepAlive is
-	// negative beside a Control.
+	// On a plain connection, KeepAlive and KeepAliveConfig are as in [net.Dialer], except that
+	// the default probes are those that FailureTimeout needs. If a Control function is set, a
+	// negative KeepAlive keeps those probes, since that function may have asked for probes itself.
 	//
 	// Over RDMA the two can only make the first probe come sooner, in whole seconds, and only
 	// if Timers.Keepalive is zero. If they ask for no probes, or to give up on a peer before
@@ -54,8 +54,8 @@ type Dialer struct {
 	// Resolver, if not nil, looks up host names.
 	Resolver *net.Resolver
 	// FallbackDelay is how long to wait for one provider or address before also
-	// trying the next. Zero means 250 ms, or less if FailureTimeout is short, except
-	// that software is then tried only on evidence that an adapter does not work.
+	// trying the next. Zero means 250 ms, or less if FailureTimeout is short. With zero,
+	// software follows an adapter only on evidence that the adapter does not work.
 	FallbackDelay time.Duration
 
 	// Control, if not nil, is called before each attempt to connect, and its error fails that
@@ -75,7 +75,7 @@ type Dialer struct {
 	// "tcp" a name for the network "rdma". The first dial sends such a server a handshake
 	// that it does not understand, and then opens a new connection, which carries only the
 	// caller's bytes. Later dials remember the server, and notice within a minute if it
-	// has been upgraded.
+	// has begun to speak RDMA.
 	//
 	// Plain TCP ranks below software iWARP, so it is not used if the network, Backend or
 	// Providers rules that out. Nor is it used with Paths, or for endpoints and datagrams.
@@ -92,7 +92,10 @@ type Dialer struct {
 	// BusyPoll is how long a blocked call spins before it sleeps. Spinning lowers
 	// latency, but occupies a processor. If it is zero, a call spins briefly, and only
 	// while that has been taking less processor time than sleeping would. If it is
-	// negative, no call spins. It is at most 100 ms.
+	// negative, no call spins.
+	//
+	// A positive value is at most 100 ms. The goroutine that serves the connection
+	// while no call is blocked then spins for that long too, after any traffic.
 	BusyPoll time.Duration
 	// MaxWindow is the largest that a busy stream's receive buffer grows, and so
 	// the most data that it receives in one round trip. It is from 16 KiB to

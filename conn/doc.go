@@ -21,6 +21,14 @@
 // the stream is librdmacm's rsockets protocol, so the peer may be a C program.
 // [Dialer.HTTPDialer] and [Dialer.GRPCDialer] plug streams into HTTP and gRPC.
 //
+// Two settings help a service to move from TCP. With [Dialer.PlainTCP] or
+// [ListenConfig.PlainTCP], the peer may speak only TCP, and the Conn is then a plain
+// connection. With [Dialer.Upgrade] and [ListenConfig.Upgrade], a stream that was dialed
+// through NAT or a proxy moves to the adapters.
+//
+// Unlike a TCP connection, a stream ends with its process. So [Conn.Close] waits until
+// the peer has what was written, and a program has to call it before it exits.
+//
 // # Endpoints
 //
 // An [Endpoint] is for protocols that want messages, or that read and write the

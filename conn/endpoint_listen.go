@@ -87,8 +87,8 @@ func (l *EndpointListener) Close() error {
 type EndpointRequest struct {
 	// Provider is the provider through which the request arrived.
 	Provider provider.Provider
-	// Device names the adapter through which it arrived, and so the one whose [Domain]
-	// Accept can be given. It is empty on the software back ends, which share their domains.
+	// Device names the adapter through which it arrived, and a [Domain] that is given to
+	// Accept must belong to it. It is empty on the software back ends, which share their domains.
 	Device string
 	// LocalAddr and RemoteAddr are each a [*net.TCPAddr].
 	LocalAddr, RemoteAddr net.Addr
@@ -160,9 +160,9 @@ func (r *EndpointRequest) accept(ctx context.Context, cfg EndpointConfig, o verb
 }
 
 // Reject refuses the request, and does nothing if it has been answered. The private
-// data is at most 148 bytes on InfiniBand and RoCE, and 251 on iWARP. With more,
-// Reject returns a [SizeError], and refuses the peer without any private data. It
-// also fails so for the one value with which a listener says that it is busy, which
+// data is at most 148 bytes on InfiniBand and RoCE, and 251 on iWARP and shared memory.
+// With more, Reject returns a [SizeError], and refuses the peer without any private data.
+// It also fails for the one value with which a listener says that it is busy, which
 // docs/wire.md gives.
 func (r *EndpointRequest) Reject(privateData []byte) error {
 	if r.answered.Swap(true) {

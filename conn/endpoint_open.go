@@ -17,8 +17,8 @@ import (
 // works. A device may grant less than is asked: see [Endpoint.Limits].
 type EndpointConfig struct {
 	// PrivateData is sent to the peer in the handshake. On InfiniBand and RoCE the
-	// dialer can send 56 bytes and the acceptor 196. On iWARP each can send 251.
-	// More than the best provider can send fails the dial with a [SizeError].
+	// dialer can send 56 bytes and the acceptor 196. On iWARP and shared memory each can
+	// send 251. More than the best provider can send fails the dial with a [SizeError].
 	PrivateData []byte
 
 	// InitiatorDepth is how many RDMA Reads this end has in flight at once, and

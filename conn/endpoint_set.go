@@ -44,12 +44,13 @@ type EndpointEvent struct {
 func (s *EndpointSet) Add(e *Endpoint) error { return s.set.Add(e.engine, e) }
 
 // Remove takes e out of the set, and does nothing if it is not a member. The endpoint
-// keeps its messages and completions. Only a Wait that is in progress can still report it.
+// keeps its messages and completions. A Wait that is in progress may still report it.
 func (s *EndpointSet) Remove(e *Endpoint) { s.set.Remove(e.engine) }
 
 // Wait waits until a member has something new, fills events, and returns their number.
 // Members that do not fit come first in the next call. If ctx ends first, or has ended,
-// the error matches the error of ctx, and no event is lost.
+// the error matches the error of ctx, and no event is lost. Wait fails if events is empty.
+// It waits even if the set is empty, since another goroutine may add a member.
 //
 // Several goroutines may wait at once, and each event goes to one of them. Wait allocates
 // nothing, and its cost does not depend on the number of idle members.

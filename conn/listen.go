@@ -85,6 +85,7 @@ const (
 )
 
 // Advertise says what a listener tells peers that probe it with package pathsel.
+// It also limits the addresses that [ListenConfig.Upgrade] offers.
 // With the zero value, anyone who can connect learns the listener's addresses,
 // their link speeds, and the names of their ports and adapters.
 type Advertise struct {
@@ -129,8 +130,9 @@ func (lc *ListenConfig) ListenStream(ctx context.Context, network, address strin
 // Adopt is like [ListenConfig.ListenStream], but takes its TCP connections from ln: a
 // socket that was inherited, one with options such as SO_REUSEPORT, or a wrapper that
 // reads the PROXY protocol. The other providers listen on ln's address and port where they
-// can, and their connections do not pass through ln. One on shared memory only begins
-// there. So wrap TLS and access control around the result, and not around ln.
+// can, and their connections do not pass through ln. A stream on shared memory passes
+// only its handshake through ln. So wrap TLS and access control around the result, and
+// not around ln.
 //
 // ln's address must be a [*net.TCPAddr]. Closing the result closes ln, and so does a
 // failure of Adopt. If ln's Accept fails with an error that is not temporary, so does

@@ -20,15 +20,16 @@ type Socket struct {
 	// listener, and for a PacketConn that was not dialed. The caller must not change them.
 	Local, Remote net.Addr
 
-	// State says how far it has closed. With SocketStuck, the fields below are zero.
+	// State says whether it is open, closing or has failed. With SocketStuck, the fields
+	// below are zero.
 	State SocketState
 	// Err is the cause of SocketFailed.
 	Err error
 
 	// Info is that of a stream or an endpoint. It has the provider and the device.
 	Info Info
-	// Fallback holds those of Info.Others that explain why the connection is plain, or
-	// has fallen back to software.
+	// Fallback holds the entries of Info.Others that explain why the connection is plain TCP,
+	// or has fallen back to software.
 	Fallback []Attempt
 	// Unread counts the bytes that have arrived at a stream or an endpoint, and have not
 	// been read. Unacked counts those that have been written or sent, and are not known
@@ -82,7 +83,7 @@ const (
 	// SocketListening is a listener that takes new connections.
 	SocketListening SocketState = "listening"
 	// SocketDraining is a listener that takes no more, but still has its port: see
-	// [Listener.Graceful].
+	// [Listener.Drain] and [Listener.Graceful].
 	SocketDraining SocketState = "draining"
 	// SocketStuck could not be read within a second, as when a device's driver hangs. A
 	// connection whose Read, Write or Close is waiting for the peer is not stuck.

@@ -40,9 +40,9 @@ type ProcessStats struct {
 	Open, Degraded int64
 	// Dialed and Accepted count the connections opened each way.
 	Dialed, Accepted int64
-	// Fallbacks are the dials that software served in place of an adapter, also
-	// one that was skipped for a recent failure. See [Info.FellBack]. Those that
-	// plain TCP served are in [ProviderStats].
+	// Fallbacks counts the dials that software served in place of an adapter, even if the
+	// adapter was skipped for a recent failure: see [Info.FellBack]. The dials that plain
+	// TCP served are in [ProviderStats].
 	Fallbacks int64
 	// FailedDials are calls that returned an error, and Retries are attempts that
 	// were made again.

@@ -48,8 +48,8 @@ type Path struct {
 	// MiddleUnseen means that the links between the two ends' ports are not in Limits.
 	// They may be slower, and other paths may share them.
 	MiddleUnseen bool
-	// Remedies change the hosts' ARP and routing settings, where those make this path or
-	// another on its network depend on more ports than its own.
+	// Remedies are commands that correct the hosts' ARP and routing settings. There are some
+	// if those settings let this path, or another on its network, cross further ports.
 	Remedies []Remedy
 	// Notes explain to a person what could not be learned about the path, and why.
 	Notes []string
@@ -106,7 +106,8 @@ type Limit struct {
 	// Component is a port, a cable between switches, or a device, which stands for its
 	// PCIe link. It is zero for a limit that the path has to itself.
 	Component qos.Component
-	// Return is set for the traffic from the peer, and not for the traffic to it.
+	// Return means that the limit is on the traffic from the peer. Otherwise it is on the
+	// traffic to the peer.
 	Return bool
 	// From names the end at which the traffic enters a cable. Paths that enter it at
 	// opposite ends do not share its rate. It is empty for other components.

@@ -64,13 +64,13 @@ func (l *Lease) Ticket() Ticket { return Ticket{l.engine.Ticket()} }
 type Notice struct {
 	// Op is conn.OpWrite or conn.OpRead.
 	Op conn.Op
-	// Len is the sum of the lengths of the transfer's blocks. It is -1 for a notice that came behind
-	// 4,096 others that Wait had not returned.
+	// Len is the sum of the lengths of the transfer's blocks. It is -1 if 4,096 earlier notices were
+	// still waiting for [Lease.Wait] when this one came.
 	Len int
 }
 
 // Wait returns the next notice. There is exactly one for each Write or Read that succeeds, and it is
-// there before that call returns. Nobody has to wait for them.
+// there before that call returns. An owner that has no use for notices need not call Wait.
 //
 // Notices outlast the lease. After the last, Wait fails with [ErrRevoked].
 func (l *Lease) Wait(ctx context.Context) (Notice, error) {
@@ -85,12 +85,12 @@ func (l *Lease) Wait(ctx context.Context) (Notice, error) {
 }
 
 // Revoke takes the ranges back. Once it has returned, no peer reads or changes them, and unfinished
-// transfers fail with [ErrRevoked]. It is safe to call Revoke again. The error is always nil on
-// today's back ends.
+// transfers fail with [ErrRevoked]. It is safe to call Revoke again. No back end makes it fail at
+// present.
 //
-// It waits for each peer that has used the ticket to stop. One that has not answered after 50 ms, or
-// four round trips if that is longer, has its rails closed, as has one that has not stopped after three
-// times that. That peer's other transfers go on once it answers.
+// It waits for each peer that has used the ticket to stop. A peer has 50 ms to answer, or four round
+// trips if that is longer, and three times as long to stop. Otherwise Revoke closes its rails. That
+// peer's other transfers go on once it answers.
 func (l *Lease) Revoke() error {
 	l.engine.Revoke()
 	return nil

@@ -67,10 +67,10 @@ func (p *Pool) Close() error { return p.node.opError("close", p.engine.Close()) 
 type Block struct{ Local, Remote, Len int }
 
 // Write copies blocks from p to the lease that ticket names, in any order. The package comment says
-// what its result promises. It does not keep the slice, and allocates nothing once the lease is in use.
+// what its result promises. It does not keep blocks, and allocates nothing once the lease is in use.
 //
 // A block outside the lease, or a lease without the right, gives conn.ErrAccess, and a block outside
-// p gives [os.ErrInvalid]. Nothing is then written, and nothing else fails.
+// p gives [os.ErrInvalid]. Nothing is then written, and other transfers carry on.
 //
 // If ctx ends, Write returns once the blocks that are under way have landed or have been stopped.
 // That takes a round trip or two, or about half a second if the owner cannot be reached.

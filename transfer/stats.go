@@ -22,7 +22,7 @@ const (
 )
 
 // A Rail describes one path to an owner. Only the node that reads or writes has these figures, since
-// an adapter does not tell the owner of one-sided work.
+// an adapter tells the owner nothing about one-sided work.
 type Rail struct {
 	Path  provider.Path
 	State RailState
@@ -55,11 +55,11 @@ func publicRail(s transfer.RailStatus) Rail {
 
 // Stats describe a [Node].
 type Stats struct {
-	// Leases counts those that have not been revoked.
+	// Leases counts the leases that have not been revoked.
 	Leases int
 	// Peers counts the connected nodes that have used a ticket of this one.
 	Peers int
-	// Cutoffs counts the times that [Lease.Revoke] has closed the rails of a peer that did not answer.
+	// Cutoffs counts the times that [Lease.Revoke] has closed the rails of a peer that did not stop in time.
 	Cutoffs int64
 	// QueuedBlocks counts the blocks of this node's unfinished transfers.
 	QueuedBlocks int

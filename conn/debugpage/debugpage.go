@@ -5,9 +5,6 @@
 //
 // The page shows the addresses of all peers, and asks for no password. Serve it where
 // only operators can reach it, as with net/http/pprof.
-//
-// debugpage.go answers requests, query.go parses them, and row.go and text.go describe
-// sockets. The package has no locks or goroutines.
 package debugpage
 
 import (

@@ -31,9 +31,9 @@ type Config struct {
 	// "cubic". Empty means the system's default. It can be set only on Linux.
 	CongestionControl string
 
-	// DisablePortMapper stops listeners from answering on UDP port 3935, and
-	// refused dials from asking there. Adapters whose hosts run iwpmd then cannot
-	// be dialed, and wait 10 s before they connect.
+	// DisablePortMapper turns off the iWARP port mapper, which uses UDP port 3935 to
+	// find the TCP port of an adapter's listener. An adapter whose host runs iwpmd then
+	// cannot be dialed, and its own dials to this host are delayed by 10 s.
 	DisablePortMapper bool
 }
 
