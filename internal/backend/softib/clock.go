@@ -14,6 +14,7 @@ import (
 // the heap or the timer.
 type clock struct {
 	sendDelayedAt time.Duration // when the delayed ACKs are due, or rc.Never
+	crowdedUntil  time.Duration // no ACK is postponed before this
 	alarms        agenda.Agenda[alarmOwner]
 	timer         Timer
 	firesAt       time.Duration // what the timer is set to, or rc.Never

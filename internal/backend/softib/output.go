@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/cm"
 	"github.com/rdmaconn/rdmaconn/internal/backend/softib/rc"
@@ -119,23 +120,42 @@ func (p *port) noteDelayedLocked(q *qp) {
 	p.clock.sendDelayedAt = min(p.clock.sendDelayedAt, p.now+rc.MaxAckDelay)
 }
 
+// Once more than maxPostponed queue pairs postpone their ACKs together, none does for
+// crowdedPeriod. So many would hold up the window that they share, and go cheaply in batches.
+const (
+	maxPostponed  = 16
+	crowdedPeriod = 100 * time.Millisecond
+)
+
 // sendDelayedLocked sends the delayed ACKs and partial batches that have not gone out
-// with other packets meanwhile. Until they are due, it leaves those whose owner has just been
+// with other packets meanwhile. Until they are due, it postpones those whose owner has just been
 // given a completion, and may be about to reply.
 func (p *port) sendDelayedLocked() {
-	due := p.now >= p.clock.sendDelayedAt
-	left := p.delayed[:0]
-	for _, q := range p.delayed {
-		if q.waiter.served && !due {
-			left = append(left, q)
-			continue
-		}
-		q.rc.SendDelayed(p.now)
-		q.delayed = false
+	if len(p.postponed) > maxPostponed {
+		p.clock.crowdedUntil = p.now + crowdedPeriod
 	}
-	clear(p.delayed[len(left):])
-	p.delayed = left
-	if len(left) == 0 {
+	due := p.now >= p.clock.sendDelayedAt || p.now < p.clock.crowdedUntil
+	for _, q := range p.delayed {
+		q.delayed = false
+		switch {
+		case due || !q.waiter.served:
+			q.rc.SendDelayed(p.now)
+		case !q.postponed:
+			q.postponed = true
+			p.postponed = append(p.postponed, q)
+		}
+	}
+	clear(p.delayed)
+	p.delayed = p.delayed[:0]
+	if due {
+		for _, q := range p.postponed {
+			q.postponed = false
+			q.rc.SendDelayed(p.now)
+		}
+		clear(p.postponed)
+		p.postponed = p.postponed[:0]
+	}
+	if len(p.postponed) == 0 {
 		p.clock.sendDelayedAt = rc.Never
 	}
 }

@@ -40,6 +40,7 @@ type port struct {
 	keepalives map[keepaliveKey]*keepaliveGroup
 	dirty      []*qp // the queue pairs that unlock must process
 	delayed    []*qp // the queue pairs that are delaying an ACK or a partial batch
+	postponed  []*qp // those that delay it until it is due, or until their owner waits again
 
 	out       outbox
 	readers   readerState

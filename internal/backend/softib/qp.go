@@ -62,9 +62,10 @@ type qp struct {
 	closed      bool
 
 	// These say which of the port's lists hold the queue pair.
-	dirty   bool
-	delayed bool
-	turn    turnState
+	dirty     bool
+	delayed   bool
+	postponed bool
+	turn      turnState
 }
 
 // newQPLocked makes a queue pair, which holds a reference to the port until it is closed.
@@ -109,12 +110,12 @@ func (p *port) newQPLocked(cfg verbs.QPConfig, path provider.Path) (*qp, error) 
 			Unapplied:     t.unapplied,
 		},
 	}
-	q.policy.Fixed = cfg.BusyPoll
-	if !p.info.Direct {
-		q.policy.Fixed = spin.Never // a spin would keep virtual time from passing
-	}
 	q.alarm.Owner = q
 	_, q.caps.RealTime = p.link.(TimerPort)
+	q.policy.Fixed = cfg.BusyPoll
+	if !q.caps.RealTime {
+		q.policy.Fixed = spin.Never // a spin would keep virtual time from passing
+	}
 	q.rc.Init(q, domain, &p.rcStats)
 	p.qps[qpn] = q
 	p.refs++
@@ -272,6 +273,9 @@ func (q *qp) Wait(cs []verbs.Completion) (int, error) {
 	defer p.unlock()
 	w.waiting = true
 	w.served = false
+	if q.postponed && q.rc.HasDelayed() {
+		p.noteDelayedLocked(q)
+	}
 	w.yielded = false
 	if !q.waitIsOverLocked() {
 		p.unlock()

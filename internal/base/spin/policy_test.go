@@ -3,6 +3,7 @@ package spin
 import (
 	"runtime"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -104,6 +105,17 @@ func TestMoreBusyWaitersThanProcessorsDoNotSpin(t *testing.T) {
 		}
 		require.Equal(t, want, spun, "%d waiters", busy)
 	}
+}
+
+// A spin would never end there.
+func TestNothingSpinsInVirtualTime(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		nextTrial.Store(0)
+		var p Policy
+		for range 10 * maxSkipped {
+			require.False(t, p.Spin(func() bool { return true }))
+		}
+	})
 }
 
 func TestNeverDoesNotPoll(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 
 var epoch = time.Now()
 
+// now is negative in the virtual time of testing/synctest, where no trial therefore begins.
 func now() time.Duration { return time.Since(epoch) }
 
 // spinBriefly calls ready until that returns true, or for limit. It returns the time that it
