@@ -37,7 +37,7 @@ func (cfg *Config) offerLocal(req verbs.Request) (await verbs.AwaitClaim, why er
 // refuseOffer rejects a request that does nothing but ask for an offer. No application should
 // see it, since its private data is not the dialer's.
 func (cfg *Config) refuseOffer(p verbs.Provider, req verbs.Request, why error) {
-	if errors.Is(why, verbs.ErrBusy) || verbs.DescriptorShortage(why) != nil {
+	if verbs.LacksRoom(why) {
 		_ = req.Reject([]byte(verbs.BusyData)) // the peer may have gone
 	} else {
 		refuse(req, nil)

@@ -43,6 +43,9 @@ func DescriptorShortage(err error) error {
 	return nil
 }
 
+// LacksRoom reports whether err is a reason to reject a request with [BusyData].
+func LacksRoom(err error) bool { return errors.Is(err, ErrBusy) || DescriptorShortage(err) != nil }
+
 // NextShortageDelay returns how long a listener waits before it looks for a free
 // descriptor again. previous is the last wait, or zero.
 func NextShortageDelay(previous time.Duration) time.Duration {

@@ -75,7 +75,7 @@ func (l *tcpListener) queueClaim(await verbs.AwaitClaim, remote netip.AddrPort) 
 
 func (l *tcpListener) refuse(req verbs.Request, why error) {
 	data := verbs.OnlyLocalData
-	if errors.Is(why, verbs.ErrBusy) || verbs.DescriptorShortage(why) != nil {
+	if verbs.LacksRoom(why) {
 		data = verbs.BusyData
 	}
 	_ = req.Reject([]byte(data)) // the peer may have gone

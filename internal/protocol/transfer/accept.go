@@ -55,7 +55,7 @@ func (s *session) admitRailLocked(id uint64) error {
 // refuseRail rejects req. Unless the initiator should simply try again, it is told why.
 func refuseRail(p verbs.Provider, req verbs.Request, why error) {
 	data := []byte(verbs.BusyData)
-	if !errors.Is(why, verbs.ErrBusy) && verbs.DescriptorShortage(why) == nil {
+	if !verbs.LacksRoom(why) {
 		data = []byte(railTag + why.Error())
 	}
 	_ = req.Reject(data[:min(len(data), p.Traits().MaxRejectData)]) // the peer may have gone
