@@ -14,6 +14,7 @@
 //	lease_linux.go    leases on IPv6 flow labels
 //	diagnose_linux.go the causes of errors, and of silence
 //	receive_linux.go  receiving, with coalescing (UDP_GRO)
+//	watch_linux.go    waiting for packets, and not waking for them during a spin
 //	icmp_linux.go     ICMP errors
 //	group_linux.go    receiving through several sockets
 //	mmsg_linux.go     the system calls that send and receive batches
