@@ -47,7 +47,7 @@ func (c *Conn) sendDREQ(now time.Time) {
 }
 
 // StrayPacket reports a packet for a queue pair that is not connected. If that was closed
-// lately and no DREP came, the peer has missed the news and is told again, as TCP's reset
+// lately and the peer has not confirmed it, the peer has missed the news and is told again, as TCP's reset
 // would tell it.
 func (m *Manager) StrayPacket(now time.Time, from Route, qpn uint32) {
 	c := m.unconfirmed[qpn]
@@ -66,6 +66,10 @@ func (c *Conn) abandon(now time.Time, cause error) {
 }
 
 func (c *Conn) endWithREJ(now time.Time, rej *mad.REJ, cause error) {
+	if c.state == repSent {
+		// The peer may count itself connected already, and nothing confirms a REJ.
+		c.m.unconfirmed[c.qpn] = c
+	}
 	rej.IDs = c.ids
 	c.sentREJ = rej
 	c.m.send(c.Route, c.tid, rej)

@@ -81,7 +81,7 @@ type Manager struct {
 	requests    map[requestKey]*Conn // passive connections, to recognise a duplicate REQ
 	byPeerQP    map[qpKey]*Conn      // live connections, to detect stale ones
 	byAddrs     map[addrPair]*Conn   // live active connections, to keep source ports unique
-	unconfirmed map[uint32]*Conn     // those in time-wait whose DREQ got no DREP, by local queue pair
+	unconfirmed map[uint32]*Conn     // those in time-wait whose end the peer may have missed, by local queue pair
 	lookups     map[uint32]*Lookup   // by request ID
 	listeners   map[netip.AddrPort]*Listener
 	services    map[netip.AddrPort]*Service
