@@ -121,7 +121,7 @@ plain is measured as a stream, which shows what this library adds to TCP.`,
 	flags.BoolVar(&b.noCRC, "no-crc", false, "turn off software iWARP's CRC, if both ends agree")
 	flags.StringVar(&b.congestion, "congestion", "",
 		"TCP congestion control `algorithm`, for TCP and software iWARP alike")
-	flags.DurationVar(&b.busyPoll, "busy-poll", 0, 
+	flags.DurationVar(&b.busyPoll, "busy-poll", 0,
 		"how long a blocked RDMA call spins before it sleeps; 0 is while that pays, and -1s never")
 	flags.Var((*byteCount)(&b.udpBuffer), "udp-buffer", "socket buffer that software RoCE asks for, in `bytes`")
 	flags.BoolVar(&b.attached, attachedFlag, false, "stop listening when standard input ends")

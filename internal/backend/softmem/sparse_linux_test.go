@@ -36,7 +36,6 @@ func TestTrimFreesOnlyPagesOfZeros(t *testing.T) {
 		t.Skip("a page is larger than a region")
 	}
 	r, trim := new(Domain).AllocSparse(verbs.RemoteWrite)
-	defer r.Close()
 	for _, at := range []int{0, verbs.SparseLen / 2, verbs.SparseLen - 1} {
 		clear(r.Buf)
 		r.Buf[at] = 1
@@ -48,6 +47,7 @@ func TestTrimFreesOnlyPagesOfZeros(t *testing.T) {
 	clear(r.Buf)
 	trim()
 	require.Zero(t, ownPages(t, r.Buf))
+	require.NoError(t, r.Close())
 }
 
 func TestTrimLosesNothingThatAPeerWrites(t *testing.T) {

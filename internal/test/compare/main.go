@@ -180,7 +180,9 @@ func spinningAndParked(start func(transport, *rig, int) bench.Test) []contender 
 // besideNet compares package net with package conn's plain connections at either end. Two
 // ends of package conn would use RDMA.
 func besideNet(start func(transport, *rig, int) bench.Test) []contender {
-	return []contender{netTCP.as("net", start), plainDialer.as("conn dials", start), plainListener.as("conn listens", start)}
+	return []contender{
+		netTCP.as("net", start), plainDialer.as("conn dials", start), plainListener.as("conn listens", start),
+	}
 }
 
 // as returns the contender that runs a workload on t.
