@@ -209,9 +209,13 @@ func linkWithAddr(addr netip.Addr) (*link, error) {
 		l, err = findLink(func(l *link) bool { return l.loopback })
 	}
 	if l == nil && err == nil {
-		err = verbs.NoAddress("%v is not an address of this host", addr)
+		err = notOurs(addr)
 	}
 	return l, err
+}
+
+func notOurs(addr netip.Addr) error {
+	return verbs.NoAddress("%v is not an address of this host", addr)
 }
 
 // toAddr converts a net.IP or the bytes of an address. It unmaps an IPv4 address.

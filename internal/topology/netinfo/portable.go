@@ -86,6 +86,9 @@ func SocketSource(local netip.Addr, to netip.AddrPort) (netip.Addr, error) {
 		if call.Syscall == "connect" && !isShortage(call) {
 			return netip.Addr{}, noRoute(remote, call.Err)
 		}
+		if call.Syscall == "bind" && errors.Is(call, syscall.EADDRNOTAVAIL) {
+			return netip.Addr{}, notOurs(local) // it may have gone since the links were listed
+		}
 		err = call
 	}
 	if err != nil {

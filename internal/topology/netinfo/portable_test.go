@@ -2,6 +2,7 @@ package netinfo
 
 import (
 	"net/netip"
+	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -37,4 +38,13 @@ func TestCompare(t *testing.T) {
 		{Kind: verbs.DeviceChanged, Interface: "en1", Down: true},
 		{Kind: verbs.DeviceChanged, Interface: "en2"},
 	}, got)
+}
+
+// The list of links is cached, so a look-up can be the first to find that an address has gone.
+func TestALookUpFromAnAddressThatHasGone(t *testing.T) {
+	if runtime.GOOS == "windows" {
+		t.Skip("its sockets have other error numbers")
+	}
+	_, err := portableLookUp(netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("127.0.0.1"), nil)
+	require.ErrorIs(t, err, verbs.ErrNoDevice)
 }
