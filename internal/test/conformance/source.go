@@ -43,7 +43,11 @@ func testLazyReceives(t *testing.T, s Setup) {
 		server.PostRecv(id)
 	}
 	send := func(data []byte) verbs.SendWR {
-		return verbs.SendWR{Op: verbs.OpSend, Segments: []verbs.Segment{{Buf: data}}}
+		wr := verbs.SendWR{Op: verbs.OpSend}
+		if len(data) > 0 {
+			wr.Segments = whole(client.Register(data, 0))
+		}
+		return wr
 	}
 	for i, n := range sizes {
 		_, made := source.buffer(uint64(i))
