@@ -133,7 +133,7 @@ func TestLabSoftwareOnARestrictedHost(t *testing.T) {
 	}
 
 	t.Run("NoDescriptors", func(t *testing.T) {
-		for spare := range 2 {
+		for spare := range 3 {
 			restore := lab.LeaveDescriptors(t, spare)
 			err := open(conntest.Loopback())
 			restore()

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rdmaconn/rdmaconn/internal/verbs"
 )
 
 // emptyPollsToMute is how many reads find nothing, with no wait between, before the reader counts
@@ -31,7 +33,7 @@ type watch struct {
 func newWatch() (watch, error) {
 	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
-		return watch{}, os.NewSyscallError("epoll_create1", err)
+		return watch{}, verbs.ExplainShortage(os.NewSyscallError("epoll_create1", err))
 	}
 	err = unix.SetNonblock(fd, true) // Only then does Go's poller take it.
 	w := watch{file: os.NewFile(uintptr(fd), "roce"), fd: fd}
