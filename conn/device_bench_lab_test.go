@@ -132,24 +132,36 @@ func (r deviceComparison) request(request benchRequest) conntest.Setup {
 	return request.setup()
 }
 
+// runRstreams returns the time that one rstream takes for run with another.
+func (r deviceComparison) runRstreams(run rstream.Test) (time.Duration, error) {
+	addr := r.newAddr()
+	server := r.there.Start(r.b, "%s", run.ServerCommand(addr))
+	defer server.Kill()
+	server.WaitFor("^name")
+	client := r.here.Start(r.b, "%s", run.ClientCommand(addr))
+	defer client.Kill()
+	if err := server.Exit(15 * time.Second); err != nil {
+		return 0, err
+	}
+	// On siw the client alone may hang. The server's time is then used, which can only favour rstream.
+	if client.Exit(2*time.Second) != nil {
+		return run.Elapsed(server.Output())
+	}
+	return run.Elapsed(client.Output())
+}
+
 func (r deviceComparison) streams(name string, run rstream.Test) bench.Measurement {
 	sample := func(elapsed time.Duration, err error) (bench.Sample, error) {
 		n := int64(run.Count * run.Iterations)
 		return bench.Sample{Operations: n, Bytes: 2 * n * int64(run.Size), Elapsed: elapsed}, err
 	}
+	// On siw a pair of rstreams now and then hangs. Such a run is left out, which can only favour them.
 	theirs := func(time.Duration) (bench.Sample, error) {
-		addr := r.newAddr()
-		server := r.there.Start(r.b, "%s", run.ServerCommand(addr))
-		server.WaitFor("^name")
-		client := r.here.Start(r.b, "%s", run.ClientCommand(addr))
-		defer client.Kill()
-		output := server.Wait()
-		// On siw the client may hang. The server's time is then used, which can only
-		// favour rstream.
-		if client.Exit(2*time.Second) == nil {
-			output = client.Output()
+		elapsed, err := r.runRstreams(run)
+		for tries := 1; err != nil && r.rail == lab.SIW && tries < 3; tries++ {
+			elapsed, err = r.runRstreams(run)
 		}
-		return sample(run.Elapsed(output))
+		return sample(elapsed, err)
 	}
 	ours := func(time.Duration) (bench.Sample, error) {
 		s := r.request(benchRequest{Run: &run})
