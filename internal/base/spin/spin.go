@@ -31,9 +31,9 @@ const (
 	yieldInterval = parkCost / 2
 	// emptyYield is longer than a yield takes when no other process runs.
 	emptyYield = parkCost / 4
-	// goschedInterval is how often a long spin lets other goroutines run. Go's scheduler costs far
-	// more to enter than the system's, because it may wake a thread.
-	goschedInterval = 2 * parkCost
+	// A long spin lets other goroutines run after so many yields, which come sooner on a shared
+	// processor. Go's scheduler costs far more to enter than the system's, since it may wake a thread.
+	yieldsPerGosched, sharedYieldsPerGosched = 4, 16
 )
 
 // A yielder runs the spins that the user has asked for. They may be long, and the peer may be
@@ -46,24 +46,22 @@ type yielder struct {
 // spin calls ready until that returns true, or for limit, and returns the last result.
 func (y *yielder) spin(limit time.Duration, ready func() bool) bool {
 	began := now()
-	for lastGosched := began; ; {
-		interval := yieldInterval
+	for yields := 1; ; yields++ {
+		interval, perGosched := yieldInterval, yieldsPerGosched
 		if y.shared {
-			interval = 0
+			interval, perGosched = 0, sharedYieldsPerGosched
 		}
 		if _, ended := spinBriefly(min(interval, limit), ready); ended {
 			return true
 		}
 		at := now()
-		switch {
-		case at-began >= limit:
+		if at-began >= limit {
 			return false
-		case at-lastGosched >= goschedInterval:
-			lastGosched = at
+		}
+		yieldThread()
+		y.shared = now()-at > emptyYield
+		if yields%perGosched == 0 {
 			runtime.Gosched()
-		default:
-			yieldThread()
-			y.shared = now()-at > emptyYield
 		}
 	}
 }
