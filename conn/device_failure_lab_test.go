@@ -137,6 +137,10 @@ func (l *timeoutTest) checkClose(t *testing.T, b labBackend) error {
 		return err
 	}
 	c := l.conns[0]
+	// A proof of the echo that came in after Close had begun would show the peer to be alive.
+	if err := c.Flush(t.Context()); err != nil {
+		return err
+	}
 	blocked := awaitEnd(c, false)
 	defer l.peer.Cut(t, b.rail)()
 	if _, err := c.Write([]byte("last words")); err != nil {
