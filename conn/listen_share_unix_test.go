@@ -125,3 +125,12 @@ func TestTheListeningSocket(t *testing.T) {
 		require.ErrorIs(t, err, errors.ErrUnsupported)
 	})
 }
+
+func TestUsingAListenersFileDoesNotMakeItBlock(t *testing.T) {
+	file, err := besideTCP(time.Minute).Listener(t).File()
+	require.NoError(t, err)
+	defer file.Close()
+	flags, err := unix.FcntlInt(file.Fd(), unix.F_GETFL, 0)
+	require.NoError(t, err)
+	require.NotZero(t, flags&unix.O_NONBLOCK)
+}

@@ -65,7 +65,7 @@ func (l *Listener) File() (*os.File, error) {
 		return nil, l.opError("file", err)
 	}
 	l.streams.ShareTCP()
-	return tcp.File()
+	return keepNonblocking(tcp.File())
 }
 
 // SyscallConn gives access to the listening TCP socket, as [net.TCPListener.SyscallConn]
